@@ -1,0 +1,23 @@
+// The CPU back end as its callers see it.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "kernels.h"
+
+namespace pm::cpu {
+
+constexpr int kMaxThreads = 1024;
+
+const Backend& backend();
+
+// The variants that were built and that this processor can run, slowest first.
+std::vector<std::string> available_isas();
+std::string current_isa();
+void select_isa(const std::string& name);
+
+int thread_count();
+void set_thread_count(int threads);
+
+}  // namespace pm::cpu

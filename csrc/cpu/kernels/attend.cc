@@ -1,0 +1,314 @@
+// Keys are cut into spans at fixed positions. Each span gives a softmax state of its own, and a
+// query's states are merged in order. Prefill merges as it goes, and split decode merges afterwards
+// what several threads made; the arithmetic is the same, so the bits are.
+#include "cpu/kernels/attend.h"
+
+#include "cpu/kernels/tile.h"
+
+namespace pm::cpu::PM_ISA {
+
+// Tokens [first, first + count) of a sequence's queries or new keys, for every KV head.
+struct Attender::Job {
+  const Sequence* sequence;
+  int64_t first, count;
+  int64_t span;   // the one span to attend to, or -1 for all
+  float* states;  // where a single span's states go, one for each query head
+};
+
+namespace {
+
+using Job = Attender::Job;
+
+static_assert(kCacheBlockTokens == kPanelColumns);
+constexpr int64_t kSpanKeys = 4 * kCacheBlockTokens;
+// Query rows that meet a span while it is in the cache.
+constexpr int64_t kJobRows = 96;
+constexpr int64_t kMaxSplitSpans = 1024;
+
+constexpr int64_t group_size(const AttentionProblem& p) { return p.heads / p.kv_heads; }
+constexpr int64_t job_queries(const AttentionProblem& p) { return ceil_div(kJobRows, group_size(p)); }
+
+// A softmax state is a row of unnormalised outputs, then the peak score and the sum of weights.
+struct StateLayout {
+  explicit StateLayout(const AttentionProblem& p)
+      : width(p.values.width), peak(round_up(width, kLanes)), total(peak + 1), size(peak + kLanes) {}
+
+  void merge(float* into, const float* span) const {
+    const float new_peak = into[peak] > span[peak] ? into[peak] : span[peak];
+    const Floats factors = exp2(Floats{into[peak] - new_peak, span[peak] - new_peak});
+    const Floats old_factor = splat(factors[0]), span_factor = splat(factors[1]);
+    for (int64_t i = 0; i < peak; i += kLanes) {
+      store(into + i, fma(load(span + i), span_factor, load(into + i) * old_factor));
+    }
+    into[total] = into[total] * factors[0] + span[total] * factors[1];
+    into[peak] = new_peak;
+  }
+
+  void write_output(const float* state, float* out) const {
+    const float scale = 1 / state[total];
+    for (int64_t i = 0; i < width; i += kLanes) store_first(out + i, load(state + i) * scale, width - i);
+  }
+
+  int64_t width, peak, total, size;
+};
+
+struct Scratch {
+  Scratch(Carver& carver, const AttentionProblem& p) {
+    const int64_t rows = job_queries(p) * group_size(p), state_size = StateLayout(p).size;
+    queries = carver.take<float>(rows * p.keys.width);
+    states = carver.take<float>(rows * state_size);
+    span_states = carver.take<float>(kMaxTileRows * state_size);
+    scores = carver.take<float>(kMaxTileRows * kSpanKeys);
+    padded_values = carver.take<char>(kCacheBlockTokens * state_size * sizeof(float));
+    narrowed = carver.take<uint16_t>(greater(p.keys.width, p.values.width));
+  }
+  float *queries, *states, *span_states, *scores;
+  char* padded_values;
+  uint16_t* narrowed;
+};
+
+constexpr int64_t block_bytes(const Cache& cache) {
+  return kCacheBlockTokens * cache.width * element_bytes(cache.dtype);
+}
+
+char* block_of(const AttentionProblem& p, const Cache& cache, const Sequence& sequence,
+               int64_t position, int64_t kv_head) {
+  const int64_t block = sequence.blocks[position / kCacheBlockTokens];
+  return static_cast<char*>(cache.data) + (block * p.kv_heads + kv_head) * block_bytes(cache);
+}
+
+void rotate_and_scale(const AttentionProblem& p, int64_t row, const float* x, float scale,
+                      float* out) {
+  const int64_t pairs = p.rope_pairs, width = p.keys.width;
+  for (int64_t i = 0; i < pairs; i += kLanes) {
+    const float* angles = p.rope + row * 2 * pairs;
+    const int64_t n = pairs - i;
+    const Floats cosine = load_first(angles + i, n), sine = load_first(angles + pairs + i, n);
+    const Floats a = load_first(x + i, n), b = load_first(x + pairs + i, n);
+    store_first(out + i, (a * cosine - b * sine) * scale, n);
+    store_first(out + pairs + i, (b * cosine + a * sine) * scale, n);
+  }
+  for (int64_t i = 2 * pairs; i < width; i += kLanes) {
+    store_first(out + i, load_first(x + i, width - i) * scale, width - i);
+  }
+}
+
+// Writes a row in the cache's type, with `stride` elements between its channels.
+void write_row(const float* row, const Cache& cache, char* to, int64_t stride, uint16_t* narrowed) {
+  const auto scatter = [&, width = cache.width](const auto* values) {
+    if (stride == 1) return void(std::memcpy(to, values, width * sizeof *values));
+    for (int64_t i = 0; i < width; ++i) store(to + i * stride * sizeof *values, values[i]);
+  };
+  if (cache.dtype == DType::kFloat32) return scatter(row);
+  for (int64_t i = 0; i < cache.width; i += kLanes) {
+    // As infinity, an overflowing key could score -inf and drop out of the softmax unnoticed.
+    const Floats v = load_first(row + i, cache.width - i);
+    store_float16(narrowed + i, abs(v) < 65520.f ? v : splat(kNan));
+  }
+  scatter(narrowed);
+}
+
+void write_cache(const AttentionProblem& p, const Job& job, int64_t kv_head, const Scratch& s) {
+  const Sequence& sequence = *job.sequence;
+  for (int64_t i = job.first; i < job.first + job.count; ++i) {
+    const int64_t row = sequence.first_key + i, position = sequence.length - sequence.new_keys + i;
+    const int64_t slot = position % kCacheBlockTokens;
+    rotate_and_scale(p, row, p.k.data + row * p.k.stride + kv_head * p.keys.width, 1, s.queries);
+    write_row(s.queries, p.keys,
+              block_of(p, p.keys, sequence, position, kv_head) + slot * element_bytes(p.keys.dtype),
+              kCacheBlockTokens, s.narrowed);
+    write_row(p.v.data + row * p.v.stride + kv_head * p.values.width, p.values,
+              block_of(p, p.values, sequence, position, kv_head) +
+                  slot * p.values.width * element_bytes(p.values.dtype),
+              1, s.narrowed);
+  }
+}
+
+// One job's queries against one KV head.
+class HeadPass {
+ public:
+  HeadPass(const AttentionProblem& p, const Job& job, int64_t kv_head, const Scratch& scratch)
+      : p_(p), job_(job), sequence_(*job.sequence), kv_head_(kv_head), s_(scratch), layout_(p),
+        group_(group_size(p)), rows_(job.count * group_) {}
+
+  void run() {
+    for (int64_t r = 0; r < rows_; ++r) {
+      const float* q = p_.q.data + token_row(r) * p_.q.stride + head(r) * p_.keys.width;
+      rotate_and_scale(p_, token_row(r), q, p_.scale * kLog2E, s_.queries + r * p_.keys.width);
+    }
+    const bool split = job_.span >= 0;
+    float* states = split ? job_.states + kv_head_ * group_ * layout_.size : s_.states;
+    const int64_t begin = split ? job_.span * kSpanKeys : 0;
+    end_ = lesser(split ? begin + kSpanKeys : INT64_MAX, visible_keys(rows_ - 1));
+    for (int64_t start = begin; start < end_; start += kSpanKeys) {
+      for (int64_t first = 0; first < rows_; first += kMaxTileRows) {
+        const int rows = lesser(kMaxTileRows, rows_ - first);
+        float* tile_states = states + first * layout_.size;
+        attend_span(first, rows, start, start == begin ? tile_states : s_.span_states);
+        for (int r = 0; r < rows && start > begin; ++r) {
+          if (visible_keys(first + r) <= start) continue;
+          layout_.merge(tile_states + r * layout_.size, s_.span_states + r * layout_.size);
+        }
+      }
+    }
+    for (int64_t r = 0; r < rows_ && !split; ++r) {
+      layout_.write_output(states + r * layout_.size,
+                           p_.out + (token_row(r) * p_.heads + head(r)) * layout_.width);
+    }
+  }
+
+ private:
+  int64_t token_row(int64_t r) const { return sequence_.first_query + job_.first + r / group_; }
+  int64_t head(int64_t r) const { return kv_head_ * group_ + r % group_; }
+
+  int64_t visible_keys(int64_t r) const {
+    if (!p_.causal) return sequence_.length;
+    return sequence_.length - sequence_.queries + job_.first + r / group_ + 1;
+  }
+
+  const char* block(const Cache& cache, int64_t position) const {
+    return position < end_ ? block_of(p_, cache, sequence_, position, kv_head_) : nullptr;
+  }
+
+  static void multiply_block(const Cache& cache, const Product& product, const char* next,
+                             const Cache& next_cache) {
+    const int64_t bursts = tile_bursts<Float32Steps>(product.rows, kPanelColumns, kCacheBlockTokens);
+    Prefetcher prefetcher = Prefetcher::over(next, block_bytes(next_cache), bursts);
+    if (cache.dtype == DType::kFloat16) return multiply<Float16Steps>(product, prefetcher);
+    multiply<Float32Steps>(product, prefetcher);
+  }
+
+  void attend_span(int64_t first, int rows, int64_t start, float* states) const {
+    const int64_t keys = lesser(kSpanKeys, visible_keys(first + rows - 1) - start);
+    if (keys <= 0) return;
+    score(first, rows, start, keys);
+    for (int r = 0; r < rows; ++r) {
+      float* scores = s_.scores + r * kSpanKeys;
+      const int64_t padded = round_up(keys, kLanes);
+      const int64_t visible = greater(visible_keys(first + r) - start, 0);
+      for (int64_t i = lesser(visible, keys); i < padded; ++i) scores[i] = -kInfinity;
+      float* state = states + r * layout_.size;
+      state[layout_.peak] = max_of(scores, padded);
+      state[layout_.total] = exponentiate(scores, padded, state[layout_.peak], 1, scores);
+    }
+    weigh_values(first, rows, start, keys, states);
+  }
+
+  // Only a job's first tile finds the blocks outside the processor's cache, and so prefetches.
+  void score(int64_t first, int rows, int64_t start, int64_t keys) const {
+    Product product{};
+    product.rows = rows;
+    for (int r = 0; r < rows; ++r) {
+      product.x[r] = reinterpret_cast<const char*>(s_.queries + (first + r) * p_.keys.width);
+    }
+    product.step_bytes = kCacheBlockTokens * element_bytes(p_.keys.dtype);
+    product.words = p_.keys.width;
+    product.out_stride = kSpanKeys;
+    for (int64_t key = 0; key < keys; key += kCacheBlockTokens) {
+      product.panel = block(p_.keys, start + key);
+      product.columns = lesser(kCacheBlockTokens, keys - key);
+      product.out = s_.scores + key;
+      const bool last = key + kCacheBlockTokens >= keys;
+      const Cache& next = last ? p_.values : p_.keys;
+      const int64_t next_position = last ? start : start + key + kCacheBlockTokens;
+      multiply_block(p_.keys, product, first == 0 ? block(next, next_position) : nullptr, next);
+    }
+  }
+
+  void weigh_values(int64_t first, int rows, int64_t start, int64_t keys, float* states) const {
+    const int64_t element = element_bytes(p_.values.dtype);
+    Product product{};
+    product.rows = rows;
+    product.step_bytes = layout_.peak * element;
+    product.columns = layout_.width;
+    product.out = states;
+    product.out_stride = layout_.size;
+    for (int64_t key = 0; key < keys; key += kCacheBlockTokens) {
+      for (int r = 0; r < rows; ++r) {
+        product.x[r] = reinterpret_cast<const char*>(s_.scores + r * kSpanKeys + key);
+      }
+      product.panel = block(p_.values, start + key);
+      product.words = lesser(kCacheBlockTokens, keys - key);
+      product.accumulate = key > 0;
+      if (layout_.width % kLanes) {  // the tile reads whole vectors
+        std::memset(s_.padded_values, 0, product.words * product.step_bytes);
+        for (int64_t i = 0; i < product.words; ++i) {
+          std::memcpy(s_.padded_values + i * product.step_bytes,
+                      product.panel + i * layout_.width * element, layout_.width * element);
+        }
+        product.panel = s_.padded_values;
+      }
+      const bool last = key + kCacheBlockTokens >= keys;
+      const Cache& next = last ? p_.keys : p_.values;
+      const int64_t next_position = start + (last ? kSpanKeys : key + kCacheBlockTokens);
+      multiply_block(p_.values, product, first == 0 ? block(next, next_position) : nullptr, next);
+    }
+  }
+
+  const AttentionProblem& p_;
+  const Job& job_;
+  const Sequence& sequence_;
+  const int64_t kv_head_;
+  const Scratch& s_;
+  const StateLayout layout_;
+  const int64_t group_, rows_;
+  int64_t end_ = 0;
+};
+
+void merge_split_spans(const AttentionProblem& p, const Job& first_span, int64_t head) {
+  const StateLayout layout(p);
+  const Sequence& sequence = *first_span.sequence;
+  float* state = first_span.states + head * layout.size;
+  for (int64_t span = 1; span < ceil_div(sequence.length, kSpanKeys); ++span) {
+    layout.merge(state, state + span * p.heads * layout.size);
+  }
+  layout.write_output(state, p.out + (sequence.first_query * p.heads + head) * layout.width);
+}
+
+}  // namespace
+
+Attender::Attender(Carver& carver, const AttentionProblem& p, int64_t sequences, int64_t query_rows,
+                   int64_t key_rows, int64_t max_length)
+    : sequence_count_(sequences),
+      max_split_spans_(lesser(kMaxSplitSpans, sequences * ceil_div(max_length, kSpanKeys))),
+      sequences_(carver.take<Sequence>(sequences)),
+      writes_(carver.take<Job>(sequences + key_rows / kCacheBlockTokens)),
+      reads_(carver.take<Job>(sequences + query_rows / job_queries(p) + max_split_spans_)),
+      span_states_(carver.take<float>(max_split_spans_ * p.heads * StateLayout(p).size)) {}
+
+void Attender::run(const AttentionProblem& p) const {
+  constexpr int64_t kTasksPerThread = 8;
+  const bool too_few_tasks = sequence_count_ * p.kv_heads < kTasksPerThread * thread_count();
+  int64_t writes = 0, reads = 0, split_spans = 0;
+  for (const Sequence* s = sequences_; s < sequences_ + sequence_count_; ++s) {
+    for (int64_t first = 0; first < s->new_keys; first += kCacheBlockTokens) {
+      writes_[writes++] = {s, first, lesser(kCacheBlockTokens, s->new_keys - first), -1, nullptr};
+    }
+    const int64_t spans = ceil_div(s->length, kSpanKeys);
+    if (too_few_tasks && s->queries == 1 && spans > 1 && split_spans + spans <= max_split_spans_) {
+      for (int64_t span = 0; span < spans; ++span) {
+        reads_[reads++] = {s, 0, 1, span, span_states_ + split_spans++ * p.heads * StateLayout(p).size};
+      }
+      continue;
+    }
+    for (int64_t first = 0; first < s->queries; first += job_queries(p)) {
+      reads_[reads++] = {s, first, lesser(job_queries(p), s->queries - first), -1, nullptr};
+    }
+  }
+
+  const size_t scratch_bytes = bytes_of<Scratch>(p);
+  parallel_for(p.kv_heads * writes, scratch_bytes, [&](int64_t task, char* scratch) {
+    write_cache(p, writes_[task % writes], task / writes, lay_out<Scratch>(scratch, p));
+  });
+  parallel_for(p.kv_heads * reads, scratch_bytes, [&](int64_t task, char* scratch) {
+    HeadPass(p, reads_[task % reads], task / reads, lay_out<Scratch>(scratch, p)).run();
+  });
+  if (split_spans == 0) return;
+  parallel_rows(p.heads, split_spans * p.values.width, 0, [&](int64_t head, char*) {
+    for (const Job* job = reads_; job < reads_ + reads; ++job) {
+      if (job->span == 0) merge_split_spans(p, *job, head);
+    }
+  });
+}
+
+}  // namespace pm::cpu::PM_ISA

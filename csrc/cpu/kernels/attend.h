@@ -1,0 +1,55 @@
+// Flash attention over cache blocks, under both attention ops.
+//
+// A key block is [width][64 tokens] and a value block [64 tokens][width], so that each is a panel
+// for the matrix tile, whose rows are the queries that share a KV head.
+#pragma once
+
+#include "cpu/kernels/support.h"
+
+namespace pm::cpu::PM_ISA {
+
+// Heads of one token lie side by side; tokens are `stride` floats apart.
+struct Rows {
+  const float* data;
+  int64_t stride;
+};
+
+struct Sequence {
+  int64_t first_query, queries;  // rows of q and out
+  int64_t first_key, new_keys;   // rows of k and v, which become the last keys in the cache
+  int64_t length;
+  const int32_t* blocks;
+};
+
+struct AttentionProblem {
+  Rows q, k, v;
+  int64_t heads, kv_heads;
+  Cache keys, values;
+  const float* rope;  // a row for each row of q and k, or null
+  int64_t rope_pairs;
+  float scale;
+  bool causal;
+  float* out;
+};
+
+class Attender {
+ public:
+  Attender(Carver& carver, const AttentionProblem& problem, int64_t sequences, int64_t query_rows,
+           int64_t key_rows, int64_t max_length);
+
+  // To be filled in before run().
+  Sequence* sequences() const { return sequences_; }
+
+  // Writes the new keys and values to the cache, then the output rows of every sequence.
+  void run(const AttentionProblem& problem) const;
+
+  struct Job;
+
+ private:
+  int64_t sequence_count_, max_split_spans_;
+  Sequence* sequences_;
+  Job *writes_, *reads_;
+  float* span_states_;
+};
+
+}  // namespace pm::cpu::PM_ISA

@@ -1,0 +1,104 @@
+// The two attention ops, each described to the Attender as a list of sequences.
+#include "cpu/kernels/attend.h"
+#include "cpu/kernels/entry_points.h"
+
+namespace pm::cpu::PM_ISA {
+namespace {
+
+struct PagedWorkspace {
+  PagedWorkspace(Carver& carver, const PagedAttentionArgs& a)
+      : problem(describe(a)),
+        attender(carver, problem, a.sequences, a.tokens, a.tokens,
+                 a.table_width * kCacheBlockTokens) {}
+
+  static AttentionProblem describe(const PagedAttentionArgs& a) {
+    const float* q = static_cast<const float*>(a.qkv);
+    const int64_t k = a.heads * a.keys.width, v = k + a.kv_heads * a.keys.width;
+    const int64_t stride = v + a.kv_heads * a.values.width;
+    return {{q, stride}, {q + k, stride}, {q + v, stride}, a.heads, a.kv_heads, a.keys, a.values,
+            a.rope, a.rope_pairs, a.scale, /*causal=*/true, static_cast<float*>(a.out)};
+  }
+
+  AttentionProblem problem;
+  Attender attender;
+};
+
+// The plain form fills a float32 cache of its own.
+struct PlainWorkspace {
+  PlainWorkspace(Carver& carver, const AttentionArgs& a)
+      : table_width(ceil_div(a.keys, kCacheBlockTokens)),
+        block_tables(carver.take<int32_t>(a.batch * table_width)),
+        problem{rows(a.q, a.heads * a.key_width),
+                rows(a.k, a.kv_heads * a.key_width),
+                rows(a.v, a.kv_heads * a.value_width),
+                a.heads,
+                a.kv_heads,
+                cache(carver, a, a.key_width),
+                cache(carver, a, a.value_width),
+                /*rope=*/nullptr,
+                /*rope_pairs=*/0,
+                a.scale,
+                a.causal,
+                static_cast<float*>(a.out)},
+        attender(carver, problem, a.batch, a.batch * a.queries, a.batch * a.keys, a.keys) {}
+
+  static Rows rows(const void* data, int64_t stride) {
+    return {static_cast<const float*>(data), stride};
+  }
+
+  static Cache cache(Carver& carver, const AttentionArgs& a, int64_t width) {
+    const int64_t tokens = a.batch * round_up(a.keys, kCacheBlockTokens);
+    return {carver.take<float>(tokens * a.kv_heads * width), DType::kFloat32, width};
+  }
+
+  int64_t table_width;
+  int32_t* block_tables;
+  AttentionProblem problem;
+  Attender attender;
+};
+
+}  // namespace
+
+size_t workspace_bytes(const PagedAttentionArgs& a) { return bytes_of<PagedWorkspace>(a); }
+
+void run(const PagedAttentionArgs& a, void* memory) {
+  check_offsets("query_starts", a.query_starts, a.sequences, a.tokens);
+  if (a.query_starts[a.sequences] != a.tokens) {
+    fail("query_starts must end at qkv's %" PRId64 " rows, got %d", a.tokens,
+         a.query_starts[a.sequences]);
+  }
+  if (a.tokens == 0) return;
+  const auto w = lay_out<PagedWorkspace>(memory, a);
+  for (int64_t s = 0; s < a.sequences; ++s) {
+    const int64_t first = a.query_starts[s], count = a.query_starts[s + 1] - first;
+    const int32_t* blocks = a.block_tables + s * a.table_width;
+    check_indices("lengths", a.lengths + s, 1, count, a.table_width * kCacheBlockTokens + 1);
+    check_indices("block_tables", blocks, ceil_div(a.lengths[s], kCacheBlockTokens), 0, a.blocks);
+    w.attender.sequences()[s] = {first, count, first, count, a.lengths[s], blocks};
+  }
+  w.attender.run(w.problem);
+}
+
+size_t workspace_bytes(const AttentionArgs& a) { return bytes_of<PlainWorkspace>(a); }
+
+void run(const AttentionArgs& a, void* memory) {
+  if (a.lengths) check_indices("lengths", a.lengths, a.batch, 0, a.keys + 1);
+  if (a.batch * a.queries == 0) return;
+  const auto w = lay_out<PlainWorkspace>(memory, a);
+  for (int64_t block = 0; block < a.batch * w.table_width; ++block) w.block_tables[block] = block;
+  const int64_t out_stride = a.heads * a.value_width;
+  for (int64_t b = 0; b < a.batch; ++b) {
+    const int64_t length = a.lengths ? a.lengths[b] : a.keys;
+    const int64_t queries = a.causal || length == 0 ? lesser(a.queries, length) : a.queries;
+    const int64_t first_query = b * a.queries + (a.left_padded ? a.queries - queries : 0);
+    const int64_t first_key = b * a.keys + (a.left_padded ? a.keys - length : 0);
+    const int64_t first_padding = b * a.queries + (a.left_padded ? 0 : queries);
+    std::memset(w.problem.out + first_padding * out_stride, 0,
+                (a.queries - queries) * out_stride * sizeof(float));
+    w.attender.sequences()[b] = {first_query, queries, first_key,
+                                 length,      length,  w.block_tables + b * w.table_width};
+  }
+  w.attender.run(w.problem);
+}
+
+}  // namespace pm::cpu::PM_ISA

@@ -1,0 +1,32 @@
+// The kernels of one ISA, as overloads that table.cc turns into a Backend.
+#pragma once
+
+#include "kernels.h"
+
+namespace pm::cpu::PM_ISA {
+
+size_t packed_bytes(WeightFormat format, int64_t outputs, int64_t inputs);
+
+template <class Args>
+size_t workspace_bytes(const Args&) {
+  return 0;
+}
+size_t workspace_bytes(const MatmulArgs& args);
+size_t workspace_bytes(const FusedMoeArgs& args);
+size_t workspace_bytes(const PagedAttentionArgs& args);
+size_t workspace_bytes(const AttentionArgs& args);
+
+void run(const PackArgs& args, void* workspace);
+void run(const MatmulArgs& args, void* workspace);
+void run(const RmsNormArgs& args, void* workspace);
+void run(const EmbeddingArgs& args, void* workspace);
+void run(const RouteArgs& args, void* workspace);
+void run(const DispatchArgs& args, void* workspace);
+void run(const CombineArgs& args, void* workspace);
+void run(const FusedMoeArgs& args, void* workspace);
+void run(const RopeTableArgs& args, void* workspace);
+void run(const PagedAttentionArgs& args, void* workspace);
+void run(const AttentionArgs& args, void* workspace);
+void run(const SampleArgs& args, void* workspace);
+
+}  // namespace pm::cpu::PM_ISA

@@ -1,0 +1,110 @@
+// Dispatch, both expert products and combine, with no copy of the tokens and no row of expert
+// output in memory: each task owns a strip of the result and adds the experts to it in id order.
+#include "cpu/kernels/entry_points.h"
+#include "cpu/kernels/matmul.h"
+
+namespace pm::cpu::PM_ISA {
+namespace {
+
+// Longer inputs go through in passes, which bounds the workspace and keeps a strip in the cache.
+constexpr int64_t kPassTokens = 2048;
+
+struct Workspace {
+  Workspace(Carver& carver, const FusedMoeArgs& a)
+      : tokens(lesser(a.choice.tokens, kPassTokens)),
+        rows(tokens * a.choice.top_k),
+        offsets(carver.take<int32_t>(a.down.groups + 1)),
+        row_tokens(carver.take<int32_t>(rows)),
+        token_rows(carver.take<int32_t>(rows)),
+        row_weights(carver.take<float>(rows)),
+        hidden(carver.take<float>(rows * a.down.inputs)),
+        x_operand(carver, a.gate_up, tokens),
+        hidden_operand(carver, a.down, rows),
+        blocks(carver, a.down.groups, rows) {}
+  int64_t tokens, rows;
+  int32_t *offsets, *row_tokens, *token_rows;
+  float *row_weights, *hidden;
+  Operand x_operand, hidden_operand;
+  RowBlocks blocks;
+};
+
+struct StripScratch {
+  StripScratch(Carver& carver, const Weight& down, int64_t tokens)
+      : sums(carver.take<float>(kMaxBlockRows * kPanelColumns)),
+        strip(carver.take<float>(tokens * kPanelColumns)),
+        panel(take_panel_scratch(carver, down)) {}
+  float *sums, *strip;
+  char* panel;
+};
+
+// A block's rows are in token order, so those of tokens [begin, end) are consecutive.
+RowBlock rows_of_tokens(RowBlock block, const int32_t* row_tokens, int64_t begin, int64_t end) {
+  for (; block.rows > 0 && row_tokens[block.first] < begin; --block.rows) ++block.first;
+  while (block.rows > 0 && row_tokens[block.first + block.rows - 1] >= end) --block.rows;
+  return block;
+}
+
+void project_down(const Workspace& w, const Weight& down, int64_t tokens, float* out) {
+  // Tokens are divided too only if there are not enough panels for the threads, as every division
+  // reads the weights again.
+  constexpr int64_t kMinStripTokens = 32;
+  const int64_t panels = panel_count(down.outputs);
+  const int64_t divisions = ceil_div(2 * thread_count(), panels);
+  const int64_t strip_tokens = greater(ceil_div(tokens, divisions), kMinStripTokens);
+  const int64_t tasks = ceil_div(tokens, strip_tokens) * panels;
+  parallel_for(tasks, bytes_of<StripScratch>(down, strip_tokens), [&](int64_t task, char* memory) {
+    const auto scratch = lay_out<StripScratch>(memory, down, strip_tokens);
+    const int64_t begin = task / panels * strip_tokens, end = lesser(begin + strip_tokens, tokens);
+    const int64_t output = task % panels * kPanelColumns;
+    const int64_t columns = lesser(kPanelColumns, down.outputs - output);
+    std::memset(scratch.strip, 0, (end - begin) * kPanelColumns * sizeof(float));
+    for (int64_t b = 0; b < w.blocks.count(); ++b) {
+      const RowBlock block = rows_of_tokens(w.blocks[b], w.row_tokens, begin, end);
+      if (block.rows == 0) continue;
+      const char* next = b + 1 < w.blocks.count()
+                             ? panel_start(down, w.blocks[b + 1].group, output)
+                             : panel_start(down, w.blocks[0].group, (task + 1) % panels * kPanelColumns);
+      multiply_panel(w.hidden_operand, block, down, output, next, scratch.panel, scratch.sums,
+                     kPanelColumns);
+      for (int64_t r = 0; r < block.rows; ++r) {
+        const Floats weight = splat(w.row_weights[block.first + r]);
+        const float* sums = scratch.sums + r * kPanelColumns;
+        float* total = scratch.strip + (w.row_tokens[block.first + r] - begin) * kPanelColumns;
+        for (int64_t c = 0; c < columns; c += kLanes) {
+          store(total + c, fma(weight, load(sums + c), load(total + c)));
+        }
+      }
+    }
+    for (int64_t token = begin; token < end; ++token) {
+      std::memcpy(out + token * down.outputs + output,
+                  scratch.strip + (token - begin) * kPanelColumns, columns * sizeof(float));
+    }
+  });
+}
+
+}  // namespace
+
+size_t workspace_bytes(const FusedMoeArgs& a) { return bytes_of<Workspace>(a); }
+
+void run(const FusedMoeArgs& a, void* memory) {
+  auto w = lay_out<Workspace>(memory, a);
+  for (int64_t first = 0; first < a.choice.tokens; first += kPassTokens) {
+    ExpertChoice choice = a.choice;
+    choice.tokens = lesser(kPassTokens, a.choice.tokens - first);
+    choice.expert_ids += first * choice.top_k;
+    run(DispatchArgs{choice, a.down.groups, w.offsets, w.row_tokens, w.token_rows}, nullptr);
+    const float* weights = a.weights + first * choice.top_k;
+    for (int64_t pair = 0; pair < choice.tokens * choice.top_k; ++pair) {
+      if (w.token_rows[pair] >= 0) w.row_weights[w.token_rows[pair]] = weights[pair];
+    }
+
+    const float* x = static_cast<const float*>(a.x) + first * a.gate_up.inputs;
+    w.x_operand.prepare(x, choice.tokens, w.row_tokens);
+    w.blocks.cut(w.offsets, a.gate_up);
+    multiply_blocks(w.x_operand, w.blocks, a.gate_up, nullptr, a.activation, w.hidden);
+    w.hidden_operand.prepare(w.hidden, w.offsets[a.down.groups], nullptr);
+    project_down(w, a.down, choice.tokens, static_cast<float*>(a.out) + first * a.down.outputs);
+  }
+}
+
+}  // namespace pm::cpu::PM_ISA

@@ -1,0 +1,58 @@
+#include "cpu/kernels/quantize.h"
+
+namespace pm::cpu::PM_ISA {
+namespace {
+
+constexpr int kBlockVectors = kRotatedChannels / kLanes;
+constexpr float kHadamardNorm = 8;
+
+// Six identical rounds of y[2j] = x[j] + x[j + 32], y[2j + 1] = x[j] - x[j + 32].
+PM_INLINE void hadamard(Floats (&block)[kBlockVectors]) {
+  PM_UNROLL for (int round = 0; round < 6; ++round) {
+    Floats next[kBlockVectors];
+    PM_UNROLL for (int v = 0; v < kBlockVectors / 2; ++v) {
+      const Ints sum = Ints(block[v] + block[v + kBlockVectors / 2]);
+      const Ints difference = Ints(block[v] - block[v + kBlockVectors / 2]);
+      next[2 * v] = Floats(zip_low(sum, difference));
+      next[2 * v + 1] = Floats(zip_high(sum, difference));
+    }
+    PM_UNROLL for (int v = 0; v < kBlockVectors; ++v) block[v] = next[v];
+  }
+}
+
+// Returns the largest magnitude. It is found among bit patterns, where NaN is the largest of all.
+template <DType kDtype>
+float rotate(const char* row, int64_t width, float* out) {
+  Ints peak{};
+  for (int64_t first = 0; first < width; first += kRotatedChannels) {
+    Floats block[kBlockVectors];
+    PM_UNROLL for (int v = 0; v < kBlockVectors; ++v) {
+      const int64_t i = first + v * kLanes;
+      block[v] = i < width ? widen_first(row + i * element_bytes(kDtype), kDtype, width - i) : Floats{};
+    }
+    hadamard(block);
+    PM_UNROLL for (int v = 0; v < kBlockVectors; ++v) {
+      store(out + first + v * kLanes, block[v]);
+      peak = max(peak, Ints(abs(block[v])));
+    }
+  }
+  const int32_t bits = max_lanes(peak);
+  return load<float>(&bits);
+}
+
+}  // namespace
+
+float quantize_row(const char* row, DType dtype, int64_t width, int offset, float* scratch,
+                   char* codes) {
+  const float peak = dtype == DType::kFloat32   ? rotate<DType::kFloat32>(row, width, scratch)
+                     : dtype == DType::kFloat16 ? rotate<DType::kFloat16>(row, width, scratch)
+                                                : rotate<DType::kBFloat16>(row, width, scratch);
+  const Floats to_code = splat(peak > 1e-36f ? 127 / peak : 0);
+  const Floats shift = splat(kRoundingShift + offset);
+  for (int64_t i = 0; i < quantized_width(width); i += kLanes) {
+    store_low_8_bits(codes + i, Ints(load(scratch + i) * to_code + shift));
+  }
+  return peak < kInfinity ? peak / (127 * kHadamardNorm) : kNan;
+}
+
+}  // namespace pm::cpu::PM_ISA

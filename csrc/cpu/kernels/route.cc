@@ -1,0 +1,75 @@
+#include "cpu/kernels/entry_points.h"
+#include "cpu/kernels/vector.h"
+
+namespace pm::cpu::PM_ISA {
+namespace {
+
+// A candidate's key is at least this, so -inf is free to mean "out of the running".
+constexpr float kLowestKey = -__FLT_MAX__;
+
+struct Scratch {
+  Scratch(Carver& carver, const RouteArgs& a)
+      : scores(carver.take<float>(a.experts)),
+        keys(carver.take<float>(a.experts)),
+        candidates(carver.take<float>(a.experts)),
+        group_keys(carver.take<float>(a.groups)) {}
+  float *scores, *keys, *candidates, *group_keys;
+};
+
+int64_t take_best(float* keys, int64_t count) {
+  const int64_t best = index_of(keys, count, max_of(keys, count));
+  keys[best] = -kInfinity;
+  return best;
+}
+
+void score(const RouteArgs& a, const float* logits, const Scratch& s) {
+  const bool softmax = a.scoring == Scoring::kSoftmax;
+  const float total =
+      softmax ? exponentiate(logits, a.experts, max_of(logits, a.experts), kLog2E, s.scores) : 1;
+  // Logits rank experts as their scores do, and still differ where scores round to the same float.
+  const bool rank_by_logit = !a.bias && (a.groups == 1 || a.group_top == 1);
+  for (int64_t i = 0; i < a.experts; i += kLanes) {
+    const Floats logit = load_first(logits + i, a.experts - i);
+    const Floats scores = softmax ? load(s.scores + i) / total : sigmoid(logit);
+    const Floats bias = a.bias ? load_first(a.bias + i, a.experts - i) : Floats{};
+    store(s.scores + i, scores);
+    store(s.keys + i, max(rank_by_logit ? logit : scores + bias, splat(kLowestKey)));
+  }
+}
+
+void drop_losing_groups(const RouteArgs& a, const Scratch& s) {
+  const int64_t size = a.experts / a.groups;
+  std::memcpy(s.candidates, s.keys, a.experts * sizeof(float));
+  for (int64_t group = 0; group < a.groups; ++group) {
+    float sum = 0;
+    for (int64_t i = 0; i < a.group_top; ++i) {
+      sum += s.keys[group * size + take_best(s.candidates + group * size, size)];
+    }
+    s.group_keys[group] = sum > kLowestKey ? sum : kLowestKey;
+  }
+  for (int64_t i = 0; i < a.top_groups; ++i) take_best(s.group_keys, a.groups);
+  for (int64_t group = 0; group < a.groups; ++group) {
+    if (s.group_keys[group] == -kInfinity) continue;
+    for (int64_t i = 0; i < size; ++i) s.keys[group * size + i] = -kInfinity;
+  }
+}
+
+}  // namespace
+
+void run(const RouteArgs& a, void*) {
+  parallel_rows(a.tokens, a.experts * a.top_k, bytes_of<Scratch>(a), [&](int64_t token, char* memory) {
+    const auto s = lay_out<Scratch>(memory, a);
+    score(a, a.logits + token * a.experts, s);
+    if (a.top_groups < a.groups) drop_losing_groups(a, s);
+    int32_t* ids = a.expert_ids + token * a.top_k;
+    float total = 0;
+    for (int64_t k = 0; k < a.top_k; ++k) {
+      ids[k] = take_best(s.keys, a.experts);
+      total += s.scores[ids[k]];
+    }
+    const float scale = a.renormalize ? a.scale / (total + 1e-20f) : a.scale;
+    for (int64_t k = 0; k < a.top_k; ++k) a.weights[token * a.top_k + k] = s.scores[ids[k]] * scale;
+  });
+}
+
+}  // namespace pm::cpu::PM_ISA

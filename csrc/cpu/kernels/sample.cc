@@ -1,0 +1,168 @@
+#include <math.h>
+
+#include "cpu/kernels/entry_points.h"
+#include "cpu/kernels/vector.h"
+
+namespace pm::cpu::PM_ISA {
+namespace {
+
+// Rows are padded to whole chunks, with -inf logits and zero weights.
+constexpr int64_t kChunk = 256;
+
+struct Scratch {
+  Scratch(Carver& carver, int64_t padded)
+      : logits(carver.take<float>(padded)),
+        weights(carver.take<float>(padded)),
+        chunk_sums(carver.take<float>(padded / kChunk)) {}
+  float *logits, *weights, *chunk_sums;
+};
+
+// SplitMix64's finaliser.
+uint64_t mix(uint64_t bits) {
+  bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9;
+  bits = (bits ^ bits >> 27) * 0x94d049bb133111eb;
+  return bits ^ bits >> 31;
+}
+
+double uniform(uint64_t seed, uint64_t draw) {
+  return (mix(mix(seed) + (draw + 1) * 0x9e3779b97f4a7c15) >> 11) * 0x1p-53;
+}
+
+// The float with this rank among all floats: 0 is -inf, and kInfinityRank +inf.
+constexpr int64_t kZeroRank = 0x7f800000, kInfinityRank = 2 * kZeroRank;
+float float_of_rank(int64_t rank) {
+  const uint32_t bits = rank >= kZeroRank ? rank - kZeroRank : 0x80000000 + (kZeroRank - rank);
+  return load<float>(&bits);
+}
+
+// What the logits above `threshold` add up to, each counting as its weight, or as 1.
+template <bool kWeighted>
+double amount_above(const Scratch& s, int64_t padded, float threshold) {
+  constexpr int kChains = 4;
+  double total = 0;
+  for (int64_t chunk = 0; chunk < padded; chunk += kChunk) {
+    Floats sums[kChains] = {};
+    PM_UNROLL for (int64_t v = 0; v < kChunk / kLanes; ++v) {
+      const int64_t i = chunk + v * kLanes;
+      const Floats amount = kWeighted ? load(s.weights + i) : splat(1);
+      sums[v % kChains] += load(s.logits + i) > threshold ? amount : Floats{};
+    }
+    total += sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
+  }
+  return total;
+}
+
+// Keeps the fewest best logits that amount to `target`, the lower index among equals. Bisecting on
+// the cut-off takes 32 vector passes whatever the distribution; a sort takes far longer on flat ones.
+template <bool kWeighted>
+void keep_best(const Scratch& s, int64_t padded, double target) {
+  int64_t low = 0, high = kInfinityRank;  // the cut-off is the lowest with too little above it
+  while (low < high) {
+    const int64_t middle = (low + high) / 2;
+    if (amount_above<kWeighted>(s, padded, float_of_rank(middle)) < target) {
+      high = middle;
+    } else {
+      low = middle + 1;
+    }
+  }
+  const float cut_off = float_of_rank(low);
+  double kept = amount_above<kWeighted>(s, padded, cut_off);
+  for (int64_t i = 0; i < padded; i += kLanes) {
+    const Floats logits = load(s.logits + i);
+    store(s.weights + i, logits >= cut_off ? load(s.weights + i) : Floats{});
+    if (!any(logits == cut_off)) continue;
+    for (int64_t tie = i; tie < i + kLanes; ++tie) {
+      if (s.logits[tie] != cut_off) continue;
+      if (kept >= target) s.weights[tie] = 0;
+      kept += kWeighted ? s.weights[tie] : 1;
+    }
+  }
+}
+
+double sum_chunks(const Scratch& s, int64_t padded) {
+  double total = 0;
+  for (int64_t chunk = 0; chunk < padded / kChunk; ++chunk) {
+    Floats sum{};
+    for (int64_t i = 0; i < kChunk; i += kLanes) sum += load(s.weights + chunk * kChunk + i);
+    total += s.chunk_sums[chunk] = sum_lanes(sum);
+  }
+  return total;
+}
+
+// The entry in which the running sum passes *position, which is reduced by the entries before it.
+// Rounding can carry it past the end; the last entry with any weight then takes it.
+int64_t locate(const float* weights, int64_t count, double* position) {
+  int64_t found = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    if (!(weights[i] > 0)) continue;
+    found = i;
+    if (*position < weights[i]) return found;
+    *position -= weights[i];
+  }
+  *position = kInfinity;
+  return found;
+}
+
+void penalize(const SampleArgs& a, int64_t row, const float* raw, float* logits) {
+  const float penalty = a.repetition_penalty[row];
+  for (int64_t i = 0; i < a.history_width; ++i) {
+    const int32_t id = a.history[row * a.history_width + i];
+    if (id < 0 || raw[id] == -kInfinity) continue;
+    const float changed = raw[id] > 0 ? raw[id] / penalty : raw[id] * penalty;
+    logits[id] = fmaxf(fminf(changed, __FLT_MAX__), -__FLT_MAX__);
+  }
+}
+
+int32_t choose(const SampleArgs& a, int64_t row, const Scratch& s, int64_t padded) {
+  const float peak = max_of(s.logits, padded);
+  const float temperature = a.temperature ? a.temperature[row] : 0;
+  const float rate = kLog2E / temperature;
+  const int64_t top_k = a.top_k ? a.top_k[row] : 0;
+  const float top_p = a.top_p ? a.top_p[row] : 1;
+  if (temperature == 0 || rate == kInfinity || top_k == 1 || top_p == 0) {
+    return index_of(s.logits, padded, peak);
+  }
+  exponentiate(s.logits, padded, peak, rate, s.weights);
+  if (top_k > 0 && top_k < a.vocabulary) keep_best<false>(s, padded, top_k);
+  if (top_p < 1) keep_best<true>(s, padded, top_p * sum_chunks(s, padded));
+  double position = sum_chunks(s, padded) * uniform(a.seeds[2 * row], a.seeds[2 * row + 1]);
+  const int64_t start = locate(s.chunk_sums, padded / kChunk, &position) * kChunk;
+  return start + locate(s.weights + start, kChunk, &position);
+}
+
+void check_settings(const SampleArgs& a) {
+  const auto check = [&](const char* name, const float* values, float lowest, float highest) {
+    for (int64_t row = 0; values && row < a.rows; ++row) {
+      if (values[row] >= lowest && values[row] <= highest) continue;
+      fail("%s holds %g, outside [%g, %g]", name, values[row], lowest, highest);
+    }
+  };
+  check("temperature", a.temperature, 0, __FLT_MAX__);
+  check("top_p", a.top_p, 0, 1);
+  check("repetition_penalty", a.repetition_penalty, __FLT_MIN__, __FLT_MAX__);
+  if (a.top_k) check_indices("top_k", a.top_k, a.rows, 0, int64_t{INT32_MAX} + 1);
+  check_indices("history", a.history, a.rows * a.history_width, -1, a.vocabulary);
+}
+
+}  // namespace
+
+void run(const SampleArgs& a, void*) {
+  check_settings(a);
+  const int64_t padded = round_up(a.vocabulary, kChunk);
+  parallel_rows(a.rows, padded, bytes_of<Scratch>(padded), [&](int64_t row, char* memory) {
+    const auto s = lay_out<Scratch>(memory, padded);
+    const float* raw = a.logits + row * a.vocabulary;
+    const float peak = max_of(raw, a.vocabulary);
+    const float log_total = logf(exponentiate(raw, a.vocabulary, peak, kLog2E, s.weights));
+    a.ids[row] = -1;
+    a.logprobs[row] = kNan;
+    if (log_total != log_total) return;
+    std::memcpy(s.logits, raw, a.vocabulary * sizeof(float));
+    for (int64_t i = a.vocabulary; i < padded; ++i) s.logits[i] = -kInfinity;
+    if (a.repetition_penalty) penalize(a, row, raw, s.logits);
+    a.ids[row] = choose(a, row, s, padded);
+    a.logprobs[row] = raw[a.ids[row]] - peak - log_total;
+  });
+}
+
+}  // namespace pm::cpu::PM_ISA

@@ -1,0 +1,133 @@
+// Vector code that is the same on every ISA. Builds use -ffp-contract=off, so the arithmetic is
+// exactly what is written, whichever way a template is instantiated.
+#pragma once
+
+#include PM_SIMD_HEADER
+#include "cpu/kernels/support.h"
+
+namespace pm::cpu::PM_ISA {
+
+using Bits = uint32_t __attribute__((vector_size(sizeof(Ints))));
+
+constexpr float kLog2E = 1.44269504088896341f;
+// Adding this rounds a small float to an integer, left in the low bits of the sum.
+constexpr float kRoundingShift = 0x1.8p23f;
+
+template <class T = Floats>
+PM_INLINE T load(const void* from) {
+  T value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class T>
+PM_INLINE void store(void* to, T value) {
+  std::memcpy(to, &value, sizeof value);
+}
+
+PM_INLINE Floats splat(float value) { return value - Floats{}; }
+PM_INLINE Ints splat_int(int32_t value) { return value - Ints{}; }
+
+// Reads min(count, kLanes) floats and fills the other lanes.
+PM_INLINE Floats load_first(const float* from, int64_t count, float fill = 0) {
+  if (__builtin_expect(count >= kLanes, 1)) return load(from);
+  Floats v = splat(fill);
+  std::memcpy(&v, from, count * sizeof(float));
+  return v;
+}
+
+PM_INLINE void store_first(float* to, Floats v, int64_t count) {
+  if (__builtin_expect(count >= kLanes, 1)) return store(to, v);
+  const Floats spilled = v;
+  std::memcpy(to, &spilled, count * sizeof(float));
+}
+
+PM_INLINE Floats widen_first(const char* from, DType dtype, int64_t count) {
+  if (dtype == DType::kFloat32) return load_first(reinterpret_cast<const float*>(from), count);
+  char padded[kLanes * 2];
+  if (__builtin_expect(count < kLanes, 0)) {
+    std::memset(padded, 0, sizeof padded);
+    from = static_cast<const char*>(std::memcpy(padded, from, count * 2));
+  }
+  return dtype == DType::kFloat16 ? load_float16(from) : load_bfloat16(from);
+}
+
+PM_INLINE Floats to_floats(Ints v) {
+  Floats result;
+  PM_UNROLL for (int lane = 0; lane < kLanes; ++lane) result[lane] = v[lane];
+  return result;
+}
+
+// b where either is NaN.
+template <class Vector>
+PM_INLINE Vector max(Vector a, Vector b) {
+  return a > b ? a : b;
+}
+
+PM_INLINE Floats abs(Floats v) { return Floats(Ints(v) & INT32_MAX); }
+
+template <class Vector, class Combine>
+PM_INLINE auto reduce(Vector v, Combine combine) {
+  PM_UNROLL for (int lanes = kLanes; lanes > 1; lanes /= 2) {
+    v = combine(Vector(zip_low(Ints(v), Ints(v))), Vector(zip_high(Ints(v), Ints(v))));
+  }
+  return +v[0];
+}
+
+template <class Vector>
+PM_INLINE auto sum_lanes(Vector v) {
+  return reduce(v, [](Vector a, Vector b) { return a + b; });
+}
+
+template <class Vector>
+PM_INLINE auto max_lanes(Vector v) {
+  return reduce(v, [](Vector a, Vector b) { return max(a, b); });
+}
+
+// Within 2e-7 of 2^x. Exactly 1 at 0 and 0 below -120, at most 2^126, and NaN stays NaN.
+PM_INLINE Floats exp2(Floats x) {
+  const Floats clamped = x > 126.f ? splat(126.f) : x;
+  const Floats shifted = clamped + kRoundingShift;
+  const Floats fraction = clamped - (shifted - kRoundingShift);
+  Floats series = splat(1.5403530e-4f);  // ln(2)^n / n!
+  series = fma(series, fraction, splat(1.3333558e-3f));
+  series = fma(series, fraction, splat(9.6181291e-3f));
+  series = fma(series, fraction, splat(5.5504109e-2f));
+  series = fma(series, fraction, splat(2.4022651e-1f));
+  series = fma(series, fraction, splat(6.9314718e-1f));
+  series = fma(series, fraction, splat(1.f));
+  const Floats power = Floats((Bits(shifted) + 127) << 23);
+  return x < -120.f ? Floats{} : series * power;
+}
+
+PM_INLINE Floats sigmoid(Floats x) { return 1.f / (1.f + exp2(x * -kLog2E)); }
+
+// Skips NaN.
+inline float max_of(const float* values, int64_t count) {
+  Floats best = splat(-kInfinity);
+  for (int64_t i = 0; i < count; i += kLanes) {
+    best = max(load_first(values + i, count - i, -kInfinity), best);
+  }
+  return max_lanes(best);
+}
+
+// The lowest index that holds `value`, which must be there.
+inline int64_t index_of(const float* values, int64_t count, float value) {
+  int64_t i = 0;
+  while (i + kLanes < count && !any(load(values + i) == value)) i += kLanes;
+  while (values[i] != value) ++i;
+  return i;
+}
+
+// Writes 2^((value - peak) * rate), padded with zeros to whole vectors, and returns the sum.
+inline float exponentiate(const float* values, int64_t count, float peak, float rate, float* out) {
+  Floats total{};
+  for (int64_t i = 0; i < count; i += kLanes) {
+    const Floats weights = exp2((load_first(values + i, count - i, -kInfinity) - peak) * rate);
+    store(out + i, weights);
+    total += weights;
+  }
+  return sum_lanes(total);
+}
+
+}  // namespace pm::cpu::PM_ISA

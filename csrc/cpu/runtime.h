@@ -1,0 +1,27 @@
+// Threads and errors for the kernels.
+//
+// Per-ISA files include this header, so it declares only: the linker keeps one copy of an inline
+// function, and could hand the baseline the copy that was compiled for AVX-512.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace pm::cpu {
+
+int thread_count();
+
+using TaskFunction = void (*)(const void* context, int64_t task, char* scratch);
+
+// Runs tasks [0, count), giving each `scratch_bytes` of its thread's own 64-byte-aligned memory. A
+// thread takes consecutive tasks where it can, so a task may prefetch for the one after it. Tasks
+// must not throw or call run_tasks.
+void run_tasks(int64_t count, size_t scratch_bytes, TaskFunction function, const void* context);
+
+// Abandons the kernel with a printf-style message. Not for use inside a task.
+[[noreturn]] void fail(const char* format, ...) __attribute__((format(printf, 1, 2)));
+
+// Called in a catch block: the exception's message, valid until this thread's next call.
+const char* describe_exception();
+
+}  // namespace pm::cpu

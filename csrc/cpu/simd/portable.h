@@ -1,0 +1,77 @@
+// 128-bit vectors in the compiler's own vector language, for any little-endian processor. Every
+// header in this folder defines these names; all other vector code is written once, against them.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+namespace pm::cpu::PM_ISA {
+
+constexpr int kLanes = 4;
+constexpr int kRegisters = 16;
+// Rows of an int8 tile: fewer where dot4 needs registers of its own.
+constexpr int kInt8TileRows = 3;
+// Added to int8 activations where dot4 wants them unsigned.
+constexpr int kInt8ActivationOffset = 0;
+
+using Floats = float __attribute__((vector_size(16)));
+using Ints = int32_t __attribute__((vector_size(16)));
+
+inline Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
+
+// Adds to each lane the dot product of its four bytes in x and in w, none of which is -128.
+inline Ints dot4(Ints sums, Ints x, Ints w) {
+  using Shorts = int16_t __attribute__((vector_size(16)));
+  using UnsignedShorts = uint16_t __attribute__((vector_size(16)));
+  using UnsignedInts = uint32_t __attribute__((vector_size(16)));
+  const auto even = [](Ints v) { return Shorts(UnsignedShorts(v) << 8) >> 8; };
+  const auto odd = [](Ints v) { return Shorts(v) >> 8; };
+  const Ints pairs = Ints(even(x) * even(w) + odd(x) * odd(w));
+  return sums + (Ints(UnsignedInts(pairs) << 16) >> 16) + (pairs >> 16);
+}
+
+// Whether a comparison held in any lane.
+inline bool any(Ints mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
+
+// The first and the second half of a0 b0 a1 b1 ...
+inline Ints zip_low(Ints a, Ints b) { return Ints{a[0], b[0], a[1], b[1]}; }
+inline Ints zip_high(Ints a, Ints b) { return Ints{a[2], b[2], a[3], b[3]}; }
+
+inline Floats load_bfloat16(const void* from) {
+  using Shorts = uint16_t __attribute__((vector_size(16)));
+  uint16_t bits[kLanes];
+  std::memcpy(bits, from, sizeof bits);
+  return Floats(Shorts{0, bits[0], 0, bits[1], 0, bits[2], 0, bits[3]});
+}
+
+inline Floats load_float16(const void* from) {
+  const Ints bits = Ints(load_bfloat16(from));
+  const Ints magnitude = (bits & INT32_MAX) >> 3;
+  // Subnormals take a subtraction: a multiplication would meet float32 subnormals, which are slow.
+  const Ints subnormal = Ints(Floats(magnitude + (113 << 23)) - 0x1p-14f);
+  const Ints normal = magnitude + (112 << 23) + ((magnitude >= (31 << 23)) & (112 << 23));
+  return Floats((magnitude < (1 << 23) ? subnormal : normal) | (bits & INT32_MIN));
+}
+
+inline void store_low_16_bits(void* to, Ints v) {
+  const uint16_t bits[kLanes] = {uint16_t(v[0]), uint16_t(v[1]), uint16_t(v[2]), uint16_t(v[3])};
+  std::memcpy(to, bits, sizeof bits);
+}
+
+inline void store_low_8_bits(void* to, Ints v) {
+  const uint8_t bits[kLanes] = {uint8_t(v[0]), uint8_t(v[1]), uint8_t(v[2]), uint8_t(v[3])};
+  std::memcpy(to, bits, sizeof bits);
+}
+
+// Rounds to nearest, ties to even.
+inline void store_float16(void* to, Floats v) {
+  const Ints magnitude = Ints(v) & INT32_MAX;
+  // Adding 0.5 leaves a tiny value's float16 bits, rounded, at the bottom of the mantissa.
+  const Ints subnormal = Ints(Floats(magnitude) + 0.5f) - (126 << 23);
+  const Ints normal = (magnitude - (112 << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
+  const Ints not_finite = 0x7c00 | ((magnitude > (255 << 23)) & 0x200);
+  const Ints finite = magnitude < (113 << 23) ? subnormal : normal;
+  store_low_16_bits(to, (magnitude >= (143 << 23) ? not_finite : finite) | (Ints(v) >> 16 & 0x8000));
+}
+
+}  // namespace pm::cpu::PM_ISA

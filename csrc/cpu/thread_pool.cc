@@ -1,0 +1,224 @@
+// A work-stealing pool for jobs of a few microseconds, of which a decode step runs hundreds.
+//
+// OpenMP is not used: its barrier waits for every thread, even one that the system has descheduled
+// and that holds no work, libgomp hangs in a forked child, and Paddle brings a second runtime.
+#include <pthread.h>
+#include <signal.h>
+
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <cstdlib>
+#include <memory>
+#include <mutex>
+#include <stdexcept>
+#include <thread>
+#include <vector>
+
+#include "cpu/backend.h"
+#include "cpu/runtime.h"
+
+namespace pm::cpu {
+namespace {
+
+// Long enough to bridge the Python between two steps; after that an idle thread sleeps.
+constexpr auto kSpinTime = std::chrono::microseconds(1000);
+constexpr int kSpinsBetweenYields = 256;
+
+// Spins until `ready()`, or returns false after kSpinTime.
+template <class Ready>
+bool spin_until(Ready ready) {
+  const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
+  do {
+    for (int spin = 0; spin < kSpinsBetweenYields; ++spin) {
+      if (ready()) return true;
+#if defined(__x86_64__)
+      __builtin_ia32_pause();
+#endif
+    }
+    std::this_thread::yield();
+  } while (std::chrono::steady_clock::now() < deadline);
+  return false;
+}
+
+// The tasks that one thread has yet to start. Its owner takes from the front, thieves from the back.
+class TaskRange {
+ public:
+  void assign(uint64_t begin, uint64_t end) { bounds_ = begin << 32 | end; }
+
+  bool take_front(int64_t* task) {
+    for (uint64_t bounds = bounds_; begin(bounds) < end(bounds);) {
+      if (bounds_.compare_exchange_weak(bounds, bounds + (uint64_t{1} << 32))) {
+        *task = begin(bounds);
+        return true;
+      }
+    }
+    return false;
+  }
+
+  bool give_back_half(TaskRange* thief) {
+    for (uint64_t bounds = bounds_; begin(bounds) < end(bounds);) {
+      const uint64_t middle = (begin(bounds) + end(bounds)) / 2;
+      if (bounds_.compare_exchange_weak(bounds, begin(bounds) << 32 | middle)) {
+        thief->assign(middle, end(bounds));
+        return true;
+      }
+    }
+    return false;
+  }
+
+ private:
+  static uint64_t begin(uint64_t bounds) { return bounds >> 32; }
+  static uint64_t end(uint64_t bounds) { return bounds & UINT32_MAX; }
+
+  std::atomic<uint64_t> bounds_{0};
+};
+
+class Scratch {
+ public:
+  char* data() const { return memory_.get(); }
+
+  void reserve(size_t bytes) {
+    if (bytes <= bytes_) return;
+    void* memory = nullptr;
+    if (posix_memalign(&memory, 64, bytes) != 0) throw std::bad_alloc();
+    memory_.reset(static_cast<char*>(memory));
+    bytes_ = bytes;
+  }
+
+ private:
+  std::unique_ptr<char, void (*)(void*)> memory_{nullptr, std::free};
+  size_t bytes_ = 0;
+};
+
+class Pool {
+ public:
+  explicit Pool(int threads) : seats_(threads) {
+    // Workers inherit a full mask, so that signals such as Ctrl-C reach the program's own threads.
+    sigset_t all, previous;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &previous);
+    try {
+      for (int seat = 1; seat < threads; ++seat) workers_.emplace_back(&Pool::serve, this, seat);
+    } catch (const std::system_error&) {
+      // The system allows no more threads. The tasks of an empty seat are stolen by the others.
+    }
+    pthread_sigmask(SIG_SETMASK, &previous, nullptr);
+  }
+
+  ~Pool() {
+    stopping_ = true;
+    open_job();
+    for (std::thread& worker : workers_) worker.join();
+  }
+
+  void run(int64_t count, size_t scratch_bytes, TaskFunction function, const void* context) {
+    if (count == 1) {
+      seats_[0].scratch.reserve(scratch_bytes);
+      return function(context, 0, seats_[0].scratch.data());
+    }
+    for (Seat& seat : seats_) seat.scratch.reserve(scratch_bytes);
+    const int64_t seats = seats_.size();
+    for (int64_t seat = 0; seat < seats; ++seat) {
+      seats_[seat].tasks.assign(count * seat / seats, count * (seat + 1) / seats);
+    }
+    function_ = function;
+    context_ = context;
+    open_job();
+    work(0);
+    ++job_;
+    while (!spin_until([&] { return working_ == 0; })) {
+    }
+  }
+
+ private:
+  struct alignas(128) Seat {
+    TaskRange tasks;
+    Scratch scratch;
+  };
+
+  void open_job() {
+    ++job_;
+    if (sleepers_ == 0) return;
+    std::lock_guard<std::mutex> lock(sleep_mutex_);
+    wake_.notify_all();
+  }
+
+  void work(size_t seat) {
+    Seat& own = seats_[seat];
+    for (bool found = true; found;) {
+      for (int64_t task; own.tasks.take_front(&task);) function_(context_, task, own.scratch.data());
+      found = false;
+      for (size_t step = 1; step < seats_.size() && !found; ++step) {
+        found = seats_[(seat + step) % seats_.size()].tasks.give_back_half(&own.tasks);
+      }
+    }
+  }
+
+  void serve(int seat) {
+    uint64_t seen = 0;
+    const auto changed = [&] { return job_ != seen; };
+    while (!stopping_) {
+      if (!spin_until(changed)) {
+        std::unique_lock<std::mutex> lock(sleep_mutex_);
+        ++sleepers_;
+        wake_.wait(lock, changed);
+        --sleepers_;
+      }
+      seen = job_;
+      if (seen % 2 == 0) continue;
+      // Announce first and look again: either the caller sees us, or we see that it has closed.
+      ++working_;
+      if (job_ == seen) work(seat);
+      --working_;
+    }
+  }
+
+  std::vector<Seat> seats_;
+  std::vector<std::thread> workers_;
+  alignas(128) std::atomic<uint64_t> job_{0};  // odd while a job is open
+  TaskFunction function_ = nullptr;
+  const void* context_ = nullptr;
+  std::atomic<bool> stopping_{false};
+  alignas(128) std::atomic<int> working_{0};
+  std::atomic<int> sleepers_{0};
+  std::mutex sleep_mutex_;
+  std::condition_variable wake_;
+};
+
+std::atomic<int> wanted_threads{1};
+std::mutex pool_mutex;  // callers take turns, one job at a time
+// Not destroyed at exit, when another thread may still be inside a kernel.
+Pool* pool = nullptr;
+
+// A forked child has none of the workers, so it abandons the pool and starts its own.
+[[maybe_unused]] const int fork_handlers =
+    pthread_atfork([] { pool_mutex.lock(); }, [] { pool_mutex.unlock(); },
+                   [] {
+                     pool = nullptr;
+                     pool_mutex.unlock();
+                   });
+
+}  // namespace
+
+int thread_count() { return wanted_threads; }
+
+void set_thread_count(int threads) {
+  if (threads < 1 || threads > kMaxThreads) {
+    fail("the thread count must be between 1 and %d, got %d", kMaxThreads, threads);
+  }
+  std::lock_guard<std::mutex> lock(pool_mutex);
+  wanted_threads = threads;
+  delete pool;
+  pool = nullptr;
+}
+
+void run_tasks(int64_t count, size_t scratch_bytes, TaskFunction function, const void* context) {
+  if (count == 0) return;
+  if (count > INT32_MAX) fail("the input is too large for one call");
+  std::lock_guard<std::mutex> lock(pool_mutex);
+  if (!pool) pool = new Pool(wanted_threads);
+  pool->run(count, scratch_bytes, function, context);
+}
+
+}  // namespace pm::cpu

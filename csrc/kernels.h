@@ -1,0 +1,229 @@
+// What every back end implements. Plain structs, pointers, sizes and a stream: nothing of Paddle.
+//
+// The caller has checked shapes and types, and all arrays are dense and row-major. Values that live
+// in device memory (ids, offsets, lengths) are the back end's to check. A workspace size depends on
+// the argument struct alone, never on what it points to, so a recorded launch can be replayed on
+// new data.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace pm {
+
+// Tokens in one block of the paged KV cache.
+constexpr int64_t kCacheBlockTokens = 64;
+// Keeps an int8 dot product inside int32: 127 * 127 * 2^17 < 2^31.
+constexpr int64_t kMaxQuantizedInputs = int64_t{1} << 17;
+constexpr int64_t kMaxExperts = int64_t{1} << 16;
+// Of either side of a weight matrix.
+constexpr int64_t kMaxWidth = int64_t{1} << 24;
+
+enum class DType : int32_t { kFloat32, kFloat16, kBFloat16 };
+enum class WeightFormat : int32_t { kFloat32, kFloat16, kBFloat16, kA8W8 };
+enum class Nonlinearity : int32_t { kNone, kSilu, kGelu, kGeluTanh, kRelu, kRelu2 };
+enum class Scoring : int32_t { kSoftmax, kSigmoid };
+
+// When gated, the first half of a product's outputs goes through the nonlinearity and multiplies
+// the second half.
+struct Activation {
+  Nonlinearity nonlinearity;
+  bool gated;
+};
+
+// `groups` matrices of [outputs, inputs]: row-major, or in the layout of the back end's `pack`.
+struct Weight {
+  const void* data;
+  WeightFormat format;
+  bool packed;
+  int64_t groups, outputs, inputs;
+};
+
+// Writes rows [first_row, first_row + rows) of a packed weight, counted through all its groups, so
+// that a checkpoint can arrive in pieces.
+struct PackArgs {
+  const void* source;  // [rows, inputs]; of the weight's own type unless that is quantised
+  DType source_dtype;
+  int64_t first_row, rows;
+  void* packed;
+  WeightFormat format;
+  int64_t groups, outputs, inputs;
+};
+
+// out[r] = activation(x[gather[r]] * weight[g]^T + bias) for offsets[g] <= r < offsets[g + 1].
+// Rows past the last offset are zero.
+struct MatmulArgs {
+  DType dtype;
+  const void* x;  // [x_rows, inputs]
+  int64_t x_rows;
+  Weight weight;
+  const float* bias;       // [outputs], or null
+  const int32_t* offsets;  // [groups + 1], or null for a dense product
+  const int32_t* gather;   // [rows], or null for r itself
+  Activation activation;
+  void* out;  // [rows, gated ? outputs / 2 : outputs]
+  int64_t rows;
+};
+
+// sum = residual + x * x_scale, or x alone without a residual; out = sum / rms(sum) * weight.
+struct RmsNormArgs {
+  DType dtype;
+  const void* x;
+  const void* residual;  // or null
+  const float* weight;
+  float epsilon, x_scale;
+  int64_t rows, width;
+  void* out;
+  void* sum;  // null without a residual
+};
+
+struct EmbeddingArgs {
+  DType dtype;
+  const int32_t* ids;
+  int64_t tokens;
+  Weight table;  // one group, not quantised
+  float scale;
+  void* out;  // [tokens, table.inputs]
+};
+
+// Among equal scores the lower index wins. The ids of a row are distinct whatever its logits hold.
+struct RouteArgs {
+  const float* logits;  // [tokens, experts]
+  const float* bias;    // [experts], or null; steers the choice and leaves the weights alone
+  int64_t tokens, experts, top_k;
+  Scoring scoring;
+  bool renormalize;
+  float scale;
+  int64_t groups, top_groups;
+  int64_t group_top;  // a group's score is the sum of its `group_top` best
+  float* weights;     // [tokens, top_k], best first
+  int32_t* expert_ids;
+};
+
+struct ExpertChoice {
+  const int32_t* expert_ids;  // [tokens, top_k]
+  int64_t tokens, top_k;
+  const int32_t* expert_map;  // [mapped_experts]: the local expert or -1; null for the identity
+  int64_t mapped_experts;
+};
+
+// Sorts (token, choice) pairs into rows by local expert, and by token within an expert.
+struct DispatchArgs {
+  ExpertChoice choice;
+  int64_t experts;
+  int32_t* offsets;     // [experts + 1]
+  int32_t* row_tokens;  // [tokens * top_k]; -1 past the last offset
+  int32_t* token_rows;  // [tokens, top_k]; -1 where the expert is not local
+};
+
+struct CombineArgs {
+  DType dtype;
+  const void* rows;  // [row_count, width]
+  const float* weights;
+  const int32_t* token_rows;
+  int64_t row_count, tokens, top_k, width;
+  void* out;  // [tokens, width]
+};
+
+struct FusedMoeArgs {
+  DType dtype;
+  const void* x;         // [tokens, gate_up.inputs]
+  const float* weights;  // [tokens, top_k]
+  ExpertChoice choice;
+  Weight gate_up, down;
+  Activation activation;
+  void* out;  // [tokens, down.outputs]
+};
+
+// table[t] = scale * (cos(a), sin(a)), where a = positions[t] * frequencies, rounded to float32.
+struct RopeTableArgs {
+  const int32_t* positions;
+  const float* frequencies;
+  int64_t tokens, pairs;
+  float scale;
+  float* table;  // [tokens, 2 * pairs]
+};
+
+// [blocks, kv_heads, kCacheBlockTokens * width]; the order within a block is the back end's own.
+struct Cache {
+  void* data;
+  DType dtype;
+  int64_t width;
+};
+
+// Rotates queries and keys, appends keys and values to the cache, and attends causally. Sequence s
+// owns rows [query_starts[s], query_starts[s + 1]), the last of its lengths[s] tokens. A value
+// that the cache's type cannot hold is stored as NaN, so that it cannot pass for a result.
+struct PagedAttentionArgs {
+  DType dtype;
+  const void* qkv;  // [tokens, all query heads | all key heads | all value heads]
+  int64_t tokens, heads, kv_heads;
+  Cache keys, values;
+  int64_t blocks;
+  const int32_t* block_tables;  // [sequences, table_width]
+  const int32_t* query_starts;  // [sequences + 1]
+  const int32_t* lengths;       // [sequences]
+  int64_t sequences, table_width;
+  const float* rope;  // [tokens, 2 * rope_pairs], or null; pairs channel i with i + rope_pairs
+  int64_t rope_pairs;
+  float scale;
+  void* out;  // [tokens, heads * values.width]
+};
+
+// When causal, a sequence's real queries are the last min(queries, length) of its real keys, and
+// the others give zeros.
+struct AttentionArgs {
+  DType dtype;
+  const void* q;           // [batch, queries, heads, key_width]
+  const void* k;           // [batch, keys, kv_heads, key_width]
+  const void* v;           // [batch, keys, kv_heads, value_width]
+  const int32_t* lengths;  // [batch] real keys, or null
+  int64_t batch, queries, keys, heads, kv_heads, key_width, value_width;
+  bool causal, left_padded;
+  float scale;
+  void* out;  // [batch, queries, heads, value_width]
+};
+
+// Every per-row array may be null, which switches that setting off. A row with NaN, +inf or nothing
+// but -inf gets id -1.
+struct SampleArgs {
+  const float* logits;  // [rows, vocabulary]
+  int64_t rows, vocabulary;
+  const float* temperature;  // 0 is greedy
+  const int32_t* top_k;      // 0 keeps all
+  const float* top_p;
+  const int64_t* seeds;  // [rows, 2]: the request's seed and the number of this draw
+  const float* repetition_penalty;
+  const int32_t* history;  // [rows, history_width] tokens to penalise, padded with -1
+  int64_t history_width;
+  int32_t* ids;
+  float* logprobs;  // of the chosen token under the unmodified logits
+};
+
+template <class Args>
+struct Kernel {
+  size_t (*workspace_bytes)(const Args* args);
+  // Returns null, or a message that lasts until this thread's next launch. The workspace is
+  // aligned to 64 bytes and may hold anything.
+  const char* (*run)(const Args* args, void* workspace, void* stream);
+};
+
+struct Backend {
+  // Whether `dtype` may be a 16-bit type. If not, the caller widens and narrows.
+  bool narrow_activations;
+  size_t (*packed_bytes)(WeightFormat format, int64_t outputs, int64_t inputs);  // of one group
+  Kernel<PackArgs> pack;
+  Kernel<MatmulArgs> matmul;
+  Kernel<RmsNormArgs> rms_norm;
+  Kernel<EmbeddingArgs> embedding;
+  Kernel<RouteArgs> route;
+  Kernel<DispatchArgs> dispatch;
+  Kernel<CombineArgs> combine;
+  Kernel<FusedMoeArgs> fused_moe;
+  Kernel<RopeTableArgs> rope_table;
+  Kernel<PagedAttentionArgs> paged_attention;
+  Kernel<AttentionArgs> attention;
+  Kernel<SampleArgs> sample;
+};
+
+}  // namespace pm

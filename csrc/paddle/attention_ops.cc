@@ -1,0 +1,141 @@
+// rope_table, paged_attention and attention.
+#include <cmath>
+
+#include "call.h"
+#include "registry.h"
+
+namespace pm::binding {
+namespace {
+
+// The Python face sends 0 for the usual scale.
+float softmax_scale(const Call& call, float scale, int64_t key_width) {
+  call.require(std::isfinite(scale), "scale must be finite, got ", scale);
+  return scale == 0 ? 1 / std::sqrt(static_cast<double>(key_width)) : scale;
+}
+
+Tensors rope_table(const Tensor& positions, const Tensor& frequencies, float scale) {
+  Call call("rope_table", "positions", positions);
+  call.expect_shape("positions", positions, "[tokens]", {kAnySize});
+  call.expect_shape("frequencies", frequencies, "[pairs]", {kAnySize});
+  const int64_t tokens = positions.numel(), pairs = frequencies.numel();
+  return call.launch(&Backend::rope_table,
+                     {call.indices("positions", positions), call.floats("frequencies", frequencies),
+                      tokens, pairs, scale, call.output<float>({tokens, 2 * pairs}, DataType::FLOAT32)});
+}
+
+Shapes rope_table_shapes(const Shapes& inputs, const Attributes&) {
+  const int64_t pairs = size_of(inputs[1], 0);
+  return {{size_of(inputs[0], 0), pairs < 0 ? -1 : 2 * pairs}};
+}
+
+DataTypes rope_table_types(const DataTypes&, const Attributes&) { return {DataType::FLOAT32}; }
+
+const Registration<rope_table, rope_table_shapes, rope_table_types> rope_table_op(
+    {"rope_table", {"positions", "frequencies", "scale"}, {"table"}});
+
+Cache cache_of(Call& call, const char* name, const Tensor& tensor, int64_t blocks, int64_t kv_heads) {
+  call.expect_shape(name, tensor, "[blocks, kv_heads, block tokens, width]",
+                    {blocks, kv_heads, kCacheBlockTokens, kAnySize});
+  call.require(tensor.numel() > 0, name, " must not be empty");
+  const DType dtype = call.float_type(name, tensor);
+  call.require(dtype != DType::kBFloat16, name, " must be float16 or float32, got bfloat16");
+  return {call.in_place(name, tensor), dtype, tensor.dims()[3]};
+}
+
+Tensors paged_attention(const Tensor& qkv, const Tensor& key_cache, const Tensor& value_cache,
+                        const Tensor& block_tables, const Tensor& query_starts,
+                        const Tensor& lengths, const OptionalTensor& rope, float scale) {
+  Call call("paged_attention", "qkv", qkv);
+  PagedAttentionArgs a{};
+  a.dtype = call.dtype();
+  a.keys = cache_of(call, "key_cache", key_cache, kAnySize, kAnySize);
+  a.blocks = key_cache.dims()[0];
+  a.kv_heads = key_cache.dims()[1];
+  a.values = cache_of(call, "value_cache", value_cache, a.blocks, a.kv_heads);
+  call.expect_shape("qkv", qkv, "[tokens, channels]", {kAnySize, kAnySize});
+  a.tokens = qkv.dims()[0];
+  const int64_t query_channels = qkv.dims()[1] - a.kv_heads * (a.keys.width + a.values.width);
+  call.require(query_channels > 0 && query_channels % (a.kv_heads * a.keys.width) == 0, "qkv's ",
+               qkv.dims()[1], " channels are not a whole group of query heads, a key of ",
+               a.keys.width, " and a value of ", a.values.width, " for each of ", a.kv_heads, " KV heads");
+  a.heads = query_channels / a.keys.width;
+  call.expect_shape("block_tables", block_tables, "[sequences, blocks]", {kAnySize, kAnySize});
+  a.sequences = block_tables.dims()[0];
+  a.table_width = block_tables.dims()[1];
+  call.expect_shape("query_starts", query_starts, "[sequences + 1]", {a.sequences + 1});
+  call.expect_shape("lengths", lengths, "[sequences]", {a.sequences});
+  if (rope) {
+    call.expect_shape("rope", *rope, "[tokens, rotated channels]", {a.tokens, kAnySize});
+    call.require(rope->dims()[1] % 2 == 0 && rope->dims()[1] <= a.keys.width,
+                 "rope must have an even width of at most ", a.keys.width, ", got ", rope->dims()[1]);
+    a.rope = call.floats("rope", *rope);
+    a.rope_pairs = rope->dims()[1] / 2;
+  }
+  a.qkv = call.activations("qkv", qkv);
+  a.block_tables = call.indices("block_tables", block_tables);
+  a.query_starts = call.indices("query_starts", query_starts);
+  a.lengths = call.indices("lengths", lengths);
+  a.scale = softmax_scale(call, scale, a.keys.width);
+  a.out = call.activation_output({a.tokens, a.heads * a.values.width}, qkv.dtype());
+  return call.launch(&Backend::paged_attention, a);
+}
+
+Shapes paged_attention_shapes(const Shapes& inputs, const Attributes&) {
+  const int64_t channels = size_of(inputs[0], 1), kv_heads = size_of(inputs[1], 1);
+  const int64_t key_width = size_of(inputs[1], 3), value_width = size_of(inputs[2], 3);
+  const int64_t query_channels = channels - kv_heads * (key_width + value_width);
+  const bool known = kv_heads > 0 && key_width > 0 && value_width > 0 && query_channels > 0;
+  return {{size_of(inputs[0], 0), known ? query_channels / key_width * value_width : -1}};
+}
+
+const Registration<paged_attention, paged_attention_shapes> paged_attention_op(
+    {"paged_attention",
+     {"qkv", "key_cache", "value_cache", "block_tables", "query_starts", "lengths", "rope", "scale"},
+     {"out"},
+     {"key_cache", "value_cache"}});
+
+Tensors attention(const Tensor& q, const Tensor& k, const Tensor& v, const OptionalTensor& lengths,
+                  bool causal, const std::string& padding_side, float scale) {
+  Call call("attention", "q", q);
+  AttentionArgs a{};
+  a.dtype = call.dtype();
+  call.expect_shape("q", q, "[batch, queries, heads, width]", {kAnySize, kAnySize, kAnySize, kAnySize});
+  a.batch = q.dims()[0];
+  a.queries = q.dims()[1];
+  a.heads = q.dims()[2];
+  a.key_width = q.dims()[3];
+  call.require(a.heads > 0 && a.key_width > 0, "q must have heads, and they must have channels");
+  call.expect_shape("k", k, "[batch, keys, kv_heads, width]", {a.batch, kAnySize, kAnySize, a.key_width});
+  a.keys = k.dims()[1];
+  a.kv_heads = k.dims()[2];
+  call.require(a.kv_heads > 0 && a.heads % a.kv_heads == 0, "k's ", a.kv_heads,
+               " heads must divide q's ", a.heads);
+  call.require(!causal || a.keys >= a.queries, "k must have at least q's ", a.queries,
+               " tokens for causal attention, got ", a.keys);
+  call.expect_shape("v", v, "[batch, keys, kv_heads, value width]", {a.batch, a.keys, a.kv_heads, kAnySize});
+  a.value_width = v.dims()[3];
+  call.require(a.value_width > 0, "v's heads must have channels");
+  if (lengths) {
+    call.expect_shape("lengths", *lengths, "[batch]", {a.batch});
+    a.lengths = call.indices("lengths", *lengths);
+  }
+  a.q = call.activations("q", q);
+  a.k = call.activations("k", k);
+  a.v = call.activations("v", v);
+  a.causal = causal;
+  a.left_padded = call.choose<bool>("padding_side", padding_side, {{"right", false}, {"left", true}});
+  a.scale = softmax_scale(call, scale, a.key_width);
+  a.out = call.activation_output({a.batch, a.queries, a.heads, a.value_width}, q.dtype());
+  return call.launch(&Backend::attention, a);
+}
+
+Shapes attention_shapes(const Shapes& inputs, const Attributes&) {
+  const Shape& q = inputs[0];
+  return {{size_of(q, 0), size_of(q, 1), size_of(q, 2), size_of(inputs[2], 3)}};
+}
+
+const Registration<attention, attention_shapes> attention_op(
+    {"attention", {"q", "k", "v", "lengths", "causal", "padding_side", "scale"}, {"out"}});
+
+}  // namespace
+}  // namespace pm::binding

@@ -1,0 +1,153 @@
+// pack, linear, rms_norm and embedding.
+#include "call.h"
+#include "registry.h"
+
+namespace pm::binding {
+namespace {
+
+Shape with_last(Shape shape, int64_t size) {
+  if (!shape.empty()) shape.back() = size;
+  return shape;
+}
+
+Tensors pack_rows(const Tensor& packed, const Tensor& rows, const std::string& format,
+                  int64_t outputs, int64_t inputs, int64_t first_row) {
+  Call call("pack", "weight", rows);
+  call.require(format != "plain", "the target must be a packed weight");
+  const Weight w = call.weight({"weight", packed, format, outputs, inputs}, 3);
+  call.expect_shape("weight", rows, "[rows, inputs]", {kAnySize, w.inputs});
+  const int64_t count = rows.dims()[0];
+  call.require(first_row >= 0 && first_row <= w.groups * w.outputs - count, count, " rows from row ",
+               first_row, " do not fit a weight of ", w.groups * w.outputs, " rows");
+  const DType dtype = call.float_type("weight", rows);
+  call.require(w.format == WeightFormat::kA8W8 || format == phi::DataTypeToString(rows.dtype()),
+               "the rows of a ", format, " weight must be ", format);
+  return call.launch(&Backend::pack, {call.exact("weight", rows, rows.dtype()), dtype, first_row, count,
+                                      call.in_place("weight", packed), w.format, w.groups, w.outputs,
+                                      w.inputs});
+}
+
+Shapes pack_shapes(const Shapes&, const Attributes&) { return {}; }
+DataTypes pack_types(const DataTypes&, const Attributes&) { return {}; }
+
+const Registration<pack_rows, pack_shapes, pack_types> pack_op(
+    {"pack_rows", {"packed", "rows", "format", "outputs", "inputs", "first_row"}, {}, {"packed"},
+     /*has_float_result=*/false});
+
+Tensors linear(const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
+               const std::string& format, int64_t outputs, int64_t inputs,
+               const std::string& activation, bool gated) {
+  Call call("linear", "x", x);
+  MatmulArgs a{};
+  a.dtype = call.dtype();
+  a.weight = call.weight({"weight", weight, format, outputs, inputs}, 2);
+  const Shape shape = x.shape();
+  if (size_of(shape, -1) != a.weight.inputs) {
+    call.require(false, "x must end in the weight's ", a.weight.inputs, " inputs, got shape ",
+                 describe(shape));
+  }
+  a.x = call.activations("x", x);
+  a.rows = a.x_rows = x.numel() / a.weight.inputs;
+  call.require(a.rows < INT32_MAX, "x must have fewer than 2^31 rows");
+  if (bias) {
+    call.expect_shape("bias", *bias, "[outputs]", {a.weight.outputs});
+    a.bias = call.floats("bias", *bias);
+  }
+  a.activation = call.activation(activation, gated, "weight", a.weight);
+  a.out = call.activation_output(with_last(shape, a.weight.outputs / (gated ? 2 : 1)), x.dtype());
+  return call.launch(&Backend::matmul, a);
+}
+
+Shapes linear_shapes(const Shapes& inputs, const Attributes& attributes) {
+  const int64_t outputs = weight_outputs(inputs[1], attributes, 0);
+  return {with_last(inputs[0], outputs > 0 && paddle::any_cast<bool>(attributes[4]) ? outputs / 2 : outputs)};
+}
+
+const Registration<linear, linear_shapes> linear_op(
+    {"linear", {"x", "weight", "bias", "format", "outputs", "inputs", "activation", "gated"}, {"out"}});
+
+Tensors normalize(const Tensor& x, const Tensor& weight, const Tensor* residual, float epsilon,
+                  float x_scale) {
+  Call call("rms_norm", "x", x);
+  RmsNormArgs a{};
+  a.dtype = call.dtype();
+  const Shape shape = x.shape();
+  a.width = size_of(shape, -1);
+  call.require(a.width > 0, "x must have a last axis that is not empty");
+  call.require(epsilon >= 0, "epsilon must not be negative, got ", epsilon);
+  call.expect_shape("weight", weight, "[x's last axis]", {a.width});
+  a.rows = x.numel() / a.width;
+  a.x = call.activations("x", x);
+  a.weight = call.floats("weight", weight);
+  a.epsilon = epsilon;
+  a.x_scale = x_scale;
+  a.out = call.activation_output(shape, x.dtype());
+  if (residual) {
+    a.residual = call.activations("residual", *residual);
+    if (residual->dims() != x.dims()) {
+      call.require(false, "residual must have x's shape ", describe(shape), ", got ",
+                   describe(residual->shape()));
+    }
+    a.sum = call.activation_output(shape, x.dtype());
+  }
+  return call.launch(&Backend::rms_norm, a);
+}
+
+Tensors rms_norm(const Tensor& x, const Tensor& weight, float epsilon) {
+  return normalize(x, weight, nullptr, epsilon, 1);
+}
+
+Tensors add_rms_norm(const Tensor& x, const Tensor& weight, const Tensor& residual, float epsilon,
+                     float x_scale) {
+  return normalize(x, weight, &residual, epsilon, x_scale);
+}
+
+Shapes norm_shapes(const Shapes& inputs, const Attributes&) { return Shapes(inputs.size() - 1, inputs[0]); }
+DataTypes norm_types(const DataTypes& inputs, const Attributes&) {
+  return DataTypes(inputs.size() - 1, inputs[0]);
+}
+
+const Registration<rms_norm, norm_shapes, norm_types> rms_norm_op(
+    {"rms_norm", {"x", "weight", "epsilon"}, {"out"}});
+const Registration<add_rms_norm, norm_shapes, norm_types> add_rms_norm_op(
+    {"add_rms_norm", {"x", "weight", "residual", "epsilon", "x_scale"}, {"out", "sum"}});
+
+DataType type_named(const std::string& name) {
+  return name == "float16" ? DataType::FLOAT16 : name == "bfloat16" ? DataType::BFLOAT16 : DataType::FLOAT32;
+}
+
+Tensors embedding(const Tensor& ids, const Tensor& table, const std::string& format, int64_t outputs,
+                  int64_t inputs, float scale, const std::string& dtype) {
+  Call call("embedding", "ids", ids);
+  EmbeddingArgs a{};
+  a.dtype = call.choose<DType>(
+      "dtype", dtype,
+      {{"float32", DType::kFloat32}, {"float16", DType::kFloat16}, {"bfloat16", DType::kBFloat16}});
+  if (!call.backend().narrow_activations) a.dtype = DType::kFloat32;
+  a.table = call.weight({"table", table, format, outputs, inputs}, 2);
+  call.require(a.table.format != WeightFormat::kA8W8, "table must not be quantised");
+  a.ids = call.indices("ids", ids);
+  a.tokens = ids.numel();
+  a.scale = scale;
+  Shape shape = ids.shape();
+  shape.push_back(a.table.inputs);
+  a.out = call.activation_output(shape, type_named(dtype));
+  return call.launch(&Backend::embedding, a);
+}
+
+Shapes embedding_shapes(const Shapes& inputs, const Attributes& attributes) {
+  const bool plain = paddle::any_cast<std::string>(attributes[0]) == "plain";
+  Shape shape = inputs[0];
+  shape.push_back(plain ? size_of(inputs[1], 1) : paddle::any_cast<int64_t>(attributes[2]));
+  return {shape};
+}
+
+DataTypes embedding_types(const DataTypes&, const Attributes& attributes) {
+  return {type_named(paddle::any_cast<std::string>(attributes[4]))};
+}
+
+const Registration<embedding, embedding_shapes, embedding_types> embedding_op(
+    {"embedding", {"ids", "table", "format", "outputs", "inputs", "scale", "dtype"}, {"out"}});
+
+}  // namespace
+}  // namespace pm::binding

@@ -1,0 +1,116 @@
+// The Python module: direct calls of the ops for eager mode, recordings, and CPU settings.
+#include <exception>
+
+#include "call.h"
+#include "cpu/backend.h"
+#include "paddle/utils/pybind.h"
+#include "registry.h"
+
+namespace pm::binding {
+namespace {
+
+// Not pybind11's guard: taking the lock back ends a daemon thread if Python is exiting, and doing
+// that inside a destructor would abort the process.
+template <class Work>
+void without_gil(const Work& work) {
+  std::exception_ptr error;
+  PyThreadState* state = PyEval_SaveThread();
+  try {
+    work();
+  } catch (...) {
+    error = std::current_exception();
+  }
+  PyEval_RestoreThread(state);
+  if (error) std::rethrow_exception(error);
+}
+
+bool convert(py::handle given, Tensor* value) {
+  if (!paddle::pybind::PyCheckTensor(given.ptr())) return false;
+  *value = paddle::pybind::CastPyArg2Tensor(given.ptr(), 0);
+  return true;
+}
+
+bool convert(py::handle given, OptionalTensor* value) {
+  if (given.is_none()) return true;
+  *value = Tensor();
+  return convert(given, &**value);
+}
+
+template <class Scalar>
+bool convert(py::handle given, Scalar* value) {
+  py::detail::make_caster<Scalar> caster;
+  if (!caster.load(given, /*convert=*/std::is_same_v<Scalar, float>)) return false;
+  *value = py::detail::cast_op<Scalar>(caster);
+  return true;
+}
+
+bool needs_gradient(py::handle given) {
+  static const py::handle name = PyUnicode_InternFromString("stop_gradient");
+  return paddle::pybind::PyCheckTensor(given.ptr()) && !given.attr(name).cast<bool>();
+}
+
+// Returns the outputs, or None without running if an input needs a gradient: only the registered op
+// takes part in autograd.
+py::object call_eagerly(const Op& op, const py::args& given) {
+  constexpr const char* kTypeNames[] = {"a paddle.Tensor", "a paddle.Tensor or None", "a bool",
+                                        "an integer",      "a number",                "a string"};
+  if (given.size() != op.parameters.size()) throw py::type_error(op.name + ": wrong argument count");
+  std::vector<Argument> arguments;
+  arguments.reserve(given.size());
+  bool differentiable = false;
+  for (const auto& [name, example] : op.parameters) {
+    const py::handle value = PyTuple_GET_ITEM(given.ptr(), arguments.size());
+    arguments.push_back(example);
+    if (!std::visit([&](auto& slot) { return convert(value, &slot); }, arguments.back())) {
+      throw py::type_error(op.name + ": " + name + " must be " + kTypeNames[example.index()] +
+                           ", got " + Py_TYPE(value.ptr())->tp_name);
+    }
+    differentiable |= needs_gradient(value);
+  }
+  if (differentiable && !Recording::active()) return py::none();
+  Tensors outputs;
+  without_gil([&] { outputs = op.call(arguments); });
+  py::list list(outputs.size());
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    PyList_SET_ITEM(list.ptr(), i, paddle::pybind::ToPyObject(outputs[i]));
+  }
+  return std::move(list);
+}
+
+size_t packed_bytes(const Tensor& on_device, const std::string& format, int64_t outputs,
+                    int64_t inputs) {
+  Call call("pack", "weight", on_device);
+  call.require(outputs > 0 && inputs > 0 && outputs <= kMaxWidth && inputs <= kMaxWidth,
+               "each side of weight must be 1 to ", kMaxWidth, ", got ", describe({outputs, inputs}));
+  return call.backend().packed_bytes(call.weight_format(format), outputs, inputs);
+}
+
+py::object record(Recording& recording, const py::function& function) {
+  if (Recording::active()) throw std::runtime_error("recordings cannot be nested");
+  Recording::active() = &recording;
+  PyObject* result = PyObject_CallNoArgs(function.ptr());
+  Recording::active() = nullptr;
+  if (!result) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_native, module) {
+  for (const Op& op : all_ops()) {
+    module.def(op.name.c_str(), [&op](const py::args& given) { return call_eagerly(op, given); });
+  }
+  module.attr("CACHE_BLOCK_TOKENS") = kCacheBlockTokens;
+  module.def("packed_bytes", packed_bytes);
+  py::class_<Recording>(module, "Recording", py::module_local())
+      .def(py::init())
+      .def("record", record)
+      .def("replay", [](const Recording& recording) { without_gil([&] { recording.replay(); }); });
+  module.def("available_isas", cpu::available_isas);
+  module.def("current_isa", cpu::current_isa);
+  module.def("select_isa", cpu::select_isa);
+  module.def("thread_count", cpu::thread_count);
+  module.def("set_thread_count", cpu::set_thread_count);
+}
+
+}  // namespace pm::binding

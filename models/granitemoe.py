@@ -1,0 +1,28 @@
+"""IBM's Granite 3 MoE: Llama with routed experts and four constant multipliers."""
+
+from dataclasses import replace
+
+from paddle_moe.checkpoint.config import Config
+from paddle_moe.layers.spec import DecoderSpec, ExpertsSpec
+from paddle_moe.models import llama
+
+
+def describe(config: Config) -> DecoderSpec:
+    spec = llama.describe(config)
+    experts = config.count("num_local_experts", 8)
+    return replace(
+        spec,
+        experts=ExpertsSpec(
+            experts, config.count("num_experts_per_tok", 2, limit=experts), spec.mlp_width
+        ),
+        attention_scale=config.number("attention_multiplier", 1.0),
+        embedding_scale=config.number("embedding_multiplier", 1.0),
+        residual_scale=config.number("residual_multiplier", 1.0),
+        logit_scale=1 / config.number("logits_scaling", 1.0),
+        renames={
+            "block_sparse_moe.": "mlp.",
+            "input_linear.weight": "experts.gate_up_proj",
+            "output_linear.weight": "experts.down_proj",
+            "router.layer.": "router.",
+        },
+    )

@@ -1,0 +1,113 @@
+"""What each command does. A function's docstring is its help."""
+
+import dataclasses
+import io
+import statistics
+import sys
+from argparse import Namespace
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
+
+from paddle_moe.engine.options import Options
+from paddle_moe.engine.requests import SamplingParams
+
+if TYPE_CHECKING:
+    from paddle_moe.engine.llm import LLM
+
+Command = Callable[[Namespace], None]
+
+
+def _load(arguments: Namespace, chat_template: str | None = None) -> "LLM":
+    from paddle_moe.engine.llm import LLM
+    from paddle_moe.ops.native import paddle
+
+    paddle.disable_signal_handler()  # it answers SIGTERM with a C++ traceback
+    options = {
+        option.name: getattr(arguments, option.name) for option in dataclasses.fields(Options)
+    }
+    return LLM(arguments.model_name_or_path, chat_template=chat_template, **options)
+
+
+def _sampling_params(arguments: Namespace) -> SamplingParams:
+    names = ("temperature", "top_k", "top_p", "repetition_penalty", "seed", "stop")
+    return SamplingParams(
+        max_tokens=arguments.max_length, **{name: getattr(arguments, name) for name in names}
+    )
+
+
+def _opening_messages(arguments: Namespace) -> list[dict[str, str]]:
+    return [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
+
+
+def _stdin() -> io.TextIOWrapper:
+    return io.TextIOWrapper(sys.stdin.buffer, encoding="utf-8-sig")
+
+
+def _print_answer(pieces: Iterable[str]) -> str:
+    answer = ""
+    for piece in pieces:
+        sys.stdout.buffer.write(piece.encode())
+        sys.stdout.flush()
+        answer += piece
+    print(flush=True)
+    return answer
+
+
+def generate(arguments: Namespace) -> None:
+    """Answer one prompt."""
+    params = _sampling_params(arguments)
+    prompt = _stdin().read().removesuffix("\n") if arguments.prompt == "-" else arguments.prompt
+    if not prompt:
+        raise ValueError("the prompt is empty")
+    raw = arguments.chat_template == "none"
+    llm = _load(arguments, None if raw else arguments.chat_template)
+    if not raw and llm.tokenizer and llm.tokenizer.has_chat_template:
+        _print_answer(
+            llm.stream([*_opening_messages(arguments), {"role": "user", "content": prompt}], params)
+        )
+    elif arguments.system is not None:
+        raise ValueError("--system needs a chat template")
+    else:
+        _print_answer(llm.stream(prompt, params))
+
+
+def chat(arguments: Namespace) -> None:
+    """Hold a conversation, one line a turn. Ctrl-D ends it."""
+    params = _sampling_params(arguments)
+    if arguments.chat_template == "none":
+        raise ValueError("chat needs a chat template; generate works without one")
+    llm = _load(arguments, arguments.chat_template)
+    if not (llm.tokenizer and llm.tokenizer.has_chat_template):
+        raise ValueError(
+            "the model has no tokenizer.json with a chat template; give one with --chat_template"
+        )
+    messages = _opening_messages(arguments)
+    lines = _stdin()
+    while True:
+        if lines.isatty():
+            print("> ", end="", file=sys.stderr, flush=True)
+        line = lines.readline()
+        if not line:
+            return
+        if line.strip():
+            messages.append({"role": "user", "content": line.removesuffix("\n")})
+            messages.append(
+                {"role": "assistant", "content": _print_answer(llm.stream(messages, params))}
+            )
+
+
+def bench(arguments: Namespace) -> None:
+    """Measure prefill and decode in tokens a second."""
+    from paddle_moe import ops
+    from paddle_moe.engine.speed import Workload, tokens_per_second
+
+    llm = _load(arguments)
+    print(f"{ops.get_isa()} kernels, {ops.get_num_threads()} threads", file=sys.stderr)
+    batches = sorted({1, arguments.batch_size})
+    for workload in [
+        Workload(arguments.src_length),
+        *(Workload(1, arguments.max_length, n) for n in batches),
+    ]:
+        tokens_per_second(llm, workload)  # warms up
+        rate = statistics.median(tokens_per_second(llm, workload) for _ in range(arguments.repeats))
+        print(f"{workload!s:32}{rate:10.1f} tokens/s", flush=True)

@@ -1,0 +1,89 @@
+"""Shares one engine among callers, without a thread of its own.
+
+Whoever waits for a result runs the steps, for everybody's requests. So threads, nested calls and
+open streams all join one batch.
+"""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from paddle_moe.engine.engine import Engine
+from paddle_moe.engine.jobs import Job
+
+# How often a caller looks at its result while another one runs the steps.
+_POLL_SECONDS = 0.005
+
+
+class Driver:
+    def __init__(self, engine: Engine) -> None:
+        self.engine: Engine | None = engine
+        self._lock = threading.Lock()
+        self._jobs: dict[int, Job] = {}
+        # Filled without the lock: the garbage collector can close a stream while it is held.
+        self._arriving: deque[Job] = deque()
+        self._leaving: deque[Job] = deque()
+        self._consistent = True
+
+    @contextmanager
+    def running(self, jobs: Sequence[Job]) -> Iterator[None]:
+        """Submits the jobs, and on the way out aborts those that have not finished."""
+        try:
+            self._arriving.extend(job for job in jobs if not job.finish_reason)
+            yield
+        finally:
+            self._leaving.extend(job for job in jobs if not job.finish_reason)
+            if self._leaving and not self._lock.locked():
+                self._work(step_unless=lambda: True)
+
+    def wait(self, job: Job, or_until: Callable[[], bool] = lambda: False) -> None:
+        def ready() -> bool:
+            return job.finish_reason is not None or or_until()
+
+        while not ready():
+            if self.engine is None:
+                raise RuntimeError("the LLM is closed")
+            if self._lock.locked():
+                time.sleep(_POLL_SECONDS)
+            else:
+                self._work(step_unless=ready)
+
+    def close(self) -> None:
+        self.engine = None
+
+    def _work(self, step_unless: Callable[[], bool]) -> None:
+        # Not acquire(timeout): Ctrl-C between that and a `try` would leave the lock held for good.
+        with self._lock:
+            if engine := self.engine:
+                self._advance(engine, step=not step_unless())
+
+    def _advance(self, engine: Engine, step: bool) -> None:
+        # Ctrl-C can land between any two lines below, so nothing that they left behind is trusted.
+        if not self._consistent:
+            engine.reset()
+            for job in self._jobs.values():
+                if not job.finish_reason:
+                    job.fail("a step that this request shared was interrupted")
+            self._jobs.clear()
+        self._consistent = False
+        leaving = len(self._leaving)  # counted first: each of these has arrived by now
+        while self._arriving:
+            job = self._arriving[0]
+            if not job.finish_reason:
+                self._jobs[job.request.id] = job
+                engine.add(job.request)
+            self._arriving.popleft()
+        for _ in range(leaving):
+            self._drop(engine, self._leaving.popleft())
+        for output in engine.step() if step else ():
+            job = self._jobs[output.request_id]
+            job.receive(output)
+            if job.finish_reason:
+                self._drop(engine, job)
+        self._consistent = True
+
+    def _drop(self, engine: Engine, job: Job) -> None:
+        engine.abort(job.request.id)
+        self._jobs.pop(job.request.id, None)

@@ -1,0 +1,172 @@
+"""The engine: add, abort and step, on plain data. It knows nothing of text or of threads."""
+
+import secrets
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from paddle_moe import ops
+from paddle_moe.engine import sampler
+from paddle_moe.engine.block_pool import BlockPool
+from paddle_moe.engine.kv_cache import KvCache
+from paddle_moe.engine.loader import load_decoder, read_spec
+from paddle_moe.engine.options import Options
+from paddle_moe.engine.requests import FinishReason, Request, SamplingParams, StepOutput
+from paddle_moe.engine.runner import Runner
+from paddle_moe.engine.scheduler import Chunk, Scheduler, Sequence
+from paddle_moe.layers.weights import Precision
+from paddle_moe.ops.memory import from_numpy
+
+_NOT_FINITE = "the model's logits are not finite; if its keys or values exceed float16, kv_cache_dtype float32 holds them"
+
+
+@dataclass(frozen=True)
+class Limits:
+    vocabulary: int
+    max_length: int
+    """Of a prompt and its answer together."""
+    max_length_reason: str
+
+    def check(self, request: Request) -> None:
+        length = len(request.prompt)
+        if length == 0:
+            raise ValueError("the prompt is empty")
+        if length + (request.params is not None) > self.max_length:
+            raise ValueError(
+                f"the prompt has {length} tokens, but {self.max_length_reason} "
+                f"allows {self.max_length} for a prompt and its answer together"
+            )
+        for token in (min(request.prompt), max(request.prompt)):
+            if not 0 <= token < self.vocabulary:
+                raise ValueError(f"token id {token} is outside the vocabulary of {self.vocabulary}")
+
+
+@dataclass(slots=True)
+class _Active:
+    sequence: Sequence
+    params: SamplingParams | None
+    seed: int
+    final_length: int
+
+
+class Engine:
+    def __init__(self, folder: Path, options: Options, eos_token_ids: Collection[int]) -> None:
+        spec = read_spec(folder)
+        max_length, reason = spec.rope.max_positions, "the model"
+        if options.total_max_length:
+            max_length, reason = options.total_max_length, "total_max_length"
+        precision = Precision(options.quant_type, options.dtype)
+        decoder = load_decoder(folder, spec, precision, options.progress)
+        self._cache = KvCache(spec, options, max_length)
+        if self._cache.blocks * ops.CACHE_BLOCK_TOKENS < max_length:
+            max_length, reason = (
+                self._cache.blocks * ops.CACHE_BLOCK_TOKENS,
+                "the KV cache (kv_cache_tokens)",
+            )
+        self.limits = Limits(spec.vocabulary, max_length, reason)
+        self._runner = Runner(decoder, self._cache, max_length)
+        self._options, self._eos_token_ids = options, frozenset(eos_token_ids)
+        self.reset()
+
+    def reset(self) -> None:
+        """Forgets every request and cached prefix, whatever state an interruption left them in."""
+        pool = BlockPool(self._cache.blocks, self._cache.idle_blocks)
+        options = self._options
+        self.scheduler = Scheduler(
+            pool, ops.CACHE_BLOCK_TOKENS, options.max_batch_size, options.max_step_tokens
+        )
+        self._active: dict[int, _Active] = {}
+
+    def add(self, request: Request) -> None:
+        """The request must have passed `limits.check`."""
+        params = request.params
+        use_prefix_cache = self._options.prefix_cache and params is not None
+        sequence = Sequence(request.id, list(request.prompt), use_prefix_cache)
+        seed = params.seed if params and params.seed is not None else secrets.randbits(63)
+        final_length = self.limits.max_length
+        if params and params.max_tokens:
+            final_length = min(final_length, len(request.prompt) + params.max_tokens)
+        self._active[request.id] = _Active(sequence, params, seed, final_length)
+        self.scheduler.add(sequence)
+
+    def abort(self, request_id: int) -> None:
+        if active := self._active.pop(request_id, None):
+            self.scheduler.remove(active.sequence)
+
+    def step(self) -> list[StepOutput]:
+        chunks = self.scheduler.schedule()
+        if not chunks:
+            return []
+        sampled: list[tuple[_Active, SamplingParams]] = []
+        scored: list[Chunk] = []
+        logit_rows: list[int] = []
+        sampled_rows: list[int] = []  # among the logits
+        end_row = 0
+        for chunk in chunks:
+            active = self._active[chunk.sequence.id]
+            first_row, end_row = end_row, end_row + chunk.end - chunk.start
+            if active.params is None:
+                scored.append(chunk)
+                logit_rows += range(first_row, end_row)
+            elif chunk.end == len(chunk.sequence.tokens):
+                sampled.append((active, active.params))
+                sampled_rows.append(len(logit_rows))
+                logit_rows.append(end_row - 1)
+        logits = self._runner.run(chunks, logit_rows)
+
+        outputs = []
+        if scored:
+            rows = logits.numpy()
+            outputs += self._report_logits(
+                scored, np.delete(rows, sampled_rows, axis=0) if sampled else rows
+            )
+            logits = from_numpy(rows[sampled_rows])
+        if sampled:
+            draws = [
+                sampler.Draw(params, active.seed, active.sequence.tokens)
+                for active, params in sampled
+            ]
+            for (active, params), token, logprob in zip(
+                sampled, *sampler.sample(logits, draws), strict=True
+            ):
+                outputs.append(self._extend(active, params, token, logprob))
+        for output in outputs:
+            if output.finish_reason:
+                self.abort(output.request_id)
+        return outputs
+
+    @staticmethod
+    def _report_logits(chunks: list[Chunk], rows: np.ndarray) -> list[StepOutput]:
+        outputs = []
+        for sequence, start, end in chunks:
+            logits, rows = rows[: end - start], rows[end - start :]
+            if not np.isfinite(logits).all():
+                outputs.append(StepOutput(sequence.id, finish_reason="error", error=_NOT_FINITE))
+                continue
+            finish: FinishReason | None = "length" if end == len(sequence.tokens) else None
+            outputs.append(
+                StepOutput(sequence.id, finish_reason=finish, logits=logits, first_position=start)
+            )
+        return outputs
+
+    def _extend(
+        self, active: _Active, params: SamplingParams, token: int, logprob: float
+    ) -> StepOutput:
+        sequence = active.sequence
+        if token < 0:
+            return StepOutput(sequence.id, finish_reason="error", error=_NOT_FINITE)
+        # These logits depend on every key and value of the sequence, so all of those are finite.
+        self.scheduler.publish(sequence)
+        sequence.tokens.append(token)
+        finish: FinishReason | None = None
+        if token in params.stop_token_ids or (
+            token in self._eos_token_ids and not params.ignore_eos
+        ):
+            finish = "stop"
+        elif len(sequence.tokens) >= active.final_length:
+            finish = "length"
+        return StepOutput(
+            sequence.id, token, logprob, finish, cached_tokens=sequence.prefix_hit or 0
+        )

@@ -1,0 +1,73 @@
+"""A request as its caller sees it: the engine's outputs, gathered into a result."""
+
+import numpy as np
+
+from paddle_moe.engine.requests import Completion, FinishReason, Request, StepOutput
+from paddle_moe.text.stream import TextStream
+
+
+class Job:
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.finish_reason: FinishReason | None = None
+        self.error: str | None = None
+
+    def receive(self, output: StepOutput) -> None:
+        """Sets `finish_reason` last, as another thread may be waiting for it."""
+        self.error = output.error
+        self.finish_reason = output.finish_reason
+
+    def fail(self, error: str) -> None:
+        self.receive(StepOutput(self.request.id, finish_reason="error", error=error))
+
+
+class GenerationJob(Job):
+    def __init__(self, request: Request, text: TextStream | None) -> None:
+        super().__init__(request)
+        self.pieces: list[str] = []
+        self._text = text
+        self._token_ids: list[int] = []
+        self._logprobs: list[float] | None = (
+            [] if request.params and request.params.logprobs else None
+        )
+        self._cached_tokens = 0
+
+    def receive(self, output: StepOutput) -> None:
+        if output.token_id is not None:
+            self._token_ids.append(output.token_id)
+            self._cached_tokens = output.cached_tokens
+            if self._logprobs is not None:
+                self._logprobs.append(output.logprob)
+        if self._text:
+            is_text = output.token_id is not None and output.finish_reason != "stop"
+            piece = self._text.push(self._token_ids[-1]) if is_text else ""
+            if output.finish_reason:
+                piece += self._text.finish()
+            if piece:
+                self.pieces.append(piece)
+            if self._text.stopped and not output.error:
+                output = output._replace(finish_reason="stop")
+        super().receive(output)
+
+    def completion(self) -> Completion:
+        assert self.finish_reason is not None
+        return Completion(
+            text="".join(self.pieces),
+            token_ids=self._token_ids,
+            finish_reason=self.finish_reason,
+            prompt_token_ids=self.request.prompt,
+            logprobs=self._logprobs,
+            cached_tokens=self._cached_tokens,
+            error=self.error,
+        )
+
+
+class LogitsJob(Job):
+    def __init__(self, request: Request, vocabulary: int) -> None:
+        super().__init__(request)
+        self.logits = np.empty((len(request.prompt), vocabulary), np.float32)
+
+    def receive(self, output: StepOutput) -> None:
+        if output.logits is not None:
+            self.logits[output.first_position :][: len(output.logits)] = output.logits
+        super().receive(output)

@@ -1,0 +1,230 @@
+"""`LLM`: text and token ids in, completions out."""
+
+import itertools
+import operator
+import os
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from paddle_moe import host
+from paddle_moe.checkpoint.config import Config
+from paddle_moe.checkpoint.locate import locate
+from paddle_moe.engine.driver import Driver
+from paddle_moe.engine.engine import Engine
+from paddle_moe.engine.jobs import GenerationJob, Job, LogitsJob
+from paddle_moe.engine.loader import read_spec
+from paddle_moe.engine.options import Options
+from paddle_moe.engine.requests import Completion, Request, SamplingParams
+from paddle_moe.text.chat_template import Messages
+from paddle_moe.text.stream import TextStream
+from paddle_moe.text.tokenizer import Tokenizer
+
+Prompt = str | Sequence[int] | np.ndarray
+
+# Far above any real text's average. Longer strings are refused without tokenising them.
+_MAX_CHARACTERS_PER_TOKEN = 32
+
+
+def _eos_token_ids(folder: Path, tokenizer: Tokenizer | None) -> set[int]:
+    generation = Config.read(folder / "generation_config.json", optional=True)
+    config = generation if "eos_token_id" in generation else Config.read(folder / "config.json")
+    ids = set(config.token_ids("eos_token_id"))
+    if tokenizer and tokenizer.eos_token_id is not None:
+        ids.add(tokenizer.eos_token_id)
+    return ids
+
+
+class LLM:
+    """A loaded model. Any number of threads may call it; their requests share one batch.
+
+    `model_name_or_path` is a folder or a Hugging Face id. `chat_template` is a Jinja file to use
+    instead of the model's own. `paddle_moe.engine.options.Options` lists the other options.
+    """
+
+    def __init__(
+        self,
+        model_name_or_path: str | os.PathLike[str],
+        device: str | None = None,
+        dtype: str | None = None,
+        quant_type: str | None = None,
+        kv_cache_dtype: str | None = None,
+        tensor_parallel_degree: int = 1,
+        data_parallel_degree: int = 1,
+        expert_parallel_degree: int | None = None,
+        *,
+        chat_template: str | os.PathLike[str] | None = None,
+        **options: Any,
+    ) -> None:
+        degrees = (tensor_parallel_degree, data_parallel_degree, expert_parallel_degree)
+        self.options = Options(device, dtype, quant_type, kv_cache_dtype, *degrees, **options)
+        folder = locate(model_name_or_path, read_spec)
+        self._folder = folder
+        self.tokenizer: Tokenizer | None = None
+        if chat_template or (folder / "tokenizer.json").exists():
+            self.tokenizer = Tokenizer(folder, Path(chat_template) if chat_template else None)
+        engine = Engine(folder, self.options, _eos_token_ids(folder, self.tokenizer))
+        self.limits = engine.limits
+        self._driver = Driver(engine)
+        self._request_ids = itertools.count()
+
+    def generate(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        params: SamplingParams | Sequence[SamplingParams] | None = None,
+    ) -> list[Completion]:
+        """Continues each prompt, a string or a list of token ids, with no chat template.
+
+        `params` is for all prompts, or a list with one for each. If there is one prompt, its failure
+        raises. Among several, a failed one warns and has finish_reason "error", and the rest go on.
+        """
+        batch: list[Any] = (
+            [prompts] if isinstance(prompts, str | bytes | Mapping) else list(prompts)
+        )
+        if batch and isinstance(batch[0], int | np.integer):
+            batch = [batch]
+        each_params = params if isinstance(params, Sequence) else [params] * len(batch)
+        if len(each_params) != len(batch):
+            raise ValueError(f"got {len(each_params)} SamplingParams for {len(batch)} prompts")
+        if len(batch) == 1:
+            return [self._complete(self._prompt_job(batch[0], each_params[0]))]
+
+        jobs = [self._prompt_job_or_failure(*pair) for pair in zip(batch, each_params, strict=True)]
+        self._finish(jobs)
+        if failures := [(index, job.error) for index, job in enumerate(jobs) if job.error]:
+            index, error = failures[0]
+            message = f"{len(failures)} of {len(jobs)} prompts failed; prompt {index}: {error}"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+        return [job.completion() for job in jobs]
+
+    def chat(
+        self, messages: Messages, params: SamplingParams | None = None, **template_variables: Any
+    ) -> Completion:
+        """Answers a conversation, a list of {"role": ..., "content": ...}."""
+        return self._complete(self._chat_job(messages, params, template_variables))
+
+    def stream(
+        self,
+        prompt_or_messages: Prompt | Messages,
+        params: SamplingParams | None = None,
+        **template_variables: Any,
+    ) -> Iterator[str]:
+        """The answer to a prompt or a conversation, piece by piece. Closing it frees its work."""
+        self._require_tokenizer("stream")
+        given: Any = prompt_or_messages
+        if isinstance(given, Sequence) and given and isinstance(given[0], Mapping):
+            return self._pieces(self._chat_job(given, params, template_variables))
+        if template_variables:
+            raise TypeError(
+                f"{', '.join(template_variables)}: only a conversation takes template variables"
+            )
+        return self._pieces(self._prompt_job(given, params))
+
+    def logits(self, token_ids: Prompt) -> np.ndarray:
+        """float32 [tokens, vocabulary], from the kernels that `generate` uses."""
+        request = self._request(self._token_ids(token_ids), None)
+        tokens, vocabulary = len(request.prompt), self.limits.vocabulary
+        in_flight = 2 * min(tokens, self.options.max_step_tokens)
+        host.require_memory(4 * (tokens + in_flight) * vocabulary, f"the logits of {tokens} tokens")
+        job = LogitsJob(request, vocabulary)
+        self._finish([job])
+        _raise_if_failed(job)
+        return job.logits
+
+    def close(self) -> None:
+        """Frees the weights and the cache."""
+        self._driver.close()
+
+    def __enter__(self) -> "LLM":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _require_tokenizer(self, purpose: str) -> Tokenizer:
+        if self.tokenizer is None:
+            raise ValueError(
+                f"{purpose} needs a tokenizer.json, which {self._folder} lacks; use token ids"
+            )
+        return self.tokenizer
+
+    def _encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        if len(text) > _MAX_CHARACTERS_PER_TOKEN * self.limits.max_length:
+            raise ValueError(
+                f"the prompt has {len(text)} characters, but {self.limits.max_length_reason} "
+                f"allows {self.limits.max_length} tokens"
+            )
+        return self._require_tokenizer("text").encode(text, add_special_tokens=add_special_tokens)
+
+    def _token_ids(self, prompt: Any) -> list[int]:
+        if isinstance(prompt, str):
+            return self._encode(prompt, add_special_tokens=True) if prompt else []
+        try:
+            if isinstance(prompt, bytes | Mapping):
+                raise TypeError(f"got {type(prompt).__name__}")
+            return [operator.index(token) for token in prompt]
+        except TypeError as error:
+            raise ValueError(f"a prompt must be a string or a list of token ids: {error}") from None
+
+    def _request(self, token_ids: list[int], params: SamplingParams | None) -> Request:
+        request = Request(next(self._request_ids), token_ids, params)
+        self.limits.check(request)
+        return request
+
+    def _job(
+        self, token_ids: list[int], params: SamplingParams | None, context: list[int]
+    ) -> GenerationJob:
+        params = SamplingParams() if params is None else params
+        if not isinstance(params, SamplingParams):
+            raise TypeError(f"params must be a SamplingParams, got {type(params).__name__}")
+        request = self._request(token_ids, params)
+        tokenizer = self._require_tokenizer("stop") if params.stop else self.tokenizer
+        return GenerationJob(
+            request, TextStream(tokenizer.decode, params.stop, context) if tokenizer else None
+        )
+
+    def _prompt_job(self, prompt: Any, params: SamplingParams | None) -> GenerationJob:
+        token_ids = self._token_ids(prompt)
+        return self._job(token_ids, params, context=token_ids)
+
+    def _prompt_job_or_failure(self, prompt: Any, params: SamplingParams | None) -> GenerationJob:
+        try:
+            return self._prompt_job(prompt, params)
+        except ValueError as error:
+            job = GenerationJob(Request(next(self._request_ids), [], params), None)
+            job.fail(str(error))
+            return job
+
+    def _chat_job(
+        self, messages: Messages, params: SamplingParams | None, variables: dict[str, Any]
+    ) -> GenerationJob:
+        text = self._require_tokenizer("chat").render_chat(messages, **variables)
+        # The template writes the special tokens, so adding them would double the first.
+        return self._job(self._encode(text, add_special_tokens=False), params, context=[])
+
+    def _finish(self, jobs: Sequence[Job]) -> None:
+        with self._driver.running(jobs):
+            for job in jobs:
+                self._driver.wait(job)
+
+    def _complete(self, job: GenerationJob) -> Completion:
+        self._finish([job])
+        _raise_if_failed(job)
+        return job.completion()
+
+    def _pieces(self, job: GenerationJob) -> Iterator[str]:
+        with self._driver.running([job]):
+            for index in itertools.count():
+                self._driver.wait(job, or_until=lambda: len(job.pieces) > index)  # noqa: B023
+                if len(job.pieces) <= index:
+                    break
+                yield job.pieces[index]
+        _raise_if_failed(job)
+
+
+def _raise_if_failed(job: Job) -> None:
+    if job.error:
+        raise RuntimeError(job.error)

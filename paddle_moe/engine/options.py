@@ -1,0 +1,53 @@
+"""The options of `LLM`. The command line offers the same ones, with the help given here."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from paddle_moe.engine.requests import check_integer
+
+
+def _option(default: Any, help: str, choices: tuple[str, ...] | None = None) -> Any:
+    return field(default=default, metadata={"help": help, "choices": choices})
+
+
+@dataclass(frozen=True)
+class Options:
+    device: str | None = _option(None, "where the model runs", ("cpu",))
+    dtype: str | None = _option(
+        None,
+        "float32 makes the KV cache float32; a 16-bit type rounds float32 weights to it "
+        "(default: the checkpoint's weights exactly, and a float16 cache)",
+        ("float32", "float16", "bfloat16"),
+    )
+    quant_type: str | None = _option(None, "quantise the weights while loading", ("a8w8",))
+    kv_cache_dtype: str | None = _option(None, "the KV cache's type", ("float16", "float32"))
+    tensor_parallel_degree: int = _option(1, "ranks that share each matrix; only 1 is supported")
+    data_parallel_degree: int = _option(1, "ranks that share the requests; only 1 is supported")
+    expert_parallel_degree: int | None = _option(
+        None, "ranks that share the experts; only 1 is supported"
+    )
+    total_max_length: int | None = _option(
+        None, "tokens of a prompt and its answer together (default: the model's limit)"
+    )
+    kv_cache_tokens: int | None = _option(
+        None,
+        "room in the KV cache, which takes memory only as it is used (default: half the free memory)",
+    )
+    max_batch_size: int = _option(128, "requests that run at once")
+    max_step_tokens: int = _option(1024, "tokens in one step; longer prompts go in chunks")
+    prefix_cache: bool = _option(True, "reuse the keys and values of a prompt's start")
+    progress: bool = _option(True, "show a progress bar on a terminal while loading")
+
+    def __post_init__(self) -> None:
+        for name, option in self.__dataclass_fields__.items():
+            value, choices = getattr(self, name), option.metadata["choices"]
+            if value is None and option.default is None:
+                continue
+            if choices and value not in choices:
+                raise ValueError(f"{name} must be one of {', '.join(choices)}; got {value!r}")
+            if option.type is bool and not isinstance(value, bool):
+                raise ValueError(f"{name} must be True or False, got {value!r}")
+            if option.type in (int, int | None):
+                check_integer(name, value, 1)
+            if name.endswith("_parallel_degree") and value != 1:
+                raise ValueError(f"{name} must be 1, as models run on one rank; got {value}")

@@ -1,0 +1,97 @@
+"""The plain data that goes into and comes out of the engine."""
+
+import numbers
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+FinishReason = Literal["stop", "length", "error"]
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+def check_integer(name: str, value: Any, lowest: int, highest: int = 2**31 - 1) -> None:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, numbers.Integral)
+        or not lowest <= value <= highest
+    ):  # type: ignore[operator]
+        raise ValueError(f"{name} must be an integer from {lowest} to {highest}, got {value!r}")
+
+
+def _check_number(name: str, value: Any, lowest: float, highest: float) -> None:
+    if not isinstance(value, numbers.Real) or not lowest <= float(value) <= highest:
+        raise ValueError(f"{name} must be a number from {lowest:g} to {highest:.3g}, got {value!r}")
+
+
+@dataclass(frozen=True)
+class SamplingParams:
+    max_tokens: int | None = 64
+    """New tokens at most; None goes on to the end of the context."""
+    temperature: float = 0.0
+    """0 is greedy."""
+    top_k: int = 0
+    """0 keeps every token."""
+    top_p: float = 1.0
+    repetition_penalty: float = 1.0
+    """Applies to the tokens of the prompt and of the answer."""
+    seed: int | None = None
+    stop: str | Sequence[str] = ()
+    """Strings that end the answer and are left out of its text."""
+    stop_token_ids: Sequence[int] = ()
+    ignore_eos: bool = False
+    logprobs: bool = False
+
+    def __post_init__(self) -> None:
+        if self.max_tokens is not None:
+            check_integer("max_tokens", self.max_tokens, 1)
+        _check_number("temperature", self.temperature, 0, _FLOAT32_MAX)
+        check_integer("top_k", self.top_k, 0)
+        _check_number("top_p", self.top_p, 0, 1)
+        _check_number("repetition_penalty", self.repetition_penalty, 1e-6, 1e6)
+        if self.seed is not None:
+            check_integer("seed", self.seed, -(2**63), 2**63 - 1)
+        stop = (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
+        if not all(isinstance(text, str) and text for text in stop):
+            raise ValueError(f"stop must hold strings that are not empty, got {self.stop!r}")
+        object.__setattr__(self, "stop", stop)
+        object.__setattr__(self, "stop_token_ids", tuple(self.stop_token_ids or ()))
+        for token in self.stop_token_ids:
+            check_integer("each of stop_token_ids", token, 0)
+
+
+@dataclass(frozen=True)
+class Completion:
+    text: str
+    """Empty if the model has no tokenizer."""
+    token_ids: list[int]
+    """Includes the token that ended the answer."""
+    finish_reason: FinishReason
+    prompt_token_ids: list[int]
+    logprobs: list[float] | None = None
+    """Of each of `token_ids` under the model's unmodified distribution, if asked for."""
+    cached_tokens: int = 0
+    """Prompt tokens that came from the prefix cache."""
+    error: str | None = None
+
+
+class Request(NamedTuple):
+    id: int
+    prompt: list[int]
+    params: SamplingParams | None
+    """None asks for the logits of every prompt token instead of an answer."""
+
+
+class StepOutput(NamedTuple):
+    """What one step did for one request."""
+
+    request_id: int
+    token_id: int | None = None
+    logprob: float = 0.0
+    finish_reason: FinishReason | None = None
+    error: str | None = None
+    cached_tokens: int = 0
+    logits: np.ndarray | None = None
+    first_position: int = 0
+    """Of `logits`."""

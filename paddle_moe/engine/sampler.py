@@ -1,0 +1,40 @@
+"""Gathers each request's settings for the sampling op."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from paddle_moe import ops
+from paddle_moe.engine.requests import SamplingParams
+from paddle_moe.ops.memory import from_numpy
+from paddle_moe.ops.native import paddle
+
+
+class Draw(NamedTuple):
+    params: SamplingParams
+    seed: int
+    tokens: list[int]
+    """All so far. Their count numbers the draw, so batching and pre-emption cannot change it."""
+
+
+def sample(logits: paddle.Tensor, draws: Sequence[Draw]) -> tuple[list[int], list[float]]:
+    """A token and its log-probability for each row; the token is -1 if the row is not finite."""
+    settings = {}
+    if any(draw.params.temperature for draw in draws):
+        settings["temperature"] = np.array([draw.params.temperature for draw in draws], np.float32)
+        settings["top_k"] = np.array([draw.params.top_k for draw in draws], np.int32)
+        settings["top_p"] = np.array([draw.params.top_p for draw in draws], np.float32)
+        settings["seeds"] = np.array([(draw.seed, len(draw.tokens)) for draw in draws], np.int64)
+    histories = [draw.tokens if draw.params.repetition_penalty != 1 else [] for draw in draws]
+    if any(histories):
+        settings["repetition_penalty"] = np.array(
+            [draw.params.repetition_penalty for draw in draws], np.float32
+        )
+        settings["history"] = np.full((len(draws), max(map(len, histories))), -1, np.int32)
+        for row, history in zip(settings["history"], histories, strict=True):
+            row[: len(history)] = history
+    ids, logprobs = ops.sample(
+        logits, **{name: from_numpy(values) for name, values in settings.items()}
+    )
+    return ids.numpy().tolist(), logprobs.numpy().tolist()

@@ -1,0 +1,68 @@
+"""How much processor and memory this process may really use, container limits included."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+PROC = Path("/proc")
+CGROUPS = Path("/sys/fs/cgroup")
+
+
+def _words(path: Path) -> list[str]:
+    try:
+        return path.read_text().split()
+    except OSError:
+        return []
+
+
+def _number_after(label: str, path: Path) -> int:
+    words = _words(path)
+    return int(words[words.index(label) + 1]) if label in words else 0
+
+
+def _cgroup_folders(controller: str) -> Iterator[Path]:
+    """This process's cgroup and those above it, any of which can set the limit."""
+    for line in _words(PROC / "self/cgroup"):
+        controllers, _, group = line.partition(":")[2].partition(":")
+        if not controllers or controller in controllers.split(","):
+            path = Path(group.lstrip("/"))
+            root = CGROUPS / controller if controllers else CGROUPS
+            yield from (root / level for level in (path, *path.parents))
+
+
+def usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0))
+    for folder in _cgroup_folders("cpu"):
+        quota = _words(folder / "cpu.max") or (
+            _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
+        )
+        if len(quota) == 2 and quota[0].isdigit():
+            cores = min(cores, max(1, math.floor(int(quota[0]) / int(quota[1]))))
+    return cores
+
+
+def available_memory() -> int:
+    """Bytes that can still be taken without swapping or being killed."""
+    available = _number_after("MemAvailable:", PROC / "meminfo") * 1024
+    for folder in _cgroup_folders("memory"):
+        for limit_file, usage_file, prefix in (
+            ("memory.max", "memory.current", ""),
+            ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+        ):
+            limit, usage = _words(folder / limit_file), _words(folder / usage_file)
+            if limit and usage and limit[0].isdigit():
+                page_cache = sum(
+                    _number_after(prefix + kind, folder / "memory.stat")
+                    for kind in ("inactive_file", "active_file")
+                )
+                available = min(available, int(limit[0]) - int(usage[0]) + page_cache)
+    return max(available, 0)
+
+
+def require_memory(needed: int, purpose: str, advice: str = "") -> None:
+    available = available_memory()
+    if needed > available:
+        raise MemoryError(
+            f"{purpose} needs {needed / 1e9:.2f} GB of memory and {available / 1e9:.2f} GB is available{advice}"
+        )

@@ -1,0 +1,1 @@
+"""The one decoder stack that every family runs on."""

@@ -1,0 +1,77 @@
+"""Embedding, layers and head. A step calls nothing but paddle_moe's ops, so it can be recorded."""
+
+from collections.abc import Iterator, Sequence
+
+from paddle_moe import ops
+from paddle_moe.layers.attention import Attention
+from paddle_moe.layers.feed_forward import Mlp, RoutedExperts
+from paddle_moe.layers.plan import LayerCache, StepPlan
+from paddle_moe.layers.spec import DecoderSpec
+from paddle_moe.layers.weights import Matrix, Precision, Source, Vector, whole
+from paddle_moe.ops.memory import from_numpy
+from paddle_moe.ops.native import paddle
+
+EMBEDDING_NAME = "model.embed_tokens.weight"
+HEAD_NAME = "lm_head.weight"
+
+
+class DecoderLayer:
+    def __init__(self, spec: DecoderSpec, precision: Precision) -> None:
+        self.attention_norm = Vector(spec.hidden)
+        self.attention = Attention(spec, precision)
+        self.mlp_norm = Vector(spec.hidden)
+        self.mlp = (
+            RoutedExperts(spec, spec.experts, precision) if spec.experts else Mlp(spec, precision)
+        )
+
+    def sources(self, prefix: str) -> Iterator[Source]:
+        yield whole(f"{prefix}input_layernorm.weight", self.attention_norm)
+        yield from self.attention.sources(f"{prefix}self_attn.")
+        yield whole(f"{prefix}post_attention_layernorm.weight", self.mlp_norm)
+        yield from self.mlp.sources(f"{prefix}mlp.")
+
+
+class Decoder:
+    def __init__(self, spec: DecoderSpec, precision: Precision) -> None:
+        self.spec = spec
+        self.embedding = Matrix((spec.vocabulary, spec.hidden), precision.unquantized())
+        self.layers = [DecoderLayer(spec, precision) for _ in range(spec.layers)]
+        self.final_norm = Vector(spec.hidden, spec.logit_scale)
+        shared = spec.tied_embeddings and not precision.quant_type
+        self.head = self.embedding if shared else Matrix(self.embedding.shape, precision)
+        self._frequencies = from_numpy(spec.rope.frequencies)
+
+    def sources(self) -> Iterator[Source]:
+        yield whole(EMBEDDING_NAME, self.embedding)
+        for index, layer in enumerate(self.layers):
+            yield from layer.sources(f"model.layers.{index}.")
+        yield whole("model.norm.weight", self.final_norm)
+        if self.head is not self.embedding:
+            yield whole(EMBEDDING_NAME if self.spec.tied_embeddings else HEAD_NAME, self.head)
+
+    def __call__(self, plan: StepPlan, caches: Sequence[LayerCache]) -> paddle.Tensor:
+        """The logits of the plan's `logit_rows`."""
+        spec = self.spec
+
+        def add_and_norm(
+            x: paddle.Tensor, residual: paddle.Tensor, norm: Vector
+        ) -> tuple[paddle.Tensor, paddle.Tensor]:
+            return ops.rms_norm(
+                x, norm.value, spec.norm_epsilon, residual=residual, x_scale=spec.residual_scale
+            )
+
+        rope = ops.rope_table(plan.positions, self._frequencies, spec.rope.scale)
+        residual = ops.embedding(plan.token_ids, self.embedding.value, scale=spec.embedding_scale)
+        x = ops.rms_norm(residual, self.layers[0].attention_norm.value, spec.norm_epsilon)
+        next_norms = [layer.attention_norm for layer in self.layers[1:]] + [self.final_norm]
+        for layer, cache, next_norm in zip(self.layers, caches, next_norms, strict=True):
+            x = layer.attention(x, plan, rope, cache)
+            if layer is self.layers[-1] and plan.logit_rows is not None:
+                # Nothing reads the other rows once the last keys and values are cached.
+                x, residual = (
+                    ops.embedding(plan.logit_rows, x),
+                    ops.embedding(plan.logit_rows, residual),
+                )
+            x, residual = add_and_norm(x, residual, layer.mlp_norm)
+            x, residual = add_and_norm(layer.mlp(x), residual, next_norm)
+        return ops.linear(x, self.head.value)

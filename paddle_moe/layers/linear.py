@@ -1,0 +1,37 @@
+from collections.abc import Iterator
+
+from paddle_moe import ops
+from paddle_moe.layers.weights import Matrix, Precision, Source, Vector, stacked
+from paddle_moe.ops.native import paddle
+
+
+class Linear:
+    """One product for several of the checkpoint's projections, given as {name: outputs}."""
+
+    def __init__(
+        self,
+        inputs: int,
+        parts: dict[str, int],
+        precision: Precision,
+        *,
+        bias: bool = False,
+        activation: str | None = None,
+        gated: bool = False,
+    ) -> None:
+        outputs = sum(parts.values())
+        self.weight = Matrix((outputs, inputs), precision)
+        self.bias = Vector(outputs) if bias else None
+        self._parts, self._activation, self._gated = parts, activation, gated
+
+    def sources(self, prefix: str) -> Iterator[Source]:
+        for suffix, parameter in (("weight", self.weight), ("bias", self.bias)):
+            if parameter is not None:
+                yield from stacked(
+                    {f"{prefix}{name}.{suffix}": n for name, n in self._parts.items()}, parameter
+                )
+
+    def __call__(self, x: paddle.Tensor) -> paddle.Tensor:
+        bias = self.bias.value if self.bias else None
+        return ops.linear(
+            x, self.weight.value, bias, activation=self._activation, gated=self._gated
+        )

@@ -1,0 +1,36 @@
+"""The custom ops. They work in eager mode, under `paddle.jit.to_static` and in exported programs.
+
+`paddle_moe.ops.reference` has a NumPy version of each, and imports without Paddle.
+"""
+
+from typing import TYPE_CHECKING
+
+from paddle_moe._lazy import lazy_names
+
+if TYPE_CHECKING:
+    from paddle_moe.ops.attend import *  # noqa: F403
+    from paddle_moe.ops.dense import *  # noqa: F403
+    from paddle_moe.ops.moe import *  # noqa: F403
+    from paddle_moe.ops.packing import *  # noqa: F403
+    from paddle_moe.ops.sampling import *  # noqa: F403
+    from paddle_moe.ops.settings import *  # noqa: F403
+
+__all__, __getattr__ = lazy_names(
+    __name__,
+    {
+        "attend": ["CACHE_BLOCK_TOKENS", "attention", "paged_attention", "rope_table"],
+        "dense": ["embedding", "linear", "rms_norm"],
+        "moe": ["Dispatch", "combine", "dispatch", "fused_moe", "grouped_matmul", "route"],
+        "packing": ["PackedWeight", "pack"],
+        "reference": [],
+        "sampling": ["sample"],
+        "settings": [
+            "available_isas",
+            "get_isa",
+            "get_num_threads",
+            "register",
+            "set_isa",
+            "set_num_threads",
+        ],
+    },
+)

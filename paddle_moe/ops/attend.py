@@ -1,0 +1,58 @@
+"""Attention, plain and over a paged cache."""
+
+from paddle_moe.ops.native import call, library, paddle
+
+CACHE_BLOCK_TOKENS: int = library.CACHE_BLOCK_TOKENS
+
+
+def _scale_attribute(scale: float | None) -> float:
+    if scale == 0:
+        raise ValueError("scale must not be 0; None gives 1 / sqrt(width)")
+    return 0.0 if scale is None else scale
+
+
+def attention(
+    q: paddle.Tensor,
+    k: paddle.Tensor,
+    v: paddle.Tensor,
+    causal: bool = True,
+    *,
+    scale: float | None = None,
+    lengths: paddle.Tensor | None = None,
+    padding_side: str = "right",
+) -> paddle.Tensor:
+    """Attention over [batch, tokens, heads, width]. k and v may have fewer heads than q.
+
+    `lengths` [batch] counts each sequence's real keys; the rest, on `padding_side`, are never read.
+    If `causal`, the queries are the last of the real keys, and padded queries give zeros.
+    """
+    return call("attention", q, k, v, lengths, causal, padding_side, _scale_attribute(scale))[0]
+
+
+def rope_table(
+    positions: paddle.Tensor, frequencies: paddle.Tensor, scale: float = 1.0
+) -> paddle.Tensor:
+    """[tokens, 2 * pairs]: the cosines, then the sines, of positions times frequencies, scaled."""
+    return call("rope_table", positions, frequencies, scale)[0]
+
+
+def paged_attention(
+    qkv: paddle.Tensor,
+    key_cache: paddle.Tensor,
+    value_cache: paddle.Tensor,
+    block_tables: paddle.Tensor,
+    query_starts: paddle.Tensor,
+    lengths: paddle.Tensor,
+    *,
+    rope: paddle.Tensor | None = None,
+    scale: float | None = None,
+) -> paddle.Tensor:
+    """Rotates queries and keys, appends keys and values to the caches, and attends causally.
+
+    qkv is [tokens, query heads | key heads | value heads] for sequences packed without padding.
+    Sequence s owns rows query_starts[s] to query_starts[s + 1], the last of its lengths[s] tokens,
+    and the cache blocks in block_tables[s]. The caches are [blocks, kv_heads, CACHE_BLOCK_TOKENS,
+    width], and only this op knows the order within a block. Returns [tokens, heads * value width].
+    """
+    tensors = (qkv, key_cache, value_cache, block_tables, query_starts, lengths, rope)
+    return call("paged_attention", *tensors, _scale_attribute(scale))[0]

@@ -1,0 +1,62 @@
+"""The ops of a dense layer."""
+
+from typing import overload
+
+from paddle_moe.ops.native import call, paddle
+from paddle_moe.ops.packing import Weight, split_weight
+
+
+def linear(
+    x: paddle.Tensor,
+    weight: Weight,
+    bias: paddle.Tensor | None = None,
+    *,
+    activation: str | None = None,
+    gated: bool = False,
+) -> paddle.Tensor:
+    """`activation(x @ weight.T + bias)` for x [..., inputs] and weight [outputs, inputs].
+
+    `activation` is silu, gelu, gelu_tanh, relu or relu2. If `gated`, it applies to the first half
+    of the outputs, which then multiplies the second half.
+    """
+    data, layout = split_weight(weight)
+    return call("linear", x, data, bias, *layout, activation or "none", gated)[0]
+
+
+@overload
+def rms_norm(x: paddle.Tensor, weight: paddle.Tensor, epsilon: float = ...) -> paddle.Tensor: ...
+@overload
+def rms_norm(
+    x: paddle.Tensor,
+    weight: paddle.Tensor,
+    epsilon: float = ...,
+    *,
+    residual: paddle.Tensor,
+    x_scale: float = ...,
+) -> tuple[paddle.Tensor, paddle.Tensor]: ...
+def rms_norm(
+    x: paddle.Tensor,
+    weight: paddle.Tensor,
+    epsilon: float = 1e-6,
+    *,
+    residual: paddle.Tensor | None = None,
+    x_scale: float = 1.0,
+) -> paddle.Tensor | tuple[paddle.Tensor, paddle.Tensor]:
+    """Normalises the last axis of x by its root mean square and multiplies by `weight`.
+
+    With a `residual`, it normalises `residual + x * x_scale`, and returns (normalised, that sum).
+    """
+    if residual is None:
+        if x_scale != 1.0:
+            raise ValueError("rms_norm: x_scale needs a residual")
+        return call("rms_norm", x, weight, epsilon)[0]
+    normalised, total = call("add_rms_norm", x, weight, residual, epsilon, x_scale)
+    return normalised, total
+
+
+def embedding(
+    ids: paddle.Tensor, table: Weight, *, scale: float = 1.0, dtype: str = "float32"
+) -> paddle.Tensor:
+    """`table[ids] * scale` for a table [rows, width] that is plain or packed, but not quantised."""
+    data, layout = split_weight(table)
+    return call("embedding", ids, data, *layout, scale, dtype)[0]

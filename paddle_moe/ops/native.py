@@ -1,0 +1,62 @@
+"""Loads the compiled library, registers its ops with Paddle, and calls them."""
+
+import importlib
+import importlib.util
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from paddle_moe import host
+
+try:
+    import paddle
+except ModuleNotFoundError as error:
+    if error.name != "paddle":
+        raise
+    raise ImportError(
+        'paddle_moe needs Paddle: install it with the "cpu" extra, or pip install paddlepaddle'
+    ) from None
+
+_REBUILD = "rebuild it from its source folder: pip install --no-build-isolation --force-reinstall --no-deps ."
+
+
+def _load() -> Any:
+    places = importlib.import_module("paddle_moe").__path__
+    notes = [note for place in places if (note := Path(place, "_build.json")).exists()]
+    built = json.loads(notes[0].read_text())["paddle"] if notes else None
+    versions = (
+        f"built against Paddle {built or '(not built)'}, running on Paddle {paddle.__version__}"
+    )
+    # Paddle's C++ interface changes between minor versions, and a mismatch can crash, not just fail.
+    if built and built.split(".")[:2] != paddle.version.full_version.split(".")[:2]:
+        raise ImportError(f"paddle_moe was {versions}; {_REBUILD}")
+    try:
+        library = importlib.import_module("paddle_moe._native")
+    except ImportError as error:
+        raise ImportError(
+            f"paddle_moe's library did not load ({error}); {versions}; {_REBUILD}"
+        ) from None
+    paddle.utils.cpp_extension.load_op_meta_info_and_register_op(library.__file__)
+
+    if isa := os.environ.get("PADDLE_MOE_ISA"):
+        library.select_isa(isa)
+    threads = os.environ.get("PADDLE_MOE_NUM_THREADS") or str(host.usable_cores())
+    if not threads.isdecimal():
+        raise ValueError(f"PADDLE_MOE_NUM_THREADS must be a positive integer, got {threads!r}")
+    library.set_thread_count(int(threads))
+    return library
+
+
+library = _load()
+
+
+# `unified` has to_static put the call into its graph instead of tracing through it.
+@paddle.jit.marker.unified
+def call(op: str, *arguments: Any) -> list[paddle.Tensor]:
+    """Runs an op: directly in eager mode, which costs a third as much, and else through Paddle."""
+    if paddle.in_dynamic_mode():
+        outputs = getattr(library, op)(*arguments)
+        if outputs is not None:
+            return outputs
+    return paddle._C_ops._run_custom_op(f"paddle_moe_{op}", *arguments)

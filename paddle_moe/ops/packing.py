@@ -1,0 +1,68 @@
+"""Weights in the layout that the kernels stream."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from paddle_moe.ops import memory
+from paddle_moe.ops.native import call, library, paddle
+
+QUANT_TYPES = ("a8w8",)
+
+
+class PackedWeight(paddle.nn.Layer):
+    """A matrix [outputs, inputs] or a stack [experts, outputs, inputs], packed.
+
+    It is a layer with one buffer, so a model that holds one can be exported.
+    """
+
+    def __init__(self, shape: Sequence[int], format: str) -> None:
+        """Reserves an all-zero weight; `format` is a floating-point type or a quant_type."""
+        super().__init__()
+        self.shape = tuple(shape)
+        self.format = format
+        groups = math.prod(self.shape[:-2])
+        self.register_buffer(
+            "data", memory.reserve((groups, self.size(shape[-2:], format)), "uint8")
+        )
+
+    @staticmethod
+    def size(shape: Sequence[int], format: str) -> int:
+        """The bytes that a weight of this shape and format takes."""
+        if len(shape) not in (2, 3):
+            raise ValueError(f"pack: weight must have 2 or 3 axes, got shape {list(shape)}")
+        on_cpu = memory.from_numpy(np.zeros(1, np.uint8))
+        return math.prod(shape[:-2]) * library.packed_bytes(on_cpu, format, *shape[-2:])
+
+    def write_rows(self, rows: paddle.Tensor, first_row: int = 0) -> None:
+        """Packs `rows` [count, inputs] in place. Rows are counted through all experts."""
+        call("pack_rows", self.data, rows, self.format, *self.shape[-2:], first_row)
+
+    def extra_repr(self) -> str:
+        return f"shape={list(self.shape)}, format={self.format}"
+
+
+Weight = paddle.Tensor | PackedWeight
+
+
+def check_quant_type(quant_type: str | None) -> None:
+    if quant_type is not None and quant_type not in QUANT_TYPES:
+        raise ValueError(f"quant_type must be one of {', '.join(QUANT_TYPES)}; got {quant_type!r}")
+
+
+def pack(weight: paddle.Tensor, quant_type: str | None = None) -> PackedWeight:
+    """A packed copy of a float32, float16 or bfloat16 weight: exact, unless `quant_type` is given."""
+    check_quant_type(quant_type)
+    if not isinstance(weight, paddle.Tensor):
+        raise TypeError(f"pack: weight must be a paddle.Tensor, got {type(weight).__name__}")
+    packed = PackedWeight(weight.shape, quant_type or weight.dtype.name.lower())
+    packed.write_rows(weight.detach().reshape([-1, weight.shape[-1]]))
+    return packed
+
+
+def split_weight(weight: Weight) -> tuple[paddle.Tensor, tuple[str, int, int]]:
+    """A weight as the native ops take it: a tensor, and three attributes that describe it."""
+    if isinstance(weight, PackedWeight):
+        return weight.data, (weight.format, weight.shape[-2], weight.shape[-1])
+    return weight, ("plain", 0, 0)
