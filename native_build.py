@@ -88,18 +88,18 @@ def supported_isas(compiler: list[str]) -> list[str]:
     return [isa for isa in ISA_FLAGS if isa == "portable" or assembles(isa)]
 
 
+def kernel_flags(isa: str) -> list[str]:
+    names = [f"-DPM_ISA={isa}", f'-DPM_SIMD_HEADER="cpu/simd/{isa}.h"']
+    return [*KERNEL_FLAGS, *ISA_FLAGS[isa], *names]
+
+
 def cpu_units(isas: list[str]) -> list[Unit]:
     baseline = ["-O2", *(f"-DPM_HAS_{isa.upper()}" for isa in isas)]
     units = [
         Unit(path, f"cpu/{path.stem}.o", baseline) for path in sorted(SOURCES.glob("cpu/*.cc"))
     ]
     for isa in isas:
-        flags = [
-            *KERNEL_FLAGS,
-            *ISA_FLAGS[isa],
-            f"-DPM_ISA={isa}",
-            f'-DPM_SIMD_HEADER="cpu/simd/{isa}.h"',
-        ]
+        flags = kernel_flags(isa)
         kernels = sorted(SOURCES.glob("cpu/kernels/*.cc"))
         units += [Unit(path, f"{isa}/{path.stem}.o", flags) for path in kernels]
     return units
@@ -127,27 +127,24 @@ def job_count() -> int:
 def run_ninja(
     folder: Path, compiler: list[str], units: list[Unit], link_flags: list[str], library: str
 ) -> None:
-    def shell(words: list[str]) -> str:
+    def shell(*words: str) -> str:
         return ninja_syntax.escape(shlex.join(words))
 
     extra = SANITIZER_FLAGS if os.environ.get("PADDLE_MOE_SANITIZE") == "1" else []
+    compile_command = shell(*compiler, *COMMON_FLAGS, f"-I{SOURCES}")
+    compile_command += " $flags -MD -MF $out.d -c $in -o $out"
+    link_command = f"{shell(*compiler)} -shared -pthread $in {shell(*link_flags, *extra)} -o $out"
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / "build.ninja").open("w") as file:
         ninja = ninja_syntax.Writer(file, width=1 << 20)
-        compile_command = f"{shell([*compiler, *COMMON_FLAGS, f'-I{SOURCES}'])} $flags -MD -MF $out.d -c $in -o $out"
         ninja.rule("compile", compile_command, "compiling $out", depfile="$out.d", deps="gcc")
-        link_command = f"{shell(compiler)} -shared -pthread $in {shell(link_flags + extra)} -o $out"
         ninja.rule("link", link_command, "linking $out")
         for unit in units:
-            ninja.build(
-                unit.output,
-                "compile",
-                str(unit.source),
-                variables={"flags": shell(unit.flags + extra)},
-            )
+            flags = shell(*unit.flags, *extra)
+            ninja.build(unit.output, "compile", str(unit.source), variables={"flags": flags})
         ninja.build(library, "link", [unit.output for unit in units])
     program = shutil.which("ninja", path=BIN_DIR) or "ninja"
-    if subprocess.run([program, "-C", folder, f"-j{job_count()}"], stdout=sys.stderr).returncode:
+    if subprocess.run([program, f"-j{job_count()}"], cwd=folder, stdout=sys.stderr).returncode:
         raise CompileError("the native build failed; the compiler's message is above")
 
 

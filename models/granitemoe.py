@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
+from paddle_moe.models import llama
+
 from paddle_moe.checkpoint.config import Config
 from paddle_moe.layers.spec import DecoderSpec, ExpertsSpec
-from paddle_moe.models import llama
 
 
 def describe(config: Config) -> DecoderSpec:

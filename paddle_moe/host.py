@@ -64,5 +64,6 @@ def require_memory(needed: int, purpose: str, advice: str = "") -> None:
     available = available_memory()
     if needed > available:
         raise MemoryError(
-            f"{purpose} needs {needed / 1e9:.2f} GB of memory and {available / 1e9:.2f} GB is available{advice}"
+            f"{purpose} needs {needed / 1e9:.2f} GB of memory "
+            f"and {available / 1e9:.2f} GB is available{advice}"
         )

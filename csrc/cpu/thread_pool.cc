@@ -41,7 +41,8 @@ bool spin_until(Ready ready) {
   return false;
 }
 
-// The tasks that one thread has yet to start. Its owner takes from the front, thieves from the back.
+// The tasks that one thread has yet to start. Its owner takes from the front, thieves from the
+// back.
 class TaskRange {
  public:
   void assign(uint64_t begin, uint64_t end) { bounds_ = begin << 32 | end; }
@@ -147,7 +148,8 @@ class Pool {
   void work(size_t seat) {
     Seat& own = seats_[seat];
     for (bool found = true; found;) {
-      for (int64_t task; own.tasks.take_front(&task);) function_(context_, task, own.scratch.data());
+      for (int64_t task; own.tasks.take_front(&task);)
+        function_(context_, task, own.scratch.data());
       found = false;
       for (size_t step = 1; step < seats_.size() && !found; ++step) {
         found = seats_[(seat + step) % seats_.size()].tasks.give_back_half(&own.tasks);

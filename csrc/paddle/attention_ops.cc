@@ -18,9 +18,10 @@ Tensors rope_table(const Tensor& positions, const Tensor& frequencies, float sca
   call.expect_shape("positions", positions, "[tokens]", {kAnySize});
   call.expect_shape("frequencies", frequencies, "[pairs]", {kAnySize});
   const int64_t tokens = positions.numel(), pairs = frequencies.numel();
-  return call.launch(&Backend::rope_table,
-                     {call.indices("positions", positions), call.floats("frequencies", frequencies),
-                      tokens, pairs, scale, call.output<float>({tokens, 2 * pairs}, DataType::FLOAT32)});
+  return call.launch(
+      &Backend::rope_table,
+      {call.indices("positions", positions), call.floats("frequencies", frequencies), tokens, pairs,
+       scale, call.output<float>({tokens, 2 * pairs}, DataType::FLOAT32)});
 }
 
 Shapes rope_table_shapes(const Shapes& inputs, const Attributes&) {
@@ -33,7 +34,8 @@ DataTypes rope_table_types(const DataTypes&, const Attributes&) { return {DataTy
 const Registration<rope_table, rope_table_shapes, rope_table_types> rope_table_op(
     {"rope_table", {"positions", "frequencies", "scale"}, {"table"}});
 
-Cache cache_of(Call& call, const char* name, const Tensor& tensor, int64_t blocks, int64_t kv_heads) {
+Cache cache_of(Call& call, const char* name, const Tensor& tensor, int64_t blocks,
+               int64_t kv_heads) {
   call.expect_shape(name, tensor, "[blocks, kv_heads, block tokens, width]",
                     {blocks, kv_heads, kCacheBlockTokens, kAnySize});
   call.require(tensor.numel() > 0, name, " must not be empty");
@@ -57,7 +59,8 @@ Tensors paged_attention(const Tensor& qkv, const Tensor& key_cache, const Tensor
   const int64_t query_channels = qkv.dims()[1] - a.kv_heads * (a.keys.width + a.values.width);
   call.require(query_channels > 0 && query_channels % (a.kv_heads * a.keys.width) == 0, "qkv's ",
                qkv.dims()[1], " channels are not a whole group of query heads, a key of ",
-               a.keys.width, " and a value of ", a.values.width, " for each of ", a.kv_heads, " KV heads");
+               a.keys.width, " and a value of ", a.values.width, " for each of ", a.kv_heads,
+               " KV heads");
   a.heads = query_channels / a.keys.width;
   call.expect_shape("block_tables", block_tables, "[sequences, blocks]", {kAnySize, kAnySize});
   a.sequences = block_tables.dims()[0];
@@ -67,7 +70,8 @@ Tensors paged_attention(const Tensor& qkv, const Tensor& key_cache, const Tensor
   if (rope) {
     call.expect_shape("rope", *rope, "[tokens, rotated channels]", {a.tokens, kAnySize});
     call.require(rope->dims()[1] % 2 == 0 && rope->dims()[1] <= a.keys.width,
-                 "rope must have an even width of at most ", a.keys.width, ", got ", rope->dims()[1]);
+                 "rope must have an even width of at most ", a.keys.width, ", got ",
+                 rope->dims()[1]);
     a.rope = call.floats("rope", *rope);
     a.rope_pairs = rope->dims()[1] / 2;
   }
@@ -90,7 +94,8 @@ Shapes paged_attention_shapes(const Shapes& inputs, const Attributes&) {
 
 const Registration<paged_attention, paged_attention_shapes> paged_attention_op(
     {"paged_attention",
-     {"qkv", "key_cache", "value_cache", "block_tables", "query_starts", "lengths", "rope", "scale"},
+     {"qkv", "key_cache", "value_cache", "block_tables", "query_starts", "lengths", "rope",
+      "scale"},
      {"out"},
      {"key_cache", "value_cache"}});
 
@@ -99,20 +104,23 @@ Tensors attention(const Tensor& q, const Tensor& k, const Tensor& v, const Optio
   Call call("attention", "q", q);
   AttentionArgs a{};
   a.dtype = call.dtype();
-  call.expect_shape("q", q, "[batch, queries, heads, width]", {kAnySize, kAnySize, kAnySize, kAnySize});
+  call.expect_shape("q", q, "[batch, queries, heads, width]",
+                    {kAnySize, kAnySize, kAnySize, kAnySize});
   a.batch = q.dims()[0];
   a.queries = q.dims()[1];
   a.heads = q.dims()[2];
   a.key_width = q.dims()[3];
   call.require(a.heads > 0 && a.key_width > 0, "q must have heads, and they must have channels");
-  call.expect_shape("k", k, "[batch, keys, kv_heads, width]", {a.batch, kAnySize, kAnySize, a.key_width});
+  call.expect_shape("k", k, "[batch, keys, kv_heads, width]",
+                    {a.batch, kAnySize, kAnySize, a.key_width});
   a.keys = k.dims()[1];
   a.kv_heads = k.dims()[2];
   call.require(a.kv_heads > 0 && a.heads % a.kv_heads == 0, "k's ", a.kv_heads,
                " heads must divide q's ", a.heads);
   call.require(!causal || a.keys >= a.queries, "k must have at least q's ", a.queries,
                " tokens for causal attention, got ", a.keys);
-  call.expect_shape("v", v, "[batch, keys, kv_heads, value width]", {a.batch, a.keys, a.kv_heads, kAnySize});
+  call.expect_shape("v", v, "[batch, keys, kv_heads, value width]",
+                    {a.batch, a.keys, a.kv_heads, kAnySize});
   a.value_width = v.dims()[3];
   call.require(a.value_width > 0, "v's heads must have channels");
   if (lengths) {
@@ -123,7 +131,8 @@ Tensors attention(const Tensor& q, const Tensor& k, const Tensor& v, const Optio
   a.k = call.activations("k", k);
   a.v = call.activations("v", v);
   a.causal = causal;
-  a.left_padded = call.choose<bool>("padding_side", padding_side, {{"right", false}, {"left", true}});
+  a.left_padded =
+      call.choose<bool>("padding_side", padding_side, {{"right", false}, {"left", true}});
   a.scale = softmax_scale(call, scale, a.key_width);
   a.out = call.activation_output({a.batch, a.queries, a.heads, a.value_width}, q.dtype());
   return call.launch(&Backend::attention, a);

@@ -12,7 +12,8 @@ constexpr size_t kWorkspaceAlignment = 64;
 std::string describe(DataType dtype) { return phi::DataTypeToString(dtype); }
 
 bool is_dense(const Tensor& tensor) {
-  return tensor.defined() && tensor.is_dense_tensor() && (tensor.initialized() || tensor.numel() == 0);
+  return tensor.defined() && tensor.is_dense_tensor() &&
+         (tensor.initialized() || tensor.numel() == 0);
 }
 
 bool is_contiguous(const Tensor& tensor) {
@@ -70,7 +71,8 @@ DType Call::float_type(const char* name, const Tensor& tensor) const {
     case DataType::BFLOAT16:
       return DType::kBFloat16;
     default:
-      fail(std::string(name) + " must be float32, float16 or bfloat16, got " + describe(tensor.dtype()));
+      fail(std::string(name) + " must be float32, float16 or bfloat16, got " +
+           describe(tensor.dtype()));
   }
 }
 
@@ -162,8 +164,12 @@ Weight Call::weight(const WeightArgument& argument, int plain_rank) {
     }
     float_type(name, tensor);
     const auto& dims = tensor.dims();
-    w = {nullptr, weight_format(describe(tensor.dtype())), false, plain_rank == 3 ? dims[0] : 1,
-         dims[plain_rank - 2], dims[plain_rank - 1]};
+    w = {nullptr,
+         weight_format(describe(tensor.dtype())),
+         false,
+         plain_rank == 3 ? dims[0] : 1,
+         dims[plain_rank - 2],
+         dims[plain_rank - 1]};
   }
   require(w.outputs > 0 && w.inputs > 0, name, " must not have empty matrices");
   require(w.outputs <= kMaxWidth && w.inputs <= kMaxWidth, name, " is wider than ", kMaxWidth);
@@ -195,7 +201,7 @@ Activation Call::activation(const std::string& name, bool gated, const char* wei
 
 Tensor Call::allocate(const Shape& shape, DataType dtype) const {
   return recording_ ? recording_->allocate(shape, dtype, place_)
-                    : paddle::experimental::empty(shape, dtype, place_);
+                    : allocate_tensor(shape, dtype, place_);
 }
 
 void* Call::activation_output(const Shape& shape, DataType dtype) {

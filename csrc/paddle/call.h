@@ -46,7 +46,8 @@ class Call {
       if (given == choice.first) return choice.second;
     }
     std::string names;
-    for (const auto& choice : choices) names += std::string(names.empty() ? "" : ", ") + choice.first;
+    for (const auto& choice : choices)
+      names += std::string(names.empty() ? "" : ", ") + choice.first;
     fail(std::string(name) + " must be one of " + names + "; got '" + given + "'");
   }
 

@@ -17,22 +17,26 @@ Tensors pack_rows(const Tensor& packed, const Tensor& rows, const std::string& f
   const Weight w = call.weight({"weight", packed, format, outputs, inputs}, 3);
   call.expect_shape("weight", rows, "[rows, inputs]", {kAnySize, w.inputs});
   const int64_t count = rows.dims()[0];
-  call.require(first_row >= 0 && first_row <= w.groups * w.outputs - count, count, " rows from row ",
-               first_row, " do not fit a weight of ", w.groups * w.outputs, " rows");
+  call.require(first_row >= 0 && first_row <= w.groups * w.outputs - count, count,
+               " rows from row ", first_row, " do not fit a weight of ", w.groups * w.outputs,
+               " rows");
   const DType dtype = call.float_type("weight", rows);
   call.require(w.format == WeightFormat::kA8W8 || format == phi::DataTypeToString(rows.dtype()),
                "the rows of a ", format, " weight must be ", format);
-  return call.launch(&Backend::pack, {call.exact("weight", rows, rows.dtype()), dtype, first_row, count,
-                                      call.in_place("weight", packed), w.format, w.groups, w.outputs,
-                                      w.inputs});
+  return call.launch(&Backend::pack,
+                     {call.exact("weight", rows, rows.dtype()), dtype, first_row, count,
+                      call.in_place("weight", packed), w.format, w.groups, w.outputs, w.inputs});
 }
 
 Shapes pack_shapes(const Shapes&, const Attributes&) { return {}; }
 DataTypes pack_types(const DataTypes&, const Attributes&) { return {}; }
 
-const Registration<pack_rows, pack_shapes, pack_types> pack_op(
-    {"pack_rows", {"packed", "rows", "format", "outputs", "inputs", "first_row"}, {}, {"packed"},
-     /*has_float_result=*/false});
+const Registration<pack_rows, pack_shapes, pack_types> pack_op({"pack_rows",
+                                                                {"packed", "rows", "format",
+                                                                 "outputs", "inputs", "first_row"},
+                                                                {},
+                                                                {"packed"},
+                                                                /*has_float_result=*/false});
 
 Tensors linear(const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
                const std::string& format, int64_t outputs, int64_t inputs,
@@ -60,11 +64,14 @@ Tensors linear(const Tensor& x, const Tensor& weight, const OptionalTensor& bias
 
 Shapes linear_shapes(const Shapes& inputs, const Attributes& attributes) {
   const int64_t outputs = weight_outputs(inputs[1], attributes, 0);
-  return {with_last(inputs[0], outputs > 0 && paddle::any_cast<bool>(attributes[4]) ? outputs / 2 : outputs)};
+  return {with_last(inputs[0],
+                    outputs > 0 && paddle::any_cast<bool>(attributes[4]) ? outputs / 2 : outputs)};
 }
 
-const Registration<linear, linear_shapes> linear_op(
-    {"linear", {"x", "weight", "bias", "format", "outputs", "inputs", "activation", "gated"}, {"out"}});
+const Registration<linear, linear_shapes> linear_op({"linear",
+                                                     {"x", "weight", "bias", "format", "outputs",
+                                                      "inputs", "activation", "gated"},
+                                                     {"out"}});
 
 Tensors normalize(const Tensor& x, const Tensor& weight, const Tensor* residual, float epsilon,
                   float x_scale) {
@@ -102,22 +109,27 @@ Tensors add_rms_norm(const Tensor& x, const Tensor& weight, const Tensor& residu
   return normalize(x, weight, &residual, epsilon, x_scale);
 }
 
-Shapes norm_shapes(const Shapes& inputs, const Attributes&) { return Shapes(inputs.size() - 1, inputs[0]); }
+Shapes norm_shapes(const Shapes& inputs, const Attributes&) {
+  return Shapes(inputs.size() - 1, inputs[0]);
+}
 DataTypes norm_types(const DataTypes& inputs, const Attributes&) {
   return DataTypes(inputs.size() - 1, inputs[0]);
 }
 
-const Registration<rms_norm, norm_shapes, norm_types> rms_norm_op(
-    {"rms_norm", {"x", "weight", "epsilon"}, {"out"}});
+const Registration<rms_norm, norm_shapes, norm_types> rms_norm_op({"rms_norm",
+                                                                   {"x", "weight", "epsilon"},
+                                                                   {"out"}});
 const Registration<add_rms_norm, norm_shapes, norm_types> add_rms_norm_op(
     {"add_rms_norm", {"x", "weight", "residual", "epsilon", "x_scale"}, {"out", "sum"}});
 
 DataType type_named(const std::string& name) {
-  return name == "float16" ? DataType::FLOAT16 : name == "bfloat16" ? DataType::BFLOAT16 : DataType::FLOAT32;
+  return name == "float16"    ? DataType::FLOAT16
+         : name == "bfloat16" ? DataType::BFLOAT16
+                              : DataType::FLOAT32;
 }
 
-Tensors embedding(const Tensor& ids, const Tensor& table, const std::string& format, int64_t outputs,
-                  int64_t inputs, float scale, const std::string& dtype) {
+Tensors embedding(const Tensor& ids, const Tensor& table, const std::string& format,
+                  int64_t outputs, int64_t inputs, float scale, const std::string& dtype) {
   Call call("embedding", "ids", ids);
   EmbeddingArgs a{};
   a.dtype = call.choose<DType>(

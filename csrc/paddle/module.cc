@@ -52,9 +52,10 @@ bool needs_gradient(py::handle given) {
 // Returns the outputs, or None without running if an input needs a gradient: only the registered op
 // takes part in autograd.
 py::object call_eagerly(const Op& op, const py::args& given) {
-  constexpr const char* kTypeNames[] = {"a paddle.Tensor", "a paddle.Tensor or None", "a bool",
-                                        "an integer",      "a number",                "a string"};
-  if (given.size() != op.parameters.size()) throw py::type_error(op.name + ": wrong argument count");
+  constexpr const char* kTypeNames[] = {
+      "a paddle.Tensor", "a paddle.Tensor or None", "a bool", "an integer", "a number", "a string"};
+  if (given.size() != op.parameters.size())
+    throw py::type_error(op.name + ": wrong argument count");
   std::vector<Argument> arguments;
   arguments.reserve(given.size());
   bool differentiable = false;
@@ -81,7 +82,8 @@ size_t packed_bytes(const Tensor& on_device, const std::string& format, int64_t 
                     int64_t inputs) {
   Call call("pack", "weight", on_device);
   call.require(outputs > 0 && inputs > 0 && outputs <= kMaxWidth && inputs <= kMaxWidth,
-               "each side of weight must be 1 to ", kMaxWidth, ", got ", describe({outputs, inputs}));
+               "each side of weight must be 1 to ", kMaxWidth, ", got ",
+               describe({outputs, inputs}));
   return call.backend().packed_bytes(call.weight_format(format), outputs, inputs);
 }
 

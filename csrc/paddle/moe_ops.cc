@@ -16,15 +16,17 @@ Tensors route(const Tensor& logits, const OptionalTensor& bias, int64_t top_k,
   call.require(groups >= 1 && experts % groups == 0, "groups must divide the ", experts,
                " experts, got ", groups);
   const int64_t size = experts / groups;
-  call.require(top_groups >= 1 && top_groups <= groups, "top_groups must be 1 to ", groups, ", got ",
-               top_groups);
-  call.require(group_top >= 1 && group_top <= size, "group_top must be 1 to ", size, ", got ", group_top);
+  call.require(top_groups >= 1 && top_groups <= groups, "top_groups must be 1 to ", groups,
+               ", got ", top_groups);
+  call.require(group_top >= 1 && group_top <= size, "group_top must be 1 to ", size, ", got ",
+               group_top);
   call.require(top_k >= 1 && top_k <= top_groups * size, "top_k must be 1 to ", top_groups * size,
                ", got ", top_k);
   if (bias) call.expect_shape("bias", *bias, "[experts]", {experts});
   return call.launch(
       &Backend::route,
-      {call.floats("logits", logits), bias ? call.floats("bias", *bias) : nullptr, tokens, experts, top_k,
+      {call.floats("logits", logits), bias ? call.floats("bias", *bias) : nullptr, tokens, experts,
+       top_k,
        call.choose<Scoring>("scoring", scoring,
                             {{"softmax", Scoring::kSoftmax}, {"sigmoid", Scoring::kSigmoid}}),
        renormalize, scale, groups, top_groups, group_top,
@@ -36,11 +38,14 @@ Shapes route_shapes(const Shapes& inputs, const Attributes& attributes) {
   return Shapes(2, {size_of(inputs[0], 0), paddle::any_cast<int64_t>(attributes[0])});
 }
 
-DataTypes route_types(const DataTypes&, const Attributes&) { return {DataType::FLOAT32, DataType::INT32}; }
+DataTypes route_types(const DataTypes&, const Attributes&) {
+  return {DataType::FLOAT32, DataType::INT32};
+}
 
 const Registration<route, route_shapes, route_types> route_op(
     {"route",
-     {"logits", "bias", "top_k", "scoring", "renormalize", "scale", "groups", "top_groups", "group_top"},
+     {"logits", "bias", "top_k", "scoring", "renormalize", "scale", "groups", "top_groups",
+      "group_top"},
      {"weights", "expert_ids"}});
 
 ExpertChoice expert_choice(Call& call, const Tensor& expert_ids, const OptionalTensor& expert_map,
@@ -76,11 +81,16 @@ Shapes dispatch_shapes(const Shapes& inputs, const Attributes& attributes) {
           inputs[0]};
 }
 
-DataTypes dispatch_types(const DataTypes&, const Attributes&) { return DataTypes(3, DataType::INT32); }
+DataTypes dispatch_types(const DataTypes&, const Attributes&) {
+  return DataTypes(3, DataType::INT32);
+}
 
 const Registration<dispatch, dispatch_shapes, dispatch_types> dispatch_op(
-    {"dispatch", {"expert_ids", "expert_map", "num_experts"}, {"offsets", "row_tokens", "token_rows"},
-     {}, /*has_float_result=*/false});
+    {"dispatch",
+     {"expert_ids", "expert_map", "num_experts"},
+     {"offsets", "row_tokens", "token_rows"},
+     {},
+     /*has_float_result=*/false});
 
 Tensors grouped_matmul(const Tensor& x, const Tensor& weight, const Tensor& offsets,
                        const OptionalTensor& row_tokens, const std::string& format, int64_t outputs,
@@ -131,14 +141,15 @@ Shapes combine_shapes(const Shapes& inputs, const Attributes&) {
   return {{size_of(inputs[1], 0), size_of(inputs[0], 1)}};
 }
 
-const Registration<combine, combine_shapes> combine_op(
-    {"combine", {"rows", "weights", "token_rows"}, {"out"}});
+const Registration<combine, combine_shapes> combine_op({"combine",
+                                                        {"rows", "weights", "token_rows"},
+                                                        {"out"}});
 
 Tensors fused_moe(const Tensor& x, const Tensor& weights, const Tensor& expert_ids,
                   const Tensor& gate_up, const Tensor& down, const OptionalTensor& expert_map,
-                  const std::string& gate_up_format, int64_t gate_up_outputs, int64_t gate_up_inputs,
-                  const std::string& down_format, int64_t down_outputs, int64_t down_inputs,
-                  const std::string& activation, bool gated) {
+                  const std::string& gate_up_format, int64_t gate_up_outputs,
+                  int64_t gate_up_inputs, const std::string& down_format, int64_t down_outputs,
+                  int64_t down_inputs, const std::string& activation, bool gated) {
   Call call("fused_moe", "x", x);
   FusedMoeArgs a{};
   a.dtype = call.dtype();
@@ -148,7 +159,8 @@ Tensors fused_moe(const Tensor& x, const Tensor& weights, const Tensor& expert_i
   const int64_t hidden = a.gate_up.outputs / (gated ? 2 : 1);
   call.require(a.down.groups == a.gate_up.groups && a.down.inputs == hidden,
                "down must have shape [", a.gate_up.groups, ", outputs, ", hidden,
-               "] to follow gate_up, got [", a.down.groups, ", ", a.down.outputs, ", ", a.down.inputs, "]");
+               "] to follow gate_up, got [", a.down.groups, ", ", a.down.outputs, ", ",
+               a.down.inputs, "]");
   call.expect_shape("x", x, "[tokens, gate_up's inputs]", {kAnySize, a.gate_up.inputs});
   a.choice = expert_choice(call, expert_ids, expert_map, x.dims()[0]);
   call.expect_shape("weights", weights, "[tokens, top_k]", {a.choice.tokens, a.choice.top_k});

@@ -2,11 +2,9 @@
 #pragma once
 
 #include <functional>
-#include <memory>
 #include <vector>
 
-#include "paddle/phi/core/allocator.h"
-#include "paddle_api.h"
+#include "buffer_pool.h"
 
 namespace pm::binding {
 
@@ -17,7 +15,9 @@ class Recording {
 
   // Memory that stays valid for every replay. What the recorded code has let go of is handed out
   // again, so that all layers work in the same few cache-warm buffers.
-  Tensor allocate(const Shape& shape, DataType dtype, const phi::Place& place);
+  Tensor allocate(const Shape& shape, DataType dtype, const phi::Place& place) {
+    return buffers_.allocate(shape, dtype, place);
+  }
 
   // Keeps an input's memory alive.
   void retain(const Tensor& input);
@@ -33,7 +33,8 @@ class Recording {
     std::function<const char*()> run;
   };
 
-  std::vector<std::shared_ptr<phi::Allocation>> buffers_, inputs_;
+  BufferPool buffers_;
+  std::vector<Memory> inputs_;
   std::vector<Launch> launches_;
 };
 

@@ -12,19 +12,16 @@ std::vector<Op>& ops() {
 }
 
 void refuse_gradient(paddle::CustomOpKernelContext*) {
-  PADDLE_THROW(common::errors::Unimplemented(
-      "paddle_moe's ops are for inference and have no gradient. Set stop_gradient on their inputs."));
+  PADDLE_THROW(
+      common::errors::Unimplemented("paddle_moe's ops are for inference and have no gradient. Set "
+                                    "stop_gradient on their inputs."));
 }
 
 // Without a backward op, Paddle would stop the gradient here and train on in silence.
 void register_refusal(const std::string& name, const std::vector<std::string>& inputs,
                       const std::string& output) {
   std::vector<std::string> gradients;
-  for (const std::string& input : inputs) {
-    const size_t optional = input.find('@');
-    const std::string gradient = paddle::Grad(input.substr(0, optional));
-    gradients.push_back(optional == std::string::npos ? gradient : paddle::Optional(gradient));
-  }
+  for (const std::string& input : inputs) gradients.push_back(paddle::Grad(input));
   std::vector<std::string> given = inputs;
   given.push_back(paddle::Grad(output));
   paddle::OpMetaInfoBuilder(std::string(name), 1)

@@ -48,7 +48,9 @@ void register_op(const OpSignature& signature, Op op, paddle::KernelFunc kernel,
 [[noreturn]] void throw_as_paddle_error(const std::invalid_argument& error);
 
 // The types of most ops: one output like the first input.
-inline DataTypes like_first_input(const DataTypes& inputs, const Attributes&) { return {inputs[0]}; }
+inline DataTypes like_first_input(const DataTypes& inputs, const Attributes&) {
+  return {inputs[0]};
+}
 
 template <auto kFunction, InferShapes kShapes, InferTypes kTypes = like_first_input>
 struct Registration;

@@ -44,8 +44,12 @@ Tensors sample(const Tensor& logits, const OptionalTensor& temperature, const Op
   return call.launch(&Backend::sample, a);
 }
 
-Shapes sample_shapes(const Shapes& inputs, const Attributes&) { return Shapes(2, {size_of(inputs[0], 0)}); }
-DataTypes sample_types(const DataTypes&, const Attributes&) { return {DataType::INT32, DataType::FLOAT32}; }
+Shapes sample_shapes(const Shapes& inputs, const Attributes&) {
+  return Shapes(2, {size_of(inputs[0], 0)});
+}
+DataTypes sample_types(const DataTypes&, const Attributes&) {
+  return {DataType::INT32, DataType::FLOAT32};
+}
 
 const Registration<sample, sample_shapes, sample_types> sample_op(
     {"sample",

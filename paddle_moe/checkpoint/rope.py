@@ -1,4 +1,4 @@
-"""Rotary frequencies from a config, in the old spelling (rope_scaling) or the new (rope_parameters).
+"""Rotary frequencies from a config, spelled the old way (rope_scaling) or new (rope_parameters).
 
 The arithmetic is float32, step for step as the models were trained with: at position 100,000, one
 unit in a frequency's last place turns the angle by 0.006.

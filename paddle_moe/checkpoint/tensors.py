@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from io import BufferedReader
 from pathlib import Path
-from typing import Any
 
 import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
 import numpy as np
@@ -25,38 +25,48 @@ class StoredTensor:
     name: str
     path: Path
     shape: tuple[int, ...]
-    stored_type: str
-    _slicer: Any
-
-    @property
-    def dtype(self) -> str:
-        if self.stored_type not in _FLOAT_TYPES:
-            raise CheckpointError(
-                f"{self.path}: {self.name} is {self.stored_type}; only F32, F16 and BF16 are supported"
-            )
-        return _FLOAT_TYPES[self.stored_type]
+    dtype: str
+    _file: BufferedReader
+    _offset: int
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * np.dtype(self.dtype).itemsize
 
     def pieces(self) -> Iterator[tuple[int, np.ndarray]]:
-        """(start, part) along the first axis."""
+        """(start, part) along the first axis. Each part is overwritten by the next."""
         count = self.shape[0]
         step = max(1, _PIECE_BYTES * count // self.nbytes)
-        step = step // 64 * 64 or step  # whole panels pack fastest
+        step = min(step // 64 * 64 or step, count)  # whole panels pack fastest
+        buffer = np.empty((step, *self.shape[1:]), self.dtype)
+        self._file.seek(self._offset)
         for start in range(0, count, step):
-            with _naming(self.path):
-                piece = self._slicer[start : min(start + step, count)]
+            piece = buffer[: count - start]
+            if self._file.readinto(piece.view(np.uint8).data) != piece.nbytes:
+                raise CheckpointError(f"{self.path} was cut short while {self.name} was being read")
             yield start, piece
 
 
-@contextmanager
-def _naming(path: Path) -> Iterator[None]:
+def _list_tensors(path: Path, file: BufferedReader) -> Iterator[StoredTensor]:
+    """safetensors checks the file and says what is in it. It is not asked for the data, as it reads
+    the whole of a tensor to give any slice of it."""
     try:
-        yield
+        with safe_open(path, framework="numpy", backend="pread") as header:
+            entries = {name: header.get_slice(name) for name in header.offset_keys()}
     except (SafetensorError, OSError) as error:
         raise CheckpointError(f"{path} is damaged or unreadable: {error}") from None
+    # The format puts the tensors end to end, straight after the header and its length.
+    offset = 8 + int.from_bytes(file.read(8), "little")
+    for name, entry in entries.items():
+        if entry.get_dtype() not in _FLOAT_TYPES:
+            raise CheckpointError(
+                f"{path}: {name} is {entry.get_dtype()}; only F32, F16 and BF16 are supported"
+            )
+        tensor = StoredTensor(
+            name, path, tuple(entry.get_shape()), _FLOAT_TYPES[entry.get_dtype()], file, offset
+        )
+        offset += tensor.nbytes
+        yield tensor
 
 
 def weight_files(folder: Path) -> list[str]:
@@ -84,13 +94,10 @@ def open_tensors(folder: Path) -> Iterator[dict[str, StoredTensor]]:
                 raise CheckpointError(
                     f"{path} is missing; weights must be in the safetensors format"
                 )
-            with _naming(path):
-                file = files.enter_context(safe_open(path, framework="numpy", backend="pread"))
-            for name in file.offset_keys():
-                if name in tensors:
-                    raise CheckpointError(f"{name} is in both {tensors[name].path} and {path}")
-                slicer = file.get_slice(name)
-                tensors[name] = StoredTensor(
-                    name, path, tuple(slicer.get_shape()), slicer.get_dtype(), slicer
-                )
+            for tensor in _list_tensors(path, files.enter_context(path.open("rb"))):
+                if tensor.name in tensors:
+                    raise CheckpointError(
+                        f"{tensor.name} is in both {tensors[tensor.name].path} and {path}"
+                    )
+                tensors[tensor.name] = tensor
         yield tensors

@@ -19,7 +19,10 @@ from paddle_moe.engine.scheduler import Chunk, Scheduler, Sequence
 from paddle_moe.layers.weights import Precision
 from paddle_moe.ops.memory import from_numpy
 
-_NOT_FINITE = "the model's logits are not finite; if its keys or values exceed float16, kv_cache_dtype float32 holds them"
+_NOT_FINITE = (
+    "the model's logits are not finite; "
+    "if its keys or values exceed float16, kv_cache_dtype float32 holds them"
+)
 
 
 @dataclass(frozen=True)

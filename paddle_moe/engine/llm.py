@@ -78,8 +78,8 @@ class LLM:
     ) -> list[Completion]:
         """Continues each prompt, a string or a list of token ids, with no chat template.
 
-        `params` is for all prompts, or a list with one for each. If there is one prompt, its failure
-        raises. Among several, a failed one warns and has finish_reason "error", and the rest go on.
+        `params` is for all prompts, or a list with one for each. A lone prompt's failure raises.
+        Among several, a failed one warns and has finish_reason "error", and the rest go on.
         """
         batch: list[Any] = (
             [prompts] if isinstance(prompts, str | bytes | Mapping) else list(prompts)

@@ -31,7 +31,7 @@ class Options:
     )
     kv_cache_tokens: int | None = _option(
         None,
-        "room in the KV cache, which takes memory only as it is used (default: half the free memory)",
+        "room in the KV cache, taken only as it is used (default: half the free memory)",
     )
     max_batch_size: int = _option(128, "requests that run at once")
     max_step_tokens: int = _option(1024, "tokens in one step; longer prompts go in chunks")

@@ -12,11 +12,8 @@ _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 def check_integer(name: str, value: Any, lowest: int, highest: int = 2**31 - 1) -> None:
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, numbers.Integral)
-        or not lowest <= value <= highest
-    ):  # type: ignore[operator]
+    is_integer = isinstance(value, int | np.integer) and not isinstance(value, bool)
+    if not is_integer or not lowest <= value <= highest:
         raise ValueError(f"{name} must be an integer from {lowest} to {highest}, got {value!r}")
 
 

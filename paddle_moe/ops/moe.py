@@ -92,7 +92,7 @@ def fused_moe(
 ) -> paddle.Tensor:
     """Dispatch, both expert products and combine in one call. No token is dropped.
 
-    x is [tokens, H]; gate_up [E, 2I, H], gate rows first ([E, I, H] if not `gated`); down [E, H, I].
+    x is [tokens, H]; gate_up [E, 2I, H], gate rows first ([E, I, H] if ungated); down [E, H, I].
     """
     gate_up_data, gate_up_layout = split_weight(gate_up)
     down_data, down_layout = split_weight(down)

@@ -18,7 +18,10 @@ except ModuleNotFoundError as error:
         'paddle_moe needs Paddle: install it with the "cpu" extra, or pip install paddlepaddle'
     ) from None
 
-_REBUILD = "rebuild it from its source folder: pip install --no-build-isolation --force-reinstall --no-deps ."
+_REBUILD = (
+    "rebuild it from its source folder: "
+    "pip install --no-build-isolation --force-reinstall --no-deps ."
+)
 
 
 def _load() -> Any:
@@ -28,7 +31,7 @@ def _load() -> Any:
     versions = (
         f"built against Paddle {built or '(not built)'}, running on Paddle {paddle.__version__}"
     )
-    # Paddle's C++ interface changes between minor versions, and a mismatch can crash, not just fail.
+    # Paddle's C++ interface changes between minor versions, and a mismatch can crash.
     if built and built.split(".")[:2] != paddle.version.full_version.split(".")[:2]:
         raise ImportError(f"paddle_moe was {versions}; {_REBUILD}")
     try:

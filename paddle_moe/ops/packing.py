@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import numpy as np
 
@@ -43,7 +44,7 @@ class PackedWeight(paddle.nn.Layer):
         return f"shape={list(self.shape)}, format={self.format}"
 
 
-Weight = paddle.Tensor | PackedWeight
+Weight: TypeAlias = paddle.Tensor | PackedWeight
 
 
 def check_quant_type(quant_type: str | None) -> None:
@@ -52,7 +53,7 @@ def check_quant_type(quant_type: str | None) -> None:
 
 
 def pack(weight: paddle.Tensor, quant_type: str | None = None) -> PackedWeight:
-    """A packed copy of a float32, float16 or bfloat16 weight: exact, unless `quant_type` is given."""
+    """A packed copy of a float32, float16 or bfloat16 weight: exact without `quant_type`."""
     check_quant_type(quant_type)
     if not isinstance(weight, paddle.Tensor):
         raise TypeError(f"pack: weight must be a paddle.Tensor, got {type(weight).__name__}")

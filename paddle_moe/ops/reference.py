@@ -38,7 +38,7 @@ def quantize_a8w8(rows: Array) -> tuple[Array, Array]:
 
     The codes are left unrounded, so that a test can tell which of them lie near a tie.
     """
-    hadamard = np.ones((1, 1))
+    hadamard: Array = np.ones((1, 1))
     for _ in range(6):
         hadamard = np.kron(hadamard, [[1, 1], [1, -1]])
     padded = np.pad(_wide(rows), [(0, 0)] * (rows.ndim - 1) + [(0, -rows.shape[-1] % 64)])

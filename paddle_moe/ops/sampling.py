@@ -16,8 +16,8 @@ def sample(
     """Picks a token from each row of logits; returns (ids, their unmodified log-probabilities).
 
     Settings have one value a row and apply in the order penalty, temperature, top-k, top-p. With no
-    temperature, or 0, the choice is greedy. `seeds` is int64 [rows, 2], a seed and the number of the
-    draw, and is the only source of randomness. `history` [rows, any] lists the tokens to penalise,
+    temperature, or 0, the choice is greedy. `seeds` is int64 [rows, 2], a seed and a draw's number,
+    and is the only source of randomness. `history` [rows, any] lists the tokens to penalise,
     padded with -1. A row that holds NaN or +inf, or nothing but -inf, gets id -1.
     """
     ids, logprobs = call(

@@ -4,7 +4,7 @@ from paddle_moe.ops.native import library
 
 
 def register() -> None:
-    """Makes the ops known to Paddle, as using any of them does. Call it before `paddle.jit.load`."""
+    """Makes the ops known to Paddle, as using any of them does. Call it before `jit.load`."""
 
 
 def available_isas() -> list[str]:

@@ -21,10 +21,9 @@ class TextStream:
         # Tokens can decode differently at the start of a text, so each is decoded behind those that
         # came just before it, whose `_known` characters are then cut off.
         self._window = list(context[-_CONTEXT_TOKENS:])
-        known = decode(self._window) if self._window else ""
-        if _REPLACEMENT in known:
-            self._window, known = [], ""
-        self._settled, self._known = len(self._window), len(known)
+        while _REPLACEMENT in decode(self._window):
+            del self._window[0]
+        self._settled, self._known = len(self._window), len(decode(self._window))
         self._held = ""
         self.stopped = False
 

@@ -26,12 +26,17 @@ constexpr int64_t kJobRows = 96;
 constexpr int64_t kMaxSplitSpans = 1024;
 
 constexpr int64_t group_size(const AttentionProblem& p) { return p.heads / p.kv_heads; }
-constexpr int64_t job_queries(const AttentionProblem& p) { return ceil_div(kJobRows, group_size(p)); }
+constexpr int64_t job_queries(const AttentionProblem& p) {
+  return ceil_div(kJobRows, group_size(p));
+}
 
 // A softmax state is a row of unnormalised outputs, then the peak score and the sum of weights.
 struct StateLayout {
   explicit StateLayout(const AttentionProblem& p)
-      : width(p.values.width), peak(round_up(width, kLanes)), total(peak + 1), size(peak + kLanes) {}
+      : width(p.values.width),
+        peak(round_up(width, kLanes)),
+        total(peak + 1),
+        size(peak + kLanes) {}
 
   void merge(float* into, const float* span) const {
     const float new_peak = into[peak] > span[peak] ? into[peak] : span[peak];
@@ -46,7 +51,8 @@ struct StateLayout {
 
   void write_output(const float* state, float* out) const {
     const float scale = 1 / state[total];
-    for (int64_t i = 0; i < width; i += kLanes) store_first(out + i, load(state + i) * scale, width - i);
+    for (int64_t i = 0; i < width; i += kLanes)
+      store_first(out + i, load(state + i) * scale, width - i);
   }
 
   int64_t width, peak, total, size;
@@ -128,8 +134,14 @@ void write_cache(const AttentionProblem& p, const Job& job, int64_t kv_head, con
 class HeadPass {
  public:
   HeadPass(const AttentionProblem& p, const Job& job, int64_t kv_head, const Scratch& scratch)
-      : p_(p), job_(job), sequence_(*job.sequence), kv_head_(kv_head), s_(scratch), layout_(p),
-        group_(group_size(p)), rows_(job.count * group_) {}
+      : p_(p),
+        job_(job),
+        sequence_(*job.sequence),
+        kv_head_(kv_head),
+        s_(scratch),
+        layout_(p),
+        group_(group_size(p)),
+        rows_(job.count * group_) {}
 
   void run() {
     for (int64_t r = 0; r < rows_; ++r) {
@@ -172,7 +184,8 @@ class HeadPass {
 
   static void multiply_block(const Cache& cache, const Product& product, const char* next,
                              const Cache& next_cache) {
-    const int64_t bursts = tile_bursts<Float32Steps>(product.rows, kPanelColumns, kCacheBlockTokens);
+    const int64_t bursts =
+        tile_bursts<Float32Steps>(product.rows, kPanelColumns, kCacheBlockTokens);
     Prefetcher prefetcher = Prefetcher::over(next, block_bytes(next_cache), bursts);
     if (cache.dtype == DType::kFloat16) return multiply<Float16Steps>(product, prefetcher);
     multiply<Float32Steps>(product, prefetcher);
@@ -287,7 +300,8 @@ void Attender::run(const AttentionProblem& p) const {
     const int64_t spans = ceil_div(s->length, kSpanKeys);
     if (too_few_tasks && s->queries == 1 && spans > 1 && split_spans + spans <= max_split_spans_) {
       for (int64_t span = 0; span < spans; ++span) {
-        reads_[reads++] = {s, 0, 1, span, span_states_ + split_spans++ * p.heads * StateLayout(p).size};
+        reads_[reads++] = {s, 0, 1, span,
+                           span_states_ + split_spans++ * p.heads * StateLayout(p).size};
       }
       continue;
     }

@@ -15,8 +15,9 @@ struct PagedWorkspace {
     const float* q = static_cast<const float*>(a.qkv);
     const int64_t k = a.heads * a.keys.width, v = k + a.kv_heads * a.keys.width;
     const int64_t stride = v + a.kv_heads * a.values.width;
-    return {{q, stride}, {q + k, stride}, {q + v, stride}, a.heads, a.kv_heads, a.keys, a.values,
-            a.rope, a.rope_pairs, a.scale, /*causal=*/true, static_cast<float*>(a.out)};
+    return {{q, stride},  {q + k, stride}, {q + v, stride}, a.heads,
+            a.kv_heads,   a.keys,          a.values,        a.rope,
+            a.rope_pairs, a.scale,         /*causal=*/true, static_cast<float*>(a.out)};
   }
 
   AttentionProblem problem;

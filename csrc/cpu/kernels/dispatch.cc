@@ -39,7 +39,8 @@ void run(const CombineArgs& a, void*) {
       Floats sum{};
       for (int64_t k = 0; k < a.top_k; ++k) {
         if (token_rows[k] < 0) continue;
-        sum = fma(splat(weights[k]), load_first(rows + token_rows[k] * a.width + i, a.width - i), sum);
+        sum = fma(splat(weights[k]), load_first(rows + token_rows[k] * a.width + i, a.width - i),
+                  sum);
       }
       store_first(static_cast<float*>(a.out) + token * a.width + i, sum, a.width - i);
     }

@@ -61,9 +61,10 @@ void project_down(const Workspace& w, const Weight& down, int64_t tokens, float*
     for (int64_t b = 0; b < w.blocks.count(); ++b) {
       const RowBlock block = rows_of_tokens(w.blocks[b], w.row_tokens, begin, end);
       if (block.rows == 0) continue;
-      const char* next = b + 1 < w.blocks.count()
-                             ? panel_start(down, w.blocks[b + 1].group, output)
-                             : panel_start(down, w.blocks[0].group, (task + 1) % panels * kPanelColumns);
+      const char* next =
+          b + 1 < w.blocks.count()
+              ? panel_start(down, w.blocks[b + 1].group, output)
+              : panel_start(down, w.blocks[0].group, (task + 1) % panels * kPanelColumns);
       multiply_panel(w.hidden_operand, block, down, output, next, scratch.panel, scratch.sums,
                      kPanelColumns);
       for (int64_t r = 0; r < block.rows; ++r) {

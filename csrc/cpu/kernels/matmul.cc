@@ -9,7 +9,7 @@ namespace {
 // A panel is walked in passes of 128 KiB, so that this pass and the next fit the L2 cache.
 constexpr int64_t kPassSlabs = 512;
 // How far ahead to prefetch a panel that is read only once.
-constexpr int64_t kStreamDistance = 4096;
+constexpr int64_t kStreamDistance = 8192;
 // Float rows are four times the size of int8 rows, and compete with the panel for the cache.
 constexpr int64_t kMinBlockRows = kMaxBlockRows / 2;
 
@@ -33,7 +33,8 @@ void scale_int8_sums(const Product& p, const Int8Trailer& trailer, const Operand
     float* out = p.out + r * p.out_stride;
     for (int64_t c = 0; c < p.columns; c += kLanes) {
       // Unsigned, as sums of offset activations may wrap before the offset is taken out.
-      const Bits sums = load<Bits>(out + c) - load<Bits>(trailer.code_sums + c) * kInt8ActivationOffset;
+      const Bits sums =
+          load<Bits>(out + c) - load<Bits>(trailer.code_sums + c) * kInt8ActivationOffset;
       store(out + c, to_floats(Ints(sums)) * (load(trailer.scales + c) * row_scale));
     }
   }
@@ -78,7 +79,8 @@ void multiply_panel_as(const Operand& x, const RowBlock& block, const Weight& w,
     const int64_t short_rows = block.rows / tiles, tall_tiles = block.rows % tiles;
     for (int64_t t = 0, row = 0; t < tiles; ++t, row += p.rows) {
       p.rows = short_rows + (t < tall_tiles);
-      for (int r = 0; r < p.rows; ++r) p.x[r] = x.row(block.first + row + r) + slab * kSlabWords * 4;
+      for (int r = 0; r < p.rows; ++r)
+        p.x[r] = x.row(block.first + row + r) + slab * kSlabWords * 4;
       p.out = out + row * out_stride;
       multiply<Steps>(p, prefetcher);
       if (trailer) {
@@ -101,7 +103,7 @@ void finish_as(const Epilogue e) {
   for (int64_t r = 0; r < e.rows; ++r) {
     for (int64_t c = 0; c < e.columns; c += kLanes) {
       const auto biased = [&](const float* sums, const float* bias) {
-        const Floats v = load_first(sums + r * e.stride + c, e.columns - c);
+        const Floats v = load(sums + r * e.stride + c);
         return bias ? v + load_first(bias + c, e.columns - c) : v;
       };
       Floats v = activate<kKind>(biased(e.gate, e.gate_bias));
@@ -132,7 +134,8 @@ struct BlockScratch {
   // A gate panel, and the two panels that its `up` columns can straddle.
   static constexpr int64_t kStride = 3 * kPanelColumns;
   BlockScratch(Carver& carver, const Weight& weight)
-      : sums(carver.take<float>(kMaxBlockRows * kStride)), panel(take_panel_scratch(carver, weight)) {}
+      : sums(carver.take<float>(kMaxBlockRows * kStride)),
+        panel(take_panel_scratch(carver, weight)) {}
   float* sums;
   char* panel;
 };
@@ -158,8 +161,8 @@ void Operand::prepare(const float* x, int64_t rows, const int32_t* gather) {
   data_ = quantized_ ? codes_ : reinterpret_cast<const char*>(x);
   if (!quantized_) return;
   parallel_rows(rows, width_, stride_ * sizeof(float), [&](int64_t r, char* scratch) {
-    scales_[r] = quantize_row(reinterpret_cast<const char*>(x + r * width_), DType::kFloat32, width_,
-                              kInt8ActivationOffset, reinterpret_cast<float*>(scratch),
+    scales_[r] = quantize_row(reinterpret_cast<const char*>(x + r * width_), DType::kFloat32,
+                              width_, kInt8ActivationOffset, reinterpret_cast<float*>(scratch),
                               codes_ + r * stride_);
   });
 }
@@ -198,8 +201,9 @@ void multiply_blocks(const Operand& x, const RowBlocks& blocks, const Weight& we
   const int64_t width = activation.gated ? weight.outputs / 2 : weight.outputs;
   const int64_t panels = panel_count(width), tasks = blocks.count() * panels;
   const auto first_panel_of = [&](int64_t task) {
-    return task < tasks ? panel_start(weight, blocks[task / panels].group, task % panels * kPanelColumns)
-                        : nullptr;
+    return task < tasks
+               ? panel_start(weight, blocks[task / panels].group, task % panels * kPanelColumns)
+               : nullptr;
   };
   parallel_for(tasks, bytes_of<BlockScratch>(weight), [&](int64_t task, char* memory) {
     const auto scratch = lay_out<BlockScratch>(memory, weight);

@@ -26,7 +26,8 @@ constexpr DType float_type(WeightFormat format) {
 }
 
 constexpr int64_t row_bytes(WeightFormat format, int64_t inputs) {
-  return is_quantized(format) ? quantized_width(inputs) : inputs * element_bytes(float_type(format));
+  return is_quantized(format) ? quantized_width(inputs)
+                              : inputs * element_bytes(float_type(format));
 }
 
 constexpr int64_t slab_count(WeightFormat format, int64_t inputs) {

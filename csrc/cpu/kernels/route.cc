@@ -57,19 +57,21 @@ void drop_losing_groups(const RouteArgs& a, const Scratch& s) {
 }  // namespace
 
 void run(const RouteArgs& a, void*) {
-  parallel_rows(a.tokens, a.experts * a.top_k, bytes_of<Scratch>(a), [&](int64_t token, char* memory) {
-    const auto s = lay_out<Scratch>(memory, a);
-    score(a, a.logits + token * a.experts, s);
-    if (a.top_groups < a.groups) drop_losing_groups(a, s);
-    int32_t* ids = a.expert_ids + token * a.top_k;
-    float total = 0;
-    for (int64_t k = 0; k < a.top_k; ++k) {
-      ids[k] = take_best(s.keys, a.experts);
-      total += s.scores[ids[k]];
-    }
-    const float scale = a.renormalize ? a.scale / (total + 1e-20f) : a.scale;
-    for (int64_t k = 0; k < a.top_k; ++k) a.weights[token * a.top_k + k] = s.scores[ids[k]] * scale;
-  });
+  parallel_rows(a.tokens, a.experts * a.top_k, bytes_of<Scratch>(a),
+                [&](int64_t token, char* memory) {
+                  const auto s = lay_out<Scratch>(memory, a);
+                  score(a, a.logits + token * a.experts, s);
+                  if (a.top_groups < a.groups) drop_losing_groups(a, s);
+                  int32_t* ids = a.expert_ids + token * a.top_k;
+                  float total = 0;
+                  for (int64_t k = 0; k < a.top_k; ++k) {
+                    ids[k] = take_best(s.keys, a.experts);
+                    total += s.scores[ids[k]];
+                  }
+                  const float scale = a.renormalize ? a.scale / (total + 1e-20f) : a.scale;
+                  for (int64_t k = 0; k < a.top_k; ++k)
+                    a.weights[token * a.top_k + k] = s.scores[ids[k]] * scale;
+                });
 }
 
 }  // namespace pm::cpu::PM_ISA

@@ -42,7 +42,7 @@ double amount_above(const Scratch& s, int64_t padded, float threshold) {
   double total = 0;
   for (int64_t chunk = 0; chunk < padded; chunk += kChunk) {
     Floats sums[kChains] = {};
-    PM_UNROLL for (int64_t v = 0; v < kChunk / kLanes; ++v) {
+  PM_UNROLL for (int64_t v = 0; v < kChunk / kLanes; ++v) {
       const int64_t i = chunk + v * kLanes;
       const Floats amount = kWeighted ? load(s.weights + i) : splat(1);
       sums[v % kChains] += load(s.logits + i) > threshold ? amount : Floats{};

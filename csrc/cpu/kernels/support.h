@@ -74,7 +74,8 @@ void parallel_rows(int64_t rows, int64_t work_per_row, size_t scratch_bytes, con
   constexpr int64_t kWorkPerTask = 8192;
   const int64_t step = ceil_div(kWorkPerTask, greater(work_per_row, 1));
   parallel_for(ceil_div(rows, step), scratch_bytes, [&](int64_t task, char* scratch) {
-    for (int64_t row = task * step; row < lesser(rows, (task + 1) * step); ++row) body(row, scratch);
+    for (int64_t row = task * step; row < lesser(rows, (task + 1) * step); ++row)
+      body(row, scratch);
   });
 }
 
@@ -93,7 +94,8 @@ inline void check_offsets(const char* name, const int32_t* offsets, int64_t segm
   check_indices(name, offsets, segments + 1, 0, rows + 1);
   if (offsets[0] != 0) fail("%s must start at 0, got %d", name, offsets[0]);
   for (int64_t i = 0; i < segments; ++i) {
-    if (offsets[i] > offsets[i + 1]) fail("%s falls from %d to %d", name, offsets[i], offsets[i + 1]);
+    if (offsets[i] > offsets[i + 1])
+      fail("%s falls from %d to %d", name, offsets[i], offsets[i + 1]);
   }
 }
 

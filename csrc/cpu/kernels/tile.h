@@ -94,11 +94,18 @@ constexpr int64_t tile_bursts(int rows, int64_t columns, int64_t words) {
   return ceil_div(columns, tile_vectors(rows) * kLanes) * (words / (kTileUnroll * Steps::kParts));
 }
 
+// Hides where a pointer came from. Otherwise the compiler keeps addresses, and loads that it has
+// seen before, in registers that the sums need.
+template <class T>
+PM_INLINE T* opaque(T* pointer) {
+  asm volatile("" : "+r"(pointer));
+  return pointer;
+}
+
 template <class Steps, int kRows, int kVectors>
 PM_INLINE void add_word(typename Steps::Sums (&sums)[kRows][kVectors],
                         const char* const (&x)[kRows], int64_t word, const char* step, int part) {
-  // Hides that both parts load the same address; keeping those loads would spill the sums.
-  if (Steps::kParts > 1) asm volatile("" : "+r"(step));
+  step = opaque(step);
   typename Steps::Sums weights[kVectors];
   PM_UNROLL for (int v = 0; v < kVectors; ++v) {
     weights[v] = Steps::weights(step + v * kLanes * Steps::kColumnBytes, part);
@@ -115,14 +122,17 @@ template <class Steps, int kRows, int kVectors>
 __attribute__((noinline)) void tile(const Product& p, int64_t column, Prefetcher& prefetcher) {
   using Sums = typename Steps::Sums;
   constexpr int kBurstWords = kTileUnroll * Steps::kParts;
-  float* const out = p.out + column;
-  const int64_t out_stride = p.out_stride, step_bytes = p.step_bytes, words = p.words;
+  const int64_t step_bytes = p.step_bytes, words = p.words;
   const char* x[kRows];
   Sums sums[kRows][kVectors];
   PM_UNROLL for (int r = 0; r < kRows; ++r) {
     x[r] = p.x[r];
-    PM_UNROLL for (int v = 0; v < kVectors; ++v) {
-      sums[r][v] = p.accumulate ? load<Sums>(out + r * out_stride + v * kLanes) : Sums{};
+    PM_UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = Sums{};
+  }
+  if (p.accumulate) {
+    PM_UNROLL for (int r = 0; r < kRows; ++r) {
+      const float* out = opaque(p.out + r * p.out_stride + column);
+      PM_UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = load<Sums>(out + v * kLanes);
     }
   }
   Prefetcher ahead = prefetcher;
@@ -141,7 +151,8 @@ __attribute__((noinline)) void tile(const Product& p, int64_t column, Prefetcher
   }
   prefetcher = ahead;
   PM_UNROLL for (int r = 0; r < kRows; ++r) {
-    PM_UNROLL for (int v = 0; v < kVectors; ++v) store(out + r * out_stride + v * kLanes, sums[r][v]);
+    float* out = opaque(p.out + r * p.out_stride + column);
+    PM_UNROLL for (int v = 0; v < kVectors; ++v) store(out + v * kLanes, sums[r][v]);
   }
 }
 

@@ -71,7 +71,8 @@ inline void store_float16(void* to, Floats v) {
   const Ints normal = (magnitude - (112 << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
   const Ints not_finite = 0x7c00 | ((magnitude > (255 << 23)) & 0x200);
   const Ints finite = magnitude < (113 << 23) ? subnormal : normal;
-  store_low_16_bits(to, (magnitude >= (143 << 23) ? not_finite : finite) | (Ints(v) >> 16 & 0x8000));
+  store_low_16_bits(to,
+                    (magnitude >= (143 << 23) ? not_finite : finite) | (Ints(v) >> 16 & 0x8000));
 }
 
 }  // namespace pm::cpu::PM_ISA

@@ -1,0 +1,51 @@
+# Every target sets up what it needs, in .venv and build/.
+PYTHON ?= python3
+MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
+PROMPT ?= Explain in three sentences what a mixture-of-experts model is.
+export PROMPT
+
+BIN := .venv/bin
+CXX_SOURCES = $(shell find csrc tests tools -name '*.cc' -o -name '*.h' -o -name '*.cu')
+SANITIZED := $(CURDIR)/build/sanitized
+
+.PHONY: run build test test-sanitized test-full lint format clean
+
+run: build
+	@$(BIN)/paddle-moe generate --model_name_or_path "$(MODEL)" --prompt "$$PROMPT"
+
+# Paddle goes in first, so that the library is built against it and it is downloaded only once.
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install "paddlepaddle>=3.3,<3.4" "setuptools>=77" ninja >&2
+	$(BIN)/pip install --no-build-isolation --editable ".[cpu,dev]" >&2
+	touch $@
+
+build: .venv/installed
+	@$(BIN)/python native_build.py
+
+test: build
+	$(BIN)/pytest
+
+# Python is not built with ASan, so the runtime is preloaded, with libstdc++ for it to hook `throw`.
+test-sanitized: .venv/installed
+	PADDLE_MOE_SANITIZE=1 PADDLE_MOE_BUILD_DIR="$(SANITIZED)" $(BIN)/python native_build.py "$(SANITIZED)/library"
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0 PADDLE_MOE_TEST_LIBRARY_DIR="$(SANITIZED)/library" \
+	$(BIN)/pytest --capture=sys tests/ops tests/engine
+
+test-full: test test-sanitized
+	$(BIN)/pytest -m slow
+
+lint: .venv/installed
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
+
+format: .venv/installed
+	$(BIN)/ruff format
+	$(BIN)/ruff check --fix
+	$(BIN)/clang-format -i $(CXX_SOURCES)
+
+clean:
+	rm -rf .venv build paddle_moe/_native*.so paddle_moe/_build.json

@@ -1,0 +1,57 @@
+#include "buffer_pool.h"
+
+#include <algorithm>
+
+#include "paddle/phi/core/dense_tensor.h"
+
+namespace pm::binding {
+namespace {
+
+constexpr size_t kMinPooledBytes = 128 << 10;
+constexpr size_t kThreadPoolBytes = 128 << 20;
+
+size_t bytes_of(const Shape& shape, DataType dtype) {
+  size_t bytes = phi::SizeOf(dtype);
+  for (int64_t size : shape) {
+    if (__builtin_mul_overflow(bytes, size, &bytes)) throw std::bad_alloc();
+  }
+  return bytes;
+}
+
+}  // namespace
+
+const Memory& memory_of(const Tensor& tensor) {
+  return static_cast<const phi::DenseTensor*>(tensor.impl().get())->Holder();
+}
+
+Tensor BufferPool::allocate(const Shape& shape, DataType dtype, const phi::Place& place) {
+  const size_t bytes = bytes_of(shape, dtype);
+  for (const Memory& buffer : buffers_) {
+    const bool fits = bytes <= buffer->size() && buffer->size() <= 2 * bytes + 4096;
+    if (fits && buffer.use_count() == 1 && buffer->place() == place) {
+      const phi::DenseTensorMeta meta(dtype, common::make_ddim(shape));
+      return Tensor(std::make_shared<phi::DenseTensor>(buffer, meta));
+    }
+  }
+  Tensor tensor = paddle::experimental::empty(shape, dtype, place);
+  if (bytes == 0 || bytes > limit_) return tensor;
+  buffers_.push_back(memory_of(tensor));
+  for (bytes_ += buffers_.back()->size(); bytes_ > limit_; buffers_.erase(buffers_.begin())) {
+    bytes_ -= buffers_.front()->size();
+  }
+  return tensor;
+}
+
+bool BufferPool::owns(const Memory& memory) const {
+  return std::find(buffers_.begin(), buffers_.end(), memory) != buffers_.end();
+}
+
+Tensor allocate_tensor(const Shape& shape, DataType dtype, const phi::Place& place) {
+  if (bytes_of(shape, dtype) < kMinPooledBytes || place.GetType() != phi::AllocationType::CPU) {
+    return paddle::experimental::empty(shape, dtype, place);
+  }
+  thread_local BufferPool pool(kThreadPoolBytes);
+  return pool.allocate(shape, dtype, place);
+}
+
+}  // namespace pm::binding

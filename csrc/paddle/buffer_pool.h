@@ -1,0 +1,33 @@
+// Hands out again the memory of tensors that everybody else has let go of.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "paddle/phi/core/allocator.h"
+#include "paddle_api.h"
+
+namespace pm::binding {
+
+using Memory = std::shared_ptr<phi::Allocation>;
+
+const Memory& memory_of(const Tensor& tensor);
+
+class BufferPool {
+ public:
+  // Past `limit` bytes the pool forgets its oldest buffers.
+  explicit BufferPool(size_t limit = SIZE_MAX) : limit_(limit) {}
+
+  Tensor allocate(const Shape& shape, DataType dtype, const phi::Place& place);
+  bool owns(const Memory& memory) const;
+
+ private:
+  std::vector<Memory> buffers_;
+  size_t bytes_ = 0, limit_;
+};
+
+// Like paddle::empty. On CPU, large buffers go through a pool of this thread's: Paddle gives them
+// straight back to the system, and faulting them in again took a sixth of an int8 prefill.
+Tensor allocate_tensor(const Shape& shape, DataType dtype, const phi::Place& place);
+
+}  // namespace pm::binding

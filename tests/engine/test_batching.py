@@ -1,0 +1,276 @@
+"""Whatever shares a batch or a cache with a request, its result is its solo result, to the bit."""
+
+import gc
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from paddle_moe import LLM, SamplingParams
+from paddle_moe.engine import sampler
+from paddle_moe.engine.runner import Runner
+from tests.support import tiny_models
+from tests.support.real_models import log_softmax
+from tests.support.tiny_models import PROMPT, VOCABULARY
+
+PARAMS = SamplingParams(
+    30, temperature=0.9, top_p=0.95, repetition_penalty=1.1, seed=5, ignore_eos=True, logprobs=True
+)
+
+
+def prompts_of(*lengths):
+    rng = np.random.default_rng(len(lengths))
+    return [rng.integers(2, VOCABULARY, size=length).tolist() for length in lengths]
+
+
+def results(completions):
+    return [(c.token_ids, c.logprobs, c.text, c.finish_reason) for c in completions]
+
+
+def scheduler_of(llm):
+    return llm._driver.engine.scheduler
+
+
+def assert_idle(llm):
+    scheduler = scheduler_of(llm)
+    assert scheduler.pool.available == scheduler.pool.capacity
+    assert scheduler.schedule() == []
+
+
+@pytest.fixture
+def folder(model_folder):
+    return model_folder("granite")
+
+
+@pytest.fixture
+def solo(folder):
+    llm = LLM(folder, prefix_cache=False)
+    return lambda prompts, params=PARAMS: results(llm.generate([p], params)[0] for p in prompts)
+
+
+@pytest.mark.parametrize("quant_type", [None, "a8w8"])
+@pytest.mark.parametrize("name", ["granite", "llama_biased"])
+def test_batch_chunk_size_and_threads_change_no_bit(
+    model_folder, isa, set_threads, name, quant_type
+):
+    prompts = prompts_of(1, 63, 64, 65, 300, 7, 250, 20)
+    set_threads(1)
+    llm = LLM(model_folder(name), quant_type=quant_type)
+    expected = results(llm.generate([prompt], PARAMS)[0] for prompt in prompts)
+    logits = llm.logits(prompts[4])
+    for threads, options in [
+        (3, {}),
+        (2, {"max_step_tokens": 37, "max_batch_size": 5}),
+        (4, {"max_step_tokens": 1}),
+    ]:
+        set_threads(threads)
+        llm = LLM(model_folder(name), quant_type=quant_type, **options)
+        assert results(llm.generate(prompts, PARAMS)) == expected
+        np.testing.assert_array_equal(llm.logits(prompts[4]), logits)
+
+
+def test_logprobs_are_those_of_the_logits(folder):
+    llm = LLM(folder)
+    [answer] = llm.generate([PROMPT], PARAMS)
+    logprobs = log_softmax(llm.logits(PROMPT + answer.token_ids))[len(PROMPT) - 1 : -1]
+    np.testing.assert_allclose(
+        answer.logprobs, logprobs[np.arange(30), answer.token_ids], atol=1e-5
+    )
+
+
+def test_a_seeded_request_beside_unseeded_and_greedy_ones(folder, solo):
+    unseeded, greedy = replace(PARAMS, seed=None), SamplingParams(9)
+    found = results(
+        LLM(folder).generate(
+            [PROMPT] * 5, [unseeded, PARAMS, greedy, unseeded, replace(PARAMS, seed=6)]
+        )
+    )
+    assert found[1:3] == solo([PROMPT]) + solo([PROMPT], greedy)
+    assert len({tuple(tokens) for tokens, *_ in found}) == 5
+
+
+@pytest.mark.parametrize(("length", "reused"), [(63, 0), (64, 0), (65, 64), (128, 64), (129, 128)])
+def test_the_same_prompt_twice(folder, solo, length, reused):
+    llm, prompt = LLM(folder), PROMPT[:length]
+    answers = [llm.generate([prompt], PARAMS)[0] for _ in range(2)]
+    assert [answer.cached_tokens for answer in answers] == [0, reused]
+    assert results(answers) == solo([prompt] * 2)
+
+
+def test_no_hit_without_the_whole_prefix(folder, solo):
+    llm, other = LLM(folder), [0] * 64 + PROMPT[64:]
+    llm.generate([PROMPT, [0] * 70], PARAMS)
+    [answer] = llm.generate([other], PARAMS)
+    assert answer.cached_tokens == 64
+    assert results([answer]) == solo([other])
+
+
+@pytest.mark.parametrize("prefix_cache", [True, False])
+def test_a_tiny_pool_pre_empts(folder, solo, prefix_cache):
+    prompts, params = prompts_of(60, 50, 62, 100, 5, 61), replace(PARAMS, max_tokens=90)
+    llm = LLM(folder, kv_cache_tokens=256, prefix_cache=prefix_cache)
+    assert results(llm.generate(prompts, params)) == solo(prompts, params)
+    assert scheduler_of(llm).preemptions > 0
+    assert_idle(llm)
+
+
+@pytest.mark.parametrize(
+    ("bad", "message"),
+    [
+        ([1] * 500, "500 tokens, but the KV cache"),
+        ("x" * 10**6, "1000000 characters"),
+        ([], "empty"),
+        ("", "empty"),
+        ("a\ud800", "surrogate"),
+        ([1, VOCABULARY], "outside the vocabulary"),
+        ([-1], "outside the vocabulary"),
+        ([1.5], "token ids"),
+        (None, "token ids"),
+    ],
+    ids=range(9),
+)
+def test_a_bad_prompt_fails_alone(folder, solo, bad, message):
+    llm, healthy = LLM(folder, kv_cache_tokens=128), prompts_of(3, 9)
+    with pytest.warns(RuntimeWarning, match=message):
+        failed, *others = llm.generate([bad, *healthy], PARAMS)
+    assert failed.finish_reason == "error" and message in failed.error
+    assert results(others) == solo(healthy)
+    with pytest.raises(ValueError, match=message):
+        llm.generate([bad])
+
+
+@pytest.mark.parametrize("quant_type", [None, "a8w8"])
+@pytest.mark.parametrize("projection", ["k_proj", "v_proj"])
+def test_overflow_fails_one_request_and_poisons_nothing(tmp_path, projection, quant_type):
+    # Only token 0 has channel 0, which the first layer's projection blows up.
+    tensors = tiny_models.weights("llama")
+    tensors["model.embed_tokens.weight"][:, 0] = np.eye(VOCABULARY)[0]
+    tensors[f"model.layers.0.self_attn.{projection}.weight"][0, 0] = 1e5
+    tensors["lm_head.weight"][0] = 0
+    folder = tiny_models.write("llama", tmp_path, tensors=tensors)
+    greedy = SamplingParams(10, ignore_eos=True, logprobs=True)
+    healthy, poisoned = prompts_of(70), [0] + [5] * 150
+    expected = results(LLM(folder, quant_type=quant_type).generate(healthy, greedy))
+
+    llm = LLM(folder, quant_type=quant_type, max_step_tokens=100, kv_cache_tokens=320)
+    with pytest.warns(RuntimeWarning, match="not finite"):
+        failed, *others = llm.generate([poisoned, *healthy], greedy)
+    assert (failed.finish_reason, failed.token_ids) == ("error", [])
+    assert results(others) == expected and expected[0][-1] == "length"
+    assert len(scheduler_of(llm).pool._blocks_by_key) == 1  # the healthy prompt's
+    with pytest.raises(RuntimeError, match="kv_cache_dtype"):
+        llm.logits(poisoned)
+    assert np.isfinite(LLM(folder, kv_cache_dtype="float32").logits(poisoned)).all()
+
+
+def test_an_answer_ends_with_the_context(folder):
+    llm = LLM(folder, total_max_length=150)
+    for max_tokens in (None, 1000):
+        [answer] = llm.generate([PROMPT], SamplingParams(max_tokens, ignore_eos=True))
+        assert (len(answer.token_ids), answer.finish_reason) == (10, "length")
+    with pytest.raises(ValueError, match="total_max_length allows 150"):
+        llm.generate([1] * 150)
+
+
+@pytest.mark.parametrize("models", [1, 2])
+def test_four_threads(folder, solo, models):
+    llms, prompts = (
+        [LLM(folder, max_step_tokens=50) for _ in range(models)],
+        prompts_of(*range(5, 125, 10)),
+    )
+    logits = llms[0].logits(PROMPT)
+    start = threading.Barrier(4)
+
+    def work(index):
+        llm = llms[index % models]
+        start.wait()
+        np.testing.assert_array_equal(llm.logits(PROMPT), logits)
+        return results(llm.generate(prompts[index::4], PARAMS))
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(work, range(4))) == [solo(prompts[i::4]) for i in range(4)]
+    for llm in llms:
+        assert_idle(llm)
+
+
+def test_generate_and_logits_inside_an_open_stream(folder, solo):
+    llm = LLM(folder, max_step_tokens=50)
+    logits = llm.logits(PROMPT)
+    stream = llm.stream(PROMPT, PARAMS)
+    first = next(stream)
+    np.testing.assert_array_equal(llm.logits(PROMPT), logits)
+    assert results(llm.generate([PROMPT[:9]], PARAMS)) == solo([PROMPT[:9]])
+    assert first + "".join(stream) == solo([PROMPT])[0][2]
+
+
+def test_an_abandoned_stream_gives_its_blocks_back(folder):
+    llm = LLM(folder)
+    llm.stream(PROMPT, PARAMS)
+    stream = llm.stream(PROMPT, PARAMS)
+    next(stream)
+    assert scheduler_of(llm).pool.available < scheduler_of(llm).pool.capacity
+    del stream
+    gc.collect()
+    assert_idle(llm)
+
+
+def test_a_stream_closed_in_the_middle_of_a_step(folder, solo, monkeypatch):
+    llm, expected, sample = LLM(folder), solo([[1]]), sampler.sample
+    stream = llm.stream(PROMPT, PARAMS)
+    next(stream)
+    monkeypatch.setattr(sampler, "sample", lambda *arguments: stream.close() or sample(*arguments))
+    assert results(llm.generate([[1]], PARAMS)) == expected
+    assert_idle(llm)
+
+
+def test_reuse_after_ctrl_c(folder, solo, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    llm = LLM(folder)
+    stream = llm.stream(PROMPT[:5], PARAMS)
+    next(stream)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Runner, "run", interrupt)
+        llm.generate([PROMPT], PARAMS)
+    assert_idle(llm)
+    with pytest.raises(RuntimeError, match="interrupted"):
+        list(stream)
+    assert results(llm.generate([PROMPT], PARAMS)) == solo([PROMPT])
+
+
+def test_a_closed_llm_says_so(folder):
+    with LLM(folder) as llm:
+        stream = llm.stream(PROMPT, PARAMS)
+        next(stream)
+    for call in (lambda: llm.generate("hi"), lambda: list(stream)):
+        with pytest.raises(RuntimeError, match="closed"):
+            call()
+
+
+def test_the_forms_of_a_prompt(folder):
+    llm = LLM(folder)
+    ids = llm.tokenizer.encode("hi")
+    forms = ["hi", ["hi"], ids, [ids], np.array(ids), np.array([ids]), iter(["hi"]), (tuple(ids),)]
+    assert all(llm.generate(form) == llm.generate("hi") for form in forms)
+    assert llm.generate([]) == []
+
+
+@pytest.mark.parametrize(
+    "params",
+    [
+        {"temperature": float("nan")},
+        {"temperature": -1},
+        {"top_p": 1.1},
+        {"top_k": 0.5},
+        {"max_tokens": 0},
+        {"repetition_penalty": 0},
+        {"seed": 2**64},
+        {"stop": [""]},
+    ],
+)
+def test_a_wrong_sampling_parameter_is_named(params):
+    with pytest.raises(ValueError, match=next(iter(params))):
+        SamplingParams(**params)

@@ -1,0 +1,163 @@
+import numpy as np
+import pytest
+
+from paddle_moe import ops
+from paddle_moe.ops import reference
+from tests.support.tensors import FLOAT_TYPES, assert_close, check, normal, run, tensor
+
+pytestmark = pytest.mark.usefixtures("isa")
+
+BLOCK = ops.CACHE_BLOCK_TOKENS
+# (heads, kv_heads, key width, value width)
+HEADS = [
+    (2, 2, 64, 64),
+    (6, 2, 80, 80),
+    (7, 1, 96, 96),
+    (2, 1, 256, 256),
+    (3, 3, 22, 9),
+    (100, 1, 6, 4),
+]
+
+
+class Paged:
+    """Sequences in shuffled blocks of a pool that is full of NaN, beside the reference's."""
+
+    def __init__(self, rng, heads, totals, dtype="float32", rotated=None):
+        heads, kv_heads, key_width, value_width = heads
+        width = -(-max(totals) // BLOCK)
+        blocks = width * len(totals)
+        self.tables = rng.permutation(blocks).reshape(-1, width)
+        for table, total in zip(self.tables, totals, strict=True):
+            table[-(-total // BLOCK) :] = -1
+        self.expected_caches = [
+            np.full((blocks, kv_heads, BLOCK, w), np.nan, dtype) for w in (key_width, value_width)
+        ]
+        self.caches = [tensor(cache) for cache in self.expected_caches]
+        channels = (heads + kv_heads) * key_width + kv_heads * value_width
+        self.qkv = [normal(rng, total, channels) for total in totals]
+        pairs = (key_width if rotated is None else rotated) // 2
+        self.frequencies = np.geomspace(1, 1e-4, pairs, dtype=np.float32)
+        self.lengths = np.zeros(len(totals), np.int64)
+
+    def step(self, counts, *, compare=True, scale=None):
+        starts, self.lengths = self.lengths, self.lengths + counts
+        spans = list(zip(starts, self.lengths, strict=True))
+        qkv = np.concatenate([rows[a:b] for rows, (a, b) in zip(self.qkv, spans, strict=True)])
+        positions = np.concatenate([np.arange(*span) for span in spans])
+        rope = run("rope_table", positions, self.frequencies) if len(self.frequencies) else None
+        plan = (self.tables, np.cumsum([0, *counts]), self.lengths)
+        out = run("paged_attention", qkv, *self.caches, *plan, rope=rope, scale=scale)
+        if compare:
+            assert_close(
+                out,
+                reference.paged_attention(
+                    qkv, *self.expected_caches, *plan, rope=rope, scale=scale
+                ),
+            )
+        return out
+
+
+def ragged_steps(paged):
+    paged.step([63, 64, 1, 255, 0, 130])
+    paged.step([1, 1, 1, 1, 0, 400])
+    paged.step([1, 1, 0, 1, 5, 1])
+    paged.step([0, 0, 0, 0, 0, 0])
+
+
+RAGGED_TOTALS = [65, 66, 2, 257, 5, 531]
+
+
+@pytest.mark.parametrize("heads", HEADS)
+def test_prefill_chunks_and_decode_in_ragged_batches(rng, heads):
+    ragged_steps(Paged(rng, heads, RAGGED_TOTALS))
+
+
+@pytest.mark.parametrize("heads", HEADS[:5])
+def test_float16_cache(rng, heads):
+    # No rotation, so that float32 and float64 round the very same keys to float16.
+    ragged_steps(Paged(rng, heads, RAGGED_TOTALS, "float16", rotated=0))
+
+
+def test_partial_rotation_and_a_given_scale(rng):
+    Paged(rng, (4, 2, 48, 48), [70], rotated=20).step([70], scale=0.3)
+
+
+def test_values_are_rounded_to_float16_as_numpy_does():
+    finite = np.arange(0x7C00, dtype=np.uint16).view(np.float16).astype(np.float32)
+    ties = (finite[:-1] + finite[1:]) / 2
+    values = np.concatenate([finite, -ties, np.nextafter(ties, np.inf), np.float32([65519, 1e-30])])
+    caches = [np.zeros((1, 1, BLOCK, width), np.float16) for width in (1, len(values))]
+    qkv = np.concatenate([np.zeros(2, np.float32), values])[None]
+    out = run("paged_attention", qkv, *caches, np.int32([[0]]), np.int32([0, 1]), np.int32([1]))
+    np.testing.assert_array_equal(out[0], values.astype(np.float16))
+
+
+@pytest.mark.parametrize("channel", [8, 16])
+@pytest.mark.parametrize("value", [7e4, -7e4])
+def test_what_float16_cannot_hold_gives_nan_in_that_sequence_only(rng, channel, value):
+    paged = Paged(rng, (1, 1, 8, 8), [4, 4], "float16", rotated=0)
+    paged.qkv[0][1, channel] = value
+    out = paged.step([4, 4], compare=False)
+    assert np.isnan(out[1:4]).any(-1).all()
+    assert np.isfinite(out[4:]).all()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_the_bits_do_not_depend_on_chunks_neighbours_or_threads(set_threads, dtype):
+    def outputs(threads, chunks, neighbours):
+        set_threads(threads)
+        paged = Paged(np.random.default_rng(0), (6, 2, 40, 40), [800] * 21, dtype)
+        steps = [paged.step([n] + [neighbours] * 20, compare=False)[:n] for n in chunks]
+        return np.concatenate(steps)
+
+    whole = outputs(1, [800], 0)
+    np.testing.assert_array_equal(
+        outputs(8, [255, 1, 1, 300, 3, 238, 1, 1], 0), whole
+    )  # split decode
+    np.testing.assert_array_equal(outputs(2, [700, 1, 98, 1], 3), whole)
+
+
+def test_rope_table_to_the_end_of_a_long_context():
+    frequencies = np.geomspace(1, 1e-6, 33, dtype=np.float32)
+    check("rope_table", np.array([0, 1, 4095, 131071]), frequencies, 1.2)
+
+
+def plain_inputs(rng, batch, queries, keys, heads, dtype="float32"):
+    heads, kv_heads, key_width, value_width = heads
+    return (
+        normal(rng, batch, queries, heads, key_width, dtype=dtype),
+        normal(rng, batch, keys, kv_heads, key_width, dtype=dtype),
+        normal(rng, batch, keys, kv_heads, value_width, dtype=dtype),
+    )
+
+
+@pytest.mark.parametrize("causal", [True, False])
+@pytest.mark.parametrize("heads", HEADS[:5])
+@pytest.mark.parametrize(
+    ("batch", "queries", "keys"), [(0, 3, 3), (1, 1, 1), (2, 65, 65), (2, 1, 300), (1, 20, 270)]
+)
+def test_plain_attention(rng, batch, queries, keys, heads, causal):
+    check("attention", *plain_inputs(rng, batch, queries, keys, heads), causal)
+
+
+@pytest.mark.parametrize("dtype", FLOAT_TYPES)
+def test_cross_attention_with_more_queries_than_keys(rng, dtype):
+    check("attention", *plain_inputs(rng, 2, 30, 7, HEADS[1], dtype), False, scale=0.2)
+
+
+@pytest.mark.parametrize("causal", [True, False])
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("queries", [1, 5, 70])
+def test_padding_is_never_read(rng, queries, side, causal):
+    q, k, v = plain_inputs(rng, 4, queries, 70, HEADS[4])
+    lengths = np.array([70, 64, 3, 0])
+    for b, length in enumerate(lengths):
+        padding = slice(70 - length) if side == "left" else slice(length, None)
+        k[b, padding] = v[b, padding] = np.nan
+    check("attention", q, k, v, causal, lengths=lengths, padding_side=side)
+
+
+def test_scores_far_apart_across_spans(rng):
+    q, k, v = plain_inputs(rng, 1, 2, 700, (1, 1, 1, 8))
+    q[0, :, 0, 0], k[0, :, 0, 0] = [1, -1], np.arange(700) * 64
+    check("attention", q, k, v)

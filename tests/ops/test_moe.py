@@ -1,0 +1,165 @@
+import numpy as np
+import pytest
+
+from paddle_moe import ops
+from paddle_moe.ops import reference
+from tests.support.tensors import (
+    FLOAT_TYPES,
+    assert_close,
+    away_from_ties,
+    check,
+    matrices,
+    normal,
+    run,
+    tensor,
+)
+
+pytestmark = pytest.mark.usefixtures("isa")
+
+# (tokens, experts, top_k, hidden, width)
+SHAPES = [
+    (0, 4, 2, 16, 8),
+    (1, 8, 3, 70, 33),
+    (17, 7, 7, 64, 64),
+    (129, 12, 2, 130, 100),
+    (2100, 3, 2, 9, 5),
+]
+
+
+def skewed_routing(rng, tokens, experts, top_k):
+    logits = normal(rng, tokens, experts) + np.linspace(0, 4, experts, dtype=np.float32)
+    weights, ids = reference.route(logits, top_k)
+    return weights.astype(np.float32), ids
+
+
+def layer(rng, tokens, experts, top_k, hidden, width, dtype="float32"):
+    """The arguments of fused_moe."""
+    gate_up = matrices(rng, experts, 2 * width, hidden, dtype=dtype)
+    down = matrices(rng, experts, hidden, width, dtype=dtype)
+    return normal(rng, tokens, hidden), *skewed_routing(rng, tokens, experts, top_k), gate_up, down
+
+
+@pytest.mark.parametrize("dtype", FLOAT_TYPES)
+@pytest.mark.parametrize("shape", SHAPES)
+def test_fused_moe_is_right_and_the_same_packed_or_plain(rng, shape, dtype):
+    *inputs, gate_up, down = layer(rng, *shape, dtype)
+    plain = check("fused_moe", *inputs, gate_up, down)
+    np.testing.assert_array_equal(
+        run("fused_moe", *inputs, ops.pack(tensor(gate_up)), ops.pack(tensor(down))), plain
+    )
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_each_step_apart(rng, shape):
+    x, weights, ids, gate_up, down = layer(rng, *shape)
+    offsets, row_tokens, token_rows = check("dispatch", ids, len(down))
+    hidden = check("grouped_matmul", x, gate_up, offsets, row_tokens, activation="silu", gated=True)
+    out = check("combine", check("grouped_matmul", hidden, down, offsets), weights, token_rows)
+    assert_close(out, reference.fused_moe(x, weights, ids, gate_up, down))
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a8w8_experts(rng, shape):
+    tokens, experts, top_k, hidden, width = shape
+    x = away_from_ties(rng, tokens, hidden)
+    gate_up = away_from_ties(rng, experts, 2 * width, hidden, scale=hidden**-0.5)
+    down = away_from_ties(rng, experts, hidden, width, scale=width**-0.5)
+    weights, ids = skewed_routing(rng, tokens, experts, top_k)
+    packed_gate_up, packed_down = ops.pack(tensor(gate_up), "a8w8"), ops.pack(tensor(down), "a8w8")
+    offsets, row_tokens, token_rows = run("dispatch", ids, experts)
+    gating = {"activation": "silu", "gated": True}
+    inner = run("grouped_matmul", x, packed_gate_up, offsets, row_tokens, **gating)
+    assert_close(
+        inner,
+        reference.grouped_matmul(x, gate_up, offsets, row_tokens, quant_type="a8w8", **gating),
+    )
+
+    fused = run("fused_moe", x, weights, ids, packed_gate_up, packed_down)
+    rows = run("grouped_matmul", inner, packed_down, offsets)
+    assert_close(fused, reference.combine(rows, weights, token_rows))
+    # A hidden value near a tie may round either way, so those tokens have only the check above.
+    near_tie = (np.abs(reference.quantize_a8w8(inner)[0] % 1 - 0.5) < 1e-4).any(-1)
+    clear = ~near_tie[token_rows].any(-1)
+    assert clear.sum() >= tokens // 2
+    assert_close(
+        fused[clear], reference.fused_moe(x, weights, ids, gate_up, down, quant_type="a8w8")[clear]
+    )
+
+
+def test_every_token_to_the_same_two_experts_after_a_call_full_of_nan(rng):
+    x, weights, ids, gate_up, down = layer(rng, 300, 9, 2, 128, 64)
+    assert np.isnan(run("fused_moe", x * np.nan, weights, ids, gate_up, down)).all()
+    check("fused_moe", x, weights, np.tile([7, 2], (300, 1)), gate_up, down)
+
+
+def test_one_expert_chosen_twice_counts_twice(rng):
+    x, weights, _, gate_up, down = layer(rng, 3, 4, 2, 16, 8)
+    check("fused_moe", x, weights, np.ones((3, 2), np.int32), gate_up, down)
+
+
+def test_ungated_experts_with_another_output_width(rng):
+    x, weights, ids, up, _ = layer(rng, 11, 5, 2, 24, 35)
+    check(
+        "fused_moe", x, weights, ids, up, matrices(rng, 5, 90, 70), activation="relu2", gated=False
+    )
+
+
+def test_expert_maps_split_the_sum(rng):
+    x, weights, ids, gate_up, down = layer(rng, 40, 7, 3, 33, 20)
+    total = 0
+    for local in ([6, 0, 3], [1, 2, 4, 5], []):
+        expert_map = np.full(7, -1)
+        expert_map[local] = np.arange(len(local))
+        part = check("fused_moe", x, weights, ids, gate_up[local], down[local], expert_map)
+        offsets, row_tokens, token_rows = check("dispatch", ids, len(local), expert_map)
+        hidden = check(
+            "grouped_matmul", x, gate_up[local], offsets, row_tokens, activation="silu", gated=True
+        )
+        rows = check("grouped_matmul", hidden, down[local], offsets)
+        rows[offsets[-1] :] = np.nan
+        assert_close(check("combine", rows, weights, token_rows), part)
+        total += part
+    assert_close(total, reference.fused_moe(x, weights, ids, gate_up, down))
+
+
+def test_float16_is_narrowed_only_after_weighting():
+    x, gate_up = np.full((1, 1), 10, np.float16), np.ones((1, 2, 1), np.float16)
+    down = np.full((1, 1, 1), 1000, np.float16)  # the expert gives 1e5
+    out = check("fused_moe", x, np.float32([[0.1]]), np.int32([[0]]), gate_up, down)
+    assert out.dtype == np.float16
+
+
+@pytest.mark.parametrize("quant_type", [None, "a8w8"])
+def test_a_token_gets_the_same_bits_in_any_batch_on_any_threads(rng, set_threads, quant_type):
+    x, weights, ids, *plain = layer(rng, 230, 5, 3, 100, 70, "bfloat16")
+    packed = [ops.pack(tensor(weight), quant_type) for weight in plain]
+    whole = run("fused_moe", x, weights, ids, *packed)
+    for threads, rows in [
+        (1, slice(None)),
+        (7, slice(None)),
+        (3, slice(100, 101)),
+        (2, slice(3, 20)),
+    ]:
+        set_threads(threads)
+        np.testing.assert_array_equal(
+            run("fused_moe", x[rows], weights[rows], ids[rows], *packed), whole[rows]
+        )
+
+
+@pytest.mark.slow
+def test_rows_times_width_past_two_to_the_31(rng, isa):
+    if isa != ops.available_isas()[-1]:
+        pytest.skip("9 GB of output: once is enough, as the index arithmetic is shared")
+    tokens, top_k, width = 2**15 + 8, 8, 2**13
+    x, weights, ids, gate_up, down = layer(rng, tokens, 8, top_k, 2, width // 2)
+    last = slice(-5, None)
+    expected = reference.fused_moe(x[last], weights[last], ids[last], gate_up, down)
+    assert_close(run("fused_moe", x, weights, ids, gate_up, down)[last], expected)
+
+    handle = ops.dispatch(tensor(ids), 8)
+    rows = ops.grouped_matmul(tensor(x), tensor(gate_up), handle.offsets, handle.row_tokens)
+    assert rows.shape[0] * rows.shape[1] > 2**31
+    out = ops.combine(rows, tensor(weights[last]), handle.token_rows[last]).numpy()
+    assert_close(
+        out, np.einsum("tk,tkoi,ti->to", weights[last], gate_up[ids[last]], x[last], dtype=float)
+    )

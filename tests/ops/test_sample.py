@@ -1,0 +1,79 @@
+import numpy as np
+import pytest
+
+from paddle_moe.ops import reference
+from tests.support.tensors import check, normal, run
+
+pytestmark = pytest.mark.usefixtures("isa")
+
+SETTINGS = [
+    {"temperature": 0.0},
+    {"temperature": 0.7},
+    {"temperature": 1.0, "top_k": 5},
+    {"temperature": 1e6, "top_k": 3},
+    {"temperature": 1.3, "top_p": 0.6},
+    {"temperature": 1.0, "top_p": 0.0},
+    {"temperature": 0.9, "top_k": 40, "top_p": 0.8},
+    {"temperature": 1e-30, "top_k": 10**6},
+]
+
+
+def per_row(rows, settings):
+    arrays = {
+        name: np.full(rows, value, np.int32 if name == "top_k" else np.float32)
+        for name, value in settings.items()
+    }
+    return arrays | {"seeds": np.stack([np.full(rows, -7), np.arange(rows)], axis=1)}
+
+
+@pytest.mark.parametrize("settings", SETTINGS)
+@pytest.mark.parametrize(("rows", "vocabulary"), [(0, 5), (3, 1), (40, 101), (10, 3000)])
+def test_each_draw_matches_the_reference(rng, rows, vocabulary, settings):
+    check("sample", normal(rng, rows, vocabulary, scale=3) - 20, **per_row(rows, settings))
+
+
+@pytest.mark.parametrize("settings", SETTINGS[1:])
+def test_frequencies_match_the_distribution(rng, settings):
+    draws, logits = 4000, normal(rng, 50, scale=2)
+    logits[[4, 9]] = -np.inf
+    ids, _ = run("sample", np.tile(logits, (draws, 1)), **per_row(draws, settings))
+    expected = reference.sample_probabilities(logits, **settings) * draws
+    counts = np.bincount(ids, minlength=50)
+    assert not counts[expected == 0].any()
+    assert (np.abs(counts - expected) <= 4 * np.sqrt(expected) + 2).all()
+
+
+@pytest.mark.parametrize("settings", [{"top_k": 3}, {"top_p": 0.009}])
+def test_a_tie_at_the_cut_off_keeps_the_lower_indices(settings):
+    ids, _ = check(
+        "sample", np.zeros((60, 300), np.float32), **per_row(60, {"temperature": 1.0, **settings})
+    )
+    assert set(ids) == {0, 1, 2}
+
+
+def test_greedy_tells_neighbouring_floats_apart():
+    logits = np.zeros((2, 70), np.float32)
+    logits[:, [3, 66]] = 1
+    logits[0, 66] = np.nextafter(np.float32(1), 2)
+    assert check("sample", logits)[0].tolist() == [66, 3]
+
+
+@pytest.mark.parametrize("temperature", [0.0, 1.0])
+def test_repetition_penalty_counts_a_token_once(rng, temperature):
+    logits = normal(rng, 50, 12) - np.float32([[0], [9]] * 25)
+    history = rng.integers(-1, 12, size=(50, 9))
+    ids, _ = check(
+        "sample",
+        logits,
+        history=history,
+        **per_row(50, {"temperature": temperature, "repetition_penalty": 1.4}),
+    )
+    assert (ids != run("sample", logits, **per_row(50, {"temperature": temperature}))[0]).any()
+
+
+@pytest.mark.parametrize("settings", SETTINGS[:2])
+def test_a_row_that_is_not_finite_gets_minus_one(rng, settings):
+    logits = normal(rng, 4, 33)
+    clean, _ = run("sample", logits, **per_row(4, settings))
+    logits[0, 32], logits[1, 5], logits[2] = np.nan, np.inf, -np.inf
+    assert run("sample", logits, **per_row(4, settings))[0].tolist() == [-1, -1, -1, clean[3]]

@@ -1,0 +1,73 @@
+"""One valid call of every op, by keyword, with any number of tokens."""
+
+import numpy as np
+
+from paddle_moe.ops import reference
+from tests.support.tensors import matrices, normal
+
+
+def valid_calls(tokens=5):
+    rng = np.random.default_rng(0)
+    gate_up, down, weight, norm = (
+        matrices(rng, 4, 12, 8),
+        matrices(rng, 4, 8, 6),
+        matrices(rng, 12, 8),
+        normal(rng, 8),
+    )
+    x = normal(rng, tokens, 8)
+    weights, ids = reference.route(normal(rng, tokens, 4), 2)
+    weights = weights.astype(np.float32)
+    offsets, row_tokens, token_rows = reference.dispatch(ids, 4)
+    k = normal(rng, 1, tokens, 2, 8)
+    ones = np.ones(tokens, np.float32)
+    return {
+        "linear": {
+            "x": x,
+            "weight": weight,
+            "bias": normal(rng, 12),
+            "activation": "silu",
+            "gated": True,
+        },
+        "rms_norm": {"x": x, "weight": norm, "residual": -x, "x_scale": 0.5},
+        "embedding": {"ids": ids, "table": weight},
+        "route": {"logits": x, "top_k": 3, "bias": norm},
+        "dispatch": {"expert_ids": ids, "num_experts": 4, "expert_map": np.arange(4)},
+        "grouped_matmul": {"x": x, "weight": gate_up, "offsets": offsets, "row_tokens": row_tokens},
+        "combine": {
+            "rows": normal(rng, 2 * tokens, 8),
+            "weights": weights,
+            "token_rows": token_rows,
+        },
+        "fused_moe": {
+            "x": x,
+            "weights": weights,
+            "expert_ids": ids,
+            "gate_up": gate_up,
+            "down": down,
+        },
+        "rope_table": {"positions": np.arange(tokens), "frequencies": np.abs(norm)},
+        "attention": {
+            "q": normal(rng, 1, tokens, 4, 8),
+            "k": k,
+            "v": -k,
+            "lengths": np.array([tokens]),
+        },
+        "paged_attention": {
+            "qkv": normal(rng, tokens, 60),
+            "key_cache": np.zeros((3, 2, 64, 8), np.float32),
+            "value_cache": np.zeros((3, 2, 64, 6), np.float32),
+            "block_tables": np.array([[2]]),
+            "query_starts": np.array([0, tokens]),
+            "lengths": np.array([tokens]),
+            "rope": normal(rng, tokens, 8),
+        },
+        "sample": {
+            "logits": x,
+            "temperature": ones,
+            "top_k": np.full(tokens, 5),
+            "top_p": ones * 0.9,
+            "seeds": np.arange(2 * tokens).reshape(-1, 2),
+            "repetition_penalty": ones * 2,
+            "history": ids,
+        },
+    }

@@ -1,0 +1,71 @@
+"""Granite and SmolLM2 against what transformers gave for them, and memory at real sizes."""
+
+import json
+
+import numpy as np
+import pytest
+
+from paddle_moe import LLM, SamplingParams
+from tests.support import real_models
+from tests.support.processes import python
+from tests.support.real_models import MODELS
+from tests.support.tiny_models import DATA
+
+pytestmark = pytest.mark.slow
+
+EXPECTED = np.load(DATA / "real_models.npz")
+MEMORY = """
+    import json, sys
+    def memory(label):
+        words = open("/proc/self/status").read().split()
+        return int(words[words.index(label) + 1]) * 1024
+    from paddle_moe import LLM, SamplingParams
+"""
+
+
+@pytest.mark.parametrize(("options", "most"), [({}, 0.0003), ({"quant_type": "a8w8"}, 0.006)])
+@pytest.mark.parametrize("name", MODELS)
+def test_kl_divergence(name, options, most):
+    """A lower bound, as unlikely tokens are stored as one; tools/accuracy.py has them all."""
+    with LLM(MODELS[name], **options) as llm:
+        passage = llm.tokenizer.encode(real_models.PASSAGE.read_text())[
+            : real_models.PASSAGE_TOKENS
+        ]
+        assert passage == EXPECTED[f"{name}.passage"].tolist()
+        logprobs = real_models.log_softmax(llm.logits(passage))
+    coarse = real_models.coarsen(logprobs, EXPECTED[f"{name}.likeliest"].astype(int))
+    assert real_models.mean_kl(EXPECTED[f"{name}.logprobs"], coarse) <= most
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_greedy_answers_in_float32(name):
+    with LLM(MODELS[name], dtype="float32") as llm:
+        for index, messages in enumerate(real_models.CHATS):
+            answer = llm.chat(messages, SamplingParams(real_models.ANSWER_TOKENS, ignore_eos=True))
+            assert answer.prompt_token_ids == EXPECTED[f"{name}.chat{index}"].tolist()
+            assert answer.token_ids == EXPECTED[f"{name}.answer{index}"].tolist()
+
+
+@pytest.mark.parametrize(("quant_type", "weight_bytes"), [(None, 2.67e9), ("a8w8", 1.44e9)])
+def test_peak_memory_and_that_close_frees_it(quant_type, weight_bytes):
+    code = f"""
+    llm = LLM({MODELS["granite"]!r}, quant_type={quant_type!r})
+    llm.generate([list(range(512))], SamplingParams(8))
+    llm.close()
+    print(json.dumps([memory("VmHWM:"), memory("VmRSS:")]))
+    """
+    peak, after = json.loads(python(MEMORY + code).stdout)
+    assert weight_bytes < peak < 1.15 * weight_bytes + 0.7e9
+    assert after < 0.7e9
+
+
+def test_a_hundred_thousand_queued_prompts(model_folder):
+    code = """
+    llm = LLM(sys.argv[1])
+    before = memory("VmRSS:")
+    prompts = [f"prompt {i}" for i in range(100_000)]
+    answers = llm.generate(prompts, SamplingParams(2, ignore_eos=True))
+    assert [len(answer.token_ids) for answer in answers] == [2] * 100_000
+    print(memory("VmHWM:") - before)
+    """
+    assert int(python(MEMORY + code, model_folder("granite")).stdout) < 0.4e9

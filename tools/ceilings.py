@@ -1,0 +1,71 @@
+"""The most tokens a second that this machine's memory and multipliers allow."""
+
+import json
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+import native_build
+from paddle_moe.engine.speed import Workload
+from paddle_moe.layers.spec import DecoderSpec
+
+
+@dataclass(frozen=True)
+class Machine:
+    """Each per second."""
+
+    bytes: float
+    float32: float
+    int8: float
+
+    def __str__(self) -> str:
+        return (
+            f"{self.bytes / 1e9:.1f} GB/s, {self.float32 / 1e9:.0f} GFLOP/s float32, "
+            f"{self.int8 / 1e9:.0f} GOP/s int8"
+        )
+
+
+def build_probe(isa: str) -> Path:
+    program = native_build.ROOT / "build/ceilings"
+    program.parent.mkdir(exist_ok=True)
+    flags = [
+        *native_build.COMMON_FLAGS,
+        *native_build.kernel_flags(isa),
+        f"-I{native_build.SOURCES}",
+    ]
+    subprocess.run(
+        [*native_build.find_compiler(), *flags, Path(__file__).with_suffix(".cc"), "-o", program],
+        check=True,
+    )
+    return program
+
+
+def measure(probe: Path, threads: int) -> Machine:
+    return Machine(**json.loads(subprocess.check_output([probe, str(threads)])))
+
+
+def ceiling(machine: Machine, spec: DecoderSpec, quantized: bool, work: Workload) -> float:
+    """Prefill: operations over rate. Decode: that, or bytes read over bandwidth if it is slower."""
+    head_channels = spec.key_width + spec.value_width
+    attention = spec.hidden * (spec.heads + spec.kv_heads) * head_channels
+    mlp = 3 * spec.hidden * (spec.experts.width if spec.experts else spec.mlp_width)
+    count, top_k = (spec.experts.count, spec.experts.top_k) if spec.experts else (1, 1)
+    head = spec.hidden * spec.vocabulary
+    rate = machine.int8 if quantized else machine.float32
+
+    def arithmetic(weights: float, keys: float) -> float:
+        return (
+            2 * weights / rate
+            + 2 * spec.layers * spec.heads * head_channels * keys / machine.float32
+        )
+
+    if not work.new_tokens:
+        # The last layer's MLP and the head run for one token only.
+        weights = spec.layers * attention + (spec.layers - 1) * top_k * mlp
+        return 1 / arithmetic(weights, work.prompt_tokens / 2)
+    keys = work.prompt_tokens + work.new_tokens / 2
+    experts_read = count * (1 - (1 - top_k / count) ** work.sequences)  # if routing is uniform
+    weight_bytes = (spec.layers * (attention + experts_read * mlp) + head) * (1 if quantized else 2)
+    cache_bytes = 2 * spec.layers * spec.kv_heads * head_channels * keys
+    reading = (weight_bytes / work.sequences + cache_bytes) / machine.bytes
+    return 1 / max(reading, arithmetic(spec.layers * (attention + top_k * mlp) + head, keys))

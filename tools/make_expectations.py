@@ -1,0 +1,105 @@
+"""Regenerates tests/data/*.npz with transformers. It needs torch and transformers, and not Paddle:
+
+python -m tools.make_expectations [tiny] [real]
+"""
+
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
+from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
+
+from paddle_moe.ops import reference
+from tests.support import real_models, tiny_models
+
+
+def load_oracle(name_or_folder: str | Path) -> Any:
+    model, report = AutoModelForCausalLM.from_pretrained(
+        name_or_folder, dtype=torch.float32, output_loading_info=True
+    )
+    if report["missing_keys"] or report["unexpected_keys"]:
+        raise ValueError(f"transformers did not load {name_or_folder} whole: {report}")
+    return model.eval().requires_grad_(False)
+
+
+def simulate_a8w8(model: Any) -> Any:
+    def quantized(layer: Any, inputs: Any, _: Any) -> Any:
+        product = reference.linear(inputs[0].numpy(), layer.weight.numpy(), quant_type="a8w8")
+        return torch.tensor(product, dtype=torch.float32)
+
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.register_forward_hook(quantized)
+    return model
+
+
+def logits(model: Any, token_ids: list[int]) -> np.ndarray:
+    return model(torch.tensor([token_ids])).logits[0].numpy()
+
+
+def greedy(model: Any, token_ids: list[int], count: int) -> np.ndarray:
+    prompt = torch.tensor([token_ids])
+    answer = model.generate(
+        prompt,
+        attention_mask=torch.ones_like(prompt),
+        do_sample=False,
+        max_new_tokens=count,
+        eos_token_id=None,
+    )
+    return answer[0, len(token_ids) :].numpy()
+
+
+def chat_ids(tokenizer: Any, messages: list[dict[str, str]], **options: Any) -> list[int]:
+    return tokenizer.apply_chat_template(
+        messages, add_generation_prompt=True, return_dict=False, **options
+    )
+
+
+def tiny() -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    with tempfile.TemporaryDirectory() as root:
+        for name in tiny_models.CONFIGS:
+            folder = tiny_models.write(name, Path(root, name))
+            model = load_oracle(folder)
+            found[f"{name}.logits"] = logits(model, tiny_models.PROMPT)[
+                tiny_models.STORED_POSITIONS
+            ]
+            found[f"{name}.greedy"] = greedy(model, tiny_models.PROMPT, tiny_models.GREEDY_TOKENS)
+        model = simulate_a8w8(load_oracle(Path(root, "llama3")))
+        found["llama3.a8w8_logits"] = [logits(model, [token]) for token in tiny_models.PROMPT[:8]]
+        found["chat"] = chat_ids(
+            AutoTokenizer.from_pretrained(folder), tiny_models.CHAT, tools=tiny_models.CHAT_TOOLS
+        )
+    for name, config in tiny_models.LONG_CONTEXT_CONFIGS.items():
+        rope = LlamaRotaryEmbedding(LlamaConfig(**config))
+        rotation = rope(torch.zeros(1), torch.tensor([[131071]]))
+        found[f"frequencies.{name}"] = rope.inv_freq.numpy()
+        found[f"rope.{name}"] = np.concatenate([half[0, 0, :64].numpy() for half in rotation])
+    return found
+
+
+def real() -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for name, model_id in real_models.MODELS.items():
+        model, tokenizer = load_oracle(model_id), AutoTokenizer.from_pretrained(model_id)
+        passage = tokenizer.encode(real_models.PASSAGE.read_text())[: real_models.PASSAGE_TOKENS]
+        logprobs = real_models.log_softmax(logits(model, passage))
+        likeliest = np.argsort(-logprobs, axis=-1)[:, : real_models.STORED_TOKENS]
+        found[f"{name}.passage"] = passage
+        found[f"{name}.likeliest"] = likeliest.astype(np.uint16)
+        found[f"{name}.logprobs"] = real_models.coarsen(logprobs, likeliest).astype(np.float32)
+        for index, messages in enumerate(real_models.CHATS):
+            found[f"{name}.chat{index}"] = prompt = chat_ids(tokenizer, messages)
+            found[f"{name}.answer{index}"] = greedy(model, prompt, real_models.ANSWER_TOKENS)
+    return found
+
+
+if __name__ == "__main__":
+    for kind in sys.argv[1:] or ["tiny", "real"]:
+        np.savez_compressed(
+            tiny_models.DATA / f"{kind}_models.npz", **{"tiny": tiny, "real": real}[kind]()
+        )
