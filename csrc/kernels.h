@@ -40,7 +40,7 @@ struct Weight {
 };
 
 // Writes rows [first_row, first_row + rows) of a packed weight, counted through all its groups, so
-// that a checkpoint can arrive in pieces.
+// that a checkpoint can arrive in pieces. The packed memory starts out as zeros.
 struct PackArgs {
   const void* source;  // [rows, inputs]; of the weight's own type unless that is quantised
   DType source_dtype;

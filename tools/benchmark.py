@@ -70,18 +70,20 @@ def main() -> None:
             gguf = arguments.gguf / f"{name}-{gguf_format}.gguf"
             with LLM(model, quant_type=quant_type) as llm:
                 for work in WORKLOADS:
-                    # A shared machine's speed drifts, so the ceiling is measured for every row.
-                    machines.append(ceilings.measure(probe, ops.get_num_threads()))
-                    limit = ceilings.ceiling(machines[-1], spec, quant_type is not None, work)
+                    experts = ceilings.count_experts_read(llm, work.sequences)
                     tokens_per_second(llm, work)  # warms up, as llama.cpp's programs do
-                    rounds = [
-                        (
-                            tokens_per_second(llm, work),
-                            llama_cpp_rate(arguments.llama_cpp, gguf, work),
+                    rounds = []
+                    for _ in range(arguments.rounds):
+                        # A shared machine's speed drifts, so the ceiling is measured every round.
+                        machines.append(ceilings.measure(probe, ops.get_num_threads()))
+                        limit = ceilings.ceiling(
+                            machines[-1], spec, bool(quant_type), work, experts
                         )
-                        for _ in range(arguments.rounds)
-                    ]
-                    ours, peer = map(statistics.median, zip(*rounds, strict=True))
+                        ours = tokens_per_second(llm, work)
+                        rounds.append(
+                            (ours, llama_cpp_rate(arguments.llama_cpp, gguf, work), limit)
+                        )
+                    ours, peer, limit = map(statistics.median, zip(*rounds, strict=True))
                     print(
                         f"| {name} | {quant_type or '16-bit'} | {work} | {ours:,.1f} | {peer:,.1f} "
                         f"| {ours / peer:.2f}× | {limit:,.0f} | {ours / limit:.0%} |",

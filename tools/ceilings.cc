@@ -17,7 +17,7 @@ using namespace pm::cpu::PM_ISA;
 namespace {
 
 constexpr size_t kBytes = size_t{1} << 30;
-constexpr int kRuns = 5, kChains = 12;
+constexpr int kRuns = 3, kChains = 12;
 constexpr long kRounds = 10'000'000;
 
 // The best of a few runs of `work(thread)` on every thread, in `amount` a second.
@@ -40,14 +40,14 @@ void keep(Vector value) {
   [[maybe_unused]] volatile Vector kept = value;
 }
 
-double bandwidth(int threads, const char* memory, size_t streams) {
+double bandwidth(int threads, const char* memory, size_t streams, bool prefetch) {
   const size_t length = kBytes / threads / streams / 4096 * 4096;
   return rate(threads, double(length) * streams * threads, [=](int thread) {
     Ints seen{};
     for (size_t at = 0; at < length; at += kCacheLine) {
       for (size_t stream = 0; stream < streams; ++stream) {
         const char* line = memory + (thread * streams + stream) * length + at;
-        __builtin_prefetch(line + 8192 / streams, 0, 2);
+        if (prefetch) __builtin_prefetch(line + 8192 / streams, 0, 2);
         seen ^= load<Ints>(line);
       }
     }
@@ -77,7 +77,10 @@ int main(int, char** arguments) {
   char* memory = static_cast<char*>(std::aligned_alloc(2 << 20, kBytes));
   madvise(memory, kBytes, MADV_HUGEPAGE);
   std::memset(memory, 1, kBytes);
-  const double bytes = std::max({bandwidth(threads, memory, 1), bandwidth(threads, memory, 4)});
+  double bytes = 0;
+  for (size_t streams : {1, 4}) {
+    for (bool prefetch : {false, true}) bytes = std::max(bytes, bandwidth(threads, memory, streams, prefetch));
+  }
   const double floats = arithmetic<Floats>(
       threads, 2, [](Floats sum, Floats a, Floats b) { return pm::cpu::PM_ISA::fma(sum, a, b); });
   // Without a dot-product instruction, this is the rate of the kernels' own sequence for it.

@@ -1,13 +1,21 @@
 """The most tokens a second that this machine's memory and multipliers allow."""
 
 import json
+import statistics
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
 
 import native_build
+from paddle_moe import LLM, ops
 from paddle_moe.engine.speed import Workload
 from paddle_moe.layers.spec import DecoderSpec
+
+_SAMPLED_STEPS = 8
 
 
 @dataclass(frozen=True)
@@ -44,12 +52,31 @@ def measure(probe: Path, threads: int) -> Machine:
     return Machine(**json.loads(subprocess.check_output([probe, str(threads)])))
 
 
-def ceiling(machine: Machine, spec: DecoderSpec, quantized: bool, work: Workload) -> float:
+def count_experts_read(llm: LLM, sequences: int) -> float:
+    """The distinct experts that a layer uses for that many random tokens; 1 for a dense model."""
+    counts: list[int] = []
+    route = ops.route
+
+    def counting_route(*arguments: Any) -> Any:
+        weights, ids = route(*arguments)
+        counts.extend(len(np.unique(step)) for step in ids.numpy().reshape(_SAMPLED_STEPS, -1))
+        return weights, ids
+
+    with mock.patch.object(ops, "route", counting_route):
+        llm.logits(
+            np.random.default_rng().integers(llm.limits.vocabulary, size=_SAMPLED_STEPS * sequences)
+        )
+    return statistics.mean(counts or [1])
+
+
+def ceiling(
+    machine: Machine, spec: DecoderSpec, quantized: bool, work: Workload, experts_read: float
+) -> float:
     """Prefill: operations over rate. Decode: that, or bytes read over bandwidth if it is slower."""
     head_channels = spec.key_width + spec.value_width
     attention = spec.hidden * (spec.heads + spec.kv_heads) * head_channels
     mlp = 3 * spec.hidden * (spec.experts.width if spec.experts else spec.mlp_width)
-    count, top_k = (spec.experts.count, spec.experts.top_k) if spec.experts else (1, 1)
+    top_k = spec.experts.top_k if spec.experts else 1
     head = spec.hidden * spec.vocabulary
     rate = machine.int8 if quantized else machine.float32
 
@@ -64,7 +91,6 @@ def ceiling(machine: Machine, spec: DecoderSpec, quantized: bool, work: Workload
         weights = spec.layers * attention + (spec.layers - 1) * top_k * mlp
         return 1 / arithmetic(weights, work.prompt_tokens / 2)
     keys = work.prompt_tokens + work.new_tokens / 2
-    experts_read = count * (1 - (1 - top_k / count) ** work.sequences)  # if routing is uniform
     weight_bytes = (spec.layers * (attention + experts_read * mlp) + head) * (1 if quantized else 2)
     cache_bytes = 2 * spec.layers * spec.kv_heads * head_channels * keys
     reading = (weight_bytes / work.sequences + cache_bytes) / machine.bytes

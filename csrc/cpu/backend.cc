@@ -4,6 +4,8 @@
 #include <atomic>
 #include <stdexcept>
 
+#include "cpu/runtime.h"
+
 namespace pm::cpu {
 
 namespace portable {
@@ -45,6 +47,14 @@ const std::vector<Variant> variants = runnable_variants();
 std::atomic<Variant const*> selected{&variants.back()};
 
 }  // namespace
+
+bool hardware_prefetch_is_faster() {
+#ifdef PM_HAS_AVX2
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
 
 const Backend& backend() { return *selected.load()->backend; }
 

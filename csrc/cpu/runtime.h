@@ -11,6 +11,10 @@ namespace pm::cpu {
 
 int thread_count();
 
+// Whether a loop that does little but read is fastest without prefetch instructions. On Zen 5 they
+// cost a one-row product a tenth of its speed; Intel's server cores need them.
+bool hardware_prefetch_is_faster();
+
 using TaskFunction = void (*)(const void* context, int64_t task, char* scratch);
 
 // Runs tasks [0, count), giving each `scratch_bytes` of its thread's own 64-byte-aligned memory. A

@@ -3,7 +3,7 @@
 // what several threads made; the arithmetic is the same, so the bits are.
 #include "cpu/kernels/attend.h"
 
-#include "cpu/kernels/tile.h"
+#include "cpu/kernels/panels.h"
 
 namespace pm::cpu::PM_ISA {
 
@@ -65,17 +65,14 @@ struct Scratch {
     states = carver.take<float>(rows * state_size);
     span_states = carver.take<float>(kMaxTileRows * state_size);
     scores = carver.take<float>(kMaxTileRows * kSpanKeys);
-    padded_values = carver.take<char>(kCacheBlockTokens * state_size * sizeof(float));
-    narrowed = carver.take<uint16_t>(greater(p.keys.width, p.values.width));
+    block = carver.take<char>(kCacheBlockTokens * greater(p.keys.width, state_size) * sizeof(float));
   }
   float *queries, *states, *span_states, *scores;
-  char* padded_values;
-  uint16_t* narrowed;
+  char* block;  // keys before they are transposed, or values padded to whole vectors
 };
 
-constexpr int64_t block_bytes(const Cache& cache) {
-  return kCacheBlockTokens * cache.width * element_bytes(cache.dtype);
-}
+constexpr int64_t token_bytes(const Cache& cache) { return cache.width * element_bytes(cache.dtype); }
+constexpr int64_t block_bytes(const Cache& cache) { return kCacheBlockTokens * token_bytes(cache); }
 
 char* block_of(const AttentionProblem& p, const Cache& cache, const Sequence& sequence,
                int64_t position, int64_t kv_head) {
@@ -99,35 +96,38 @@ void rotate_and_scale(const AttentionProblem& p, int64_t row, const float* x, fl
   }
 }
 
-// Writes a row in the cache's type, with `stride` elements between its channels.
-void write_row(const float* row, const Cache& cache, char* to, int64_t stride, uint16_t* narrowed) {
-  const auto scatter = [&, width = cache.width](const auto* values) {
-    if (stride == 1) return void(std::memcpy(to, values, width * sizeof *values));
-    for (int64_t i = 0; i < width; ++i) store(to + i * stride * sizeof *values, values[i]);
-  };
-  if (cache.dtype == DType::kFloat32) return scatter(row);
+void write_row(const float* row, const Cache& cache, char* to) {
+  if (cache.dtype == DType::kFloat32) return void(std::memcpy(to, row, cache.width * 4));
   for (int64_t i = 0; i < cache.width; i += kLanes) {
     // As infinity, an overflowing key could score -inf and drop out of the softmax unnoticed.
     const Floats v = load_first(row + i, cache.width - i);
-    store_float16(narrowed + i, abs(v) < 65520.f ? v : splat(kNan));
+    const Floats storable = abs(v) < 65520.f ? v : splat(kNan);
+    if (i + kLanes <= cache.width) {
+      store_float16(to + i * 2, storable);
+    } else {
+      uint16_t tail[kLanes];
+      store_float16(tail, storable);
+      std::memcpy(to + i * 2, tail, (cache.width - i) * 2);
+    }
   }
-  scatter(narrowed);
 }
 
+// The job's tokens lie in one block.
 void write_cache(const AttentionProblem& p, const Job& job, int64_t kv_head, const Scratch& s) {
   const Sequence& sequence = *job.sequence;
-  for (int64_t i = job.first; i < job.first + job.count; ++i) {
-    const int64_t row = sequence.first_key + i, position = sequence.length - sequence.new_keys + i;
-    const int64_t slot = position % kCacheBlockTokens;
+  const int64_t position = sequence.length - sequence.new_keys + job.first;
+  const int64_t slot = position % kCacheBlockTokens;
+  const int64_t key_bytes = token_bytes(p.keys), value_bytes = token_bytes(p.values);
+  char* values = block_of(p, p.values, sequence, position, kv_head) + slot * value_bytes;
+  for (int64_t i = 0; i < job.count; ++i) {
+    const int64_t row = sequence.first_key + job.first + i;
     rotate_and_scale(p, row, p.k.data + row * p.k.stride + kv_head * p.keys.width, 1, s.queries);
-    write_row(s.queries, p.keys,
-              block_of(p, p.keys, sequence, position, kv_head) + slot * element_bytes(p.keys.dtype),
-              kCacheBlockTokens, s.narrowed);
-    write_row(p.v.data + row * p.v.stride + kv_head * p.values.width, p.values,
-              block_of(p, p.values, sequence, position, kv_head) +
-                  slot * p.values.width * element_bytes(p.values.dtype),
-              1, s.narrowed);
+    write_row(s.queries, p.keys, s.block + i * key_bytes);
+    write_row(p.v.data + row * p.v.stride + kv_head * p.values.width, p.values, values + i * value_bytes);
   }
+  const auto format = p.keys.dtype == DType::kFloat16 ? WeightFormat::kFloat16 : WeightFormat::kFloat32;
+  write_slabs(s.block, key_bytes, job.count, key_bytes, format, slot,
+              block_of(p, p.keys, sequence, position, kv_head));
 }
 
 // One job's queries against one KV head.
@@ -244,12 +244,12 @@ class HeadPass {
       product.words = lesser(kCacheBlockTokens, keys - key);
       product.accumulate = key > 0;
       if (layout_.width % kLanes) {  // the tile reads whole vectors
-        std::memset(s_.padded_values, 0, product.words * product.step_bytes);
+        std::memset(s_.block, 0, product.words * product.step_bytes);
         for (int64_t i = 0; i < product.words; ++i) {
-          std::memcpy(s_.padded_values + i * product.step_bytes,
+          std::memcpy(s_.block + i * product.step_bytes,
                       product.panel + i * layout_.width * element, layout_.width * element);
         }
-        product.panel = s_.padded_values;
+        product.panel = s_.block;
       }
       const bool last = key + kCacheBlockTokens >= keys;
       const Cache& next = last ? p_.keys : p_.values;
@@ -285,7 +285,7 @@ Attender::Attender(Carver& carver, const AttentionProblem& p, int64_t sequences,
     : sequence_count_(sequences),
       max_split_spans_(lesser(kMaxSplitSpans, sequences * ceil_div(max_length, kSpanKeys))),
       sequences_(carver.take<Sequence>(sequences)),
-      writes_(carver.take<Job>(sequences + key_rows / kCacheBlockTokens)),
+      writes_(carver.take<Job>(2 * sequences + key_rows / kCacheBlockTokens)),
       reads_(carver.take<Job>(sequences + query_rows / job_queries(p) + max_split_spans_)),
       span_states_(carver.take<float>(max_split_spans_ * p.heads * StateLayout(p).size)) {}
 
@@ -294,8 +294,10 @@ void Attender::run(const AttentionProblem& p) const {
   const bool too_few_tasks = sequence_count_ * p.kv_heads < kTasksPerThread * thread_count();
   int64_t writes = 0, reads = 0, split_spans = 0;
   for (const Sequence* s = sequences_; s < sequences_ + sequence_count_; ++s) {
-    for (int64_t first = 0; first < s->new_keys; first += kCacheBlockTokens) {
-      writes_[writes++] = {s, first, lesser(kCacheBlockTokens, s->new_keys - first), -1, nullptr};
+    for (int64_t first = 0, count; first < s->new_keys; first += count) {
+      const int64_t slot = (s->length - s->new_keys + first) % kCacheBlockTokens;
+      count = lesser(kCacheBlockTokens - slot, s->new_keys - first);
+      writes_[writes++] = {s, first, count, -1, nullptr};
     }
     const int64_t spans = ceil_div(s->length, kSpanKeys);
     if (too_few_tasks && s->queries == 1 && spans > 1 && split_spans + spans <= max_split_spans_) {
@@ -312,7 +314,7 @@ void Attender::run(const AttentionProblem& p) const {
 
   const size_t scratch_bytes = bytes_of<Scratch>(p);
   parallel_for(p.kv_heads * writes, scratch_bytes, [&](int64_t task, char* scratch) {
-    write_cache(p, writes_[task % writes], task / writes, lay_out<Scratch>(scratch, p));
+    write_cache(p, writes_[task / p.kv_heads], task % p.kv_heads, lay_out<Scratch>(scratch, p));
   });
   parallel_for(p.kv_heads * reads, scratch_bytes, [&](int64_t task, char* scratch) {
     HeadPass(p, reads_[task % reads], task / reads, lay_out<Scratch>(scratch, p)).run();

@@ -10,6 +10,8 @@ namespace {
 constexpr int64_t kPassSlabs = 512;
 // How far ahead to prefetch a panel that is read only once.
 constexpr int64_t kStreamDistance = 8192;
+// What to prefetch of the next panel if the hardware is left to follow it from there.
+constexpr int64_t kStreamHead = 1024;
 // Float rows are four times the size of int8 rows, and compete with the panel for the cache.
 constexpr int64_t kMinBlockRows = kMaxBlockRows / 2;
 
@@ -19,6 +21,9 @@ template <class Steps>
 Prefetcher plan_prefetch(const Product& p, int64_t tiles, int64_t bytes, const char* next) {
   const int64_t bursts = tiles * tile_bursts<Steps>(p.rows, p.columns, p.words);
   const bool read_once = tiles == 1 && tile_vectors(p.rows) * kLanes >= p.columns;
+  if (read_once && p.rows == 1 && hardware_prefetch_is_faster()) {
+    return Prefetcher::over(next, lesser(bytes, kStreamHead), bursts);
+  }
   if (!read_once || bytes <= kStreamDistance) return Prefetcher::over(next, bytes, bursts);
   Prefetcher prefetcher = Prefetcher::over(p.panel, bytes, bursts);
   prefetcher.at += kStreamDistance;

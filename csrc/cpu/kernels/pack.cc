@@ -45,7 +45,7 @@ void write_words(const char* row, int64_t first_byte, int64_t bytes, bool split_
     char* slab = slabs + at / 4 * kSlabBytes;
     if (split_halves) {
       store(slab + column * 2, uint16_t(word));
-      store(slab + kSlabBytes / 2 + column * 2, uint16_t(word >> 16));
+      if (at + 4 <= bytes) store(slab + kSlabBytes / 2 + column * 2, uint16_t(word >> 16));
     } else {
       store(slab + column * 4, word);
     }
@@ -79,14 +79,6 @@ void write_quantized(const PackArgs& a, const char* source, int64_t stride, int6
       trailer->code_sums[column + first + i] = sum_codes(codes, width);
     }
     write_slabs(scratch.codes, width, count, width, a.format, column + first, panel);
-  }
-}
-
-// The trailer's two arrays have the shape of slabs, so they are cleared with the rest.
-void clear_columns_from(int64_t column, const PackArgs& a, char* panel) {
-  const int64_t column_bytes = a.format == WeightFormat::kFloat16 ? 2 : 4;
-  for (int64_t at = 0; at < panel_bytes(a.format, a.inputs); at += kPanelColumns * column_bytes) {
-    std::memset(panel + at + column * column_bytes, 0, (kPanelColumns - column) * column_bytes);
   }
 }
 
@@ -133,7 +125,6 @@ void run(const PackArgs& a, void*) {
     } else {
       write_slabs(source, stride, end - begin, stride, a.format, begin - panel_row, panel);
     }
-    if (columns < kPanelColumns) clear_columns_from(columns, a, panel);
   });
 }
 

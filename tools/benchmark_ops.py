@@ -1,0 +1,124 @@
+"""Times the ops called alone, beside the same work in plain Paddle, and prints a Markdown table.
+
+python -m tools.benchmark_ops
+"""
+
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+from paddle_moe import ops
+from paddle_moe.ops.native import paddle
+
+Work = Callable[[], object]
+# A name, then: plain Paddle, ours with plain arguments, and ours with packed weights.
+Case = tuple[str, Work, Work, Work | None]
+functional = paddle.nn.functional
+
+
+def milliseconds(work: Work) -> float:
+    work()
+    times: list[float] = []
+    while len(times) < 3 or sum(times) < 0.5:
+        start = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - start)
+    return 1e3 * statistics.median(times)
+
+
+def expert_loop(x: Any, weights: Any, ids: Any, gate_up: Any, down: Any) -> Any:
+    out = paddle.zeros_like(x)
+    for expert in paddle.unique(ids).tolist():
+        pairs = paddle.nonzero(ids == expert)
+        gate, up = paddle.matmul(
+            paddle.gather(x, pairs[:, 0]), gate_up[expert], transpose_y=True
+        ).chunk(2, -1)
+        rows = paddle.matmul(functional.silu(gate) * up, down[expert], transpose_y=True)
+        out.index_add_(pairs[:, 0], 0, rows * paddle.gather_nd(weights, pairs)[:, None])
+    return out
+
+
+def paddle_route(logits: Any) -> Any:
+    best, ids = paddle.topk(logits, 8)
+    return functional.softmax(best), ids
+
+
+def paddle_norm(x: Any, weight: Any) -> Any:
+    return x * paddle.rsqrt((x * x).mean(-1, keepdim=True) + 1e-6) * weight
+
+
+def paddle_sample(logits: Any) -> Any:
+    probabilities, ids = paddle.topk(functional.softmax(logits), logits.shape[-1])
+    kept = (probabilities.cumsum(-1) - probabilities < 0.9).astype("float32")
+    return paddle.take_along_axis(ids, paddle.multinomial(probabilities * kept), -1)
+
+
+def cases() -> Iterator[Case]:
+    gate_up, down = paddle.randn([64, 1024, 1024]) / 32, paddle.randn([64, 1024, 512]) / 32
+    packed = ops.pack(gate_up), ops.pack(down)
+    for tokens in (1, 64, 4096):
+        inputs = (paddle.randn([tokens, 1024]), *ops.route(paddle.randn([tokens, 64]), 8))
+        yield (
+            f"fused_moe, {tokens} × 1,024, top 8 of 64 experts of 512",
+            partial(expert_loop, *inputs, gate_up, down),
+            partial(ops.fused_moe, *inputs, gate_up, down),
+            partial(ops.fused_moe, *inputs, *packed),
+        )
+    weight = paddle.randn([4096, 11008])
+    for tokens in (1, 512):
+        x = paddle.randn([tokens, 11008])
+        yield (
+            f"linear, {tokens} × 11,008 → 4,096",
+            partial(paddle.matmul, x, weight, transpose_y=True),
+            partial(ops.linear, x, weight),
+            partial(ops.linear, x, ops.pack(weight)),
+        )
+    for queries, keys in ((128, 128), (2048, 2048), (1, 4096)):
+        q, k, v = (paddle.randn([1, count, 16, 128]) for count in (queries, keys, keys))
+        yield (
+            f"attention, {queries} queries, {keys} keys, 16 heads of 128",
+            partial(functional.scaled_dot_product_attention, q, k, v, is_causal=queries > 1),
+            partial(ops.attention, q, k, v),
+            None,
+        )
+    for tokens in (1, 4096):
+        x, scale, logits = (
+            paddle.randn([tokens, 4096]),
+            paddle.ones([4096]),
+            paddle.randn([tokens, 128]),
+        )
+        yield (
+            f"rms_norm, {tokens} × 4,096",
+            partial(paddle_norm, x, scale),
+            partial(ops.rms_norm, x, scale),
+            None,
+        )
+        yield (
+            f"route, {tokens} × 128, top 8",
+            partial(paddle_route, logits),
+            partial(ops.route, logits, 8),
+            None,
+        )
+    logits, ones, seeds = (
+        paddle.randn([16, 150_000]),
+        paddle.ones([16]),
+        paddle.ones([16, 2], "int64"),
+    )
+    ours = partial(ops.sample, logits, temperature=ones, top_p=ones * 0.9, seeds=seeds)
+    yield "sample, 16 × 150,000, top-p 0.9", partial(paddle_sample, logits), ours, None
+
+
+def main() -> None:
+    paddle.base.core.set_num_threads(ops.get_num_threads())  # Paddle's default is one
+    print(
+        "| Work (float32) | Paddle, ms | paddle_moe, ms | Packed weights, ms |\n| --- | ---: | ---: | ---: |"
+    )
+    for name, *works in cases():
+        times = (f"{milliseconds(work):.4g}" if work else "" for work in works)
+        print("|", " | ".join([name, *times]), "|", flush=True)
+
+
+if __name__ == "__main__":
+    main()
