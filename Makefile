@@ -27,10 +27,12 @@ test: build
 	$(BIN)/pytest
 
 # Python is not built with ASan, so the runtime is preloaded, with libstdc++ for it to hook `throw`.
+# Its dlopen ignores Paddle's run path.
 # The two checks that are off fire inside Python and Paddle.
 test-sanitized: .venv/installed
 	PADDLE_MOE_SANITIZE=1 PADDLE_MOE_BUILD_DIR="$(SANITIZED)" $(BIN)/python native_build.py "$(SANITIZED)/library"
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	LD_LIBRARY_PATH="$$(echo .venv/lib/*/site-packages/paddle/libs)" \
 	ASAN_OPTIONS=detect_leaks=0:alloc_dealloc_mismatch=0 \
 	PADDLE_MOE_TEST_LIBRARY_DIR="$(SANITIZED)/library" \
 	$(BIN)/pytest --capture=sys tests/ops tests/engine

@@ -73,7 +73,7 @@ def find_paddle() -> tuple[Path, str]:
 
 
 def find_compiler() -> list[str]:
-    compiler = shlex.split(os.environ.get("CXX", "c++"))
+    compiler = shlex.split(os.environ.get("CXX") or "c++")
     if shutil.which(compiler[0]) is None:
         raise PlatformError(f"no C++ compiler '{compiler[0]}': install g++, or set CXX")
     return compiler
