@@ -107,6 +107,11 @@ def test_ctrl_c_and_a_closed_pipe_end_it_quietly(tmp_path, ending):
         assert process.stderr.read().strip() == b""
 
 
+def test_importing_leaves_logging_as_it_was():
+    code = "import logging; from paddle_moe import LLM; logging.getLogger('http').info('request')"
+    assert python(code).stderr == ""
+
+
 def test_help_and_the_references_do_without_paddle():
     done = python(
         """

@@ -113,7 +113,8 @@ def cases() -> Iterator[Case]:
 def main() -> None:
     paddle.base.core.set_num_threads(ops.get_num_threads())  # Paddle's default is one
     print(
-        "| Work (float32) | Paddle, ms | paddle_moe, ms | Packed weights, ms |\n| --- | ---: | ---: | ---: |"
+        "| Work (float32) | Paddle, ms | paddle_moe, ms | Packed weights, ms |\n"
+        "| --- | ---: | ---: | ---: |"
     )
     for name, *works in cases():
         times = (f"{milliseconds(work):.4g}" if work else "" for work in works)

@@ -1,6 +1,7 @@
 #include "buffer_pool.h"
 
 #include <algorithm>
+#include <mutex>
 
 #include "paddle/phi/core/dense_tensor.h"
 
@@ -8,7 +9,7 @@ namespace pm::binding {
 namespace {
 
 constexpr size_t kMinPooledBytes = 128 << 10;
-constexpr size_t kThreadPoolBytes = 128 << 20;
+constexpr size_t kSharedPoolBytes = 128 << 20;
 
 size_t bytes_of(const Shape& shape, DataType dtype) {
   size_t bytes = phi::SizeOf(dtype);
@@ -50,8 +51,12 @@ Tensor allocate_tensor(const Shape& shape, DataType dtype, const phi::Place& pla
   if (bytes_of(shape, dtype) < kMinPooledBytes || place.GetType() != phi::AllocationType::CPU) {
     return paddle::experimental::empty(shape, dtype, place);
   }
-  thread_local BufferPool pool(kThreadPoolBytes);
-  return pool.allocate(shape, dtype, place);
+  // A caller that finds the pool busy does without, so a lock inherited through fork is harmless.
+  static std::mutex mutex;
+  const std::unique_lock<std::mutex> lock(mutex, std::try_to_lock);
+  if (!lock) return paddle::experimental::empty(shape, dtype, place);
+  static BufferPool* const pool = new BufferPool(kSharedPoolBytes);  // outlives Paddle's allocator
+  return pool->allocate(shape, dtype, place);
 }
 
 }  // namespace pm::binding

@@ -26,7 +26,7 @@ class BufferPool {
   size_t bytes_ = 0, limit_;
 };
 
-// Like paddle::empty. On CPU, large buffers go through a pool of this thread's: Paddle gives them
+// Like paddle::empty. On CPU, large buffers go through a shared pool: Paddle gives them
 // straight back to the system, and faulting them in again took a sixth of an int8 prefill.
 Tensor allocate_tensor(const Shape& shape, DataType dtype, const phi::Place& place);
 

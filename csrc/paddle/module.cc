@@ -49,11 +49,13 @@ bool needs_gradient(py::handle given) {
   return paddle::pybind::PyCheckTensor(given.ptr()) && !given.attr(name).cast<bool>();
 }
 
+// Of the alternatives of Argument.
+constexpr const char* kTypeNames[] = {
+    "a paddle.Tensor", "a paddle.Tensor or None", "a bool", "an integer", "a number", "a string"};
+
 // Returns the outputs, or None without running if an input needs a gradient: only the registered op
 // takes part in autograd.
 py::object call_eagerly(const Op& op, const py::args& given) {
-  constexpr const char* kTypeNames[] = {
-      "a paddle.Tensor", "a paddle.Tensor or None", "a bool", "an integer", "a number", "a string"};
   if (given.size() != op.parameters.size())
     throw py::type_error(op.name + ": wrong argument count");
   std::vector<Argument> arguments;
@@ -99,7 +101,14 @@ py::object record(Recording& recording, const py::function& function) {
 }  // namespace
 
 PYBIND11_MODULE(_native, module) {
+  py::dict parameters;
+  module.attr("PARAMETERS") = parameters;
   for (const Op& op : all_ops()) {
+    py::list list;
+    for (const auto& [name, example] : op.parameters) {
+      list.append(py::make_tuple(name, kTypeNames[example.index()]));
+    }
+    parameters[op.name.c_str()] = list;
     module.def(op.name.c_str(), [&op](const py::args& given) { return call_eagerly(op, given); });
   }
   module.attr("CACHE_BLOCK_TOKENS") = kCacheBlockTokens;

@@ -19,10 +19,9 @@ _SMALL_FILES = [
 
 
 def _is_complete(folder: Path) -> bool:
-    return all(
-        (folder / name).exists()
-        for name in ("config.json", "tokenizer.json", *weight_files(folder))
-    )
+    """Files that a model may lack are not looked for: they are downloaded along with these."""
+    needed = ("config.json", "tokenizer.json", "tokenizer_config.json", *weight_files(folder))
+    return all((folder / name).exists() for name in needed)
 
 
 def locate(

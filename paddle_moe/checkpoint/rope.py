@@ -68,6 +68,8 @@ def read_rope(
         if source.get("partial_rotary_factor", 1) != 1:
             raise source.refuse("partial_rotary_factor", "other than 1 is not supported")
     theta = scaling.number("rope_theta", config.number("rope_theta", default_theta))
+    if theta <= 1:
+        raise config.refuse("rope_theta", f"must be above 1, got {theta}")
     kind_key = "rope_type" if "rope_type" in scaling else "type"
     kind = scaling.choice(kind_key, ("default", "linear", "llama3", "yarn"), "default")
     positions = config.count("max_position_embeddings", default_positions, limit=1 << 30)
@@ -76,7 +78,8 @@ def read_rope(
     exponents = np.arange(0, width, 2, dtype=np.float32) / np.float32(width)
     periods = (theta ** exponents.astype(np.float64)).astype(np.float32)
     if kind == "linear":
-        return Rope(1 / periods / scaling.number("factor"), 1.0, positions)
+        factor = scaling.number("factor")
+        return Rope(1 / periods / factor, 1.0, max(positions, int(trained_length * factor)))
     if kind == "llama3":
         return Rope(_llama3(1 / periods, scaling, trained_length), 1.0, positions)
     if kind == "yarn":

@@ -2,6 +2,7 @@
 
 import dataclasses
 import io
+import signal
 import statistics
 import sys
 from argparse import Namespace
@@ -18,9 +19,15 @@ Command = Callable[[Namespace], None]
 
 
 def _load(arguments: Namespace, chat_template: str | None = None) -> "LLM":
+    # Paddle would report Ctrl-C during its import as a broken installation.
+    interrupts: list[bool] = []
+    handler = signal.signal(signal.SIGINT, lambda *_: interrupts.append(True))
     from paddle_moe.engine.llm import LLM
     from paddle_moe.ops.native import paddle
 
+    signal.signal(signal.SIGINT, handler)
+    if interrupts:
+        raise KeyboardInterrupt
     paddle.disable_signal_handler()  # it answers SIGTERM with a C++ traceback
     options = {
         option.name: getattr(arguments, option.name) for option in dataclasses.fields(Options)
@@ -40,6 +47,8 @@ def _opening_messages(arguments: Namespace) -> list[dict[str, str]]:
 
 
 def _stdin() -> io.TextIOWrapper:
+    if sys.stdin is None:
+        raise ValueError("stdin is closed")
     return io.TextIOWrapper(sys.stdin.buffer, encoding="utf-8-sig")
 
 
@@ -68,7 +77,10 @@ def generate(arguments: Namespace) -> None:
     elif arguments.system is not None:
         raise ValueError("--system needs a chat template")
     else:
-        _print_answer(llm.stream(prompt, params))
+        answer = llm.stream(prompt, params)
+        if not raw:
+            print("The model has no chat template, so it continues the prompt.", file=sys.stderr)
+        _print_answer(answer)
 
 
 def chat(arguments: Namespace) -> None:
@@ -89,11 +101,17 @@ def chat(arguments: Namespace) -> None:
         line = lines.readline()
         if not line:
             return
-        if line.strip():
-            messages.append({"role": "user", "content": line.removesuffix("\n")})
-            messages.append(
-                {"role": "assistant", "content": _print_answer(llm.stream(messages, params))}
-            )
+        if not line.strip():
+            continue
+        question = {"role": "user", "content": line.removesuffix("\n")}
+        try:
+            answer = _print_answer(llm.stream([*messages, question], params))
+        except ValueError as error:
+            if not lines.isatty():
+                raise
+            print(f"That turn was left out: {error}", file=sys.stderr)
+        else:
+            messages += [question, {"role": "assistant", "content": answer}]
 
 
 def bench(arguments: Namespace) -> None:

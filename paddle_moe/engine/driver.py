@@ -4,8 +4,10 @@ Whoever waits for a result runs the steps, for everybody's requests. So threads,
 open streams all join one batch.
 """
 
+import os
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -26,6 +28,7 @@ class Driver:
         self._arriving: deque[Job] = deque()
         self._leaving: deque[Job] = deque()
         self._consistent = True
+        _drivers.add(self)
 
     @contextmanager
     def running(self, jobs: Sequence[Job]) -> Iterator[None]:
@@ -87,3 +90,13 @@ class Driver:
     def _drop(self, engine: Engine, job: Job) -> None:
         engine.abort(job.request.id)
         self._jobs.pop(job.request.id, None)
+
+
+def _unlock_after_fork() -> None:
+    """The thread that held a lock is not in the child, where its step counts as interrupted."""
+    for driver in _drivers:
+        driver._lock = threading.Lock()
+
+
+_drivers: weakref.WeakSet[Driver] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_unlock_after_fork)

@@ -90,7 +90,7 @@ class Engine:
         seed = params.seed if params and params.seed is not None else secrets.randbits(63)
         final_length = self.limits.max_length
         if params and params.max_tokens:
-            final_length = min(final_length, len(request.prompt) + params.max_tokens)
+            final_length = min(final_length, len(request.prompt) + int(params.max_tokens))
         self._active[request.id] = _Active(sequence, params, seed, final_length)
         self.scheduler.add(sequence)
 

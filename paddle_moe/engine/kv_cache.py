@@ -1,5 +1,7 @@
 """The memory behind the block pool."""
 
+import weakref
+
 import numpy as np
 
 from paddle_moe import host, ops
@@ -10,6 +12,7 @@ from paddle_moe.ops.memory import reserve
 
 # What the prefix cache may keep of requests that have ended.
 _IDLE_BYTES = 1 << 30
+_caches: "weakref.WeakSet[KvCache]" = weakref.WeakSet()
 
 
 class KvCache:
@@ -24,11 +27,15 @@ class KvCache:
         if options.kv_cache_tokens:
             self.blocks = -(-options.kv_cache_tokens // tokens)
         else:
+            # Room that other models have reserved still counts as available to the system.
+            free = host.available_memory() - sum(cache.nbytes for cache in _caches)
             useful = options.max_batch_size * -(-max_length // tokens) + self.idle_blocks
-            self.blocks = max(1, min(useful, host.available_memory() // 2 // block_bytes))
+            self.blocks = max(1, min(useful, free // 2 // block_bytes))
         host.require_memory(
             self.blocks * block_bytes, f"a KV cache of {self.blocks * tokens} tokens"
         )
+        self.nbytes = self.blocks * block_bytes
+        _caches.add(self)
         shape = (self.blocks, spec.kv_heads, tokens)
         self.layers = [
             LayerCache(

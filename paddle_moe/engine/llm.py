@@ -81,9 +81,8 @@ class LLM:
         `params` is for all prompts, or a list with one for each. A lone prompt's failure raises.
         Among several, a failed one warns and has finish_reason "error", and the rest go on.
         """
-        batch: list[Any] = (
-            [prompts] if isinstance(prompts, str | bytes | Mapping) else list(prompts)
-        )
+        given: Any = prompts.tolist() if hasattr(prompts, "tolist") else prompts
+        batch = [given] if isinstance(given, str | bytes | Mapping) else list(given)
         if batch and isinstance(batch[0], int | np.integer):
             batch = [batch]
         each_params = params if isinstance(params, Sequence) else [params] * len(batch)

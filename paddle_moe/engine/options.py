@@ -49,5 +49,6 @@ class Options:
                 raise ValueError(f"{name} must be True or False, got {value!r}")
             if option.type in (int, int | None):
                 check_integer(name, value, 1)
+                object.__setattr__(self, name, int(value))
             if name.endswith("_parallel_degree") and value != 1:
                 raise ValueError(f"{name} must be 1, as models run on one rank; got {value}")

@@ -59,14 +59,14 @@ class Runner:
         self._decoder, self._caches = decoder, cache.layers
         width = -(-max_length // ops.CACHE_BLOCK_TOKENS)
         self._decode_buffers = lru_cache(_KEPT_RECORDINGS)(
-            lambda size: _PlanBuffers(size, size, width, None)
+            lambda size, isa: _PlanBuffers(size, size, width, None)
         )
 
     def run(self, chunks: list[Chunk], logit_rows: list[int]) -> paddle.Tensor:
         """The logits of the given rows of the step, valid until the next one."""
         tokens = sum(end - start for _, start, end in chunks)
         if tokens == len(chunks) == len(logit_rows):
-            buffers = self._decode_buffers(tokens)
+            buffers = self._decode_buffers(tokens, ops.get_isa())
             buffers.fill(chunks)
             if buffers.recording:
                 return buffers.recording.replay()

@@ -14,6 +14,8 @@ _MAP_NORESERVE = 0x4000
 
 def from_numpy(array: np.ndarray) -> paddle.Tensor:
     """A CPU tensor that shares the memory of a contiguous array."""
+    if not paddle.in_dynamic_mode():  # Paddle would crash
+        raise RuntimeError("this needs Paddle's eager mode; call paddle.disable_static() first")
     if array.dtype == ml_dtypes.bfloat16:
         array = array.view(np.uint16)  # Paddle's name for bfloat16
     return paddle.Tensor(value=array, place=paddle.CPUPlace(), zero_copy=True)

@@ -1,14 +1,20 @@
 """Loads the compiled library, registers its ops with Paddle, and calls them."""
 
 import importlib
-import importlib.util
 import json
+import logging
+import numbers
 import os
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from paddle_moe import host
 
+# Importing Paddle sets the root logger to print INFO, and with it every request of a download.
+_root_logger = logging.getLogger()
+_root_state = _root_logger.level, _root_logger.handlers[:]
 try:
     import paddle
 except ModuleNotFoundError as error:
@@ -17,6 +23,8 @@ except ModuleNotFoundError as error:
     raise ImportError(
         'paddle_moe needs Paddle: install it with the "cpu" extra, or pip install paddlepaddle'
     ) from None
+_root_logger.setLevel(_root_state[0])
+_root_logger.handlers[:] = _root_state[1]
 
 _REBUILD = (
     "rebuild it from its source folder: "
@@ -54,6 +62,30 @@ def _load() -> Any:
 library = _load()
 
 
+_SCALARS: dict[str, tuple[Any, type]] = {
+    "a bool": ((bool, np.bool_), bool),
+    "an integer": (numbers.Integral, int),
+    "a number": (numbers.Real, float),
+    "a string": (str, str),
+}
+
+
+def _checked(op: str, name: str, kind: str, value: Any) -> Any:
+    """Paddle aborts the process if an argument of a graph's custom op has the wrong type."""
+    is_eager = type(value) is not paddle.pir.Value and isinstance(value, paddle.Tensor)
+    if kind in _SCALARS:
+        accepted, convert = _SCALARS[kind]
+        if isinstance(value, accepted):
+            return convert(value)
+    elif is_eager and not (
+        paddle.in_dynamic_mode() or paddle.base.dygraph.base.in_to_static_mode()
+    ):
+        raise TypeError(f"{op}: {name} is an eager tensor, but paddle.enable_static() is in force")
+    elif is_eager or type(value) is paddle.pir.Value or (value is None and kind.endswith("None")):
+        return value
+    raise TypeError(f"{op}: {name} must be {kind}, got {type(value).__name__}")
+
+
 # `unified` has to_static put the call into its graph instead of tracing through it.
 @paddle.jit.marker.unified
 def call(op: str, *arguments: Any) -> list[paddle.Tensor]:
@@ -62,4 +94,6 @@ def call(op: str, *arguments: Any) -> list[paddle.Tensor]:
         outputs = getattr(library, op)(*arguments)
         if outputs is not None:
             return outputs
-    return paddle._C_ops._run_custom_op(f"paddle_moe_{op}", *arguments)
+    parameters = zip(library.PARAMETERS[op], arguments, strict=True)
+    checked = [_checked(op, name, kind, value) for (name, kind), value in parameters]
+    return paddle._C_ops._run_custom_op(f"paddle_moe_{op}", *checked)

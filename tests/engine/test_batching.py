@@ -12,6 +12,7 @@ from paddle_moe import LLM, SamplingParams
 from paddle_moe.engine import sampler
 from paddle_moe.engine.runner import Runner
 from tests.support import tiny_models
+from tests.support.processes import python
 from tests.support.real_models import log_softmax
 from tests.support.tiny_models import PROMPT, VOCABULARY
 
@@ -167,7 +168,7 @@ def test_overflow_fails_one_request_and_poisons_nothing(tmp_path, projection, qu
 
 def test_an_answer_ends_with_the_context(folder):
     llm = LLM(folder, total_max_length=150)
-    for max_tokens in (None, 1000):
+    for max_tokens in (None, 1000, np.uint8(200)):
         [answer] = llm.generate([PROMPT], SamplingParams(max_tokens, ignore_eos=True))
         assert (len(answer.token_ids), answer.finish_reason) == (10, "length")
     with pytest.raises(ValueError, match="total_max_length allows 150"):
@@ -239,6 +240,25 @@ def test_reuse_after_ctrl_c(folder, solo, monkeypatch):
     with pytest.raises(RuntimeError, match="interrupted"):
         list(stream)
     assert results(llm.generate([PROMPT], PARAMS)) == solo([PROMPT])
+
+
+def test_a_child_forked_during_a_step_can_generate(folder):
+    code = """
+        import os, sys, threading
+        from paddle_moe import LLM
+        from paddle_moe.engine import sampler
+        llm, sample = LLM(sys.argv[1]), sampler.sample
+        expected = llm.generate("hi")
+        stepping = threading.Event()
+        sampler.sample = lambda *_: stepping.set() or threading.Event().wait()
+        threading.Thread(target=llm.generate, args=["other"], daemon=True).start()
+        stepping.wait()
+        sampler.sample = sample
+        if os.fork() == 0:
+            os._exit(llm.generate("hi") != expected)
+        assert os.wait()[1] == 0
+        """
+    python(code, folder, timeout=120)
 
 
 def test_a_closed_llm_says_so(folder):

@@ -1,5 +1,7 @@
 import json
+import shutil
 import socket
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -43,6 +45,15 @@ def test_a_cached_hub_model_needs_no_network(model_folder, tmp_path, monkeypatch
     (repository / "refs/main").write_text("a" * 40)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     np.testing.assert_array_equal(logits("acme/tiny"), logits(model_folder("llama")))
+
+    # A file that another program did not download is fetched, not done without.
+    wanted = repository / "snapshots" / ("a" * 40) / "tokenizer_config.json"
+    aside = wanted.rename(tmp_path / "aside")
+    monkeypatch.setattr(
+        "huggingface_hub.snapshot_download",
+        lambda *_, **__: Path(shutil.copy(aside, wanted)).parent,
+    )
+    assert LLM("acme/tiny").tokenizer.has_chat_template
 
 
 @pytest.mark.parametrize("quant_type", [None, "a8w8"])
@@ -137,6 +148,7 @@ def test_a_wrong_tensor_is_named(tmp_path, change, message):
         ({"quantization_config": {"quant_method": "awq"}}, "awq"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "'dynamic' is not supported"),
         ({"rope_scaling": {"type": "linear"}}, "factor is missing"),
+        ({"rope_theta": 1}, "rope_theta must be above 1"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"hidden_act": "mish"}, "'mish' is not supported"),
         ({"hidden_size": "72"}, "hidden_size must be an integer"),

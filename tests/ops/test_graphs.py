@@ -122,6 +122,37 @@ def test_a_graph_names_the_wrong_argument():
         static(tensor(np.array([9])), paddle.ones([4, 4]))
 
 
+@pytest.mark.parametrize(
+    ("options", "name"), [({"top_k": 2.0}, "top_k"), ({"bias": [1.0]}, "bias"), ({}, "renormalize")]
+)
+def test_a_graph_names_an_argument_of_the_wrong_type(options, name):
+    options = {"top_k": 2} | options
+
+    @paddle.jit.to_static(input_spec=[paddle.static.InputSpec([None, 4])], full_graph=True)
+    def static(logits):
+        return ops.route(
+            logits, renormalize=logits.shape[0] > 1 if name == "renormalize" else True, **options
+        )
+
+    with pytest.raises(TypeError, match=f"route: {name} must be"):
+        static(paddle.ones([3, 4]))
+
+
+def test_static_mode_refuses_eager_tensors():
+    eager = paddle.ones([4, 4])
+    paddle.enable_static()
+    try:
+        with paddle.static.program_guard(paddle.static.Program()):
+            x = paddle.static.data("x", [4, 4])
+            assert ops.linear(x, x).shape == [4, 4]
+            with pytest.raises(TypeError, match="weight is an eager tensor"):
+                ops.linear(x, eager)
+            with pytest.raises(RuntimeError, match="eager mode"):
+                from_numpy(np.ones(1))
+    finally:
+        paddle.disable_static()
+
+
 def test_a_recording_replays_on_new_data(rng):
     ids, table, weight = np.int32([1, 2]), normal(rng, 9, 16), matrices(rng, 16, 16)
 

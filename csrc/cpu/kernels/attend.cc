@@ -65,13 +65,16 @@ struct Scratch {
     states = carver.take<float>(rows * state_size);
     span_states = carver.take<float>(kMaxTileRows * state_size);
     scores = carver.take<float>(kMaxTileRows * kSpanKeys);
-    block = carver.take<char>(kCacheBlockTokens * greater(p.keys.width, state_size) * sizeof(float));
+    block =
+        carver.take<char>(kCacheBlockTokens * greater(p.keys.width, state_size) * sizeof(float));
   }
   float *queries, *states, *span_states, *scores;
   char* block;  // keys before they are transposed, or values padded to whole vectors
 };
 
-constexpr int64_t token_bytes(const Cache& cache) { return cache.width * element_bytes(cache.dtype); }
+constexpr int64_t token_bytes(const Cache& cache) {
+  return cache.width * element_bytes(cache.dtype);
+}
 constexpr int64_t block_bytes(const Cache& cache) { return kCacheBlockTokens * token_bytes(cache); }
 
 char* block_of(const AttentionProblem& p, const Cache& cache, const Sequence& sequence,
@@ -123,9 +126,11 @@ void write_cache(const AttentionProblem& p, const Job& job, int64_t kv_head, con
     const int64_t row = sequence.first_key + job.first + i;
     rotate_and_scale(p, row, p.k.data + row * p.k.stride + kv_head * p.keys.width, 1, s.queries);
     write_row(s.queries, p.keys, s.block + i * key_bytes);
-    write_row(p.v.data + row * p.v.stride + kv_head * p.values.width, p.values, values + i * value_bytes);
+    write_row(p.v.data + row * p.v.stride + kv_head * p.values.width, p.values,
+              values + i * value_bytes);
   }
-  const auto format = p.keys.dtype == DType::kFloat16 ? WeightFormat::kFloat16 : WeightFormat::kFloat32;
+  const auto format =
+      p.keys.dtype == DType::kFloat16 ? WeightFormat::kFloat16 : WeightFormat::kFloat32;
   write_slabs(s.block, key_bytes, job.count, key_bytes, format, slot,
               block_of(p, p.keys, sequence, position, kv_head));
 }
