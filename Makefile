@@ -1,7 +1,7 @@
 # Every target sets up what it needs, in .venv and build/.
 PYTHON ?= python3
 MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
-PROMPT ?= Explain in three sentences what a mixture-of-experts model is.
+PROMPT ?= Why is the sky blue? Answer in three sentences.
 export PROMPT
 
 BIN := .venv/bin
@@ -44,12 +44,12 @@ lint: .venv/installed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
+	@$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
 
 format: .venv/installed
 	$(BIN)/ruff format
 	$(BIN)/ruff check --fix
-	$(BIN)/clang-format -i $(CXX_SOURCES)
+	@$(BIN)/clang-format -i $(CXX_SOURCES)
 
 clean:
 	rm -rf .venv build paddle_moe/_native*.so paddle_moe/_build.json

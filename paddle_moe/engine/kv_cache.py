@@ -34,7 +34,7 @@ class KvCache:
         host.require_memory(
             self.blocks * block_bytes, f"a KV cache of {self.blocks * tokens} tokens"
         )
-        self.nbytes = self.blocks * block_bytes
+        self.nbytes: int = self.blocks * block_bytes
         _caches.add(self)
         shape = (self.blocks, spec.kv_heads, tokens)
         self.layers = [
