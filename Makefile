@@ -8,7 +8,7 @@ BIN := .venv/bin
 CXX_SOURCES = $(shell find csrc tests tools -name '*.cc' -o -name '*.h' -o -name '*.cu')
 SANITIZED := $(CURDIR)/build/sanitized
 
-.PHONY: run build test test-sanitized test-full lint format clean
+.PHONY: run build test test-sanitized test-full gpu-compile lint format clean
 
 run: build
 	@$(BIN)/paddle-moe generate --model_name_or_path "$(MODEL)" --prompt "$$PROMPT"
@@ -21,7 +21,7 @@ run: build
 	touch $@
 
 build: .venv/installed
-	@$(BIN)/python native_build.py
+	@$(BIN)/python -m native_build
 
 test: build
 	$(BIN)/pytest
@@ -30,15 +30,19 @@ test: build
 # Its dlopen ignores Paddle's run path.
 # The two checks that are off fire inside Python and Paddle.
 test-sanitized: .venv/installed
-	PADDLE_MOE_SANITIZE=1 PADDLE_MOE_BUILD_DIR="$(SANITIZED)" $(BIN)/python native_build.py "$(SANITIZED)/library"
+	PADDLE_MOE_SANITIZE=1 PADDLE_MOE_BUILD_DIR="$(SANITIZED)" $(BIN)/python -m native_build "$(SANITIZED)/library"
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-	LD_LIBRARY_PATH="$$(echo .venv/lib/*/site-packages/paddle/libs)" \
-	ASAN_OPTIONS=detect_leaks=0:alloc_dealloc_mismatch=0 \
+	LD_LIBRARY_PATH="$$(echo $(CURDIR)/.venv/lib/*/site-packages/paddle/libs)" \
+	PADDLE_MOE_SANITIZE=1 ASAN_OPTIONS=detect_leaks=0:alloc_dealloc_mismatch=0 \
 	PADDLE_MOE_TEST_LIBRARY_DIR="$(SANITIZED)/library" \
-	$(BIN)/pytest --capture=sys tests/ops tests/engine
+	$(BIN)/pytest --capture=sys -m "not slow or emulated" tests/ops tests/engine tests/gpu/test_emulated_models.py
 
 test-full: test test-sanitized
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -m "slow and not emulated"
+
+# Needs nvcc, and Debian's hipcc, libamdhip64-dev and rocm-device-libs.
+gpu-compile: build
+	$(BIN)/pytest -m toolkits
 
 lint: .venv/installed
 	$(BIN)/ruff check

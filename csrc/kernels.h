@@ -16,6 +16,7 @@ constexpr int64_t kCacheBlockTokens = 64;
 // Keeps an int8 dot product inside int32: 127 * 127 * 2^17 < 2^31.
 constexpr int64_t kMaxQuantizedInputs = int64_t{1} << 17;
 constexpr int64_t kMaxExperts = int64_t{1} << 16;
+constexpr int64_t kMaxExpertGroups = 1024;
 // Of either side of a weight matrix.
 constexpr int64_t kMaxWidth = int64_t{1} << 24;
 
@@ -61,6 +62,7 @@ struct MatmulArgs {
   const int32_t* offsets;  // [groups + 1], or null for a dense product
   const int32_t* gather;   // [rows], or null for r itself
   Activation activation;
+  DType out_dtype;
   void* out;  // [rows, gated ? outputs / 2 : outputs]
   int64_t rows;
 };
@@ -208,10 +210,32 @@ struct Kernel {
   const char* (*run)(const Args* args, void* workspace, void* stream);
 };
 
+// What a device with memory of its own adds. Each function returns null or a message.
+//
+// Its kernels cannot wait to see whether an index was in range. They skip a bad one, and the first
+// call after the device has met it reports it.
+struct DeviceRuntime {
+  // Makes `device` this thread's current one. The first call for a device may allocate and wait.
+  const char* (*open)(int32_t device);
+  // The device's name and architecture, and how it multiplies matrices.
+  const char* (*describe)(char* text, size_t size);
+  const char* (*free_bytes)(size_t* bytes);
+  // `from` is host memory, and may be reused as soon as this returns.
+  const char* (*upload)(void* to, const void* from, size_t bytes, void* stream);
+  const char* (*synchronize)(void* stream);
+  // Makes a graph of what `enqueue` launches on the stream that it is given.
+  const char* (*capture)(const char* (*enqueue)(const void* context, void* stream),
+                         const void* context, void** graph);
+  const char* (*launch_graph)(void* graph, void* stream);
+  void (*destroy_graph)(void* graph);
+};
+
 struct Backend {
-  // Whether `dtype` may be a 16-bit type. If not, the caller widens and narrows.
-  bool narrow_activations;
-  size_t (*packed_bytes)(WeightFormat format, int64_t outputs, int64_t inputs);  // of one group
+  // Null for the CPU, whose activations are always float32: its caller widens and narrows.
+  const DeviceRuntime* runtime;
+  // Of one group; 0 if the back end lacks the format. No two back ends give the same size, so a
+  // weight that was packed for another is noticed.
+  size_t (*packed_bytes)(WeightFormat format, int64_t outputs, int64_t inputs);
   Kernel<PackArgs> pack;
   Kernel<MatmulArgs> matmul;
   Kernel<RmsNormArgs> rms_norm;
@@ -227,3 +251,6 @@ struct Backend {
 };
 
 }  // namespace pm
+
+// The GPU back end, in a build that has one.
+extern "C" __attribute__((visibility("default"))) const pm::Backend* paddle_moe_gpu_backend();

@@ -60,8 +60,7 @@ def available_memory() -> int:
     return max(available, 0)
 
 
-def require_memory(needed: int, purpose: str, advice: str = "") -> None:
-    available = available_memory()
+def require_memory(needed: int, available: int, purpose: str, advice: str = "") -> None:
     if needed > available:
         raise MemoryError(
             f"{purpose} needs {needed / 1e9:.2f} GB of memory "

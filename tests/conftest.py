@@ -1,4 +1,5 @@
 import os
+import platform
 
 import numpy as np
 import pytest
@@ -11,17 +12,43 @@ if "PADDLE_MOE_TEST_LIBRARY_DIR" in os.environ:
     paddle_moe.__path__.insert(0, os.environ["PADDLE_MOE_TEST_LIBRARY_DIR"])
 
 from paddle_moe import ops
+from paddle_moe.ops.native import library
+from tests.emulator import build as emulator
 from tests.support import tiny_models
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 
-@pytest.fixture(params=ops.available_isas())
-def isa(request):
+def pytest_generate_tests(metafunc):
+    if "backend" not in metafunc.fixturenames:
+        return
+    emulated = [
+        pytest.param(
+            name,
+            marks=[]
+            if name in emulator.QUICK_TARGETS
+            else [pytest.mark.slow, pytest.mark.emulated],
+            id=f"emulated_{name}",
+        )
+        for name in emulator.TARGETS
+        if platform.machine() == "x86_64"
+    ]
+    cpu = [] if metafunc.definition.get_closest_marker("gpu_only") else ops.available_isas()
+    gpu = [] if metafunc.definition.get_closest_marker("cpu_only") else emulated
+    metafunc.parametrize("backend", [*cpu, *gpu], indirect=True)
+
+
+@pytest.fixture
+def backend(request):
+    """Each CPU ISA and each emulated GPU, unless the test is marked cpu_only or gpu_only."""
     before = ops.get_isa()
-    ops.set_isa(request.param)
+    if request.param in emulator.TARGETS:
+        library.override_cpu_backend(str(emulator.library(request.param)))
+    else:
+        ops.set_isa(request.param)
     yield request.param
+    library.override_cpu_backend("")
     ops.set_isa(before)
 
 

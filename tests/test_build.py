@@ -47,11 +47,13 @@ def test_a_library_that_cannot_load_says_why(tmp_path, fault):
 
 
 def test_a_syntax_error_stops_the_build_with_the_compilers_message(tmp_path):
-    shutil.copy(ROOT / "native_build.py", tmp_path)
+    shutil.copytree(ROOT / "native_build", tmp_path / "native_build")
     (tmp_path / "csrc/cpu").mkdir(parents=True)
+    (tmp_path / "csrc/common").mkdir()
+    (tmp_path / "csrc/common/errors.cc").touch()
     (tmp_path / "csrc/cpu/broken.cc").write_text("int broken = ;")
     done = execute(
-        [sys.executable, "native_build.py"], cwd=tmp_path, env={"MAX_JOBS": "1"}, check=False
+        [sys.executable, "-m", "native_build"], cwd=tmp_path, env={"MAX_JOBS": "1"}, check=False
     )
     assert done.returncode == 1
     assert "broken.cc:1" in done.stderr and "Traceback" not in done.stderr
@@ -63,7 +65,7 @@ def test_a_compiler_without_avx512_builds_the_rest(tmp_path):
     compiler.write_text('#!/bin/sh\ncase "$*" in *avx512vnni*) exit 1;; esac\nexec c++ "$@"\n')
     compiler.chmod(0o755)
     sources = copy_sources(tmp_path / "sources")
-    execute([sys.executable, "native_build.py"], cwd=sources, env={"CXX": str(compiler)})
+    execute([sys.executable, "-m", "native_build"], cwd=sources, env={"CXX": str(compiler)})
     found = python(
         "from paddle_moe import ops; print(*ops.available_isas())", cwd=sources
     ).stdout.split()
@@ -103,3 +105,18 @@ def test_an_install_runs_from_any_folder(tmp_path, model_folder, way):
     )
     assert (done.stdout.split(), done.stderr) == (LLM(folder).generate("hi")[0].text.split(), "")
     shutil.rmtree(programs.parent)
+
+
+def test_a_hip_build_beside_the_cpu_paddle_names_the_paddle_it_needs():
+    done = execute([sys.executable, "setup_hip.py", "build_ext"], cwd=ROOT, check=False)
+    assert done.returncode == 1 and "needs paddlepaddle-dcu" in done.stderr
+
+
+def test_a_cpu_build_beside_a_gpu_paddle_says_how_to_rebuild(model_folder, monkeypatch):
+    with pytest.raises(ValueError, match="this Paddle is for CPU"):
+        LLM(model_folder("llama"), device="gpu")
+    monkeypatch.setattr(paddle, "is_compiled_with_cuda", lambda: True)
+    monkeypatch.setattr(paddle.device.cuda, "device_count", lambda: 1)
+    with pytest.raises(ValueError, match=r"--no-build-isolation.*setup_hip\.py install"):
+        LLM(model_folder("llama"))
+    assert LLM(model_folder("llama"), device="cpu").generate("hi")[0].token_ids

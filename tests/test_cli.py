@@ -126,3 +126,15 @@ def test_help_and_the_references_do_without_paddle():
     )
     assert "--quant_type" in done.stdout
     assert '"cpu" extra' in done.stderr
+
+
+def test_doctor():
+    done = execute([*COMMAND, "doctor"])
+    assert [line.split()[0] for line in done.stdout.splitlines()] == [
+        "Python",
+        "Paddle",
+        "paddle_moe",
+        "Device",
+        "Ops",
+    ]
+    assert "built for CPU" in done.stdout and done.stderr == ""

@@ -10,7 +10,7 @@ from unittest import mock
 
 import numpy as np
 
-import native_build
+from native_build import cpu, units
 from paddle_moe import LLM, ops
 from paddle_moe.engine.speed import Workload
 from paddle_moe.layers.spec import DecoderSpec
@@ -34,15 +34,14 @@ class Machine:
 
 
 def build_probe(isa: str) -> Path:
-    program = native_build.ROOT / "build/ceilings"
+    program = units.ROOT / "build/ceilings"
     program.parent.mkdir(exist_ok=True)
     flags = [
-        *native_build.COMMON_FLAGS,
-        *native_build.kernel_flags(isa),
-        f"-I{native_build.SOURCES}",
+        *units.HOST_FLAGS,
+        *cpu.kernel_flags(isa),
     ]
     subprocess.run(
-        [*native_build.find_compiler(), *flags, Path(__file__).with_suffix(".cc"), "-o", program],
+        [*units.host_compiler(), *flags, Path(__file__).with_suffix(".cc"), "-o", program],
         check=True,
     )
     return program

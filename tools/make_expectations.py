@@ -17,9 +17,9 @@ from paddle_moe.ops import reference
 from tests.support import real_models, tiny_models
 
 
-def load_oracle(name_or_folder: str | Path) -> Any:
+def load_oracle(name_or_folder: str | Path, dtype: str = "float32") -> Any:
     model, report = AutoModelForCausalLM.from_pretrained(
-        name_or_folder, dtype=torch.float32, output_loading_info=True
+        name_or_folder, dtype=dtype, output_loading_info=True
     )
     if report["missing_keys"] or report["unexpected_keys"]:
         raise ValueError(f"transformers did not load {name_or_folder} whole: {report}")
@@ -38,7 +38,7 @@ def simulate_a8w8(model: Any) -> Any:
 
 
 def logits(model: Any, token_ids: list[int]) -> np.ndarray:
-    return model(torch.tensor([token_ids])).logits[0].numpy()
+    return model(torch.tensor([token_ids])).logits[0].float().numpy()
 
 
 def greedy(model: Any, token_ids: list[int], count: int) -> np.ndarray:
@@ -69,6 +69,13 @@ def tiny() -> dict[str, Any]:
                 tiny_models.STORED_POSITIONS
             ]
             found[f"{name}.greedy"] = greedy(model, tiny_models.PROMPT, tiny_models.GREEDY_TOKENS)
+            for dtype in ("float16", "bfloat16"):
+                narrow = load_oracle(folder, dtype)
+                error = (
+                    logits(narrow, tiny_models.PROMPT)[tiny_models.STORED_POSITIONS]
+                    - found[f"{name}.logits"]
+                )
+                found[f"{name}.{dtype}_error"] = np.median(np.abs(error))
         model = simulate_a8w8(load_oracle(Path(root, "llama3")))
         found["llama3.a8w8_logits"] = [logits(model, [token]) for token in tiny_models.PROMPT[:8]]
         found["chat"] = chat_ids(

@@ -1,4 +1,4 @@
-// Threads and errors for the kernels.
+// Threads for the kernels.
 //
 // Per-ISA files include this header, so it declares only: the linker keeps one copy of an inline
 // function, and could hand the baseline the copy that was compiled for AVX-512.
@@ -21,11 +21,5 @@ using TaskFunction = void (*)(const void* context, int64_t task, char* scratch);
 // thread takes consecutive tasks where it can, so a task may prefetch for the one after it. Tasks
 // must not throw or call run_tasks.
 void run_tasks(int64_t count, size_t scratch_bytes, TaskFunction function, const void* context);
-
-// Abandons the kernel with a printf-style message. Not for use inside a task.
-[[noreturn]] void fail(const char* format, ...) __attribute__((format(printf, 1, 2)));
-
-// Called in a catch block: the exception's message, valid until this thread's next call.
-const char* describe_exception();
 
 }  // namespace pm::cpu

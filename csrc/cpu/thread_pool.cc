@@ -15,6 +15,7 @@
 #include <thread>
 #include <vector>
 
+#include "common/errors.h"
 #include "cpu/backend.h"
 #include "cpu/runtime.h"
 

@@ -34,8 +34,11 @@ Call::Call(const char* op, const char* lead_name, const Tensor& lead)
     : op_(op), lead_name_(lead_name), lead_(lead) {
   require(is_dense(lead), lead_name, " must be a dense tensor that holds data");
   place_ = lead.place();
-  device_ = device_at(place_);
-  require(device_.backend, lead_name, " is on ", place_, ", for which this build has no kernels");
+  try {
+    device_ = open_device(lead);
+  } catch (const std::invalid_argument& error) {
+    require(false, lead_name, " is on ", place_, ": ", error.what());
+  }
 }
 
 void Call::fail(const std::string& message) const {
@@ -78,11 +81,11 @@ DType Call::float_type(const char* name, const Tensor& tensor) const {
 
 DType Call::dtype() const {
   const DType given = float_type(lead_name_, lead_);
-  return backend().narrow_activations ? given : DType::kFloat32;
+  return backend().runtime ? given : DType::kFloat32;
 }
 
 DataType Call::kernel_type(DataType dtype) const {
-  return backend().narrow_activations ? dtype : DataType::FLOAT32;
+  return backend().runtime ? dtype : DataType::FLOAT32;
 }
 
 void* Call::address(const Tensor& tensor) {
@@ -178,7 +181,9 @@ Weight Call::weight(const WeightArgument& argument, int plain_rank) {
           " has more than a8w8's limit of ", kMaxQuantizedInputs, " inputs");
   if (w.packed) {
     const int64_t bytes = backend().packed_bytes(w.format, w.outputs, w.inputs);
-    expect_shape(name, tensor, "[groups, bytes]", {kAnySize, bytes});
+    require(bytes > 0, name, " is ", format, ", which this device lacks");
+    require(tensor.dims()[1] == bytes, name,
+            " does not have the size that packing it on this device gives");
   }
   w.data = exact(name, tensor, w.packed ? DataType::UINT8 : tensor.dtype());
   require(!w.packed || reinterpret_cast<uintptr_t>(w.data) % 16 == 0, name, " is not aligned");

@@ -56,6 +56,7 @@ class Call {
                     ShapePattern pattern) const;
 
   const Backend& backend() const { return *device_.backend; }
+  void* stream() const { return device_.stream; }
   DType float_type(const char* name, const Tensor& tensor) const;
   // The type in which the kernel sees activations.
   DType dtype() const;
@@ -85,9 +86,9 @@ class Call {
   Tensors launch(Kernel<Args> Backend::* entry, const Args& args) {
     const Kernel<Args> kernel = backend().*entry;
     void* workspace = make_workspace(kernel.workspace_bytes(&args));
-    const auto run = [=, stream = device_.stream] { return kernel.run(&args, workspace, stream); };
-    if (const char* error = run()) fail(error);
-    if (recording_) recording_->add(op_, run);
+    const auto run = [=](void* stream) { return kernel.run(&args, workspace, stream); };
+    if (const char* error = run(device_.stream)) fail(error);
+    if (recording_) recording_->add(op_, lead_, backend(), run);
     return results();
   }
 

@@ -40,7 +40,7 @@ const Registration<pack_rows, pack_shapes, pack_types> pack_op({"pack_rows",
 
 Tensors linear(const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
                const std::string& format, int64_t outputs, int64_t inputs,
-               const std::string& activation, bool gated) {
+               const std::string& activation, bool gated, bool float32_output) {
   Call call("linear", "x", x);
   MatmulArgs a{};
   a.dtype = call.dtype();
@@ -58,7 +58,9 @@ Tensors linear(const Tensor& x, const Tensor& weight, const OptionalTensor& bias
     a.bias = call.floats("bias", *bias);
   }
   a.activation = call.activation(activation, gated, "weight", a.weight);
-  a.out = call.activation_output(with_last(shape, a.weight.outputs / (gated ? 2 : 1)), x.dtype());
+  a.out_dtype = float32_output ? DType::kFloat32 : a.dtype;
+  a.out = call.activation_output(with_last(shape, a.weight.outputs / (gated ? 2 : 1)),
+                                 float32_output ? DataType::FLOAT32 : x.dtype());
   return call.launch(&Backend::matmul, a);
 }
 
@@ -68,10 +70,15 @@ Shapes linear_shapes(const Shapes& inputs, const Attributes& attributes) {
                     outputs > 0 && paddle::any_cast<bool>(attributes[4]) ? outputs / 2 : outputs)};
 }
 
-const Registration<linear, linear_shapes> linear_op({"linear",
-                                                     {"x", "weight", "bias", "format", "outputs",
-                                                      "inputs", "activation", "gated"},
-                                                     {"out"}});
+DataTypes linear_types(const DataTypes& inputs, const Attributes& attributes) {
+  return {paddle::any_cast<bool>(attributes[5]) ? DataType::FLOAT32 : inputs[0]};
+}
+
+const Registration<linear, linear_shapes, linear_types> linear_op(
+    {"linear",
+     {"x", "weight", "bias", "format", "outputs", "inputs", "activation", "gated",
+      "float32_output"},
+     {"out"}});
 
 Tensors normalize(const Tensor& x, const Tensor& weight, const Tensor* residual, float epsilon,
                   float x_scale) {
@@ -135,7 +142,7 @@ Tensors embedding(const Tensor& ids, const Tensor& table, const std::string& for
   a.dtype = call.choose<DType>(
       "dtype", dtype,
       {{"float32", DType::kFloat32}, {"float16", DType::kFloat16}, {"bfloat16", DType::kBFloat16}});
-  if (!call.backend().narrow_activations) a.dtype = DType::kFloat32;
+  if (!call.backend().runtime) a.dtype = DType::kFloat32;
   a.table = call.weight({"table", table, format, outputs, inputs}, 2);
   call.require(a.table.format != WeightFormat::kA8W8, "table must not be quantised");
   a.ids = call.indices("ids", ids);

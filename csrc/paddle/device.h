@@ -1,16 +1,35 @@
 // From a tensor's place to the back end that serves it.
 #pragma once
 
+#include <string>
+
 #include "kernels.h"
 #include "paddle_api.h"
 
 namespace pm::binding {
 
+constexpr const char* kNoGpuKernels =
+    "paddle_moe was built without GPU kernels. Rebuild it beside this Paddle, from its source "
+    "folder: "
+    "pip install --no-build-isolation --force-reinstall --no-deps . (NVIDIA), or "
+    "python setup_hip.py install (DCU)";
+
 struct Device {
-  const Backend* backend;  // null if this build has none for the place
+  const Backend* backend;
   void* stream;
+
+  // Throws a back end's message, if there is one.
+  static void check(const char* error);
 };
 
-Device device_at(const phi::Place& place);
+// Makes the tensor's device current. Throws if this build has no back end for it.
+Device open_device(const Tensor& tensor);
+
+// Serves CPU tensors with the GPU back end of another library, such as the tests' emulator. An
+// empty path undoes it.
+void override_cpu_backend(const std::string& library_path);
+
+// Paddle's current stream. It has a file of its own, the only one that needs the vendor's headers.
+void* gpu_stream(const Tensor& tensor);
 
 }  // namespace pm::binding

@@ -1,28 +1,11 @@
 // The Python module: direct calls of the ops for eager mode, recordings, and CPU settings.
-#include <exception>
-
-#include "call.h"
 #include "cpu/backend.h"
-#include "paddle/utils/pybind.h"
+#include "python.h"
+#include "recording.h"
 #include "registry.h"
 
 namespace pm::binding {
 namespace {
-
-// Not pybind11's guard: taking the lock back ends a daemon thread if Python is exiting, and doing
-// that inside a destructor would abort the process.
-template <class Work>
-void without_gil(const Work& work) {
-  std::exception_ptr error;
-  PyThreadState* state = PyEval_SaveThread();
-  try {
-    work();
-  } catch (...) {
-    error = std::current_exception();
-  }
-  PyEval_RestoreThread(state);
-  if (error) std::rethrow_exception(error);
-}
 
 bool convert(py::handle given, Tensor* value) {
   if (!paddle::pybind::PyCheckTensor(given.ptr())) return false;
@@ -80,15 +63,6 @@ py::object call_eagerly(const Op& op, const py::args& given) {
   return std::move(list);
 }
 
-size_t packed_bytes(const Tensor& on_device, const std::string& format, int64_t outputs,
-                    int64_t inputs) {
-  Call call("pack", "weight", on_device);
-  call.require(outputs > 0 && inputs > 0 && outputs <= kMaxWidth && inputs <= kMaxWidth,
-               "each side of weight must be 1 to ", kMaxWidth, ", got ",
-               describe({outputs, inputs}));
-  return call.backend().packed_bytes(call.weight_format(format), outputs, inputs);
-}
-
 py::object record(Recording& recording, const py::function& function) {
   if (Recording::active()) throw std::runtime_error("recordings cannot be nested");
   Recording::active() = &recording;
@@ -112,11 +86,13 @@ PYBIND11_MODULE(_native, module) {
     module.def(op.name.c_str(), [&op](const py::args& given) { return call_eagerly(op, given); });
   }
   module.attr("CACHE_BLOCK_TOKENS") = kCacheBlockTokens;
-  module.def("packed_bytes", packed_bytes);
+  define_device_functions(module);
   py::class_<Recording>(module, "Recording", py::module_local())
       .def(py::init())
       .def("record", record)
-      .def("replay", [](const Recording& recording) { without_gil([&] { recording.replay(); }); });
+      .def("replay", [](Recording& recording, bool as_graph) {
+        without_gil([&] { recording.replay(as_graph); });
+      });
   module.def("available_isas", cpu::available_isas);
   module.def("current_isa", cpu::current_isa);
   module.def("select_isa", cpu::select_isa);

@@ -15,6 +15,7 @@ Tensors route(const Tensor& logits, const OptionalTensor& bias, int64_t top_k,
                " experts, got ", experts);
   call.require(groups >= 1 && experts % groups == 0, "groups must divide the ", experts,
                " experts, got ", groups);
+  call.require(groups <= kMaxExpertGroups, "groups must be at most ", kMaxExpertGroups);
   const int64_t size = experts / groups;
   call.require(top_groups >= 1 && top_groups <= groups, "top_groups must be 1 to ", groups,
                ", got ", top_groups);
@@ -97,7 +98,7 @@ Tensors grouped_matmul(const Tensor& x, const Tensor& weight, const Tensor& offs
                        int64_t inputs, const std::string& activation, bool gated) {
   Call call("grouped_matmul", "x", x);
   MatmulArgs a{};
-  a.dtype = call.dtype();
+  a.dtype = a.out_dtype = call.dtype();
   a.weight = call.weight({"weight", weight, format, outputs, inputs}, 3);
   call.expect_shape("x", x, "[rows, the weight's inputs]", {kAnySize, a.weight.inputs});
   call.expect_shape("offsets", offsets, "[experts + 1]", {a.weight.groups + 1});

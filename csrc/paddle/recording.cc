@@ -13,16 +13,39 @@ void Recording::retain(const Tensor& input) {
   if (!buffers_.owns(memory_of(input))) inputs_.push_back(memory_of(input));
 }
 
-void Recording::add(const char* op, std::function<const char*()> launch) {
+void Recording::add(const char* op, const Tensor& lead, const Backend& backend,
+                    std::function<const char*(void*)> launch) {
+  if (launches_.empty()) {
+    on_device_ = lead;
+    runtime_ = backend.runtime;
+  }
+  if (lead.place() != on_device_.place())
+    throw std::invalid_argument("a recording is for one device");
   launches_.push_back({op, std::move(launch)});
 }
 
-void Recording::replay() const {
+const char* Recording::enqueue(void* stream) const {
   for (const Launch& launch : launches_) {
-    if (const char* error = launch.run()) {
-      throw std::invalid_argument(std::string(launch.op) + ": " + error);
+    if (const char* error = launch.run(stream)) {
+      thread_local std::string message;
+      return (message = std::string(launch.op) + ": " + error).c_str();
     }
   }
+  return nullptr;
+}
+
+void Recording::replay(bool as_graph) {
+  void* stream = runtime_ ? open_device(on_device_).stream : nullptr;
+  if (!runtime_ || !as_graph) return Device::check(enqueue(stream));
+  if (!graph_) {
+    const auto enqueue_self = [](const void* self, void* capturing) {
+      return static_cast<const Recording*>(self)->enqueue(capturing);
+    };
+    void* graph = nullptr;
+    Device::check(runtime_->capture(enqueue_self, this, &graph));
+    graph_.reset(graph, runtime_->destroy_graph);
+  }
+  Device::check(runtime_->launch_graph(graph_.get(), stream));
 }
 
 }  // namespace pm::binding

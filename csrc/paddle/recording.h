@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "buffer_pool.h"
+#include "device.h"
 
 namespace pm::binding {
 
@@ -22,20 +23,27 @@ class Recording {
   // Keeps an input's memory alive.
   void retain(const Tensor& input);
 
-  // `launch` returns null or an error message.
-  void add(const char* op, std::function<const char*()> launch);
+  // `launch` takes a stream, and returns null or an error message.
+  void add(const char* op, const Tensor& lead, const Backend& backend,
+           std::function<const char*(void*)> launch);
 
-  void replay() const;
+  // On a GPU, `as_graph` captures the launches the first time, and then launches that one graph.
+  void replay(bool as_graph);
 
  private:
   struct Launch {
     const char* op;
-    std::function<const char*()> run;
+    std::function<const char*(void*)> run;
   };
+
+  const char* enqueue(void* stream) const;
 
   BufferPool buffers_;
   std::vector<Memory> inputs_;
   std::vector<Launch> launches_;
+  Tensor on_device_;
+  const DeviceRuntime* runtime_ = nullptr;
+  std::shared_ptr<void> graph_;
 };
 
 }  // namespace pm::binding

@@ -18,17 +18,22 @@ if TYPE_CHECKING:
 Command = Callable[[Namespace], None]
 
 
-def _load(arguments: Namespace, chat_template: str | None = None) -> "LLM":
+def _import_paddle() -> None:
     # Paddle would report Ctrl-C during its import as a broken installation.
     interrupts: list[bool] = []
     handler = signal.signal(signal.SIGINT, lambda *_: interrupts.append(True))
-    from paddle_moe.engine.llm import LLM
     from paddle_moe.ops.native import paddle
 
     signal.signal(signal.SIGINT, handler)
     if interrupts:
         raise KeyboardInterrupt
     paddle.disable_signal_handler()  # it answers SIGTERM with a C++ traceback
+
+
+def _load(arguments: Namespace, chat_template: str | None = None) -> "LLM":
+    _import_paddle()
+    from paddle_moe.engine.llm import LLM
+
     options = {
         option.name: getattr(arguments, option.name) for option in dataclasses.fields(Options)
     }
@@ -116,11 +121,10 @@ def chat(arguments: Namespace) -> None:
 
 def bench(arguments: Namespace) -> None:
     """Measure prefill and decode in tokens a second."""
-    from paddle_moe import ops
+    llm = _load(arguments)
     from paddle_moe.engine.speed import Workload, tokens_per_second
 
-    llm = _load(arguments)
-    print(f"{ops.get_isa()} kernels, {ops.get_num_threads()} threads", file=sys.stderr)
+    print(llm.device, file=sys.stderr)
     batches = sorted({1, arguments.batch_size})
     for workload in [
         Workload(arguments.src_length),
@@ -129,3 +133,12 @@ def bench(arguments: Namespace) -> None:
         tokens_per_second(llm, workload)  # warms up
         rate = statistics.median(tokens_per_second(llm, workload) for _ in range(arguments.repeats))
         print(f"{workload!s:32}{rate:10.1f} tokens/s", flush=True)
+
+
+def doctor(arguments: Namespace) -> None:
+    """Describe the installation, and check every op on this device."""
+    _import_paddle()
+    from paddle_moe.cli.doctor import examine
+
+    for line in examine(arguments.device):
+        print(line, flush=True)

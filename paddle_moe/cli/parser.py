@@ -82,7 +82,8 @@ def build_parser() -> argparse.ArgumentParser:
             command.__name__, help=command.__doc__, description=command.__doc__, allow_abbrev=False
         )
         subparser.set_defaults(command=command)
-        _add_model_options(subparser)
+        if command is not commands.doctor:
+            _add_model_options(subparser)
         return subparser
 
     generate = add_command(commands.generate)
@@ -119,5 +120,8 @@ def build_parser() -> argparse.ArgumentParser:
         default=3,
         metavar="N",
         help="runs to take the median of (default: %(default)s)",
+    )
+    add_command(commands.doctor).add_argument(
+        "--device", **Options.__dataclass_fields__["device"].metadata
     )
     return parser

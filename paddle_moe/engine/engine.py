@@ -17,7 +17,7 @@ from paddle_moe.engine.requests import FinishReason, Request, SamplingParams, St
 from paddle_moe.engine.runner import Runner
 from paddle_moe.engine.scheduler import Chunk, Scheduler, Sequence
 from paddle_moe.layers.weights import Precision
-from paddle_moe.ops.memory import from_numpy
+from paddle_moe.ops.device import Device
 
 _NOT_FINITE = (
     "the model's logits are not finite; "
@@ -31,6 +31,7 @@ class Limits:
     max_length: int
     """Of a prompt and its answer together."""
     max_length_reason: str
+    max_step_tokens: int
 
     def check(self, request: Request) -> None:
         length = len(request.prompt)
@@ -60,25 +61,26 @@ class Engine:
         max_length, reason = spec.rope.max_positions, "the model"
         if options.total_max_length:
             max_length, reason = options.total_max_length, "total_max_length"
-        precision = Precision(options.quant_type, options.dtype)
+        self._device = device = Device.named(options.device)
+        precision = Precision(device, options.quant_type, options.dtype)
         decoder = load_decoder(folder, spec, precision, options.progress)
-        self._cache = KvCache(spec, options, max_length)
+        self._cache = KvCache(spec, options, device, max_length)
         if self._cache.blocks * ops.CACHE_BLOCK_TOKENS < max_length:
             max_length, reason = (
                 self._cache.blocks * ops.CACHE_BLOCK_TOKENS,
                 "the KV cache (kv_cache_tokens)",
             )
-        self.limits = Limits(spec.vocabulary, max_length, reason)
-        self._runner = Runner(decoder, self._cache, max_length)
+        step_tokens = options.max_step_tokens or (8192 if device.is_gpu else 1024)
+        self.limits = Limits(spec.vocabulary, max_length, reason, step_tokens)
+        self._runner = Runner(decoder, self._cache, max_length, options.use_graphs)
         self._options, self._eos_token_ids = options, frozenset(eos_token_ids)
         self.reset()
 
     def reset(self) -> None:
         """Forgets every request and cached prefix, whatever state an interruption left them in."""
         pool = BlockPool(self._cache.blocks, self._cache.idle_blocks)
-        options = self._options
         self.scheduler = Scheduler(
-            pool, ops.CACHE_BLOCK_TOKENS, options.max_batch_size, options.max_step_tokens
+            pool, ops.CACHE_BLOCK_TOKENS, self._options.max_batch_size, self.limits.max_step_tokens
         )
         self._active: dict[int, _Active] = {}
 
@@ -125,14 +127,14 @@ class Engine:
             outputs += self._report_logits(
                 scored, np.delete(rows, sampled_rows, axis=0) if sampled else rows
             )
-            logits = from_numpy(rows[sampled_rows])
+            logits = self._device.tensor(rows[sampled_rows])
         if sampled:
             draws = [
                 sampler.Draw(params, active.seed, active.sequence.tokens)
                 for active, params in sampled
             ]
             for (active, params), token, logprob in zip(
-                sampled, *sampler.sample(logits, draws), strict=True
+                sampled, *sampler.sample(logits, draws, self._device), strict=True
             ):
                 outputs.append(self._extend(active, params, token, logprob))
         for output in outputs:

@@ -8,38 +8,44 @@ from paddle_moe import host, ops
 from paddle_moe.engine.options import Options
 from paddle_moe.layers.plan import LayerCache
 from paddle_moe.layers.spec import DecoderSpec
-from paddle_moe.ops.memory import reserve
+from paddle_moe.ops.device import Device
 
-# What the prefix cache may keep of requests that have ended.
+# What the prefix cache may keep, on CPU, of requests that have ended.
 _IDLE_BYTES = 1 << 30
-_caches: "weakref.WeakSet[KvCache]" = weakref.WeakSet()
+# A GPU's other memory is for a step's activations and logits, and for recorded steps.
+_GPU_SHARE = 0.8
+_cpu_caches: "weakref.WeakSet[KvCache]" = weakref.WeakSet()
 
 
 class KvCache:
-    """Every layer's keys and values. The room is reserved, and takes memory as it is written."""
+    """Every layer's keys and values. On CPU the room takes memory only as it is written."""
 
-    def __init__(self, spec: DecoderSpec, options: Options, max_length: int) -> None:
+    def __init__(
+        self, spec: DecoderSpec, options: Options, device: Device, max_length: int
+    ) -> None:
         dtype = options.kv_cache_dtype or ("float32" if options.dtype == "float32" else "float16")
         tokens = ops.CACHE_BLOCK_TOKENS
         channels = spec.layers * spec.kv_heads * (spec.key_width + spec.value_width)
         block_bytes = tokens * channels * np.dtype(dtype).itemsize
-        self.idle_blocks = _IDLE_BYTES // block_bytes
+        free = device.free_memory()
         if options.kv_cache_tokens:
             self.blocks = -(-options.kv_cache_tokens // tokens)
         else:
-            # Room that other models have reserved still counts as available to the system.
-            free = host.available_memory() - sum(cache.nbytes for cache in _caches)
-            useful = options.max_batch_size * -(-max_length // tokens) + self.idle_blocks
-            self.blocks = max(1, min(useful, free // 2 // block_bytes))
-        host.require_memory(
-            self.blocks * block_bytes, f"a KV cache of {self.blocks * tokens} tokens"
-        )
+            # Room that other models have reserved on CPU still counts as free to the system.
+            reserved = sum(cache.nbytes for cache in _cpu_caches)
+            budget = int(free * _GPU_SHARE) if device.is_gpu else (free - reserved) // 2
+            useful = options.max_batch_size * -(-max_length // tokens) + _IDLE_BYTES // block_bytes
+            self.blocks = max(1, min(useful, budget // block_bytes))
+        self.idle_blocks = self.blocks if device.is_gpu else _IDLE_BYTES // block_bytes
         self.nbytes: int = self.blocks * block_bytes
-        _caches.add(self)
+        host.require_memory(self.nbytes, free, f"a KV cache of {self.blocks * tokens} tokens")
         shape = (self.blocks, spec.kv_heads, tokens)
         self.layers = [
             LayerCache(
-                reserve((*shape, spec.key_width), dtype), reserve((*shape, spec.value_width), dtype)
+                device.zeros((*shape, spec.key_width), dtype),
+                device.zeros((*shape, spec.value_width), dtype),
             )
             for _ in range(spec.layers)
         ]
+        if not device.is_gpu:
+            _cpu_caches.add(self)

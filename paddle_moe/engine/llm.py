@@ -19,6 +19,7 @@ from paddle_moe.engine.jobs import GenerationJob, Job, LogitsJob
 from paddle_moe.engine.loader import read_spec
 from paddle_moe.engine.options import Options
 from paddle_moe.engine.requests import Completion, Request, SamplingParams
+from paddle_moe.ops.device import Device
 from paddle_moe.text.chat_template import Messages
 from paddle_moe.text.stream import TextStream
 from paddle_moe.text.tokenizer import Tokenizer
@@ -61,6 +62,7 @@ class LLM:
     ) -> None:
         degrees = (tensor_parallel_degree, data_parallel_degree, expert_parallel_degree)
         self.options = Options(device, dtype, quant_type, kv_cache_dtype, *degrees, **options)
+        self.device = Device.named(device)  # fails before any download
         folder = locate(model_name_or_path, read_spec)
         self._folder = folder
         self.tokenizer: Tokenizer | None = None
@@ -126,8 +128,12 @@ class LLM:
         """float32 [tokens, vocabulary], from the kernels that `generate` uses."""
         request = self._request(self._token_ids(token_ids), None)
         tokens, vocabulary = len(request.prompt), self.limits.vocabulary
-        in_flight = 2 * min(tokens, self.options.max_step_tokens)
-        host.require_memory(4 * (tokens + in_flight) * vocabulary, f"the logits of {tokens} tokens")
+        in_flight = 2 * min(tokens, self.limits.max_step_tokens)
+        host.require_memory(
+            4 * (tokens + in_flight) * vocabulary,
+            host.available_memory(),
+            f"the logits of {tokens} tokens",
+        )
         job = LogitsJob(request, vocabulary)
         self._finish([job])
         _raise_if_failed(job)

@@ -94,8 +94,10 @@ def load_decoder(folder: Path, spec: DecoderSpec, precision: Precision, progress
             for source in sources[name]:
                 stored_types[source.parameter].add(tensor.dtype)
         needed = sum(parameter.nbytes(types) for parameter, types in stored_types.items())
-        advice = "" if precision.quant_type else "; quant_type a8w8 takes about one byte a weight"
-        host.require_memory(needed + _WORKING_BYTES, "the model", advice)
+        device = precision.device
+        can_shrink = not (precision.quant_type or device.is_gpu)
+        advice = "; quant_type a8w8 takes about one byte a weight" if can_shrink else ""
+        host.require_memory(needed + _WORKING_BYTES, device.free_memory(), "the model", advice)
         # All are reserved before any is written, so that neighbours can share a huge page.
         for parameter, types in stored_types.items():
             parameter.allocate(types)

@@ -12,10 +12,13 @@ def _option(default: Any, help: str, choices: tuple[str, ...] | None = None) -> 
 
 @dataclass(frozen=True)
 class Options:
-    device: str | None = _option(None, "where the model runs", ("cpu",))
+    device: str | None = _option(
+        None, "gpu is NVIDIA or DCU (default: gpu if Paddle has one)", ("cpu", "gpu")
+    )
     dtype: str | None = _option(
         None,
-        "float32 makes the KV cache float32; a 16-bit type rounds float32 weights to it "
+        "float32 makes the KV cache float32; a 16-bit type rounds float32 weights to it, "
+        "and on a GPU is also the type of the activations "
         "(default: the checkpoint's weights exactly, and a float16 cache)",
         ("float32", "float16", "bfloat16"),
     )
@@ -31,10 +34,13 @@ class Options:
     )
     kv_cache_tokens: int | None = _option(
         None,
-        "room in the KV cache, taken only as it is used (default: half the free memory)",
+        "room in the KV cache (default: by the free memory)",
     )
     max_batch_size: int = _option(128, "requests that run at once")
-    max_step_tokens: int = _option(1024, "tokens in one step; longer prompts go in chunks")
+    max_step_tokens: int | None = _option(
+        None, "tokens in one step; longer prompts go in chunks (default: 1024, or 8192 on a GPU)"
+    )
+    use_graphs: bool = _option(True, "on a GPU, launch each decode step as one graph")
     prefix_cache: bool = _option(True, "reuse the keys and values of a prompt's start")
     progress: bool = _option(True, "show a progress bar on a terminal while loading")
 

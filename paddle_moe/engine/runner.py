@@ -9,57 +9,56 @@ from paddle_moe.engine.kv_cache import KvCache
 from paddle_moe.engine.scheduler import Chunk
 from paddle_moe.layers.decoder import Decoder
 from paddle_moe.layers.plan import StepPlan
-from paddle_moe.ops.memory import from_numpy
+from paddle_moe.ops.device import Device
 from paddle_moe.ops.native import paddle
 from paddle_moe.ops.recording import Recording
 
-# Each recording keeps its step's buffers, the logits among them.
-_KEPT_RECORDINGS = 4
+# Each recording keeps its step's buffers, the logits among them. A GPU's are dearer to make again.
+_KEPT_RECORDINGS = {False: 4, True: 32}
 
 
 class _PlanBuffers:
-    """The arrays of a plan, which its tensors share."""
+    """A plan's arrays, and its tensors, whose addresses stay the same when it is filled again."""
 
     def __init__(
-        self, tokens: int, sequences: int, table_width: int, logit_rows: list[int] | None
+        self,
+        device: Device,
+        tokens: int,
+        sequences: int,
+        table_width: int,
+        logit_rows: list[int] | None,
     ) -> None:
-        self._token_ids, self._positions = np.zeros(tokens, np.int32), np.zeros(tokens, np.int32)
-        self._query_starts, self._lengths = (
-            np.zeros(sequences + 1, np.int32),
-            np.zeros(sequences, np.int32),
-        )
-        self._block_tables = np.zeros((sequences, table_width), np.int32)
-        self.plan = StepPlan(
-            token_ids=from_numpy(self._token_ids),
-            positions=from_numpy(self._positions),
-            query_starts=from_numpy(self._query_starts),
-            lengths=from_numpy(self._lengths),
-            block_tables=from_numpy(self._block_tables),
-            logit_rows=None if logit_rows is None else from_numpy(np.array(logit_rows, np.int32)),
-        )
+        self._device = device
+        shapes = [(tokens,), (tokens,), (sequences + 1,), (sequences,), (sequences, table_width)]
+        self._arrays = [np.zeros(shape, np.int32) for shape in shapes]
+        rows = None if logit_rows is None else device.tensor(np.array(logit_rows, np.int32))
+        self.plan = StepPlan._make([*map(device.tensor, self._arrays), rows])
         self.recording: Recording | None = None
 
     def fill(self, chunks: list[Chunk]) -> None:
-        token_ids: list[int] = []
-        positions: list[int] = []
+        token_ids, positions, query_starts, lengths, block_tables = self._arrays
+        all_tokens: list[int] = []
+        all_positions: list[int] = []
         for index, (sequence, start, end) in enumerate(chunks):
-            token_ids += sequence.tokens[start:end]
-            positions += range(start, end)
-            self._query_starts[index + 1] = len(token_ids)
-            self._lengths[index] = end
-            self._block_tables[index, : len(sequence.blocks)] = sequence.blocks
-        self._token_ids[:] = token_ids
-        self._positions[:] = positions
+            all_tokens += sequence.tokens[start:end]
+            all_positions += range(start, end)
+            query_starts[index + 1] = len(all_tokens)
+            lengths[index] = end
+            block_tables[index, : len(sequence.blocks)] = sequence.blocks
+        token_ids[:], positions[:] = all_tokens, all_positions
+        for tensor, array in zip(self.plan, self._arrays, strict=False):
+            self._device.refresh(tensor, array)
 
 
 class Runner:
     """A decode step is recorded once for its batch size, and replayed without Python after that."""
 
-    def __init__(self, decoder: Decoder, cache: KvCache, max_length: int) -> None:
-        self._decoder, self._caches = decoder, cache.layers
+    def __init__(self, decoder: Decoder, cache: KvCache, max_length: int, use_graphs: bool) -> None:
+        self._decoder, self._caches, self._use_graphs = decoder, cache.layers, use_graphs
+        self._device = device = decoder.precision.device
         width = -(-max_length // ops.CACHE_BLOCK_TOKENS)
-        self._decode_buffers = lru_cache(_KEPT_RECORDINGS)(
-            lambda size, isa: _PlanBuffers(size, size, width, None)
+        self._decode_buffers = lru_cache(_KEPT_RECORDINGS[device.is_gpu])(
+            lambda size, isa: _PlanBuffers(device, size, size, width, None)
         )
 
     def run(self, chunks: list[Chunk], logit_rows: list[int]) -> paddle.Tensor:
@@ -69,12 +68,13 @@ class Runner:
             buffers = self._decode_buffers(tokens, ops.get_isa())
             buffers.fill(chunks)
             if buffers.recording:
-                return buffers.recording.replay()
+                return buffers.recording.replay(self._use_graphs)
             buffers.recording = Recording(lambda: self._decoder(buffers.plan, self._caches))
             return buffers.recording.output
         width = max(len(chunk.sequence.blocks) for chunk in chunks)
-        buffers = _PlanBuffers(
-            tokens, len(chunks), width, None if len(logit_rows) == tokens else logit_rows
-        )
+        rows: list[int] | None = None if len(logit_rows) == tokens else logit_rows
+        if rows == [] and self._device.is_gpu:
+            rows = [0]  # Paddle may not keep the place of a tensor that has no elements
+        buffers = _PlanBuffers(self._device, tokens, len(chunks), width, rows)
         buffers.fill(chunks)
         return self._decoder(buffers.plan, self._caches)

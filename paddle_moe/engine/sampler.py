@@ -7,7 +7,7 @@ import numpy as np
 
 from paddle_moe import ops
 from paddle_moe.engine.requests import SamplingParams
-from paddle_moe.ops.memory import from_numpy
+from paddle_moe.ops.device import Device
 from paddle_moe.ops.native import paddle
 
 
@@ -18,7 +18,9 @@ class Draw(NamedTuple):
     """All so far. Their count numbers the draw, so batching and pre-emption cannot change it."""
 
 
-def sample(logits: paddle.Tensor, draws: Sequence[Draw]) -> tuple[list[int], list[float]]:
+def sample(
+    logits: paddle.Tensor, draws: Sequence[Draw], device: Device
+) -> tuple[list[int], list[float]]:
     """A token and its log-probability for each row; the token is -1 if the row is not finite."""
     settings = {}
     if any(draw.params.temperature for draw in draws):
@@ -35,6 +37,6 @@ def sample(logits: paddle.Tensor, draws: Sequence[Draw]) -> tuple[list[int], lis
         for row, history in zip(settings["history"], histories, strict=True):
             row[: len(history)] = history
     ids, logprobs = ops.sample(
-        logits, **{name: from_numpy(values) for name, values in settings.items()}
+        logits, **{name: device.tensor(values) for name, values in settings.items()}
     )
     return ids.numpy().tolist(), logprobs.numpy().tolist()

@@ -8,7 +8,6 @@ from paddle_moe.layers.feed_forward import Mlp, RoutedExperts
 from paddle_moe.layers.plan import LayerCache, StepPlan
 from paddle_moe.layers.spec import DecoderSpec
 from paddle_moe.layers.weights import Matrix, Precision, Source, Vector, whole
-from paddle_moe.ops.memory import from_numpy
 from paddle_moe.ops.native import paddle
 
 EMBEDDING_NAME = "model.embed_tokens.weight"
@@ -17,9 +16,9 @@ HEAD_NAME = "lm_head.weight"
 
 class DecoderLayer:
     def __init__(self, spec: DecoderSpec, precision: Precision) -> None:
-        self.attention_norm = Vector(spec.hidden)
+        self.attention_norm = Vector(spec.hidden, precision.device)
         self.attention = Attention(spec, precision)
-        self.mlp_norm = Vector(spec.hidden)
+        self.mlp_norm = Vector(spec.hidden, precision.device)
         self.mlp = (
             RoutedExperts(spec, spec.experts, precision) if spec.experts else Mlp(spec, precision)
         )
@@ -33,13 +32,13 @@ class DecoderLayer:
 
 class Decoder:
     def __init__(self, spec: DecoderSpec, precision: Precision) -> None:
-        self.spec = spec
+        self.spec, self.precision = spec, precision
         self.embedding = Matrix((spec.vocabulary, spec.hidden), precision.unquantized())
         self.layers = [DecoderLayer(spec, precision) for _ in range(spec.layers)]
-        self.final_norm = Vector(spec.hidden, spec.logit_scale)
+        self.final_norm = Vector(spec.hidden, precision.device, spec.logit_scale)
         shared = spec.tied_embeddings and not precision.quant_type
         self.head = self.embedding if shared else Matrix(self.embedding.shape, precision)
-        self._frequencies = from_numpy(spec.rope.frequencies)
+        self._frequencies = precision.device.tensor(spec.rope.frequencies)
 
     def sources(self) -> Iterator[Source]:
         yield whole(EMBEDDING_NAME, self.embedding)
@@ -50,8 +49,10 @@ class Decoder:
             yield whole(EMBEDDING_NAME if self.spec.tied_embeddings else HEAD_NAME, self.head)
 
     def __call__(self, plan: StepPlan, caches: Sequence[LayerCache]) -> paddle.Tensor:
-        """The logits of the plan's `logit_rows`."""
-        spec = self.spec
+        """The float32 logits of the plan's `logit_rows`."""
+        spec, dtype = self.spec, "float32"
+        if self.precision.device.is_gpu:
+            dtype = self.precision.dtype or self.embedding.value.format
 
         def add_and_norm(
             x: paddle.Tensor, residual: paddle.Tensor, norm: Vector
@@ -61,17 +62,17 @@ class Decoder:
             )
 
         rope = ops.rope_table(plan.positions, self._frequencies, spec.rope.scale)
-        residual = ops.embedding(plan.token_ids, self.embedding.value, scale=spec.embedding_scale)
+        residual = ops.embedding(
+            plan.token_ids, self.embedding.value, scale=spec.embedding_scale, dtype=dtype
+        )
         x = ops.rms_norm(residual, self.layers[0].attention_norm.value, spec.norm_epsilon)
         next_norms = [layer.attention_norm for layer in self.layers[1:]] + [self.final_norm]
         for layer, cache, next_norm in zip(self.layers, caches, next_norms, strict=True):
             x = layer.attention(x, plan, rope, cache)
             if layer is self.layers[-1] and plan.logit_rows is not None:
                 # Nothing reads the other rows once the last keys and values are cached.
-                x, residual = (
-                    ops.embedding(plan.logit_rows, x),
-                    ops.embedding(plan.logit_rows, residual),
-                )
+                x = ops.embedding(plan.logit_rows, x, dtype=dtype)
+                residual = ops.embedding(plan.logit_rows, residual, dtype=dtype)
             x, residual = add_and_norm(x, residual, layer.mlp_norm)
             x, residual = add_and_norm(layer.mlp(x), residual, next_norm)
-        return ops.linear(x, self.head.value)
+        return ops.linear(x, self.head.value, float32_output=True)

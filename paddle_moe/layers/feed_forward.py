@@ -34,8 +34,8 @@ class Mlp:
 
 class RoutedExperts:
     def __init__(self, spec: DecoderSpec, experts: ExpertsSpec, precision: Precision) -> None:
-        # The router stays exact: it is small, and an error there changes which experts run.
-        self.router = Linear(spec.hidden, {"router": experts.count}, Precision())
+        # The router is not quantised: it is small, and an error there changes which experts run.
+        self.router = Linear(spec.hidden, {"router": experts.count}, precision.unquantized())
         self.gate_up = Matrix((experts.count, 2 * experts.width, spec.hidden), precision)
         self.down = Matrix((experts.count, spec.hidden, experts.width), precision)
         self._top_k, self._activation = experts.top_k, spec.activation
@@ -46,7 +46,7 @@ class RoutedExperts:
         yield whole(f"{prefix}experts.down_proj", self.down)
 
     def __call__(self, x: paddle.Tensor) -> paddle.Tensor:
-        weights, expert_ids = ops.route(self.router(x), self._top_k)
+        weights, expert_ids = ops.route(self.router(x, float32_output=True), self._top_k)
         return ops.fused_moe(
             x, weights, expert_ids, self.gate_up.value, self.down.value, activation=self._activation
         )

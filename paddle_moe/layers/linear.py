@@ -20,7 +20,7 @@ class Linear:
     ) -> None:
         outputs = sum(parts.values())
         self.weight = Matrix((outputs, inputs), precision)
-        self.bias = Vector(outputs) if bias else None
+        self.bias = Vector(outputs, precision.device) if bias else None
         self._parts, self._activation, self._gated = parts, activation, gated
 
     def sources(self, prefix: str) -> Iterator[Source]:
@@ -30,8 +30,13 @@ class Linear:
                     {f"{prefix}{name}.{suffix}": n for name, n in self._parts.items()}, parameter
                 )
 
-    def __call__(self, x: paddle.Tensor) -> paddle.Tensor:
+    def __call__(self, x: paddle.Tensor, *, float32_output: bool = False) -> paddle.Tensor:
         bias = self.bias.value if self.bias else None
         return ops.linear(
-            x, self.weight.value, bias, activation=self._activation, gated=self._gated
+            x,
+            self.weight.value,
+            bias,
+            activation=self._activation,
+            gated=self._gated,
+            float32_output=float32_output,
         )

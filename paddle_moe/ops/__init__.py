@@ -10,6 +10,7 @@ from paddle_moe._lazy import lazy_names
 if TYPE_CHECKING:
     from paddle_moe.ops.attend import *  # noqa: F403
     from paddle_moe.ops.dense import *  # noqa: F403
+    from paddle_moe.ops.device import *  # noqa: F403
     from paddle_moe.ops.moe import *  # noqa: F403
     from paddle_moe.ops.packing import *  # noqa: F403
     from paddle_moe.ops.sampling import *  # noqa: F403
@@ -20,6 +21,7 @@ __all__, __getattr__ = lazy_names(
     {
         "attend": ["CACHE_BLOCK_TOKENS", "attention", "paged_attention", "rope_table"],
         "dense": ["embedding", "linear", "rms_norm"],
+        "device": ["synchronize"],
         "moe": ["Dispatch", "combine", "dispatch", "fused_moe", "grouped_matmul", "route"],
         "packing": ["PackedWeight", "pack"],
         "reference": [],

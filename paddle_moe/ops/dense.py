@@ -13,14 +13,16 @@ def linear(
     *,
     activation: str | None = None,
     gated: bool = False,
+    float32_output: bool = False,
 ) -> paddle.Tensor:
     """`activation(x @ weight.T + bias)` for x [..., inputs] and weight [outputs, inputs].
 
     `activation` is silu, gelu, gelu_tanh, relu or relu2. If `gated`, it applies to the first half
-    of the outputs, which then multiplies the second half.
+    of the outputs, which then multiplies the second half. `float32_output` keeps the sums of 16-bit
+    inputs unrounded.
     """
     data, layout = split_weight(weight)
-    return call("linear", x, data, bias, *layout, activation or "none", gated)[0]
+    return call("linear", x, data, bias, *layout, activation or "none", gated, float32_output)[0]
 
 
 @overload

@@ -4,9 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import TypeAlias
 
-import numpy as np
-
-from paddle_moe.ops import memory
+from paddle_moe.ops.device import Device
 from paddle_moe.ops.native import call, library, paddle
 
 QUANT_TYPES = ("a8w8",)
@@ -18,23 +16,23 @@ class PackedWeight(paddle.nn.Layer):
     It is a layer with one buffer, so a model that holds one can be exported.
     """
 
-    def __init__(self, shape: Sequence[int], format: str) -> None:
+    def __init__(self, shape: Sequence[int], format: str, device: Device | None = None) -> None:
         """Reserves an all-zero weight; `format` is a floating-point type or a quant_type."""
         super().__init__()
         self.shape = tuple(shape)
         self.format = format
+        device = device or Device.named(None)
         groups = math.prod(self.shape[:-2])
         self.register_buffer(
-            "data", memory.reserve((groups, self.size(shape[-2:], format)), "uint8")
+            "data", device.zeros((groups, self.size(shape[-2:], format, device)), "uint8")
         )
 
     @staticmethod
-    def size(shape: Sequence[int], format: str) -> int:
+    def size(shape: Sequence[int], format: str, device: Device) -> int:
         """The bytes that a weight of this shape and format takes."""
         if len(shape) not in (2, 3):
             raise ValueError(f"pack: weight must have 2 or 3 axes, got shape {list(shape)}")
-        on_cpu = memory.from_numpy(np.zeros(1, np.uint8))
-        return math.prod(shape[:-2]) * library.packed_bytes(on_cpu, format, *shape[-2:])
+        return math.prod(shape[:-2]) * library.packed_bytes(device.handle, format, *shape[-2:])
 
     def write_rows(self, rows: paddle.Tensor, first_row: int = 0) -> None:
         """Packs `rows` [count, inputs] in place. Rows are counted through all experts."""
@@ -57,7 +55,9 @@ def pack(weight: paddle.Tensor, quant_type: str | None = None) -> PackedWeight:
     check_quant_type(quant_type)
     if not isinstance(weight, paddle.Tensor):
         raise TypeError(f"pack: weight must be a paddle.Tensor, got {type(weight).__name__}")
-    packed = PackedWeight(weight.shape, quant_type or weight.dtype.name.lower())
+    packed = PackedWeight(
+        weight.shape, quant_type or weight.dtype.name.lower(), Device(weight.place)
+    )
     packed.write_rows(weight.detach().reshape([-1, weight.shape[-1]]))
     return packed
 

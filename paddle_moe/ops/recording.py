@@ -16,6 +16,7 @@ class Recording:
         self._launches = library.Recording()
         self.output: paddle.Tensor = self._launches.record(function)
 
-    def replay(self) -> paddle.Tensor:
-        self._launches.replay()
+    def replay(self, as_graph: bool = True) -> paddle.Tensor:
+        """On a GPU, `as_graph` launches all the kernels as one graph."""
+        self._launches.replay(as_graph)
         return self.output

@@ -53,8 +53,9 @@ def solo(folder):
 
 @pytest.mark.parametrize("quant_type", [None, "a8w8"])
 @pytest.mark.parametrize("name", ["granite", "llama_biased"])
+@pytest.mark.cpu_only
 def test_batch_chunk_size_and_threads_change_no_bit(
-    model_folder, isa, set_threads, name, quant_type
+    model_folder, backend, set_threads, name, quant_type
 ):
     prompts = prompts_of(1, 63, 64, 65, 300, 7, 250, 20)
     set_threads(1)

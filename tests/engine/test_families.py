@@ -21,7 +21,7 @@ def error_of(llm, name):
 
 
 @pytest.mark.parametrize("name", tiny_models.CONFIGS)
-def test_logits_and_greedy_answer_in_float32(model_folder, isa, name):
+def test_logits_and_greedy_answer_in_float32(model_folder, backend, name):
     llm = LLM(model_folder(name), dtype="float32")
     assert error_of(llm, name) < 1e-4
     [answer] = llm.generate([PROMPT], SamplingParams(tiny_models.GREEDY_TOKENS, ignore_eos=True))
@@ -39,11 +39,13 @@ def test_logits_and_greedy_answer_in_float32(model_folder, isa, name):
         ("granite", {"quant_type": "a8w8"}, 2e-3, 8e-2),
     ],
 )
-def test_each_precision_loses_what_it_should(model_folder, isa, name, options, least, most):
+@pytest.mark.cpu_only
+def test_each_precision_loses_what_it_should(model_folder, backend, name, options, least, most):
     assert least <= error_of(LLM(model_folder(name), **options), name) < most
 
 
-def test_a8w8_equals_transformers_with_the_same_rounding(model_folder, isa):
+@pytest.mark.cpu_only
+def test_a8w8_equals_transformers_with_the_same_rounding(model_folder, backend):
     llm = LLM(model_folder("llama3"), dtype="float32", quant_type="a8w8")
     # Tokens one by one: a key weight of this model lies on a rounding tie, and may go either way.
     actual = [llm.logits([token]) for token in PROMPT[:8]]

@@ -5,7 +5,7 @@ from paddle_moe import ops
 from paddle_moe.ops import reference
 from tests.support.tensors import FLOAT_TYPES, assert_close, check, normal, run, tensor
 
-pytestmark = pytest.mark.usefixtures("isa")
+pytestmark = pytest.mark.usefixtures("backend")
 
 BLOCK = ops.CACHE_BLOCK_TOKENS
 # (heads, kv_heads, key width, value width)
@@ -82,6 +82,7 @@ def test_partial_rotation_and_a_given_scale(rng):
     Paged(rng, (4, 2, 48, 48), [70], rotated=20).step([70], scale=0.3)
 
 
+@pytest.mark.cpu_only
 def test_values_are_rounded_to_float16_as_numpy_does():
     finite = np.arange(0x7C00, dtype=np.uint16).view(np.float16).astype(np.float32)
     ties = (finite[:-1] + finite[1:]) / 2
@@ -103,6 +104,7 @@ def test_what_float16_cannot_hold_gives_nan_in_that_sequence_only(rng, channel, 
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.cpu_only
 def test_the_bits_do_not_depend_on_chunks_neighbours_or_threads(set_threads, dtype):
     def outputs(threads, chunks, neighbours):
         set_threads(threads)

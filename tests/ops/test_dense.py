@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 from paddle_moe import ops
 from paddle_moe.ops import reference
+from paddle_moe.ops.device import Device
 from tests.support.tensors import (
     FLOAT_TYPES,
     assert_close,
@@ -16,7 +17,7 @@ from tests.support.tensors import (
     tensor,
 )
 
-pytestmark = pytest.mark.usefixtures("isa")
+pytestmark = pytest.mark.usefixtures("backend")
 
 # (rows, outputs, inputs), either side of a tile, a panel, a row block and a pass over the depth.
 SHAPES = [
@@ -42,6 +43,7 @@ def test_linear_is_right_and_the_same_packed_or_plain(rng, rows, outputs, inputs
 
 @pytest.mark.parametrize("dtype", FLOAT_TYPES)
 @pytest.mark.parametrize(("rows", "outputs", "inputs"), SHAPES)
+@pytest.mark.cpu_only
 def test_a8w8_linear(rng, rows, outputs, inputs, dtype):
     x = away_from_ties(rng, rows, inputs)
     weight = away_from_ties(rng, outputs, inputs, dtype=dtype, scale=inputs**-0.5)
@@ -49,6 +51,7 @@ def test_a8w8_linear(rng, rows, outputs, inputs, dtype):
     assert_close(actual, reference.linear(x, weight, quant_type="a8w8"))
 
 
+@pytest.mark.cpu_only
 def test_a8w8_withstands_an_outlier_channel(rng):
     x, weight = normal(rng, 9, 512), matrices(rng, 64, 512)
     x[:, 3], weight[:, 3] = 100, 0
@@ -56,6 +59,7 @@ def test_a8w8_withstands_an_outlier_channel(rng):
     assert error.std() < 0.05  # 0.23 without the rotation
 
 
+@pytest.mark.cpu_only
 def test_a8w8_sums_do_not_overflow_at_the_widest_input():
     spikes = np.tile(np.eye(1, 64, dtype=np.float32), 2**11)  # every code is 127
     signed = np.concatenate([spikes, -spikes])
@@ -64,6 +68,7 @@ def test_a8w8_sums_do_not_overflow_at_the_widest_input():
     )
 
 
+@pytest.mark.cpu_only
 @pytest.mark.parametrize("quant_type", [None, "a8w8"])
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
 def test_a_row_that_is_not_finite_stays_so_and_spares_the_others(rng, quant_type, poison):
@@ -105,6 +110,10 @@ def test_linear_of_any_size(rows, outputs, inputs, dtype):
 
 @pytest.mark.parametrize("form", [*FLOAT_TYPES, "a8w8"])
 def test_packing_in_pieces_gives_the_same_bytes(rng, form):
+    if form == "a8w8" and Device.named(None).is_gpu:
+        with pytest.raises(ValueError, match="for CPU only"):
+            ops.PackedWeight((4, 4), form)
+        return
     weight = matrices(rng, 3, 70, 45, dtype="float32" if form == "a8w8" else form)
     pieces, rows = ops.PackedWeight(weight.shape, form), weight.reshape(-1, 45)
     for start, end in [(150, 210), (0, 3), (3, 150)]:
@@ -114,6 +123,7 @@ def test_packing_in_pieces_gives_the_same_bytes(rng, form):
 
 
 @pytest.mark.parametrize("quant_type", [None, "a8w8"])
+@pytest.mark.cpu_only
 def test_packed_bytes_do_not_depend_on_the_isa(rng, quant_type):
     weight = tensor(matrices(rng, 70, 133, dtype="float16"))
     packed = ops.pack(weight, quant_type).data.numpy()

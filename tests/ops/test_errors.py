@@ -57,7 +57,7 @@ def test_no_change_of_one_size_can_crash(op, name):
 
 @pytest.mark.parametrize(("op", "name"), INDICES)
 @pytest.mark.parametrize("index", [-2, 1000, 2**32])
-def test_an_index_out_of_range(isa, op, name, index):
+def test_an_index_out_of_range(backend, op, name, index):
     if index > 0 and name in ("top_k", "positions"):
         index = -index
     values = CALLS[op][name].copy()

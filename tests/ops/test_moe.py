@@ -14,7 +14,7 @@ from tests.support.tensors import (
     tensor,
 )
 
-pytestmark = pytest.mark.usefixtures("isa")
+pytestmark = pytest.mark.usefixtures("backend")
 
 # (tokens, experts, top_k, hidden, width)
 SHAPES = [
@@ -59,6 +59,7 @@ def test_each_step_apart(rng, shape):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.cpu_only
 def test_a8w8_experts(rng, shape):
     tokens, experts, top_k, hidden, width = shape
     x = away_from_ties(rng, tokens, hidden)
@@ -130,6 +131,7 @@ def test_float16_is_narrowed_only_after_weighting():
 
 
 @pytest.mark.parametrize("quant_type", [None, "a8w8"])
+@pytest.mark.cpu_only
 def test_a_token_gets_the_same_bits_in_any_batch_on_any_threads(rng, set_threads, quant_type):
     x, weights, ids, *plain = layer(rng, 230, 5, 3, 100, 70, "bfloat16")
     packed = [ops.pack(tensor(weight), quant_type) for weight in plain]
@@ -147,8 +149,9 @@ def test_a_token_gets_the_same_bits_in_any_batch_on_any_threads(rng, set_threads
 
 
 @pytest.mark.slow
-def test_rows_times_width_past_two_to_the_31(rng, isa):
-    if isa != ops.available_isas()[-1]:
+@pytest.mark.cpu_only
+def test_rows_times_width_past_two_to_the_31(rng, backend):
+    if backend != ops.available_isas()[-1]:
         pytest.skip("9 GB of output: once is enough, as the index arithmetic is shared")
     tokens, top_k, width = 2**15 + 8, 8, 2**13
     x, weights, ids, gate_up, down = layer(rng, tokens, 8, top_k, 2, width // 2)

@@ -3,7 +3,7 @@ import pytest
 
 from tests.support.tensors import check, normal, run
 
-pytestmark = pytest.mark.usefixtures("isa")
+pytestmark = pytest.mark.usefixtures("backend")
 
 
 @pytest.mark.parametrize("scoring", ["softmax", "sigmoid"])

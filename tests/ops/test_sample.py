@@ -4,7 +4,7 @@ import pytest
 from paddle_moe.ops import reference
 from tests.support.tensors import check, normal, run
 
-pytestmark = pytest.mark.usefixtures("isa")
+pytestmark = pytest.mark.usefixtures("backend")
 
 SETTINGS = [
     {"temperature": 0.0},
@@ -33,6 +33,7 @@ def test_each_draw_matches_the_reference(rng, rows, vocabulary, settings):
 
 
 @pytest.mark.parametrize("settings", SETTINGS[1:])
+@pytest.mark.cpu_only  # a GPU's draws are the same ones, as the test above shows
 def test_frequencies_match_the_distribution(rng, settings):
     draws, logits = 4000, normal(rng, 50, scale=2)
     logits[[4, 9]] = -np.inf

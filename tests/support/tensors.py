@@ -5,6 +5,8 @@ import numpy as np
 
 from paddle_moe import ops
 from paddle_moe.ops import reference
+from paddle_moe.ops.cases import ROUNDS_INSIDE, tolerances
+from paddle_moe.ops.device import Device
 from paddle_moe.ops.native import paddle
 
 FLOAT_TYPES = ["float32", "float16", "bfloat16"]
@@ -37,30 +39,28 @@ def matrices(rng, *shape, dtype="float32"):
     return normal(rng, *shape, dtype=dtype, scale=shape[-1] ** -0.5)
 
 
-def assert_close(actual, expected, tolerance=2e-5):
+def assert_close(actual, expected, rounds_inside=False):
     """Element by element, for values near 1. A 16-bit result may also be rounded once."""
     if isinstance(expected, tuple):
         for pair in zip(actual, expected, strict=True):
-            assert_close(*pair, tolerance)
+            assert_close(*pair, rounds_inside)
         return
     assert actual.shape == expected.shape
     if np.issubdtype(expected.dtype, np.integer):
         np.testing.assert_array_equal(actual, expected)
         return
-    rounding = float(ml_dtypes.finfo(actual.dtype).eps) / 2
-    np.testing.assert_allclose(
-        actual.astype(np.float64),
-        expected,
-        rtol=tolerance + rounding,
-        atol=tolerance,
-        equal_nan=False,
-    )
+    limits = tolerances(actual.dtype.name, rounds_inside)
+    np.testing.assert_allclose(actual.astype(np.float64), expected, **limits, equal_nan=False)
 
 
 def check(op, *arguments, **options):
     """Runs an op and its reference on the same arguments."""
     actual = run(op, *arguments, **options)
-    assert_close(actual, getattr(reference, op)(*arguments, **options))
+    assert_close(
+        actual,
+        getattr(reference, op)(*arguments, **options),
+        op in ROUNDS_INSIDE and Device.named(None).is_gpu,
+    )
     return actual
 
 

@@ -85,6 +85,9 @@ CONFIGS = {
         },
     },
     "granite": _GRANITE,
+    # Widths in whole 16-byte chunks, which a GPU's matrix instructions need.
+    "llama_aligned": {**_LLAMA, "head_dim": 24, "intermediate_size": 104},
+    "granite_aligned": {**_GRANITE, "num_attention_heads": 3, "num_key_value_heads": 1},
     "granite_stacked_names": {**_GRANITE, "tie_word_embeddings": False, "attention_bias": True},
 }
 

@@ -104,7 +104,7 @@ void write_row(const float* row, const Cache& cache, char* to) {
   for (int64_t i = 0; i < cache.width; i += kLanes) {
     // As infinity, an overflowing key could score -inf and drop out of the softmax unnoticed.
     const Floats v = load_first(row + i, cache.width - i);
-    const Floats storable = abs(v) < 65520.f ? v : splat(kNan);
+    const Floats storable = abs(v) < kFloat16Overflow ? v : splat(kNan);
     if (i + kLanes <= cache.width) {
       store_float16(to + i * 2, storable);
     } else {

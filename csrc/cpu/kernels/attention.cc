@@ -1,6 +1,6 @@
 // The two attention ops, each described to the Attender as a list of sequences.
+#include "common/entry_points.h"
 #include "cpu/kernels/attend.h"
-#include "cpu/kernels/entry_points.h"
 
 namespace pm::cpu::PM_ISA {
 namespace {
@@ -62,7 +62,7 @@ struct PlainWorkspace {
 
 size_t workspace_bytes(const PagedAttentionArgs& a) { return bytes_of<PagedWorkspace>(a); }
 
-void run(const PagedAttentionArgs& a, void* memory) {
+void run(const PagedAttentionArgs& a, void* memory, void*) {
   check_offsets("query_starts", a.query_starts, a.sequences, a.tokens);
   if (a.query_starts[a.sequences] != a.tokens) {
     fail("query_starts must end at qkv's %" PRId64 " rows, got %d", a.tokens,
@@ -82,7 +82,7 @@ void run(const PagedAttentionArgs& a, void* memory) {
 
 size_t workspace_bytes(const AttentionArgs& a) { return bytes_of<PlainWorkspace>(a); }
 
-void run(const AttentionArgs& a, void* memory) {
+void run(const AttentionArgs& a, void* memory, void*) {
   if (a.lengths) check_indices("lengths", a.lengths, a.batch, 0, a.keys + 1);
   if (a.batch * a.queries == 0) return;
   const auto w = lay_out<PlainWorkspace>(memory, a);

@@ -1,10 +1,10 @@
 // The two index kernels around the experts: rows sorted by expert, and their weighted sum.
-#include "cpu/kernels/entry_points.h"
+#include "common/entry_points.h"
 #include "cpu/kernels/vector.h"
 
 namespace pm::cpu::PM_ISA {
 
-void run(const DispatchArgs& a, void*) {
+void run(const DispatchArgs& a, void*, void*) {
   const ExpertChoice& c = a.choice;
   const int64_t pairs = c.tokens * c.top_k;
   check_indices("expert_ids", c.expert_ids, pairs, 0, c.expert_map ? c.mapped_experts : a.experts);
@@ -29,7 +29,7 @@ void run(const DispatchArgs& a, void*) {
   for (int64_t row = a.offsets[a.experts]; row < pairs; ++row) a.row_tokens[row] = -1;
 }
 
-void run(const CombineArgs& a, void*) {
+void run(const CombineArgs& a, void*, void*) {
   check_indices("token_rows", a.token_rows, a.tokens * a.top_k, -1, a.row_count);
   const float* rows = static_cast<const float*>(a.rows);
   parallel_rows(a.tokens, a.top_k * a.width, 0, [&](int64_t token, char*) {

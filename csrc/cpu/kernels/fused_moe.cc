@@ -1,6 +1,6 @@
 // Dispatch, both expert products and combine, with no copy of the tokens and no row of expert
 // output in memory: each task owns a strip of the result and adds the experts to it in id order.
-#include "cpu/kernels/entry_points.h"
+#include "common/entry_points.h"
 #include "cpu/kernels/matmul.h"
 
 namespace pm::cpu::PM_ISA {
@@ -87,13 +87,14 @@ void project_down(const Workspace& w, const Weight& down, int64_t tokens, float*
 
 size_t workspace_bytes(const FusedMoeArgs& a) { return bytes_of<Workspace>(a); }
 
-void run(const FusedMoeArgs& a, void* memory) {
+void run(const FusedMoeArgs& a, void* memory, void*) {
   auto w = lay_out<Workspace>(memory, a);
   for (int64_t first = 0; first < a.choice.tokens; first += kPassTokens) {
     ExpertChoice choice = a.choice;
     choice.tokens = lesser(kPassTokens, a.choice.tokens - first);
     choice.expert_ids += first * choice.top_k;
-    run(DispatchArgs{choice, a.down.groups, w.offsets, w.row_tokens, w.token_rows}, nullptr);
+    run(DispatchArgs{choice, a.down.groups, w.offsets, w.row_tokens, w.token_rows}, nullptr,
+        nullptr);
     const float* weights = a.weights + first * choice.top_k;
     for (int64_t pair = 0; pair < choice.tokens * choice.top_k; ++pair) {
       if (w.token_rows[pair] >= 0) w.row_weights[w.token_rows[pair]] = weights[pair];

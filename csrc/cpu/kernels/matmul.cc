@@ -1,7 +1,7 @@
 #include "cpu/kernels/matmul.h"
 
+#include "common/entry_points.h"
 #include "cpu/kernels/activation.h"
-#include "cpu/kernels/entry_points.h"
 
 namespace pm::cpu::PM_ISA {
 namespace {
@@ -234,7 +234,7 @@ void multiply_blocks(const Operand& x, const RowBlocks& blocks, const Weight& we
 
 size_t workspace_bytes(const MatmulArgs& a) { return bytes_of<MatmulWorkspace>(a); }
 
-void run(const MatmulArgs& a, void* memory) {
+void run(const MatmulArgs& a, void* memory, void*) {
   const int32_t all_rows[] = {0, static_cast<int32_t>(a.rows)};
   const int32_t* offsets = a.offsets ? a.offsets : all_rows;
   check_offsets("offsets", offsets, a.weight.groups, a.rows);

@@ -1,4 +1,4 @@
-#include "cpu/kernels/entry_points.h"
+#include "common/entry_points.h"
 #include "cpu/kernels/panels.h"
 
 namespace pm::cpu::PM_ISA {
@@ -103,7 +103,7 @@ size_t packed_bytes(WeightFormat format, int64_t outputs, int64_t inputs) {
   return panel_count(outputs) * panel_bytes(format, inputs);
 }
 
-void run(const PackArgs& a, void*) {
+void run(const PackArgs& a, void*, void*) {
   if (a.rows == 0) return;
   const int64_t panels = panel_count(a.outputs), end_row = a.first_row + a.rows;
   const auto panel_of = [&](int64_t row) {

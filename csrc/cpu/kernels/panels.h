@@ -17,14 +17,6 @@ struct Int8Trailer {
   int32_t code_sums[kPanelColumns];  // to undo kInt8ActivationOffset
 };
 
-constexpr bool is_quantized(WeightFormat format) { return format == WeightFormat::kA8W8; }
-
-constexpr DType float_type(WeightFormat format) {
-  return format == WeightFormat::kFloat16    ? DType::kFloat16
-         : format == WeightFormat::kBFloat16 ? DType::kBFloat16
-                                             : DType::kFloat32;
-}
-
 constexpr int64_t row_bytes(WeightFormat format, int64_t inputs) {
   return is_quantized(format) ? quantized_width(inputs)
                               : inputs * element_bytes(float_type(format));

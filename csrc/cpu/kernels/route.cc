@@ -1,11 +1,11 @@
-#include "cpu/kernels/entry_points.h"
+#include "common/entry_points.h"
 #include "cpu/kernels/vector.h"
 
 namespace pm::cpu::PM_ISA {
 namespace {
 
 // A candidate's key is at least this, so -inf is free to mean "out of the running".
-constexpr float kLowestKey = -__FLT_MAX__;
+constexpr float kLowestKey = -kLargestFloat;
 
 struct Scratch {
   Scratch(Carver& carver, const RouteArgs& a)
@@ -26,14 +26,12 @@ void score(const RouteArgs& a, const float* logits, const Scratch& s) {
   const bool softmax = a.scoring == Scoring::kSoftmax;
   const float total =
       softmax ? exponentiate(logits, a.experts, max_of(logits, a.experts), kLog2E, s.scores) : 1;
-  // Logits rank experts as their scores do, and still differ where scores round to the same float.
-  const bool rank_by_logit = !a.bias && (a.groups == 1 || a.group_top == 1);
   for (int64_t i = 0; i < a.experts; i += kLanes) {
     const Floats logit = load_first(logits + i, a.experts - i);
     const Floats scores = softmax ? load(s.scores + i) / total : sigmoid(logit);
     const Floats bias = a.bias ? load_first(a.bias + i, a.experts - i) : Floats{};
     store(s.scores + i, scores);
-    store(s.keys + i, max(rank_by_logit ? logit : scores + bias, splat(kLowestKey)));
+    store(s.keys + i, max(ranks_by_logit(a) ? logit : scores + bias, splat(kLowestKey)));
   }
 }
 
@@ -56,7 +54,7 @@ void drop_losing_groups(const RouteArgs& a, const Scratch& s) {
 
 }  // namespace
 
-void run(const RouteArgs& a, void*) {
+void run(const RouteArgs& a, void*, void*) {
   parallel_rows(a.tokens, a.experts * a.top_k, bytes_of<Scratch>(a),
                 [&](int64_t token, char* memory) {
                   const auto s = lay_out<Scratch>(memory, a);

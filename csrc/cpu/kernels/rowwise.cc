@@ -1,7 +1,7 @@
 // Kernels that make each row of their output from one row of input.
 #include <math.h>
 
-#include "cpu/kernels/entry_points.h"
+#include "common/entry_points.h"
 #include "cpu/kernels/panels.h"
 
 namespace pm::cpu::PM_ISA {
@@ -23,7 +23,7 @@ void unpack_row(const Weight& table, int64_t id, char* row) {
 
 }  // namespace
 
-void run(const RmsNormArgs& a, void*) {
+void run(const RmsNormArgs& a, void*, void*) {
   parallel_rows(a.rows, a.width, 0, [a](int64_t row, char*) {
     const int64_t width = a.width, start = row * width;
     const float* x = static_cast<const float*>(a.x) + start;
@@ -51,7 +51,7 @@ void run(const RmsNormArgs& a, void*) {
   });
 }
 
-void run(const EmbeddingArgs& a, void*) {
+void run(const EmbeddingArgs& a, void*, void*) {
   const Weight& table = a.table;
   check_indices("ids", a.ids, a.tokens, 0, table.outputs);
   const DType dtype = float_type(table.format);
@@ -68,7 +68,7 @@ void run(const EmbeddingArgs& a, void*) {
   });
 }
 
-void run(const RopeTableArgs& a, void*) {
+void run(const RopeTableArgs& a, void*, void*) {
   constexpr int64_t kWorkPerAngle = 32;
   check_indices("positions", a.positions, a.tokens, 0, INT32_MAX);
   parallel_rows(a.tokens, a.pairs * kWorkPerAngle, 0, [&](int64_t token, char*) {

@@ -1,6 +1,6 @@
 #include <math.h>
 
-#include "cpu/kernels/entry_points.h"
+#include "common/entry_points.h"
 #include "cpu/kernels/vector.h"
 
 namespace pm::cpu::PM_ISA {
@@ -16,17 +16,6 @@ struct Scratch {
         chunk_sums(carver.take<float>(padded / kChunk)) {}
   float *logits, *weights, *chunk_sums;
 };
-
-// SplitMix64's finaliser.
-uint64_t mix(uint64_t bits) {
-  bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9;
-  bits = (bits ^ bits >> 27) * 0x94d049bb133111eb;
-  return bits ^ bits >> 31;
-}
-
-double uniform(uint64_t seed, uint64_t draw) {
-  return (mix(mix(seed) + (draw + 1) * 0x9e3779b97f4a7c15) >> 11) * 0x1p-53;
-}
 
 // The float with this rank among all floats: 0 is -inf, and kInfinityRank +inf.
 constexpr int64_t kZeroRank = 0x7f800000, kInfinityRank = 2 * kZeroRank;
@@ -103,29 +92,18 @@ int64_t locate(const float* weights, int64_t count, double* position) {
   return found;
 }
 
-void penalize(const SampleArgs& a, int64_t row, const float* raw, float* logits) {
-  const float penalty = a.repetition_penalty[row];
+int32_t choose(const SampleArgs& a, int64_t row, const Scratch& s, int64_t padded) {
+  const RowSettings settings(a, row);
   for (int64_t i = 0; i < a.history_width; ++i) {
     const int32_t id = a.history[row * a.history_width + i];
-    if (id < 0 || raw[id] == -kInfinity) continue;
-    const float changed = raw[id] > 0 ? raw[id] / penalty : raw[id] * penalty;
-    logits[id] = fmaxf(fminf(changed, __FLT_MAX__), -__FLT_MAX__);
+    if (id >= 0) s.logits[id] = penalized(a.logits[row * a.vocabulary + id], settings.penalty);
   }
-}
-
-int32_t choose(const SampleArgs& a, int64_t row, const Scratch& s, int64_t padded) {
   const float peak = max_of(s.logits, padded);
-  const float temperature = a.temperature ? a.temperature[row] : 0;
-  const float rate = kLog2E / temperature;
-  const int64_t top_k = a.top_k ? a.top_k[row] : 0;
-  const float top_p = a.top_p ? a.top_p[row] : 1;
-  if (temperature == 0 || rate == kInfinity || top_k == 1 || top_p == 0) {
-    return index_of(s.logits, padded, peak);
-  }
-  exponentiate(s.logits, padded, peak, rate, s.weights);
-  if (top_k > 0 && top_k < a.vocabulary) keep_best<false>(s, padded, top_k);
-  if (top_p < 1) keep_best<true>(s, padded, top_p * sum_chunks(s, padded));
-  double position = sum_chunks(s, padded) * uniform(a.seeds[2 * row], a.seeds[2 * row + 1]);
+  if (settings.greedy()) return index_of(s.logits, padded, peak);
+  exponentiate(s.logits, padded, peak, settings.rate, s.weights);
+  if (settings.top_k > 0 && settings.top_k < a.vocabulary) keep_best<false>(s, padded, settings.top_k);
+  if (settings.top_p < 1) keep_best<true>(s, padded, settings.top_p * sum_chunks(s, padded));
+  double position = sum_chunks(s, padded) * uniform(a, row);
   const int64_t start = locate(s.chunk_sums, padded / kChunk, &position) * kChunk;
   return start + locate(s.weights + start, kChunk, &position);
 }
@@ -137,16 +115,18 @@ void check_settings(const SampleArgs& a) {
       fail("%s holds %g, outside [%g, %g]", name, values[row], lowest, highest);
     }
   };
-  check("temperature", a.temperature, 0, __FLT_MAX__);
+  check("temperature", a.temperature, 0, kLargestFloat);
   check("top_p", a.top_p, 0, 1);
-  check("repetition_penalty", a.repetition_penalty, __FLT_MIN__, __FLT_MAX__);
+  check("repetition_penalty", a.repetition_penalty, __FLT_MIN__, kLargestFloat);
   if (a.top_k) check_indices("top_k", a.top_k, a.rows, 0, int64_t{INT32_MAX} + 1);
   check_indices("history", a.history, a.rows * a.history_width, -1, a.vocabulary);
 }
 
 }  // namespace
 
-void run(const SampleArgs& a, void*) {
+size_t workspace_bytes(const SampleArgs&) { return 0; }
+
+void run(const SampleArgs& a, void*, void*) {
   check_settings(a);
   const int64_t padded = round_up(a.vocabulary, kChunk);
   parallel_rows(a.rows, padded, bytes_of<Scratch>(padded), [&](int64_t row, char* memory) {
@@ -159,7 +139,6 @@ void run(const SampleArgs& a, void*) {
     if (log_total != log_total) return;
     std::memcpy(s.logits, raw, a.vocabulary * sizeof(float));
     for (int64_t i = a.vocabulary; i < padded; ++i) s.logits[i] = -kInfinity;
-    if (a.repetition_penalty) penalize(a, row, raw, s.logits);
     a.ids[row] = choose(a, row, s, padded);
     a.logprobs[row] = raw[a.ids[row]] - peak - log_total;
   });

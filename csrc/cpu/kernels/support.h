@@ -1,63 +1,15 @@
-// Scalar helpers for the per-ISA files.
+// Loops over threads and index checks for the per-ISA files.
 //
 // Those files keep everything inside namespace PM_ISA and use no templates of the standard library,
 // because the linker would merge their copies across instruction sets. A test checks the objects.
 #pragma once
 
-#include <cinttypes>
-#include <cstring>
-
+#include "common/support.h"
 #include "cpu/runtime.h"
-#include "kernels.h"
 
 #define PM_INLINE inline __attribute__((always_inline))
-#define PM_UNROLL _Pragma("GCC unroll 16")
 
 namespace pm::cpu::PM_ISA {
-
-constexpr float kInfinity = __builtin_inff();
-constexpr float kNan = __builtin_nanf("");
-constexpr int64_t kCacheLine = 64;
-
-constexpr int64_t lesser(int64_t a, int64_t b) { return a < b ? a : b; }
-constexpr int64_t greater(int64_t a, int64_t b) { return a > b ? a : b; }
-constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
-constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
-constexpr int64_t element_bytes(DType dtype) { return dtype == DType::kFloat32 ? 4 : 2; }
-
-// Cuts arrays out of one buffer. On a null buffer it only adds up their sizes, so one constructor
-// both sizes a workspace and lays it out.
-class Carver {
- public:
-  explicit Carver(void* buffer = nullptr) : buffer_(static_cast<char*>(buffer)) {}
-
-  template <class T>
-  T* take(int64_t count) {
-    T* array = buffer_ ? reinterpret_cast<T*>(buffer_ + bytes_) : nullptr;
-    bytes_ += round_up(count * sizeof(T), kCacheLine);
-    return array;
-  }
-
-  size_t bytes() const { return bytes_; }
-
- private:
-  char* buffer_;
-  size_t bytes_ = 0;
-};
-
-// The size of a layout: a struct whose constructor takes a Carver and then `args`.
-template <class Layout, class... Args>
-size_t bytes_of(const Args&... args) {
-  Carver carver;
-  Layout{carver, args...};
-  return carver.bytes();
-}
-
-template <class Layout, class... Args>
-Layout lay_out(void* buffer, const Args&... args) {
-  Carver carver(buffer);
-  return Layout{carver, args...};
-}
 
 // Calls body(task, scratch) for each task; see run_tasks.
 template <class Body>

@@ -9,7 +9,6 @@ namespace pm::cpu::PM_ISA {
 
 using Bits = uint32_t __attribute__((vector_size(sizeof(Ints))));
 
-constexpr float kLog2E = 1.44269504088896341f;
 // Adding this rounds a small float to an integer, left in the low bits of the sum.
 constexpr float kRoundingShift = 0x1.8p23f;
 

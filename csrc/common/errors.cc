@@ -1,11 +1,11 @@
+#include "common/errors.h"
+
 #include <cstdarg>
 #include <cstdio>
 #include <new>
 #include <stdexcept>
 
-#include "cpu/runtime.h"
-
-namespace pm::cpu {
+namespace pm {
 
 void fail(const char* format, ...) {
   char message[256];
@@ -28,4 +28,4 @@ const char* describe_exception() {
   }
 }
 
-}  // namespace pm::cpu
+}  // namespace pm

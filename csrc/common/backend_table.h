@@ -1,0 +1,59 @@
+// Turns a back end's entry points into its table.
+#pragma once
+
+#include "common/entry_points.h"
+#include "common/errors.h"
+
+namespace PM_SCOPE {
+
+// No exception may cross the table, whose callers need not be C++.
+template <class Work>
+const char* guarded(const Work& work) {
+  try {
+    work();
+    return nullptr;
+  } catch (...) {
+    return describe_exception();
+  }
+}
+
+template <class Args>
+size_t size_workspace(const Args* args) {
+  return workspace_bytes(*args);
+}
+
+// Runs kAfter() after each kernel.
+template <class Args, void (*kAfter)()>
+const char* run_guarded(const Args* args, void* workspace, void* stream) {
+  return guarded([&] {
+    run(*args, workspace, stream);
+    kAfter();
+  });
+}
+
+template <class Args, void (*kAfter)()>
+constexpr Kernel<Args> kernel() {
+  return {size_workspace<Args>, run_guarded<Args, kAfter>};
+}
+
+inline void do_nothing() {}
+
+template <void (*kAfter)() = do_nothing>
+constexpr Backend make_backend(const DeviceRuntime* runtime) {
+  return {runtime,
+          packed_bytes,
+          kernel<PackArgs, kAfter>(),
+          kernel<MatmulArgs, kAfter>(),
+          kernel<RmsNormArgs, kAfter>(),
+          kernel<EmbeddingArgs, kAfter>(),
+          kernel<RouteArgs, kAfter>(),
+          kernel<DispatchArgs, kAfter>(),
+          kernel<CombineArgs, kAfter>(),
+          kernel<FusedMoeArgs, kAfter>(),
+          kernel<RopeTableArgs, kAfter>(),
+          kernel<PagedAttentionArgs, kAfter>(),
+          kernel<AttentionArgs, kAfter>(),
+          kernel<SampleArgs, kAfter>()};
+}
+
+}  // namespace PM_SCOPE

@@ -1,0 +1,126 @@
+// Scalar helpers for every back end. The build sets PM_SCOPE to the back end's own namespace, so
+// that the linker cannot merge copies that were compiled for different processors.
+#pragma once
+
+#include <cinttypes>
+#include <cstring>
+
+#include "common/errors.h"
+#include "kernels.h"
+
+#if defined(__CUDACC__) || defined(__HIPCC__)
+#define PM_ANYWHERE __host__ __device__
+#define PM_UNROLL _Pragma("unroll")
+#else
+#define PM_ANYWHERE
+#if !defined(PM_UNROLL) && (defined(__clang__) || __GNUC__ >= 8)
+#define PM_UNROLL _Pragma("GCC unroll 16")
+#elif !defined(PM_UNROLL)
+#define PM_UNROLL
+#endif
+#endif
+
+namespace PM_SCOPE {
+
+constexpr float kInfinity = __builtin_huge_valf();
+constexpr float kNan = __builtin_nanf("");
+constexpr float kLargestFloat = 0x1.fffffep127f;
+constexpr float kLog2E = 1.44269504088896341f;
+// The least magnitude that rounds to infinity in float16.
+constexpr float kFloat16Overflow = 65520.f;
+constexpr int64_t kCacheLine = 64;
+
+PM_ANYWHERE constexpr int64_t lesser(int64_t a, int64_t b) { return a < b ? a : b; }
+PM_ANYWHERE constexpr int64_t greater(int64_t a, int64_t b) { return a > b ? a : b; }
+PM_ANYWHERE constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+PM_ANYWHERE constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+PM_ANYWHERE constexpr int64_t element_bytes(DType dtype) {
+  return dtype == DType::kFloat32 ? 4 : 2;
+}
+
+PM_ANYWHERE constexpr bool is_quantized(WeightFormat format) {
+  return format == WeightFormat::kA8W8;
+}
+
+PM_ANYWHERE constexpr DType float_type(WeightFormat format) {
+  return format == WeightFormat::kFloat16    ? DType::kFloat16
+         : format == WeightFormat::kBFloat16 ? DType::kBFloat16
+                                             : DType::kFloat32;
+}
+
+// Logits rank experts as their scores do, and still differ where scores round to the same float.
+PM_ANYWHERE constexpr bool ranks_by_logit(const RouteArgs& a) {
+  return !a.bias && (a.groups == 1 || a.group_top == 1);
+}
+
+// SplitMix64's finaliser.
+PM_ANYWHERE constexpr uint64_t mix_bits(uint64_t bits) {
+  bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9;
+  bits = (bits ^ bits >> 27) * 0x94d049bb133111eb;
+  return bits ^ bits >> 31;
+}
+
+// The number in [0, 1) behind a row's draw.
+PM_ANYWHERE constexpr double uniform(const SampleArgs& a, int64_t row) {
+  const uint64_t seed = a.seeds[2 * row], draw = a.seeds[2 * row + 1];
+  return (mix_bits(mix_bits(seed) + (draw + 1) * 0x9e3779b97f4a7c15) >> 11) * 0x1p-53;
+}
+
+PM_ANYWHERE constexpr float penalized(float logit, float penalty) {
+  const float changed = logit > 0 ? logit / penalty : logit * penalty;
+  return logit == -kInfinity        ? logit
+         : changed > kLargestFloat  ? kLargestFloat
+         : changed < -kLargestFloat ? -kLargestFloat
+                                    : changed;
+}
+
+// One row's settings for sampling. A token's weight is 2^((logit - peak) * rate).
+struct RowSettings {
+  PM_ANYWHERE RowSettings(const SampleArgs& a, int64_t row)
+      : temperature(a.temperature ? a.temperature[row] : 0),
+        rate(temperature == 0 ? kInfinity : kLog2E / temperature),
+        top_p(a.top_p ? a.top_p[row] : 1),
+        penalty(a.repetition_penalty ? a.repetition_penalty[row] : 1),
+        top_k(a.top_k ? a.top_k[row] : 0) {}
+
+  PM_ANYWHERE bool greedy() const { return rate == kInfinity || top_k == 1 || top_p == 0; }
+
+  float temperature, rate, top_p, penalty;
+  int32_t top_k;
+};
+
+// Cuts arrays out of one buffer. On a null buffer it only adds up their sizes, so one constructor
+// both sizes a workspace and lays it out.
+class Carver {
+ public:
+  explicit Carver(void* buffer = nullptr) : buffer_(static_cast<char*>(buffer)) {}
+
+  template <class T>
+  T* take(int64_t count) {
+    T* array = buffer_ ? reinterpret_cast<T*>(buffer_ + bytes_) : nullptr;
+    bytes_ += round_up(count * sizeof(T), kCacheLine);
+    return array;
+  }
+
+  size_t bytes() const { return bytes_; }
+
+ private:
+  char* buffer_;
+  size_t bytes_ = 0;
+};
+
+// The size of a layout: a struct whose constructor takes a Carver and then `args`.
+template <class Layout, class... Args>
+size_t bytes_of(const Args&... args) {
+  Carver carver;
+  Layout{carver, args...};
+  return carver.bytes();
+}
+
+template <class Layout, class... Args>
+Layout lay_out(void* buffer, const Args&... args) {
+  Carver carver(buffer);
+  return Layout{carver, args...};
+}
+
+}  // namespace PM_SCOPE

@@ -1,0 +1,88 @@
+// Both attention ops, in the one form that the flash kernels read.
+#pragma once
+
+#include "gpu/launch.h"
+#include "gpu/pipeline.h"
+
+namespace pm::gpu {
+
+constexpr int kMaxHeadWidth = 256;
+
+struct Sequence {
+  int64_t first_query;  // a row of q and of the output
+  int64_t first_key;    // a row of k and v, if they are not paged
+  int32_t queries, length;
+};
+
+struct AttentionProblem {
+  Source q;  // [rows, heads, key_width]
+  // [blocks, kv_heads, kCacheBlockTokens, width] if paged, and else [rows, kv_heads, width].
+  Source k, v;
+  DType operand_dtype, out_dtype;
+  void* out;
+  int32_t sequences, rows, max_length;
+  int32_t heads, kv_heads, key_width, value_width;
+  bool causal;
+  float scale;
+  const int32_t* lengths;
+  // Paged only.
+  const int32_t *block_tables, *query_starts;
+  int64_t table_width, blocks;
+  // Padded batches only.
+  int32_t batch_queries;
+  bool left_padded;
+  FaultFlag faults;
+
+  PM_ANYWHERE int group_size() const { return heads / kv_heads; }
+  PM_ANYWHERE bool paged() const { return query_starts; }
+
+  // A sequence whose description is wrong is empty.
+  PM_DEVICE Sequence sequence(int s) const {
+    const int32_t length = lengths ? lengths[s] : max_length;
+    if (!faults.check(length >= 0 && length <= max_length, Fault::kLengths)) return {};
+    if (!paged()) {
+      const int32_t queries =
+          causal || length == 0 ? minimum(batch_queries, length) : batch_queries;
+      return {int64_t{s} * batch_queries + (left_padded ? batch_queries - queries : 0),
+              int64_t{s} * max_length + (left_padded ? max_length - length : 0), queries, length};
+    }
+    const int32_t begin = query_starts[s], end = query_starts[s + 1];
+    const bool ordered = 0 <= begin && begin <= end && end <= rows && (s > 0 || begin == 0) &&
+                         (s + 1 < sequences || end == rows);
+    if (!faults.check(ordered, Fault::kQueryStarts) ||
+        !faults.check(end - begin <= length, Fault::kLengths))
+      return {};
+    return {begin, 0, end - begin, length};
+  }
+
+  // The sequence that would own a row of q, which the caller must still check.
+  PM_DEVICE int sequence_of(int row) const {
+    if (!paged()) return row / batch_queries;
+    int low = 0, high = sequences - 1;
+    while (low < high) {
+      const int middle = (low + high + 1) / 2;
+      if (query_starts[middle] <= row) {
+        low = middle;
+      } else {
+        high = middle - 1;
+      }
+    }
+    return low;
+  }
+
+  // Where a key lies in k and v, counted in heads' widths; -1 if its block is out of range. Within
+  // a cache block, the keys after it follow at key_step().
+  PM_DEVICE int64_t key_index(int s, const Sequence& sequence, int position, int kv_head) const {
+    if (!paged()) return (sequence.first_key + position) * kv_heads + kv_head;
+    const int64_t block = block_tables[s * table_width + position / kCacheBlockTokens];
+    if (!faults.check(block >= 0 && block < blocks, Fault::kBlockTables)) return -1;
+    return (block * kv_heads + kv_head) * kCacheBlockTokens + position % kCacheBlockTokens;
+  }
+  PM_DEVICE int key_step() const { return paged() ? 1 : kv_heads; }
+};
+
+// The workspace of launch_attention, and the launch.
+int64_t partial_state_floats(const AttentionProblem& problem);
+void launch_attention(const AttentionProblem& problem, float* partial_states, void* stream);
+
+}  // namespace pm::gpu

@@ -1,0 +1,121 @@
+// Reading and writing floats of any of the three types, 16 bytes at a time where that is possible.
+#pragma once
+
+#include PM_GPU_PLATFORM_HEADER
+#include <math.h>
+
+#include "common/support.h"
+
+namespace pm::gpu {
+
+struct Float16 {
+  uint16_t bits;
+};
+struct BFloat16 {
+  uint16_t bits;
+};
+
+template <class T>
+constexpr DType kDType = DType::kFloat32;
+template <>
+constexpr DType kDType<Float16> = DType::kFloat16;
+template <>
+constexpr DType kDType<BFloat16> = DType::kBFloat16;
+
+// kCount words that move as one access.
+template <int kCount>
+struct alignas(kCount < 4 ? 4 * kCount : 16) Words {
+  uint32_t word[kCount];
+};
+using Chunk = Words<4>;
+
+template <class To, class From>
+PM_DEVICE To reinterpret_bits(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+template <class T>
+PM_DEVICE T minimum(T a, T b) {
+  return a < b ? a : b;
+}
+
+template <class T>
+PM_DEVICE T maximum(T a, T b) {
+  return a > b ? a : b;
+}
+
+PM_ANYWHERE inline bool is_aligned(const void* pointer) {
+  return reinterpret_cast<uintptr_t>(pointer) % sizeof(Chunk) == 0;
+}
+
+// Element i of an array of words.
+PM_DEVICE float unpack(const uint32_t* words, int i, DType dtype) {
+  if (dtype == DType::kFloat32) return reinterpret_bits<float>(words[i]);
+  const uint32_t word = words[i / 2];
+  if (dtype == DType::kFloat16) return from_float16(i % 2 ? word >> 16 : word & 0xffff);
+  return reinterpret_bits<float>(i % 2 ? word & 0xffff0000 : word << 16);
+}
+
+PM_DEVICE uint32_t pack_pair(float low, float high, DType dtype) {
+  return dtype == DType::kFloat16 ? to_float16_pair(low, high) : to_bfloat16_pair(low, high);
+}
+
+PM_DEVICE float load_element(const void* array, int64_t index, DType dtype) {
+  if (dtype == DType::kFloat32) return static_cast<const float*>(array)[index];
+  const uint32_t word = static_cast<const uint16_t*>(array)[index];
+  return unpack(&word, 0, dtype);
+}
+
+PM_DEVICE void store_element(void* array, int64_t index, DType dtype, float value) {
+  if (dtype == DType::kFloat32) {
+    static_cast<float*>(array)[index] = value;
+  } else {
+    static_cast<uint16_t*>(array)[index] = pack_pair(value, 0, dtype);
+  }
+}
+
+// What one thread of a bandwidth-bound kernel moves at a time.
+constexpr int kRun = 8;
+struct Run {
+  float value[kRun];
+};
+
+// Reads min(count, kRun) elements from `index` on; the rest are zero.
+PM_DEVICE Run load_run(const void* array, int64_t index, DType dtype, int64_t count) {
+  const char* from = static_cast<const char*>(array) + index * element_bytes(dtype);
+  Run run;
+  if (count < kRun || !is_aligned(from)) {
+  PM_UNROLL for (int i = 0; i < kRun; ++i) run.value[i] = i < count ? load_element(from, i, dtype) : 0;
+  } else if (dtype == DType::kFloat32) {
+    const auto words = *reinterpret_cast<const Words<kRun>*>(from);
+    PM_UNROLL for (int i = 0; i < kRun; ++i) run.value[i] = reinterpret_bits<float>(words.word[i]);
+  } else {
+    const Chunk chunk = *reinterpret_cast<const Chunk*>(from);
+    PM_UNROLL for (int i = 0; i < kRun; ++i) run.value[i] = unpack(chunk.word, i, dtype);
+  }
+  return run;
+}
+
+PM_DEVICE void store_run(void* array, int64_t index, DType dtype, int64_t count, const Run& run) {
+  char* to = static_cast<char*>(array) + index * element_bytes(dtype);
+  if (count < kRun || !is_aligned(to)) {
+    PM_UNROLL for (int i = 0; i < kRun; ++i) {
+      if (i < count) store_element(to, i, dtype, run.value[i]);
+    }
+  } else if (dtype == DType::kFloat32) {
+    Words<kRun> words;
+    PM_UNROLL for (int i = 0; i < kRun; ++i) words.word[i] = reinterpret_bits<uint32_t>(run.value[i]);
+    *reinterpret_cast<Words<kRun>*>(to) = words;
+  } else {
+    Chunk chunk;
+    PM_UNROLL for (int i = 0; i < kRun / 2; ++i) {
+      chunk.word[i] = pack_pair(run.value[2 * i], run.value[2 * i + 1], dtype);
+    }
+    *reinterpret_cast<Chunk*>(to) = chunk;
+  }
+}
+
+}  // namespace pm::gpu

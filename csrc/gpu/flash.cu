@@ -1,0 +1,317 @@
+// Flash attention. A tile's rows are (query, head) pairs that share a KV head, so grouped heads
+// read their keys once.
+//
+// In prefill each warp has rows of its own. In decode there are few rows, so blocks and warps
+// divide the keys instead, and leave softmax states that a second kernel merges.
+#include "gpu/attention_problem.h"
+
+namespace pm::gpu {
+namespace {
+
+// Decode is split until there are about this many blocks, a few for each multiprocessor.
+constexpr int64_t kDecodeBlocks = 512;
+constexpr int64_t kMaxSplits = 64;
+
+// The largest tiles that leave room for two stages, or for one if the rows are very wide.
+template <class T, int kHeadWidth, bool kIsDecode>
+struct FlashShape {
+  static constexpr bool kDecode = kIsDecode;
+  static constexpr int kWidth = kHeadWidth, kRowBytes = kWidth * sizeof(T) + sizeof(Chunk);
+  static constexpr int kRoom = kSharedBytes / kRowBytes;  // in rows
+  static constexpr int kKeyWarps = !kDecode ? 1 : kRoom >= 272 ? 4 : kRoom >= 144 ? 2 : 1;
+  static constexpr int kRowWarps = kDecode ? 1 : kRoom >= 128 ? 4 : kRoom >= 96 ? 2 : 1;
+  // Two row tiles a warp halve the reads of shared memory, if their sums fit the registers.
+  static constexpr int kM = !kDecode && sizeof(T) == 2 && kWidth <= 128 && kRoom >= 256 ? 2 : 1;
+  static constexpr int kRows = kRowWarps * kM * kTileSide;
+  static constexpr int kN = kDecode ? 1 : kRoom >= kRows + 256 ? 4 : kRoom >= kRows + 128 ? 2 : 1;
+  static constexpr int kKeys = kKeyWarps * kN * kTileSide,
+                       kThreads = kRowWarps * kKeyWarps * kLanes;
+  // Prefill keeps to two stages so that a second block fits beside it.
+  static constexpr int kStages =
+      lesser(stage_count(2 * kKeys * kRowBytes, kRows* kRowBytes), kDecode ? 3 : 2);
+  static constexpr int kBytes = (kRows + kStages * 2 * kKeys) * kRowBytes;
+  static_assert(kCacheBlockTokens % kKeys == 0, "a tile of keys must lie in one cache block");
+};
+
+// A partial state is a head's unnormalised output, then its peak score and its sum of weights.
+constexpr int kStateExtra = 2, kMaxKeyWarps = 4;
+
+struct Flash {
+  AttentionProblem problem;
+  // Decode takes each row as an item if there are few; else, each sequence that has one query.
+  bool rows_are_items;
+  int32_t items, splits, states_per_head;
+  float* states;  // [items, heads, states_per_head]
+  int32_t prefill_tiles;
+};
+
+// The queries that a block attends for. `sequence.length` counts the keys of the last of them.
+struct Work {
+  int s;
+  Sequence sequence;
+};
+
+PM_DEVICE Work decode_work(const Flash& f, int item) {
+  const AttentionProblem& p = f.problem;
+  const int s = f.rows_are_items ? p.sequence_of(item) : item;
+  Sequence sequence = p.sequence(s);
+  if (!f.rows_are_items) return {s, sequence.queries == 1 ? sequence : Sequence{}};
+  const int64_t later_queries = sequence.first_query + sequence.queries - 1 - item;
+  if (item < sequence.first_query || later_queries < 0) return {};
+  return {s,
+          {item, sequence.first_key, 1, int32_t(sequence.length - (p.causal ? later_queries : 0))}};
+}
+
+template <class Math, class Shape>
+PM_KERNEL(Shape::kThreads)
+void flash_kernel(const Flash f) {
+  using T = typename Math::T;
+  using Tile = typename Math::Tile;
+  using QueryCopy = TileCopy<T, Shape::kRows, Shape::kWidth, Shape::kThreads>;
+  using KeyCopy = TileCopy<T, Shape::kKeys, Shape::kWidth, Shape::kThreads>;
+  constexpr int kM = Shape::kM, kN = Shape::kN, kDepths = Shape::kWidth / kTileSide;
+  constexpr int kStride = KeyCopy::kStride, kSlots = Tile::kRowSlots;
+  const AttentionProblem& p = f.problem;
+  const int group = p.group_size(), kv_head = block_index() % p.kv_heads;
+  int index = block_index() / p.kv_heads;
+
+  Work work;
+  int first_row, split = 0, item = 0;
+  if constexpr (Shape::kDecode) {
+    const int row_tiles = ceil_div(group, Shape::kRows);
+    first_row = index % row_tiles * Shape::kRows;
+    split = index / row_tiles % f.splits;
+    item = index / row_tiles / f.splits;
+    work = decode_work(f, item);
+  } else {
+    // Last tiles first: they see the most keys, and should not be left running alone.
+    const Slot slot = find_slot(f.prefill_tiles - 1 - index, p.sequences, [&](int s) {
+      const int64_t queries = p.sequence(s).queries;
+      return queries > 1 ? ceil_div(queries * group, Shape::kRows) : 0;
+    });
+    work = slot.segment < 0 ? Work{} : Work{slot.segment, p.sequence(slot.segment)};
+    first_row = slot.item * Shape::kRows;
+  }
+  const Sequence sequence = work.sequence;
+  if (sequence.queries == 0) return;
+  const int rows = sequence.queries * group;
+  const auto visible_keys = [&](int row) {
+    return p.causal ? sequence.length - sequence.queries + 1 + minimum(row, rows - 1) / group
+                    : sequence.length;
+  };
+  const auto head_index = [&](int row) {
+    return (sequence.first_query + row / group) * p.heads + kv_head * group + row % group;
+  };
+  const int end_key = visible_keys(first_row + Shape::kRows - 1);
+  const int key_tiles = ceil_div(end_key, Shape::kKeys);
+  const int split_tiles = Shape::kDecode ? ceil_div(key_tiles, f.splits) : key_tiles;
+  const int first_tile = split * split_tiles;
+
+  T* const queries = reinterpret_cast<T*>(shared_memory());
+  const auto key_tile = [&](int stage) {
+    return queries + QueryCopy::kElements + stage * 2 * KeyCopy::kElements;
+  };
+  const auto value_tile = [&](int stage) { return key_tile(stage) + KeyCopy::kElements; };
+  {
+    QueryCopy copy;
+    copy.start(queries, p.q, p.key_width, [&](int pass) {
+      const int row = first_row + QueryCopy::row(pass);
+      return row < rows ? head_index(row) * p.key_width : -1;
+    });
+    copy.finish(queries);
+  }
+
+  const int warp_row = Shape::kDecode ? 0 : warp_index() * kM * kTileSide;
+  const int warp_key = Shape::kDecode ? warp_index() * kN * kTileSide : 0;
+  const int fewest_visible = visible_keys(first_row + warp_row);
+  const int most_visible = visible_keys(first_row + warp_row + kM * kTileSide - 1);
+  const auto row_of = [&](int m, int slot) {
+    return first_row + warp_row + m * kTileSide + Tile::slot_row(slot);
+  };
+  const float scale = p.scale * kLog2E;
+  // The float kernels serve many widths, and skip what lies past the real one.
+  const auto within = [](int depth, int width) {
+    return sizeof(T) == 2 || depth * kTileSide < width;
+  };
+
+  typename Tile::Sums out[kDepths][kM] = {};
+  float peak[kM][kSlots], total[kM][kSlots] = {};  // `total` is this lane's share until the end
+  PM_UNROLL for (int m = 0; m < kM; ++m) {
+    PM_UNROLL for (int slot = 0; slot < kSlots; ++slot) peak[m][slot] = -kInfinity;
+  }
+  KeyCopy key_copy, value_copy;
+  run_pipeline<Shape::kStages>(
+      minimum(split_tiles, key_tiles - first_tile),
+      [&](int step, int stage) {
+        // Keys past the end arrive as zeros, whatever the cache holds there.
+        const int first = (first_tile + step) * Shape::kKeys;
+        const int64_t base = p.key_index(work.s, sequence, first, kv_head);
+        const auto start = [&](int pass, int width) {
+          const int key = KeyCopy::row(pass);
+          return base >= 0 && key < end_key - first ? (base + key * p.key_step()) * width : -1;
+        };
+        key_copy.start(key_tile(stage), p.k, p.key_width, [&](int pass) { return start(pass, p.key_width); });
+        value_copy.start(value_tile(stage), p.v, p.value_width, [&](int pass) { return start(pass, p.value_width); });
+      },
+      [&](int stage) {
+        key_copy.finish(key_tile(stage));
+        value_copy.finish(value_tile(stage));
+      },
+      [&](int step, int stage) {
+        const int first = (first_tile + step) * Shape::kKeys + warp_key;
+        if (first >= most_visible) return;
+        typename Tile::Sums scores[kN][kM] = {};
+        PM_UNROLL for (int d = 0; d < kDepths; ++d) {
+          if (!within(d, p.key_width)) continue;
+          typename Tile::A left[kM];
+          PM_UNROLL for (int m = 0; m < kM; ++m) {
+            left[m] = Tile::load_a(queries + (warp_row + m * kTileSide) * kStride + d * kTileSide, kStride);
+          }
+          PM_UNROLL for (int n = 0; n < kN; ++n) {
+            Tile::multiply(scores[n], left, key_tile(stage) + (warp_key + n * kTileSide) * kStride + d * kTileSide, kStride);
+          }
+        }
+
+        const bool masked = first + kN * kTileSide > fewest_visible;
+        PM_UNROLL for (int m = 0; m < kM; ++m) {
+          PM_UNROLL for (int slot = 0; slot < kSlots; ++slot) {
+            const auto for_scores = [&](auto body) {
+              PM_UNROLL for (int n = 0; n < kN; ++n) {
+                PM_UNROLL for (int i = 0; i < Tile::kValues; ++i) {
+                  if (Tile::slot(i) == slot) body(scores[n][m][i], n * kTileSide + Tile::column(i));
+                }
+              }
+            };
+            for_scores([&](float& score, int) { score *= scale; });
+            if (masked) {
+              const int visible = visible_keys(row_of(m, slot)) - first;
+              for_scores([&](float& score, int key) { score = key < visible ? score : -kInfinity; });
+            }
+            float new_peak = peak[m][slot];
+            for_scores([&](float score, int) { new_peak = fmaxf(new_peak, score); });
+            new_peak = Tile::across_row(new_peak, Max{});
+            const float origin = new_peak == -kInfinity ? 0 : new_peak;
+            const float shrink = fast_exp2(peak[m][slot] - origin);
+            peak[m][slot] = new_peak;
+            total[m][slot] *= shrink;
+            for_scores([&](float& score, int) { total[m][slot] += score = fast_exp2(score - origin); });
+            PM_UNROLL for (int d = 0; d < kDepths; ++d) {
+              PM_UNROLL for (int i = 0; i < Tile::kValues; ++i) {
+                if (Tile::slot(i) == slot) out[d][m][i] *= shrink;
+              }
+            }
+          }
+        }
+
+        PM_UNROLL for (int n = 0; n < kN; ++n) {
+          typename Tile::A weights[kM];
+          PM_UNROLL for (int m = 0; m < kM; ++m) weights[m] = Tile::from_sums(scores[n][m]);
+          PM_UNROLL for (int d = 0; d < kDepths; ++d) {
+            if (!within(d, p.value_width)) continue;
+            Tile::multiply_by_rows(out[d], weights, value_tile(stage) + (warp_key + n * kTileSide) * kStride + d * kTileSide, kStride);
+          }
+        }
+      });
+
+  PM_UNROLL for (int m = 0; m < kM; ++m) {
+    PM_UNROLL for (int slot = 0; slot < kSlots; ++slot) {
+      const float sum = Tile::across_row(total[m][slot], Add{}), inverse = 1 / sum;
+      const int row = row_of(m, slot);
+      if (row >= rows) continue;
+      float* state = nullptr;
+      if constexpr (Shape::kDecode) {
+        const int64_t head = int64_t{item} * p.heads + kv_head * group + row;
+        state = f.states + (head * f.states_per_head + split * Shape::kKeyWarps + warp_index()) * (p.value_width + kStateExtra);
+        if (Tile::column(0) == 0) {
+          state[p.value_width] = peak[m][slot];
+          state[p.value_width + 1] = sum;
+        }
+      }
+      const int64_t start = head_index(row) * p.value_width;
+      PM_UNROLL for (int d = 0; d < kDepths; ++d) {
+        // Neighbouring values are neighbouring channels, in every layout.
+        PM_UNROLL for (int i = 0; i < Tile::kValues; i += 2) {
+          const int channel = d * kTileSide + Tile::column(i);
+          if (Tile::slot(i) != slot || channel >= p.value_width) continue;
+          const float first = out[d][m][i], second = out[d][m][i + 1];
+          const bool both = sizeof(T) == 2 || channel + 1 < p.value_width;
+          if constexpr (Shape::kDecode) {
+            state[channel] = first;
+            if (both) state[channel + 1] = second;
+          } else if constexpr (sizeof(T) == 2) {
+            static_cast<uint32_t*>(p.out)[(start + channel) / 2] = pack_pair(first * inverse, second * inverse, p.out_dtype);
+          } else {
+            store_element(p.out, start + channel, p.out_dtype, first * inverse);
+            if (both) store_element(p.out, start + channel + 1, p.out_dtype, second * inverse);
+          }
+        }
+      }
+    }
+  }
+}
+
+// A block for each head of each item.
+PM_KERNEL(kMaxThreads) void merge_states_kernel(const Flash f) {
+  static_assert(kMaxSplits * kMaxKeyWarps <= kMaxThreads && kMaxHeadWidth <= kMaxThreads);
+  const AttentionProblem& p = f.problem;
+  const Sequence sequence = decode_work(f, block_index() / p.heads).sequence;
+  if (sequence.queries == 0) return;
+  const int width = p.value_width, size = width + kStateExtra, own = thread_index();
+  const float* states = f.states + int64_t{block_index()} * f.states_per_head * size;
+  float* factors = reinterpret_cast<float*>(shared_memory() + kReduceBytes);
+  const bool has_state = own < f.states_per_head;
+  const float peak = has_state ? states[own * size + width] : -kInfinity;
+  factors[own] = fast_exp2(peak - block_reduce(peak, Max{}));
+  const float total = block_reduce(has_state ? factors[own] * states[own * size + width + 1] : 0, Add{});
+  if (own >= width) return;
+  float sum = 0;
+  for (int i = 0; i < f.states_per_head; ++i) sum += factors[i] * states[i * size + own];
+  store_element(p.out, (sequence.first_query * p.heads + block_index() % p.heads) * width + own, p.out_dtype, sum / total);
+}
+
+Flash plan(const AttentionProblem& p) {
+  Flash f{};
+  f.problem = p;
+  f.rows_are_items = p.rows <= p.sequences;
+  f.items = lesser(p.rows, p.sequences);
+  // A padded batch with several queries has sequences of one only if its lengths say so.
+  if (!f.rows_are_items && !p.paged() && !p.lengths) f.items = 0;
+  const int64_t wanted = ceil_div(kDecodeBlocks, greater(int64_t{f.items} * p.kv_heads, 1));
+  f.splits = greater(lesser(lesser(wanted, kMaxSplits), ceil_div(p.max_length, 2 * kCacheBlockTokens)), 1);
+  return f;
+}
+
+template <class Math, int kWidth>
+void launch_as(Flash f, void* stream) {
+  using Prefill = FlashShape<typename Math::T, kWidth, false>;
+  using Decode = FlashShape<typename Math::T, kWidth, true>;
+  const AttentionProblem& p = f.problem;
+  f.states_per_head = f.splits * Decode::kKeyWarps;
+  f.prefill_tiles = f.rows_are_items ? 0 : int64_t{p.rows} * p.group_size() / Prefill::kRows + p.sequences;
+  launch(flash_kernel<Math, Prefill>, int64_t{f.prefill_tiles} * p.kv_heads, Prefill::kThreads, Prefill::kBytes, stream, f);
+  launch(flash_kernel<Math, Decode>, ceil_div(p.group_size(), Decode::kRows) * f.items * f.splits * p.kv_heads,
+         Decode::kThreads, Decode::kBytes, stream, f);
+  launch(merge_states_kernel, int64_t{f.items} * p.heads, kMaxThreads, kReduceBytes + kMaxThreads * sizeof(float), stream, f);
+}
+
+}  // namespace
+
+int64_t partial_state_floats(const AttentionProblem& p) {
+  const Flash f = plan(p);
+  return int64_t{f.items} * p.heads * f.splits * kMaxKeyWarps * (p.value_width + kStateExtra);
+}
+
+void launch_attention(const AttentionProblem& p, float* partial_states, void* stream) {
+  Flash f = plan(p);
+  f.states = partial_states;
+  const int width = greater(p.key_width, p.value_width);
+  with_arithmetic(p.operand_dtype, [&](auto math) {
+    using Math = decltype(math);
+    if constexpr (sizeof(typename Math::T) == 2) {
+      if (width <= 64) return launch_as<Math, 64>(f, stream);
+    }
+    width <= 128 ? launch_as<Math, 128>(f, stream) : launch_as<Math, kMaxHeadWidth>(f, stream);
+  });
+}
+
+}  // namespace pm::gpu

@@ -1,0 +1,58 @@
+// Dispatch, two grouped products and combine. The experts' outputs stay float32 until they have
+// been weighted and added, as one of them alone may not fit float16.
+#include "common/entry_points.h"
+#include "gpu/launch.h"
+#include "gpu/matmul.h"
+#include "gpu/moe_rows.h"
+
+namespace pm::gpu {
+namespace {
+
+// Longer inputs go through in passes, which bounds the workspace.
+constexpr int64_t kPassRows = 1 << 16;
+
+struct Workspace {
+  Workspace(Carver& carver, const FusedMoeArgs& a)
+      : hidden_dtype(operand_type(nullptr, a.dtype, a.down)),
+        tokens(lesser(a.choice.tokens, ceil_div(kPassRows, a.choice.top_k))),
+        rows(tokens * a.choice.top_k),
+        offsets(carver.take<int32_t>(a.down.groups + 1)),
+        row_tokens(carver.take<int32_t>(rows)),
+        token_rows(carver.take<int32_t>(rows)),
+        hidden(carver.take<char>(rows * a.down.inputs * element_bytes(hidden_dtype))),
+        outputs(carver.take<float>(rows * a.down.outputs)) {}
+  DType hidden_dtype;
+  int64_t tokens, rows;
+  int32_t *offsets, *row_tokens, *token_rows;
+  char* hidden;
+  float* outputs;
+};
+
+}  // namespace
+
+size_t workspace_bytes(const FusedMoeArgs& a) { return bytes_of<Workspace>(a); }
+
+void run(const FusedMoeArgs& a, void* memory, void* stream) {
+  const auto w = lay_out<Workspace>(memory, a);
+  for (int64_t first = 0; first < a.choice.tokens; first += w.tokens) {
+    ExpertChoice choice = a.choice;
+    choice.tokens = lesser(w.tokens, a.choice.tokens - first);
+    choice.expert_ids += first * choice.top_k;
+    const int64_t rows = choice.tokens * choice.top_k, bytes = element_bytes(a.dtype);
+    const char* x = static_cast<const char*>(a.x) + first * a.gate_up.inputs * bytes;
+    char* out = static_cast<char*>(a.out) + first * a.down.outputs * bytes;
+    run(DispatchArgs{choice, a.down.groups, w.offsets, w.row_tokens, w.token_rows}, nullptr,
+        stream);
+    launch_matmul({a.dtype, x, choice.tokens, a.gate_up, nullptr, w.offsets, w.row_tokens,
+                   a.activation, w.hidden_dtype, w.hidden, rows},
+                  /*zero_rest=*/false, stream);
+    launch_matmul({w.hidden_dtype, w.hidden, rows, a.down, nullptr, w.offsets, nullptr,
+                   Activation{}, DType::kFloat32, w.outputs, rows},
+                  /*zero_rest=*/false, stream);
+    launch_combine({a.dtype, w.outputs, a.weights + first * choice.top_k, w.token_rows, rows,
+                    choice.tokens, choice.top_k, a.down.outputs, out},
+                   DType::kFloat32, stream);
+  }
+}
+
+}  // namespace pm::gpu

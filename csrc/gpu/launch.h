@@ -1,0 +1,81 @@
+// The host's side of a kernel: checked launches, bad indices, and the choice of arithmetic.
+#pragma once
+
+#include "gpu/tile.h"
+
+namespace pm::gpu {
+
+using Stream = PM_RUNTIME(Stream_t);
+
+// The argument in which a kernel met a value that it had to skip.
+enum class Fault : int32_t {
+  kNone,
+  kIds,
+  kExpertIds,
+  kExpertMap,
+  kOffsets,
+  kRowTokens,
+  kTokenRows,
+  kPositions,
+  kQueryStarts,
+  kLengths,
+  kBlockTables,
+  kTemperature,
+  kTopK,
+  kTopP,
+  kRepetitionPenalty,
+  kHistory,
+};
+
+// A word of host memory, which the host can read without waiting for the device.
+struct FaultFlag {
+  volatile Fault* word;
+
+  // Returns `ok`.
+  PM_DEVICE bool check(bool ok, Fault fault) const {
+    if (!ok) *word = fault;
+    return ok;
+  }
+};
+
+FaultFlag fault_flag();
+// Whether the current device's matrix instruction is to be used.
+bool use_matrix_instruction();
+
+inline void check(PM_RUNTIME(Error_t) error, const char* action) {
+  if (error == PM_RUNTIME(Success)) return;
+  static_cast<void>(PM_RUNTIME(GetLastError)());  // or Paddle's next check would trip on it
+  fail("%s failed: %s", action, PM_RUNTIME(GetErrorString)(error));
+}
+
+template <class Args>
+void launch(void (*kernel)(Args), int64_t blocks, int threads, int shared_bytes, void* stream,
+            const Args& args) {
+  if (blocks == 0) return;
+  // HIP counts a grid in threads, in 32 bits.
+  if (blocks > UINT32_MAX / threads) fail("the input is too large for one call");
+  check(launch_kernel(kernel, blocks, threads, shared_bytes, static_cast<Stream>(stream), args),
+        "a kernel launch");
+}
+
+// Calls body(Arithmetic<...>{}) for the given operand type.
+template <class Body>
+void with_arithmetic(DType dtype, Body body) {
+  if (dtype == DType::kFloat32) return body(Arithmetic<float, false>{});
+  const bool half = dtype == DType::kFloat16;
+  if constexpr (kMatrixNeedsCheck) {
+    if (!use_matrix_instruction()) {
+      return half ? body(Arithmetic<Float16, false>{}) : body(Arithmetic<BFloat16, false>{});
+    }
+  }
+  half ? body(Arithmetic<Float16, true>{}) : body(Arithmetic<BFloat16, true>{});
+}
+
+// The bytes from one group of a weight to the next. Packing only copies, and pads to a size that
+// the CPU's panels never have.
+PM_ANYWHERE constexpr int64_t group_bytes(const Weight& w) {
+  const int64_t bytes = w.outputs * w.inputs * element_bytes(float_type(w.format));
+  return w.packed ? round_up(bytes, 256) + 128 : bytes;
+}
+
+}  // namespace pm::gpu

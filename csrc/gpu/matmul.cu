@@ -1,0 +1,262 @@
+// The grouped product, with the row gather in its loads and the activation in its stores. A dense
+// product is the one-group case.
+#include "common/entry_points.h"
+#include "gpu/launch.h"
+#include "gpu/matmul.h"
+#include "gpu/pipeline.h"
+
+namespace pm::gpu {
+namespace {
+
+// A block's tile, and how its four warps divide the rows, the columns and the depth.
+template <int kR, int kC, int kBytes, int kRW, int kCW>
+struct BlockShape {
+  static constexpr int kRows = kR, kColumns = kC, kDepthBytes = kBytes;
+  static constexpr int kRowWarps = kRW, kColumnWarps = kCW, kDepthWarps = 4 / (kRW * kCW);
+};
+
+// Few rows are bound by reading the weights. Narrow tiles make enough blocks to fill the card, and
+// long steps keep enough bytes in flight.
+using FewRows = BlockShape<16, 32, 512, 1, 1>;
+using SomeRows = BlockShape<64, 64, 128, 2, 2>;
+// 64x64 sums a warp: 128 registers at 32 lanes, and 16 products for every 8 operands loaded.
+using ManyRows = BlockShape<128, 128, 64, 2, 2>;
+
+constexpr int kThreads = 4 * kLanes;
+// Blocks that run together take this many row tiles, so that they share operands in the L2 cache.
+constexpr int kBandTiles = 8;
+// Fewer blocks than this leave a large card partly idle.
+constexpr int64_t kBlocksToFill = 96;
+
+struct Product {
+  MatmulArgs args;
+  int32_t width;  // of the output
+  int32_t band_tiles, column_tiles;
+  bool zero_rest;
+  FaultFlag faults;
+};
+
+template <class T, class Shape>
+struct Layout {
+  static constexpr int kDepth = Shape::kDepthBytes / sizeof(T);
+  using XCopy = TileCopy<T, Shape::kRows, kDepth, kThreads>;
+  using WeightCopy = TileCopy<T, Shape::kColumns, kDepth, kThreads>;
+  static constexpr int kStageElements = XCopy::kElements + WeightCopy::kElements;
+  static constexpr int kStages = stage_count(kStageElements * sizeof(T));
+  static constexpr int kBytes = kStages * kStageElements * sizeof(T);
+  // Sums leave through the same memory, one 16-row tile of each warp at a time.
+  static constexpr int kSliceRows = Shape::kRowWarps * kTileSide, kSumStride = Shape::kColumns + 4;
+  static_assert(Shape::kDepthWarps * kSliceRows * kSumStride * sizeof(float) <= kBytes);
+};
+
+PM_DEVICE float activate(Nonlinearity kind, float x) {
+  const auto sigmoid = [](float z) { return 1 / (1 + fast_exp2(z * -kLog2E)); };
+  const float positive = x < 0 ? 0 : x;
+  switch (kind) {
+    case Nonlinearity::kSilu:
+      return x * sigmoid(x);
+    case Nonlinearity::kGelu:
+      return x * 0.5f * erfcf(x * -0.70710678f);
+    case Nonlinearity::kGeluTanh:
+      return x * sigmoid(1.59576912f * (x + 0.044715f * x * x * x));
+    case Nonlinearity::kRelu:
+      return positive;
+    case Nonlinearity::kRelu2:
+      return positive * positive;
+    default:
+      return x;
+  }
+}
+
+struct RowRange {
+  int32_t begin, end;
+};
+
+// The group after the last is the rows that belong to none.
+PM_DEVICE RowRange rows_of_group(const Product& p, int group) {
+  const MatmulArgs& a = p.args;
+  if (!a.offsets) return {0, int32_t(a.rows)};
+  const int32_t begin = a.offsets[group],
+                end = group < a.weight.groups ? a.offsets[group + 1] : a.rows;
+  const bool ordered = 0 <= begin && begin <= end && end <= a.rows && (group > 0 || begin == 0);
+  return p.faults.check(ordered, Fault::kOffsets) ? RowRange{begin, end} : RowRange{0, 0};
+}
+
+// Adds up the warps' shares of the depth, and applies the bias and the activation. When gated, the
+// tile's second half holds the `up` columns of its first.
+template <class Shape, class L>
+PM_DEVICE void write_slice(const Product& p, int slice, RowRange rows, int first_output,
+                           bool zeros) {
+  const MatmulArgs& a = p.args;
+  const float* sums = reinterpret_cast<const float*>(shared_memory());
+  const int runs = Shape::kColumns / (a.activation.gated ? 2 : 1) / kRun;
+  for (int item = thread_index(); item < L::kSliceRows * runs; item += kThreads) {
+    const int slice_row = item / runs, column = item % runs * kRun, output = first_output + column;
+    const int row_offset = slice_row / kTileSide * (Shape::kRows / Shape::kRowWarps) +
+                           slice * kTileSide + slice_row % kTileSide;
+    if (row_offset >= rows.end - rows.begin || output >= p.width) continue;
+    const auto total = [&](int tile_column, int bias_index) {
+      Run run = a.bias ? load_run(a.bias, bias_index, DType::kFloat32, p.width - output) : Run{};
+  PM_UNROLL for (int warp = 0; warp < Shape::kDepthWarps; ++warp) {
+        const auto part = *reinterpret_cast<const Words<kRun>*>(
+            sums + (warp * L::kSliceRows + slice_row) * L::kSumStride + tile_column);
+        PM_UNROLL for (int i = 0; i < kRun; ++i) run.value[i] += reinterpret_bits<float>(part.word[i]);
+      }
+      return run;
+    };
+    Run run = total(column, output);
+    if (a.activation.nonlinearity != Nonlinearity::kNone) {
+      PM_UNROLL for (float& value : run.value) value = activate(a.activation.nonlinearity, value);
+    }
+    if (a.activation.gated) {
+      const Run up = total(column + Shape::kColumns / 2, output + p.width);
+      PM_UNROLL for (int i = 0; i < kRun; ++i) run.value[i] *= up.value[i];
+    }
+    store_run(a.out, int64_t{rows.begin + row_offset} * p.width + output, a.out_dtype,
+              p.width - output, zeros ? Run{} : run);
+  }
+}
+
+template <class Math, class Shape>
+PM_KERNEL(kThreads) void matmul_kernel(const Product p) {
+  using T = typename Math::T;
+  using Tile = typename Math::Tile;
+  using L = Layout<T, Shape>;
+  using XCopy = typename L::XCopy;
+  using WeightCopy = typename L::WeightCopy;
+  constexpr int kM = Shape::kRows / Shape::kRowWarps / kTileSide;
+  constexpr int kN = Shape::kColumns / Shape::kColumnWarps / kTileSide;
+  constexpr int kWarpDepth = L::kDepth / Shape::kDepthWarps;
+  const MatmulArgs& a = p.args;
+
+  const int band = block_index() / (p.band_tiles * p.column_tiles);
+  const int row_tile = band * p.band_tiles + block_index() % p.band_tiles;
+  const int column_tile = block_index() / p.band_tiles % p.column_tiles;
+  const Slot slot = find_slot(row_tile, a.weight.groups + p.zero_rest, [&](int group) {
+    const RowRange range = rows_of_group(p, group);
+    return ceil_div(range.end - range.begin, Shape::kRows);
+  });
+  if (slot.segment < 0) return;
+  RowRange rows = rows_of_group(p, slot.segment);
+  rows.begin += slot.item * Shape::kRows;
+  const bool zeros = slot.segment == a.weight.groups;
+  const int tile_outputs = Shape::kColumns / (a.activation.gated ? 2 : 1);
+  const int first_output = column_tile * tile_outputs;
+
+  int32_t x_rows[XCopy::kPasses], weight_rows[WeightCopy::kPasses];
+  PM_UNROLL for (int pass = 0; pass < XCopy::kPasses; ++pass) {
+    int32_t row = XCopy::row(pass) < rows.end - rows.begin && !zeros ? rows.begin + XCopy::row(pass) : -1;
+    if (a.gather && row >= 0) {
+      row = a.gather[row];
+      if (!p.faults.check(row >= 0 && row < a.x_rows, Fault::kRowTokens)) row = -1;
+    }
+    x_rows[pass] = row;
+  }
+  PM_UNROLL for (int pass = 0; pass < WeightCopy::kPasses; ++pass) {
+    const int half = WeightCopy::row(pass) >= tile_outputs;
+    const int output = first_output + WeightCopy::row(pass) - half * tile_outputs;
+    weight_rows[pass] = output < p.width ? output + half * p.width : -1;
+  }
+
+  const Source x{a.x, a.dtype};
+  const Source weight{
+      static_cast<const char*>(a.weight.data) + (zeros ? 0 : slot.segment) * group_bytes(a.weight),
+      float_type(a.weight.format)};
+  const int32_t inputs = a.weight.inputs;
+  const int row_warp = warp_index() % Shape::kRowWarps;
+  const int column_warp = warp_index() / Shape::kRowWarps % Shape::kColumnWarps;
+  const int depth_warp = warp_index() / (Shape::kRowWarps * Shape::kColumnWarps);
+  const auto x_tile = [](int stage) { return reinterpret_cast<T*>(shared_memory()) + stage * L::kStageElements; };
+  const auto weight_tile = [&](int stage) { return x_tile(stage) + XCopy::kElements; };
+
+  typename Tile::Sums sums[kN][kM] = {};
+  XCopy x_copy;
+  WeightCopy weight_copy;
+  run_pipeline<L::kStages>(
+      zeros ? 0 : ceil_div(inputs, L::kDepth),
+      [&](int step, int stage) {
+        const int depth = step * L::kDepth;
+        const auto start = [&](int32_t row) { return row < 0 ? -1 : int64_t{row} * inputs + depth; };
+        weight_copy.start(weight_tile(stage), weight, inputs - depth,
+                          [&](int pass) { return start(weight_rows[pass]); });
+        x_copy.start(x_tile(stage), x, inputs - depth, [&](int pass) { return start(x_rows[pass]); });
+      },
+      [&](int stage) {
+        weight_copy.finish(weight_tile(stage));
+        x_copy.finish(x_tile(stage));
+      },
+      [&](int, int stage) {
+        constexpr int kStride = XCopy::kStride;
+        const T* xs = x_tile(stage) + row_warp * kM * kTileSide * kStride + depth_warp * kWarpDepth;
+        const T* weights = weight_tile(stage) + column_warp * kN * kTileSide * kStride + depth_warp * kWarpDepth;
+        PM_UNROLL for (int k = 0; k < kWarpDepth; k += kTileSide) {
+          typename Tile::A left[kM];
+          PM_UNROLL for (int m = 0; m < kM; ++m) left[m] = Tile::load_a(xs + m * kTileSide * kStride + k, kStride);
+          PM_UNROLL for (int n = 0; n < kN; ++n) {
+            Tile::multiply(sums[n], left, weights + n * kTileSide * kStride + k, kStride);
+          }
+        }
+      });
+
+  float* own = reinterpret_cast<float*>(shared_memory()) +
+               (depth_warp * L::kSliceRows + row_warp * kTileSide) * L::kSumStride +
+               column_warp * kN * kTileSide;
+  PM_UNROLL for (int m = 0; m < kM; ++m) {
+    if (m > 0) barrier();
+    PM_UNROLL for (int n = 0; n < kN; ++n) {
+      PM_UNROLL for (int i = 0; i < Tile::kValues; ++i) {
+        own[Tile::slot_row(Tile::slot(i)) * L::kSumStride + n * kTileSide + Tile::column(i)] = sums[n][m][i];
+      }
+    }
+    barrier();
+    write_slice<Shape, L>(p, m, rows, first_output, zeros);
+  }
+}
+
+// The most row tiles there can be: any group may end in a partial one.
+int64_t row_tile_bound(const MatmulArgs& a, int64_t tile_rows) {
+  if (!a.offsets) return ceil_div(a.rows, tile_rows);
+  return lesser(a.rows, a.rows / tile_rows + a.weight.groups + 1);
+}
+
+template <class Math, class Shape>
+void launch_as(Product p, void* stream) {
+  const int64_t row_tiles = row_tile_bound(p.args, Shape::kRows);
+  p.band_tiles = lesser(row_tiles, kBandTiles);
+  p.column_tiles = ceil_div(p.args.weight.outputs, Shape::kColumns);
+  launch(matmul_kernel<Math, Shape>, round_up(row_tiles, p.band_tiles) * p.column_tiles, kThreads,
+         Layout<typename Math::T, Shape>::kBytes, stream, p);
+}
+
+}  // namespace
+
+DType operand_type(const void* x, DType dtype, const Weight& weight) {
+  const bool whole_chunks = weight.inputs % kRun == 0 && is_aligned(x) && is_aligned(weight.data);
+  return dtype == float_type(weight.format) && whole_chunks ? dtype : DType::kFloat32;
+}
+
+void launch_matmul(const MatmulArgs& a, bool zero_rest, void* stream) {
+  if (a.rows == 0) return;
+  const int32_t width = a.weight.outputs / (a.activation.gated ? 2 : 1);
+  const Product p{a, width, 0, 0, zero_rest && a.offsets, fault_flag()};
+  const int64_t group_rows = a.rows / greater(a.weight.groups, 1);
+  const auto fills_card = [&](int64_t side) {
+    return ceil_div(a.rows, side) * ceil_div(a.weight.outputs, side) >= kBlocksToFill;
+  };
+  with_arithmetic(operand_type(a.x, a.dtype, a.weight), [&](auto math) {
+    using Math = decltype(math);
+    if (group_rows <= FewRows::kRows || (group_rows <= 2 * FewRows::kRows && !fills_card(SomeRows::kRows))) {
+      return launch_as<Math, FewRows>(p, stream);
+    }
+    if constexpr (sizeof(typename Math::T) == 2) {
+      if (group_rows > SomeRows::kRows && fills_card(ManyRows::kRows)) return launch_as<Math, ManyRows>(p, stream);
+    }
+    launch_as<Math, SomeRows>(p, stream);
+  });
+}
+
+size_t workspace_bytes(const MatmulArgs&) { return 0; }
+
+void run(const MatmulArgs& a, void*, void* stream) { launch_matmul(a, /*zero_rest=*/true, stream); }
+
+}  // namespace pm::gpu

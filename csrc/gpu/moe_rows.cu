@@ -1,0 +1,100 @@
+// The two index kernels around the experts: rows sorted by expert, and their weighted sum.
+#include "common/entry_points.h"
+#include "gpu/launch.h"
+#include "gpu/moe_rows.h"
+
+namespace pm::gpu {
+namespace {
+
+struct Dispatch {
+  DispatchArgs args;
+  FaultFlag faults;
+};
+
+// A pair's local expert, or `experts` if it has none.
+PM_DEVICE int32_t bucket_of(const Dispatch& d, int64_t pair) {
+  const ExpertChoice& c = d.args.choice;
+  const int32_t none = d.args.experts, id = c.expert_ids[pair];
+  if (!d.faults.check(id >= 0 && id < (c.expert_map ? c.mapped_experts : none), Fault::kExpertIds))
+    return none;
+  const int32_t local = c.expert_map ? c.expert_map[id] : id;
+  return local >= 0 && local < none ? local : none;
+}
+
+// A stable counting sort with a block for each bucket. Every block reads every id, which costs less
+// than the launches that sharing the counts would take, and needs no atomics.
+PM_KERNEL(kMaxThreads) void dispatch_kernel(const Dispatch d) {
+  const DispatchArgs& a = d.args;
+  const int32_t bucket = block_index(), top_k = a.choice.top_k;
+  const bool local = bucket < a.experts;
+  const int64_t pairs = a.choice.tokens * top_k,
+                share = round_up(ceil_div(pairs, kMaxWarps), kLanes);
+  const int64_t begin = warp_index() * share, end = lesser(begin + share, pairs);
+  for (int64_t i = thread_index(); !local && i < a.choice.mapped_experts; i += kMaxThreads) {
+    d.faults.check(a.choice.expert_map[i] >= -1 && a.choice.expert_map[i] < a.experts,
+                   Fault::kExpertMap);
+  }
+
+  int32_t earlier = 0, own = 0;
+  for (int64_t pair = begin + lane_index(); pair < end; pair += kLanes) {
+    const int32_t other = bucket_of(d, pair);
+    earlier += other < bucket;
+    own += other == bucket;
+  }
+  int32_t* own_counts = reinterpret_cast<int32_t*>(shared_memory() + kReduceBytes);
+  own = warp_reduce(own, Add{});
+  if (lane_index() == 0) own_counts[warp_index()] = own;
+  int32_t row = block_reduce(earlier, Add{});
+  if (thread_index() == 0) a.offsets[bucket] = row;
+  for (int warp = 0; warp < warp_index(); ++warp) row += own_counts[warp];
+
+  for (int64_t first = begin; first < end && own > 0; first += kLanes) {
+    const int64_t pair = first + lane_index();
+    const bool mine = pair < end && bucket_of(d, pair) == bucket;
+    const uint64_t votes = ballot(mine);
+    if (mine) {
+      const int32_t place = row + count_bits(votes & ((uint64_t{1} << lane_index()) - 1));
+      a.row_tokens[place] = local ? int32_t(pair) / top_k : -1;
+      a.token_rows[pair] = local ? place : -1;
+    }
+    row += count_bits(votes);
+  }
+}
+
+struct Combine {
+  CombineArgs args;
+  DType rows_dtype;
+  FaultFlag faults;
+};
+
+// A thread for each run of the output.
+PM_KERNEL(kMaxThreads) void combine_kernel(const Combine c) {
+  const CombineArgs& a = c.args;
+  const int64_t item = int64_t{block_index()} * kMaxThreads + thread_index();
+  const int64_t runs = ceil_div(a.width, kRun), token = item / runs, column = item % runs * kRun;
+  if (token >= a.tokens) return;
+  Run sum{};
+  for (int64_t pair = token * a.top_k; pair < (token + 1) * a.top_k; ++pair) {
+    const int32_t row = a.token_rows[pair];
+    if (row == -1 || !c.faults.check(row >= 0 && row < a.row_count, Fault::kTokenRows)) continue;
+    const Run run = load_run(a.rows, row * a.width + column, c.rows_dtype, a.width - column);
+  PM_UNROLL for (int i = 0; i < kRun; ++i) sum.value[i] += a.weights[pair] * run.value[i];
+  }
+  store_run(a.out, token * a.width + column, a.dtype, a.width - column, sum);
+}
+
+}  // namespace
+
+void run(const DispatchArgs& a, void*, void* stream) {
+  launch(dispatch_kernel, a.experts + 1, kMaxThreads, kReduceBytes + kMaxWarps * sizeof(int32_t),
+         stream, Dispatch{a, fault_flag()});
+}
+
+void launch_combine(const CombineArgs& a, DType rows_dtype, void* stream) {
+  launch(combine_kernel, ceil_div(a.tokens * ceil_div(a.width, kRun), kMaxThreads), kMaxThreads, 0,
+         stream, Combine{a, rows_dtype, fault_flag()});
+}
+
+void run(const CombineArgs& a, void*, void* stream) { launch_combine(a, a.dtype, stream); }
+
+}  // namespace pm::gpu

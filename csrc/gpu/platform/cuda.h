@@ -1,0 +1,140 @@
+// NVIDIA's instructions and runtime, under the names that the kernels use. Every platform header
+// defines the same ones, and nothing else in csrc/gpu knows which vendor it is built for.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_runtime.h>
+
+#include <cstdint>
+#include <cstdio>
+
+#define PM_DEVICE __device__ __forceinline__
+#define PM_KERNEL(threads) __global__ __launch_bounds__(threads)
+#define PM_RUNTIME(name) cuda##name
+
+// Host and device must agree on tile shapes, so the oldest architecture of a build decides for all.
+#if PM_CUDA_OLDEST_ARCH >= 80
+#define PM_HAS_MMA_SYNC
+#define PM_HAS_ASYNC_COPIES
+#endif
+
+namespace pm::gpu {
+
+constexpr int kLanes = 32;
+// The shared memory that a block may have on every card of the build.
+constexpr int kSharedBytes = (PM_CUDA_OLDEST_ARCH >= 80 ? 99 : 64) * 1024;
+// Whether the matrix instruction must first be compared with plain arithmetic on the user's card.
+constexpr bool kMatrixNeedsCheck = false;
+
+PM_DEVICE int thread_index() { return threadIdx.x; }
+PM_DEVICE int block_index() { return blockIdx.x; }
+PM_DEVICE void barrier() { __syncthreads(); }
+
+PM_DEVICE char* shared_memory() {
+  extern __shared__ __align__(16) char memory[];
+  return memory;
+}
+
+// Every lane of the warp must take part in these two.
+PM_DEVICE uint32_t shuffle_word(uint32_t word, int lane) { return __shfl_sync(~0u, word, lane); }
+PM_DEVICE uint64_t ballot(bool vote) { return __ballot_sync(~0u, vote); }
+
+PM_DEVICE int count_bits(uint64_t bits) { return __popcll(bits); }
+
+PM_DEVICE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+PM_DEVICE float from_float16(uint16_t bits) { return __half2float(__ushort_as_half(bits)); }
+
+PM_DEVICE uint32_t to_float16_pair(float low, float high) {
+  const __half2 pair = __floats2half2_rn(low, high);
+  return reinterpret_cast<const uint32_t&>(pair);
+}
+
+PM_DEVICE uint32_t to_bfloat16_pair(float low, float high) {
+  const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
+  return reinterpret_cast<const uint32_t&>(pair);
+}
+
+#ifdef PM_HAS_ASYNC_COPIES
+// Copies 16 bytes, or writes 16 zeros without reading.
+PM_DEVICE void copy_async(void* shared, const void* global, bool read) {
+  const uint32_t to = __cvta_generic_to_shared(shared);
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(global),
+               "r"(read ? 16 : 0)
+               : "memory");
+}
+
+PM_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int kStillInFlight>
+PM_DEVICE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kStillInFlight) : "memory");
+}
+#endif
+
+#ifdef PM_HAS_MMA_SYNC
+template <bool kTransposed>
+PM_DEVICE void ldmatrix(uint32_t (&r)[4], const void* shared_row) {
+  const uint32_t from = __cvta_generic_to_shared(shared_row);
+  if constexpr (kTransposed) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+                 : "r"(from)
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+                 : "r"(from)
+                 : "memory");
+  }
+}
+
+#define PM_MMA_SYNC(type)                                                   \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type       \
+               ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+               : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])             \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+
+template <bool kBFloat16>
+PM_DEVICE void mma_sync(float* c, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  if constexpr (kBFloat16) {
+    PM_MMA_SYNC("bf16");
+  } else {
+    PM_MMA_SYNC("f16");
+  }
+}
+#endif
+
+template <class Args>
+cudaError_t launch_kernel(void (*kernel)(Args), int blocks, int threads, int shared_bytes,
+                          cudaStream_t stream, Args args) {
+  if (shared_bytes > 48 * 1024) {
+    const cudaError_t error =
+        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes);
+    if (error != cudaSuccess) return error;
+  }
+  void* arguments[] = {&args};
+  return cudaLaunchKernel(kernel, blocks, threads, arguments, shared_bytes, stream);
+}
+
+// Host memory that kernels on any device can write to.
+inline cudaError_t allocate_mapped(void** memory, size_t bytes) {
+  return cudaHostAlloc(memory, bytes, cudaHostAllocMapped | cudaHostAllocPortable);
+}
+
+inline cudaError_t instantiate(cudaGraphExec_t* executable, cudaGraph_t graph) {
+  return cudaGraphInstantiateWithFlags(executable, graph, 0);
+}
+
+inline cudaError_t name_device(int device, char* text, size_t size) {
+  cudaDeviceProp card{};
+  const cudaError_t error = cudaGetDeviceProperties(&card, device);
+  std::snprintf(text, size, "CUDA, %.100s, sm_%d%d", card.name, card.major, card.minor);
+  return error;
+}
+
+}  // namespace pm::gpu

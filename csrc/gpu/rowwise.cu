@@ -1,0 +1,77 @@
+// Kernels that make each row of their output from one row of input.
+#include "common/entry_points.h"
+#include "gpu/launch.h"
+
+namespace pm::gpu {
+namespace {
+
+// A block for each row. The second pass finds the row in the cache.
+PM_KERNEL(kMaxThreads) void rms_norm_kernel(const RmsNormArgs a) {
+  const int64_t start = block_index() * a.width;
+  const auto load_sum = [&](int64_t i) {
+    Run run = load_run(a.x, start + i, a.dtype, a.width - i);
+    if (a.residual) {
+      const Run residual = load_run(a.residual, start + i, a.dtype, a.width - i);
+  PM_UNROLL for (int j = 0; j < kRun; ++j) run.value[j] = run.value[j] * a.x_scale + residual.value[j];
+    }
+    return run;
+  };
+  float squares = 0;
+  for (int64_t i = thread_index() * kRun; i < a.width; i += kMaxThreads * kRun) {
+    const Run run = load_sum(i);
+    if (a.sum) store_run(a.sum, start + i, a.dtype, a.width - i, run);
+    PM_UNROLL for (float value : run.value) squares += value * value;
+  }
+  const float scale = 1 / sqrtf(block_reduce(squares, Add{}) / a.width + a.epsilon);
+  for (int64_t i = thread_index() * kRun; i < a.width; i += kMaxThreads * kRun) {
+    Run run = load_sum(i);
+    const Run weight = load_run(a.weight, i, DType::kFloat32, a.width - i);
+    PM_UNROLL for (int j = 0; j < kRun; ++j) run.value[j] = run.value[j] * scale * weight.value[j];
+    store_run(a.out, start + i, a.dtype, a.width - i, run);
+  }
+}
+
+template <class Args>
+struct Checked {
+  Args args;
+  FaultFlag faults;
+};
+
+PM_KERNEL(kMaxThreads) void embedding_kernel(const Checked<EmbeddingArgs> p) {
+  const EmbeddingArgs& a = p.args;
+  const int64_t width = a.table.inputs, id = a.ids[block_index()];
+  const bool valid = p.faults.check(id >= 0 && id < a.table.outputs, Fault::kIds);
+  for (int64_t i = thread_index() * kRun; i < width; i += kMaxThreads * kRun) {
+    Run run = valid ? load_run(a.table.data, id * width + i, float_type(a.table.format), width - i) : Run{};
+    PM_UNROLL for (float& value : run.value) value *= a.scale;
+    store_run(a.out, block_index() * width + i, a.dtype, width - i, run);
+  }
+}
+
+PM_KERNEL(kLanes) void rope_table_kernel(const Checked<RopeTableArgs> p) {
+  const RopeTableArgs& a = p.args;
+  const int32_t position = a.positions[block_index()];
+  p.faults.check(position >= 0 && position < INT32_MAX, Fault::kPositions);
+  float* row = a.table + block_index() * 2 * a.pairs;
+  for (int64_t i = thread_index(); i < a.pairs; i += kLanes) {
+    const float angle = position * a.frequencies[i];
+    row[i] = cosf(angle) * a.scale;
+    row[a.pairs + i] = sinf(angle) * a.scale;
+  }
+}
+
+}  // namespace
+
+void run(const RmsNormArgs& a, void*, void* stream) {
+  launch(rms_norm_kernel, a.rows, kMaxThreads, kReduceBytes, stream, a);
+}
+
+void run(const EmbeddingArgs& a, void*, void* stream) {
+  launch(embedding_kernel, a.tokens, kMaxThreads, 0, stream, Checked<EmbeddingArgs>{a, fault_flag()});
+}
+
+void run(const RopeTableArgs& a, void*, void* stream) {
+  launch(rope_table_kernel, a.tokens, kLanes, 0, stream, Checked<RopeTableArgs>{a, fault_flag()});
+}
+
+}  // namespace pm::gpu

@@ -1,0 +1,160 @@
+// The back end's table, and what it keeps for each device.
+#include <atomic>
+#include <cstdlib>
+#include <mutex>
+
+#include "common/backend_table.h"
+#include "gpu/launch.h"
+#include "gpu/matrix_check.h"
+
+namespace pm::gpu {
+namespace {
+
+constexpr int kMaxDevices = 64;
+
+struct DeviceState {
+  std::atomic<bool> opened{false};
+  MatrixCheck matrix{};
+  bool matrix_declined = false;
+};
+
+struct MappedWords {
+  Fault fault;
+  MatrixCheck matrix;
+};
+
+DeviceState devices[kMaxDevices];
+MappedWords* mapped = nullptr;
+thread_local int current_device = 0;
+
+void report_fault() {
+  constexpr const char* kArguments[] = {
+      "",           "ids",       "expert_ids",         "expert_map", "offsets",      "row_tokens",
+      "token_rows", "positions", "query_starts",       "lengths",    "block_tables", "temperature",
+      "top_k",      "top_p",     "repetition_penalty", "history"};
+  const Fault fault = *fault_flag().word;
+  if (fault == Fault::kNone) return;
+  *fault_flag().word = Fault::kNone;
+  fail("%s held a value that is out of range or out of order, in this or an earlier GPU op",
+       kArguments[static_cast<int>(fault)]);
+}
+
+void prepare(DeviceState& state) {
+  static std::mutex mutex;
+  const std::lock_guard<std::mutex> lock(mutex);
+  if (state.opened) return;
+  if (!mapped) {
+    void* memory = nullptr;
+    check(allocate_mapped(&memory, sizeof *mapped), "allocating mapped memory");
+    mapped = static_cast<MappedWords*>(memory);
+    mapped->fault = Fault::kNone;
+  }
+  check_matrix_instruction(&mapped->matrix);
+  state.matrix = mapped->matrix;
+  if (state.matrix.wrong && !kMatrixNeedsCheck) fail("the matrix instruction gave a wrong result");
+  const char* choice = std::getenv("PADDLE_MOE_MATRIX");
+  state.matrix_declined = kMatrixNeedsCheck && choice && std::strcmp(choice, "0") == 0;
+  state.opened = true;
+}
+
+const char* open_device(int32_t device) {
+  return guarded([&] {
+    if (device < 0 || device >= kMaxDevices) fail("there is no GPU %d", device);
+    check(PM_RUNTIME(SetDevice)(device), "selecting the GPU");
+    current_device = device;
+    if (!devices[device].opened) prepare(devices[device]);
+  });
+}
+
+const char* describe(char* text, size_t size) {
+  return guarded([&] {
+    char name[192];
+    check(name_device(current_device, name, sizeof name), "reading the GPU's name");
+    const DeviceState& state = devices[current_device];
+    const char* verdict = state.matrix.wrong      ? " failed its check, so plain multiply-add"
+                          : state.matrix_declined ? " switched off, so plain multiply-add"
+                                                  : "";
+    std::snprintf(text, size, "%s, %d lanes, %s%s", name, kLanes,
+                  kInstructionNames[state.matrix.instruction], verdict);
+  });
+}
+
+const char* free_bytes(size_t* bytes) {
+  size_t total;
+  return guarded([&] { check(PM_RUNTIME(MemGetInfo)(bytes, &total), "reading free memory"); });
+}
+
+// From pageable memory, the runtime returns only once it has staged or sent the bytes.
+const char* upload(void* to, const void* from, size_t bytes, void* stream) {
+  return guarded([&] {
+    check(PM_RUNTIME(MemcpyAsync)(to, from, bytes, PM_RUNTIME(MemcpyHostToDevice),
+                                  static_cast<Stream>(stream)),
+          "a copy to the GPU");
+  });
+}
+
+const char* synchronize(void* stream) {
+  return guarded([&] {
+    check(PM_RUNTIME(StreamSynchronize)(static_cast<Stream>(stream)), "a kernel");
+    report_fault();
+  });
+}
+
+// On a stream of its own, since the default stream cannot be captured, and other threads may be
+// using the caller's.
+const char* capture(const char* (*enqueue)(const void*, void*), const void* context,
+                    void** result) {
+  return guarded([&] {
+    struct Resources {
+      Stream stream = nullptr;
+      PM_RUNTIME(Graph_t) graph = nullptr;
+      ~Resources() {
+        if (graph) static_cast<void>(PM_RUNTIME(GraphDestroy)(graph));
+        if (stream) static_cast<void>(PM_RUNTIME(StreamDestroy)(stream));
+      }
+    } own;
+    check(PM_RUNTIME(StreamCreateWithFlags)(&own.stream, PM_RUNTIME(StreamNonBlocking)),
+          "making a stream");
+    check(PM_RUNTIME(StreamBeginCapture)(own.stream, PM_RUNTIME(StreamCaptureModeRelaxed)),
+          "starting a graph");
+    const char* error = enqueue(context, own.stream);
+    const auto ended = PM_RUNTIME(StreamEndCapture)(own.stream, &own.graph);
+    if (error) fail("%s", error);
+    check(ended, "capturing a graph");
+    PM_RUNTIME(GraphExec_t) executable;
+    check(instantiate(&executable, own.graph), "building a graph");
+    *result = executable;
+  });
+}
+
+const char* launch_graph(void* graph, void* stream) {
+  return guarded([&] {
+    check(PM_RUNTIME(GraphLaunch)(static_cast<PM_RUNTIME(GraphExec_t)>(graph),
+                                  static_cast<Stream>(stream)),
+          "launching a graph");
+    report_fault();
+  });
+}
+
+void destroy_graph(void* graph) {
+  static_cast<void>(PM_RUNTIME(GraphExecDestroy)(static_cast<PM_RUNTIME(GraphExec_t)>(graph)));
+}
+
+}  // namespace
+
+FaultFlag fault_flag() { return {&mapped->fault}; }
+
+bool use_matrix_instruction() {
+  return !devices[current_device].matrix.wrong && !devices[current_device].matrix_declined;
+}
+
+}  // namespace pm::gpu
+
+// The tables are local to a host function, or HIP would build them for the device too.
+const pm::Backend* paddle_moe_gpu_backend() {
+  using namespace pm::gpu;
+  static const pm::DeviceRuntime runtime{open_device, describe, free_bytes,   upload,
+                                         synchronize, capture,  launch_graph, destroy_graph};
+  static const pm::Backend backend = make_backend<report_fault>(&runtime);
+  return &backend;
+}

@@ -1,0 +1,71 @@
+// What paddle_moe.ops.device asks of a back end. Each function finds it by a tensor on the device.
+#include "call.h"
+#include "python.h"
+
+namespace pm::binding {
+namespace {
+
+size_t packed_bytes(const Tensor& on_device, const std::string& format, int64_t outputs,
+                    int64_t inputs) {
+  Call call("pack", "weight", on_device);
+  call.require(outputs > 0 && inputs > 0 && outputs <= kMaxWidth && inputs <= kMaxWidth,
+               "each side of weight must be 1 to ", kMaxWidth, ", got ",
+               describe({outputs, inputs}));
+  const size_t bytes = call.backend().packed_bytes(call.weight_format(format), outputs, inputs);
+  call.require(bytes > 0, "quant_type ", format, " is for CPU only; on a GPU, use 16-bit weights");
+  return bytes;
+}
+
+bool has_runtime(const Tensor& on_device) { return open_device(on_device).backend->runtime; }
+
+const DeviceRuntime& runtime_of(const Call& call) {
+  call.require(call.backend().runtime, "the tensor is not on a GPU");
+  return *call.backend().runtime;
+}
+
+std::string describe_device(const Tensor& on_device) {
+  char text[256];
+  Device::check(runtime_of(Call("describe", "tensor", on_device)).describe(text, sizeof text));
+  return text;
+}
+
+size_t free_bytes(const Tensor& on_device) {
+  size_t bytes = 0;
+  Device::check(runtime_of(Call("free_bytes", "tensor", on_device)).free_bytes(&bytes));
+  return bytes;
+}
+
+void upload(const Tensor& target, const py::buffer& source) {
+  Call call("upload", "target", target);
+  const py::buffer_info host = source.request();
+  const size_t bytes = target.numel() * phi::SizeOf(target.dtype());
+  call.require(host.ndim == 1 && host.strides[0] == 1 && size_t(host.size) == bytes,
+               "the source must be the target's ", bytes, " bytes");
+  if (bytes == 0) return;
+  void* to = call.in_place("target", target);
+  without_gil([&] { Device::check(runtime_of(call).upload(to, host.ptr, bytes, call.stream())); });
+}
+
+void synchronize(const Tensor& on_device) {
+  const Call call("synchronize", "tensor", on_device);
+  without_gil([&] { Device::check(runtime_of(call).synchronize(call.stream())); });
+}
+
+}  // namespace
+
+void define_device_functions(py::module_& module) {
+#ifdef PM_HAS_GPU
+  module.attr("NO_GPU_KERNELS") = py::none();
+#else
+  module.attr("NO_GPU_KERNELS") = kNoGpuKernels;
+#endif
+  module.def("packed_bytes", packed_bytes);
+  module.def("has_runtime", has_runtime);
+  module.def("describe_device", describe_device);
+  module.def("free_bytes", free_bytes);
+  module.def("upload", upload);
+  module.def("synchronize", synchronize);
+  module.def("override_cpu_backend", override_cpu_backend);
+}
+
+}  // namespace pm::binding

@@ -1,0 +1,7 @@
+#include "paddle/phi/api/include/tensor.h"
+
+namespace pm::binding {
+
+void* gpu_stream(const paddle::Tensor& tensor) { return tensor.stream(); }
+
+}  // namespace pm::binding

@@ -1,0 +1,27 @@
+// Shared by the files that define the Python module.
+#pragma once
+
+#include <exception>
+
+#include "paddle/utils/pybind.h"
+
+namespace pm::binding {
+
+// Not pybind11's guard: taking the lock back ends a daemon thread if Python is exiting, and doing
+// that inside a destructor would abort the process.
+template <class Work>
+void without_gil(const Work& work) {
+  std::exception_ptr error;
+  PyThreadState* state = PyEval_SaveThread();
+  try {
+    work();
+  } catch (...) {
+    error = std::current_exception();
+  }
+  PyEval_RestoreThread(state);
+  if (error) std::rethrow_exception(error);
+}
+
+void define_device_functions(py::module_& module);
+
+}  // namespace pm::binding

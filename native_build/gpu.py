@@ -1,0 +1,126 @@
+"""The GPU back end: the same sources, through nvcc or hipcc."""
+
+import os
+import re
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from native_build.units import SOURCES, BuildError, Unit, host_compiler
+
+
+def platform_flags(header: str) -> list[str]:
+    return ["-DPM_SCOPE=pm::gpu", f'-DPM_GPU_PLATFORM_HEADER="{header}"']
+
+
+@dataclass(frozen=True)
+class Toolkit:
+    command: list[str]
+    paddle_flags: list[str]
+    """For the one file that sees both Paddle's headers and the vendor's."""
+    link_flags: list[str]
+
+    def units(self) -> list[Unit]:
+        return [
+            Unit(path, f"gpu/{path.stem}.o", self.command)
+            for path in sorted(SOURCES.glob("gpu/*.cu"))
+        ]
+
+
+def _find(
+    program: str, variables: list[str], usual_homes: list[str], advice: str
+) -> tuple[str, Path]:
+    """The compiler, and the toolkit's folder."""
+    homes = [os.environ[name] for name in variables if name in os.environ]
+    places = [
+        *(f"{home}/bin" for home in homes),
+        os.environ.get("PATH", ""),
+        *(f"{home}/bin" for home in usual_homes),
+    ]
+    found = shutil.which(program, path=os.pathsep.join(places))
+    if found is None:
+        raise BuildError(
+            f"{program} was not found: {advice}, or set PADDLE_MOE_GPU=none to build for CPU only"
+        )
+    # A compiler on PATH may be a link or a wrapper, far from its toolkit.
+    candidates = [*map(Path, homes), Path(found).resolve().parent.parent, *map(Path, usual_homes)]
+    header = "include/cuda_runtime.h" if program == "nvcc" else "include/hip/hip_runtime.h"
+    return found, next((home for home in candidates if (home / header).exists()), candidates[0])
+
+
+def _architectures(given: str | None, default: str, pattern: str) -> list[str]:
+    names = re.split(
+        r"[,;\s]+", (given or os.environ.get("PADDLE_MOE_GPU_ARCHS") or default).strip()
+    )
+    for name in names:
+        if not re.fullmatch(pattern, name):
+            raise BuildError(f"PADDLE_MOE_GPU_ARCHS has {name!r}; write it like {default}")
+    return names
+
+
+def cuda(architectures: str | None = None) -> Toolkit:
+    nvcc, home = _find(
+        "nvcc",
+        ["CUDA_HOME", "CUDA_PATH"],
+        ["/usr/local/cuda"],
+        "install the CUDA toolkit or set CUDA_HOME",
+    )
+    numbers = sorted(
+        int(name.removeprefix("sm_"))
+        for name in _architectures(architectures, "sm_80,sm_90", r"sm_\d+")
+    )
+    targets = [f"-gencode=arch=compute_{number},code=sm_{number}" for number in numbers]
+    targets.append(f"-gencode=arch=compute_{numbers[-1]},code=compute_{numbers[-1]}")  # newer cards
+    command = [
+        nvcc,
+        "-std=c++17",
+        "-O3",
+        f"-I{SOURCES}",
+        f"-ccbin={host_compiler()[-1]}",
+        "-Xcompiler=-fPIC,-fvisibility=hidden",
+        "-Xptxas=-v",
+        f"-DPM_CUDA_OLDEST_ARCH={numbers[0]}",
+        *platform_flags("gpu/platform/cuda.h"),
+        *targets,
+    ]
+    return Toolkit(
+        command,
+        ["-DPADDLE_WITH_CUDA", "-isystem", f"{home}/include", "-isystem", f"{home}/include/cccl"],
+        # Static, so that it need not be the version that Paddle brings.
+        [f"-L{home}/lib64", f"-L{home}/lib", "-lcudart_static", "-ldl", "-lrt"],
+    )
+
+
+def hip(architectures: str | None = None) -> Toolkit:
+    hipcc, home = _find(
+        "hipcc",
+        ["ROCM_PATH", "ROCM_HOME"],
+        ["/opt/dtk", "/opt/rocm"],
+        "source DTK's env.sh or set ROCM_PATH",
+    )
+    names = _architectures(architectures, "gfx906,gfx926,gfx928", r"gfx9[0-9a-f]{2}")
+    command = [
+        # Without HIP_PLATFORM, hipcc hands over to nvcc if it finds one.
+        "env",
+        "HIP_PLATFORM=amd",
+        hipcc,
+        "-std=c++17",
+        "-O3",
+        f"-I{SOURCES}",
+        "-fPIC",
+        "-fvisibility=hidden",
+        "-fno-strict-aliasing",
+        "-Rpass-analysis=kernel-resource-usage",
+        *platform_flags("gpu/platform/hip.h"),
+        *(f"--offload-arch={name}" for name in names),
+    ]
+    # -I, as Debian's toolkit is /usr, and -isystem /usr/include breaks the standard headers.
+    includes = [f"-I{home}/include", f"-I{home}/hip/include"]
+    return Toolkit(
+        command,
+        ["-DPADDLE_WITH_HIP", "-D__HIP_PLATFORM_AMD__", "-D__HIP_PLATFORM_HCC__", *includes],
+        [f"-L{home}/lib", f"-L{home}/hip/lib", "-lamdhip64"],
+    )
+
+
+TOOLKITS = {"cuda": cuda, "hip": hip}

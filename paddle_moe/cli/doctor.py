@@ -1,0 +1,53 @@
+"""`paddle-moe doctor`: what is installed, and whether every op is right on this device."""
+
+import platform
+from collections.abc import Iterator
+
+import numpy as np
+
+from paddle_moe import __version__, ops
+from paddle_moe.ops.cases import all_cases
+from paddle_moe.ops.device import Device
+from paddle_moe.ops.native import library, paddle
+
+
+class PaddleTarget:
+    ops = ops
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+
+    def upload(self, array: np.ndarray, dtype: str) -> paddle.Tensor:
+        return self._device.tensor(array.astype(dtype))
+
+    def download(self, tensor: paddle.Tensor) -> tuple[np.ndarray, str]:
+        self._device.synchronize()
+        dtype = tensor.dtype.name.lower()
+        values = tensor.numpy()
+        return (values.view(dtype).astype(np.float32) if dtype == "bfloat16" else values), dtype
+
+
+def _paddle_build() -> str:
+    if paddle.is_compiled_with_rocm():  # first, as that build also says yes to CUDA
+        return "DCU or ROCm"
+    return f"CUDA {paddle.version.cuda()}" if paddle.is_compiled_with_cuda() else "CPU"
+
+
+def examine(device_name: str | None) -> Iterator[str]:
+    """The report, line by line. Raises at the end if any op is wrong."""
+    yield f"Python      {platform.python_version()} on {platform.machine()}"
+    yield f"Paddle      {paddle.__version__}, built for {_paddle_build()}"
+    back_ends = ", ".join([*ops.available_isas(), *([] if library.NO_GPU_KERNELS else ["gpu"])])
+    yield f"paddle_moe  {__version__}, with kernels for {back_ends}"
+    device = Device.named(device_name)
+    yield f"Device      {device}; {device.free_memory() / 1e9:.1f} GB free"
+    cases, failures = list(all_cases()), 0
+    for case in cases:
+        try:
+            case.run(PaddleTarget(device))
+        except (AssertionError, ValueError) as error:
+            failures += 1
+            yield f"FAILED      {case}: {error}"
+    if failures:
+        raise RuntimeError(f"{failures} of {len(cases)} checks failed on this device")
+    yield f"Ops         all {len(cases)} checks match their references"

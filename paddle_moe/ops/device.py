@@ -1,0 +1,77 @@
+"""Where tensors live: the CPU, or a GPU of either vendor."""
+
+import numpy as np
+
+from paddle_moe import host
+from paddle_moe.ops import memory
+from paddle_moe.ops.native import library, paddle
+
+
+def _gpu_count() -> int:
+    # Paddle's DCU build says that it is compiled with CUDA too.
+    return paddle.device.cuda.device_count() if paddle.is_compiled_with_cuda() else 0
+
+
+class Device:
+    def __init__(self, place: paddle.base.core.Place) -> None:
+        self._place = place
+        self.handle = memory.from_numpy(np.zeros(1, np.uint8))._copy_to(place, True)
+        """A tensor here, by which the library knows the device."""
+        self.is_gpu: bool = library.has_runtime(self.handle)
+
+    @classmethod
+    def named(cls, name: str | None) -> "Device":
+        """`name` is "cpu", "gpu" for Paddle's current card, or None for a card if there is one."""
+        if name == "cpu" or (name is None and not _gpu_count()):
+            return cls(paddle.CPUPlace())
+        if not paddle.is_compiled_with_cuda():
+            raise ValueError(
+                "device gpu needs paddlepaddle-gpu or paddlepaddle-dcu; this Paddle is for CPU"
+            )
+        if not _gpu_count():
+            raise ValueError(
+                "device gpu: Paddle sees no card; check the driver and *_VISIBLE_DEVICES"
+            )
+        if library.NO_GPU_KERNELS:
+            raise ValueError(
+                f"{library.NO_GPU_KERNELS}. To run on the CPU instead, set device to cpu"
+            )
+        current = paddle.get_device()
+        return cls(paddle.CUDAPlace(int(current.partition(":")[2] or 0)))
+
+    def __str__(self) -> str:
+        if self.is_gpu:
+            return library.describe_device(self.handle)
+        return f"CPU, {library.current_isa()} kernels, {library.thread_count()} threads"
+
+    def free_memory(self) -> int:
+        if not self.is_gpu:
+            return host.available_memory()
+        if self.handle.place.is_gpu_place():
+            paddle.device.cuda.empty_cache()  # what Paddle keeps for reuse would count as taken
+        return library.free_bytes(self.handle)
+
+    def zeros(self, shape: tuple[int, ...], dtype: str) -> paddle.Tensor:
+        """On CPU, it takes memory only as it is written."""
+        if not self.is_gpu:
+            return memory.reserve(shape, dtype)
+        return paddle.zeros(shape, dtype, device=self._place)
+
+    def tensor(self, array: np.ndarray) -> paddle.Tensor:
+        """The array on this device. After changing it, call `refresh`."""
+        shared = memory.from_numpy(np.ascontiguousarray(array))
+        return shared._copy_to(self._place, True) if self.is_gpu else shared
+
+    def refresh(self, tensor: paddle.Tensor, array: np.ndarray) -> None:
+        """Brings `tensor(array)` up to date at the same address. On CPU they share their memory."""
+        if self.is_gpu:
+            library.upload(tensor, array.reshape(-1).view(np.uint8))
+
+    def synchronize(self) -> None:
+        if self.is_gpu:
+            library.synchronize(self.handle)
+
+
+def synchronize() -> None:
+    """Waits for the GPU's kernels, and raises if one of them met an index that is out of range."""
+    Device.named(None).synchronize()

@@ -1,0 +1,50 @@
+"""Builds csrc/gpu for the emulator: `python -m tests.emulator.build TARGET` prints the library."""
+
+import sys
+from functools import cache
+from pathlib import Path
+
+from native_build.gpu import platform_flags
+from native_build.graph import build_library
+from native_build.units import ROOT, SOURCES, host_units, sanitizer_flags
+
+HERE = Path(__file__).parent
+_NVIDIA, _DCU = ["-DEMULATED_LANES=32"], ["-DEMULATED_LANES=64", "-DEMULATED_SHARED_KIB=64"]
+TARGETS = {
+    "sm_80": [*_NVIDIA, "-DEMULATED_SHARED_KIB=99", "-DPM_HAS_MMA_SYNC", "-DPM_HAS_ASYNC_COPIES"],
+    "gfx928": [*_DCU, "-DPM_HAS_MMAC"],
+    "gfx90a": [*_DCU, "-DPM_HAS_MFMA"],
+    "gfx906": _DCU,
+    "sm_75": [*_NVIDIA, "-DEMULATED_SHARED_KIB=64"],
+}
+# The rest run in `make test-full`.
+QUICK_TARGETS = ["sm_80", "gfx928"]
+
+
+def build(target, folder, sources=SOURCES):
+    # Left rolled, the kernels' loops compile several times as fast.
+    flags = ["-O2", "-fno-strict-aliasing", "-DPM_UNROLL=", *TARGETS[target]]
+    kernel_flags = [
+        *flags,
+        *platform_flags("platform.h"),
+        "-iquote",
+        str(sources),
+        f"-I{HERE}",
+        "-xc++",
+    ]
+    units = host_units("gpu/*.cu", "gpu", kernel_flags, sources)
+    units += host_units("*.cc", "emulator", flags, HERE) + host_units("common/*.cc", "common", [])
+    return build_library(folder, units, [])
+
+
+@cache
+def library(target):
+    return build(
+        target,
+        ROOT / "build" / ("emulator-sanitized" if sanitizer_flags() else "emulator") / target,
+    )
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or TARGETS:
+        print(library(name))

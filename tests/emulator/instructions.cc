@@ -1,0 +1,185 @@
+// Warp-wide instructions, each with the lane layout that its vendor documents: the PTX manual's
+// fragment figures, AMD's CDNA 2 manual, and the traits in Hygon's hytlass.
+#include <cstdlib>
+#include <cstring>
+#include <vector>
+
+#define PM_ISA portable
+#include "cpu/simd/portable.h"
+#include "platform.h"
+
+namespace pm::gpu {
+namespace {
+
+template <class Operands>
+Operands& of(void* const* lanes, int lane) {
+  return *static_cast<Operands*>(lanes[lane]);
+}
+
+// Element i of those packed in `bits`.
+template <bool kBFloat16>
+float element(uint64_t bits, int i) {
+  const uint32_t half = bits >> 16 * i & 0xffff, widened = half << 16;
+  float value;
+  std::memcpy(&value, &widened, sizeof value);
+  return kBFloat16 ? value : from_float16(half);
+}
+
+float dot16(const float* a, const float* b) {
+  float sum = 0;
+  for (int k = 0; k < 16; ++k) sum += a[k] * b[k];
+  return sum;
+}
+
+}  // namespace
+
+const float* const kFloat16Values = [] {
+  static std::vector<float> values(1 << 16);
+  for (int bits = 0; bits < 1 << 16; ++bits) {
+    const uint16_t lanes[4] = {uint16_t(bits)};
+    values[bits] = cpu::portable::load_float16(lanes)[0];
+  }
+  return values.data();
+}();
+
+uint32_t to_float16_pair(float low, float high) {
+  uint32_t pairs[2];
+  cpu::portable::store_float16(pairs, cpu::portable::Floats{low, high});
+  return pairs[0];
+}
+
+uint32_t to_bfloat16_pair(float low, float high) {
+  const auto nearest = [](float value) -> uint32_t {
+    uint32_t bits;
+    std::memcpy(&bits, &value, sizeof bits);
+    const uint32_t kept = bits >> 16, dropped = bits & 0xffff;
+    return value != value ? 0x7fff : kept + (dropped > 0x8000 || (dropped == 0x8000 && kept % 2));
+  };
+  return nearest(low) | nearest(high) << 16;
+}
+
+uint32_t shuffle_word(uint32_t word, int lane) {
+  if (lane < 0 || lane >= kLanes) emulated::trap("a shuffle from outside the warp");
+  struct Shuffle {
+    uint32_t word;
+    int source;
+    uint32_t result;
+  } own{word, lane, 0};
+  emulated::meet(&own, [](void* const* lanes) {
+    for (int i = 0; i < kLanes; ++i)
+      of<Shuffle>(lanes, i).result = of<Shuffle>(lanes, of<Shuffle>(lanes, i).source).word;
+  });
+  return own.result;
+}
+
+uint64_t ballot(bool vote) {
+  uint64_t own = vote;
+  emulated::meet(&own, [](void* const* lanes) {
+    uint64_t votes = 0;
+    for (int i = 0; i < kLanes; ++i) votes |= of<uint64_t>(lanes, i) << i;
+    for (int i = 0; i < kLanes; ++i) of<uint64_t>(lanes, i) = votes;
+  });
+  return own;
+}
+
+#ifdef PM_HAS_MMA_SYNC
+
+// Lanes 8m to 8m + 7 name the rows of matrix m. Lane l receives row l / 4, columns 2 (l % 4) and
+// the next, of each matrix or of its transpose.
+template <bool kTransposed>
+void ldmatrix(uint32_t (&r)[4], const void* shared_row) {
+  if (!emulated::is_shared(shared_row, 16))
+    emulated::trap("ldmatrix is misaligned or outside shared memory");
+  struct Load {
+    const uint16_t* row;
+    uint32_t* result;
+  } own{static_cast<const uint16_t*>(shared_row), r};
+  emulated::meet(&own, [](void* const* lanes) {
+    for (int lane = 0; lane < kLanes; ++lane) {
+      for (int m = 0; m < 4; ++m) {
+        const auto at = [&](int row, int column) -> uint32_t {
+          return of<Load>(lanes, 8 * m + (kTransposed ? column : row))
+              .row[kTransposed ? row : column];
+        };
+        of<Load>(lanes, lane).result[m] =
+            at(lane / 4, lane % 4 * 2) | at(lane / 4, lane % 4 * 2 + 1) << 16;
+      }
+    }
+  });
+}
+
+// m16n8k16, with g = lane / 4 and t = lane % 4. Element i of A is at row g + 8 (i / 2 % 2), depth
+// 2t + i % 2 + 8 (i / 4); of B, at depth 2t + i % 2 + 8 (i / 2), column g; of C, at row g + 8 (i /
+// 2), column 2t + i % 2.
+template <bool kBFloat16>
+void mma_sync(float* c, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  struct Mma {
+    float* c;
+    const uint32_t* a;
+    uint32_t b[2];
+  } own{c, a, {b0, b1}};
+  emulated::meet(&own, [](void* const* lanes) {
+    float left[16][16], right[8][16];
+    for (int lane = 0; lane < kLanes; ++lane) {
+      const Mma& m = of<Mma>(lanes, lane);
+      const int g = lane / 4, t = lane % 4;
+      for (int i = 0; i < 8; ++i)
+        left[g + 8 * (i / 2 % 2)][2 * t + i % 2 + 8 * (i / 4)] =
+            element<kBFloat16>(m.a[i / 2], i % 2);
+      for (int i = 0; i < 4; ++i)
+        right[g][2 * t + i % 2 + 8 * (i / 2)] = element<kBFloat16>(m.b[i / 2], i % 2);
+    }
+    for (int lane = 0; lane < kLanes; ++lane) {
+      for (int i = 0; i < 4; ++i)
+        of<Mma>(lanes, lane).c[i] +=
+            dot16(left[lane / 4 + 8 * (i / 2)], right[lane % 4 * 2 + i % 2]);
+    }
+  });
+}
+
+template void ldmatrix<false>(uint32_t (&)[4], const void*);
+template void ldmatrix<true>(uint32_t (&)[4], const void*);
+template void mma_sync<false>(float*, const uint32_t (&)[4], uint32_t, uint32_t);
+template void mma_sync<true>(float*, const uint32_t (&)[4], uint32_t, uint32_t);
+
+#elif defined(PM_HAS_MFMA) || defined(PM_HAS_MMAC)
+
+// With r = lane % 16 and g = lane / 16, element i of each operand is [r][4g + i]. Element i of C is
+// [4g + i][r] for MFMA, and [r][g + 4i] for MMAC.
+template <bool kBFloat16>
+void matrix_multiply_add(float (&c)[4], uint64_t a, uint64_t b) {
+  struct Mma {
+    float* c;
+    uint64_t a, b;
+  } own{c, a, b};
+  emulated::meet(&own, [](void* const* lanes) {
+#ifdef PM_HAS_MFMA
+    constexpr bool kMfma = true;
+#else
+    constexpr bool kMfma = false;
+#endif
+    // Plays a card that differs from its documentation, to test the check for that.
+    static const bool mfma = kMfma != bool(std::getenv("EMULATED_WRONG_LAYOUT"));
+    float left[16][16], right[16][16];
+    for (int lane = 0; lane < kLanes; ++lane) {
+      for (int i = 0; i < 4; ++i) {
+        left[lane % 16][lane / 16 * 4 + i] = element<kBFloat16>(of<Mma>(lanes, lane).a, i);
+        right[lane % 16][lane / 16 * 4 + i] = element<kBFloat16>(of<Mma>(lanes, lane).b, i);
+      }
+    }
+    for (int lane = 0; lane < kLanes; ++lane) {
+      const int r = lane % 16, g = lane / 16;
+      for (int i = 0; i < 4; ++i) {
+        of<Mma>(lanes, lane).c[i] +=
+            mfma ? dot16(left[4 * g + i], right[r]) : dot16(left[r], right[g + 4 * i]);
+      }
+    }
+  });
+}
+
+template void matrix_multiply_add<false>(float (&)[4], uint64_t, uint64_t);
+template void matrix_multiply_add<true>(float (&)[4], uint64_t, uint64_t);
+
+#endif
+
+}  // namespace pm::gpu

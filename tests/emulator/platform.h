@@ -1,0 +1,100 @@
+// Stands in for csrc/gpu/platform/*.h, so that the unmodified kernels run on the CPU. The build
+// chooses the lanes, the shared memory and the matrix instruction.
+#pragma once
+
+#include <cstdint>
+#include <cstdio>
+#include <functional>
+
+#define PM_DEVICE inline
+#define PM_KERNEL(threads)
+#define PM_RUNTIME(name) emulated::name
+
+namespace pm::gpu {
+
+constexpr int kLanes = EMULATED_LANES;
+constexpr int kSharedBytes = EMULATED_SHARED_KIB * 1024;
+constexpr bool kMatrixNeedsCheck = kLanes == 64;
+
+namespace emulated {
+
+using Error_t = const char*;
+constexpr Error_t Success = nullptr;
+using Stream_t = struct Queue*;
+using Graph_t = Queue*;
+using GraphExec_t = Queue*;
+enum Flag { MemcpyHostToDevice, MemcpyDeviceToDevice, StreamNonBlocking, StreamCaptureModeRelaxed };
+
+inline Error_t GetLastError() { return Success; }
+inline const char* GetErrorString(Error_t error) { return error; }
+inline Error_t SetDevice(int device) { return device == 0 ? Success : "no such device"; }
+Error_t MemGetInfo(size_t* free, size_t* total);
+Error_t MemcpyAsync(void* to, const void* from, size_t bytes, Flag, Stream_t stream);
+Error_t MemsetAsync(void* to, int value, size_t bytes, Stream_t stream);
+Error_t StreamSynchronize(Stream_t stream);
+Error_t StreamCreateWithFlags(Stream_t* stream, Flag);
+Error_t StreamDestroy(Stream_t stream);
+Error_t StreamBeginCapture(Stream_t stream, Flag);
+Error_t StreamEndCapture(Stream_t stream, Graph_t* graph);
+Error_t GraphLaunch(GraphExec_t graph, Stream_t stream);
+inline Error_t GraphDestroy(Graph_t graph) { return StreamDestroy(graph); }
+inline Error_t GraphExecDestroy(GraphExec_t graph) { return StreamDestroy(graph); }
+
+// Runs `work` now, or adds it to the graph that the stream is capturing.
+Error_t submit(Stream_t stream, std::function<Error_t()> work);
+// Runs `thread` as every thread of every block.
+Error_t run_grid(int blocks, int threads, int shared_bytes, const std::function<void()>& thread);
+
+// Blocks until every lane of the warp has called it at the same kind of instruction. The last to
+// arrive calls `execute` with each lane's `operands`.
+void meet(void* operands, void (*execute)(void* const* lanes));
+// Ends the launch with an error.
+[[noreturn]] void trap(const char* message);
+bool is_shared(const void* address, size_t bytes);
+
+}  // namespace emulated
+
+int thread_index();
+int block_index();
+void barrier();
+char* shared_memory();
+uint32_t shuffle_word(uint32_t word, int lane);
+uint64_t ballot(bool vote);
+inline int count_bits(uint64_t bits) { return __builtin_popcountll(bits); }
+inline float fast_exp2(float x) { return __builtin_exp2f(x); }
+
+extern const float* const kFloat16Values;
+inline float from_float16(uint16_t bits) { return kFloat16Values[bits]; }
+uint32_t to_float16_pair(float low, float high);
+uint32_t to_bfloat16_pair(float low, float high);
+
+#ifdef PM_HAS_ASYNC_COPIES
+void copy_async(void* shared, const void* global, bool read);
+void commit_copies();
+void land_copies(int still_in_flight);
+template <int kStillInFlight>
+void wait_for_copies() {
+  land_copies(kStillInFlight);
+}
+#endif
+
+template <bool kTransposed>
+void ldmatrix(uint32_t (&r)[4], const void* shared_row);
+template <bool kBFloat16>
+void mma_sync(float* c, const uint32_t (&a)[4], uint32_t b0, uint32_t b1);
+template <bool kBFloat16>
+void matrix_multiply_add(float (&c)[4], uint64_t a, uint64_t b);
+
+template <class Args>
+emulated::Error_t launch_kernel(void (*kernel)(Args), int blocks, int threads, int shared_bytes,
+                                emulated::Stream_t stream, Args args) {
+  return emulated::submit(stream, [=] {
+    return emulated::run_grid(blocks, threads, shared_bytes, [&] { kernel(args); });
+  });
+}
+
+emulated::Error_t allocate_mapped(void** memory, size_t bytes);
+emulated::Error_t instantiate(emulated::GraphExec_t* executable, emulated::Graph_t graph);
+emulated::Error_t name_device(int device, char* text, size_t size);
+
+}  // namespace pm::gpu

@@ -1,0 +1,58 @@
+"""tools/gpu_check.py, with the emulator for a GPU."""
+
+import importlib.util
+import os
+import sys
+
+import pytest
+
+from tests.emulator import build as emulator
+from tests.support.processes import ROOT, execute
+
+
+def gpu_check(*arguments, **options):
+    command = [
+        sys.executable,
+        ROOT / "tools/gpu_check.py",
+        "--emulated",
+        "--library",
+        emulator.library("sm_80"),
+    ]
+    return execute([*command, *arguments], **options)
+
+
+def test_every_op_through_the_c_table_without_paddle(tmp_path):
+    (tmp_path / "paddle.py").write_text("raise ImportError")
+    output = gpu_check("cases", env={"PYTHONPATH": str(tmp_path)}).stdout
+    assert "mma.sync" in output and "47 passed, 0 failed" in output
+
+
+@pytest.mark.parametrize("racecheck_status", [0, 1])
+def test_each_sanitizer_tool_runs_the_cases(tmp_path, racecheck_status):
+    stand_in = tmp_path / "compute-sanitizer"
+    stand_in.write_text(
+        f'#!/bin/sh\ntool=$2\nshift 4\n"$@" || exit 9\n'
+        f"[ $tool != racecheck ] || exit {racecheck_status}\n"
+    )
+    stand_in.chmod(0o755)
+    done = gpu_check(
+        "sanitize", "--only", "route", env={"PATH": f"{tmp_path}:{os.environ['PATH']}"}, check=False
+    )
+    assert done.returncode == racecheck_status
+    assert "memcheck: clean" in done.stdout
+    assert ("racecheck: FAILED" in done.stdout) == bool(racecheck_status)
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch")
+def test_timing_beside_pytorch():
+    output = gpu_check("cases", "time").stdout
+    assert output.count("| tiny") == 8 and "| none |" not in output
+
+
+@pytest.mark.toolkits
+def test_its_own_build_exports_the_back_end():
+    from tools.gpu_check import build
+
+    assert (
+        "paddle_moe_gpu_backend" in execute(["nm", "-D", "--defined-only", build("sm_90")]).stdout
+    )

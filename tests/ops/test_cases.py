@@ -1,0 +1,10 @@
+import pytest
+
+from paddle_moe.cli.doctor import PaddleTarget
+from paddle_moe.ops.cases import all_cases
+from paddle_moe.ops.device import Device
+
+
+@pytest.mark.parametrize("case", list(all_cases()), ids=str)
+def test_case(backend, case):
+    case.run(PaddleTarget(Device.named(None)))

@@ -1,0 +1,234 @@
+"""paddle_moe.ops on the back end's C table, without Paddle and without checks of the arguments."""
+
+import ctypes
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+from tools.gpu.header import ENUMS, KERNELS, TYPES, Backend
+
+
+class Array(NamedTuple):
+    address: int
+    shape: tuple[int, ...]
+    dtype: str
+    owner: Any
+
+
+class Memory(Protocol):
+    def empty(self, shape: tuple[int, ...], dtype: str) -> Array: ...
+    def stream(self) -> int | None: ...
+
+
+def _dtype(array: Array) -> int:
+    return ENUMS["DType"][array.dtype]
+
+
+def _weight(array: Array) -> Any:
+    return TYPES["Weight"](
+        array.address, ENUMS["WeightFormat"][array.dtype], False, *(1, *array.shape)[-3:]
+    )
+
+
+def _activation(name: str | None, gated: bool) -> Any:
+    return TYPES["Activation"](ENUMS["Nonlinearity"][(name or "none").replace("_", "")], gated)
+
+
+def _choice(ids: Array, expert_map: Array | None) -> Any:
+    mapping = (expert_map.address, expert_map.shape[0]) if expert_map else (None, 0)
+    return TYPES["ExpertChoice"](ids.address, *ids.shape, *mapping)
+
+
+def _check(message: bytes | None) -> None:
+    if message:
+        raise ValueError(message.decode())
+
+
+class RawOps:
+    def __init__(self, library: Path, memory: Memory) -> None:
+        entry = ctypes.CDLL(str(library)).paddle_moe_gpu_backend
+        entry.restype = ctypes.POINTER(Backend)
+        self._backend, self._memory, self._empty = entry().contents, memory, memory.empty
+        self._runtime = self._backend.runtime.contents
+        _check(self._runtime.open(0))
+
+    def describe(self) -> str:
+        text = ctypes.create_string_buffer(256)
+        _check(self._runtime.describe(text, len(text)))
+        return text.value.decode()
+
+    def synchronize(self) -> None:
+        _check(self._runtime.synchronize(self._memory.stream()))
+
+    def _launch(self, name: str, *fields: Any) -> None:
+        """`fields` are in the order of the kernel's struct."""
+        if len(fields) != len(KERNELS[name]._fields_):
+            raise TypeError(f"{name} is out of step with kernels.h")
+        args = ctypes.byref(
+            KERNELS[name](*(f.address if isinstance(f, Array) else f for f in fields))
+        )
+        kernel = getattr(self._backend, name)
+        workspace = self._empty((kernel.workspace_bytes(args),), "uint8")
+        _check(kernel.run(args, workspace.address, self._memory.stream()))
+
+    def grouped_matmul(
+        self,
+        x: Array,
+        weight: Array,
+        offsets: Array | None,
+        row_tokens: Array | None = None,
+        bias: Array | None = None,
+        *,
+        activation: str | None = None,
+        gated: bool = False,
+    ) -> Array:
+        rows = (row_tokens or x).shape[0]
+        out = self._empty((rows, weight.shape[-2] // (1 + gated)), x.dtype)
+        inputs = (x, x.shape[0], _weight(weight), bias, offsets, row_tokens)
+        self._launch(
+            "matmul", _dtype(x), *inputs, _activation(activation, gated), _dtype(x), out, rows
+        )
+        return out
+
+    def linear(self, x: Array, weight: Array, bias: Array | None = None, **options: Any) -> Array:
+        return self.grouped_matmul(x, weight, None, None, bias, **options)
+
+    def rms_norm(
+        self, x: Array, weight: Array, *, residual: Array | None = None, x_scale: float = 1.0
+    ) -> Any:
+        out, total = self._empty(x.shape, x.dtype), residual and self._empty(x.shape, x.dtype)
+        self._launch(
+            "rms_norm", _dtype(x), x, residual, weight, 1e-6, x_scale, *x.shape, out, total
+        )
+        return (out, total) if residual else out
+
+    def embedding(self, ids: Array, table: Array, *, scale: float = 1.0) -> Array:
+        out = self._empty((*ids.shape, table.shape[1]), "float32")
+        self._launch("embedding", _dtype(out), ids, *ids.shape, _weight(table), scale, out)
+        return out
+
+    def route(
+        self,
+        logits: Array,
+        top_k: int,
+        scoring: str = "softmax",
+        renormalize: bool = True,
+        bias: Array | None = None,
+        scale: float = 1.0,
+        *,
+        groups: int = 1,
+        top_groups: int = 1,
+        group_top: int = 1,
+    ) -> list[Array]:
+        out = [self._empty((logits.shape[0], top_k), dtype) for dtype in ("float32", "int32")]
+        settings = (
+            top_k,
+            ENUMS["Scoring"][scoring],
+            renormalize,
+            scale,
+            groups,
+            top_groups,
+            group_top,
+        )
+        self._launch("route", logits, bias, *logits.shape, *settings, *out)
+        return out
+
+    def dispatch(self, ids: Array, experts: int, expert_map: Array | None = None) -> list[Array]:
+        shapes = [(experts + 1,), (ids.shape[0] * ids.shape[1],), ids.shape]
+        out = [self._empty(shape, "int32") for shape in shapes]
+        self._launch("dispatch", _choice(ids, expert_map), experts, *out)
+        return out
+
+    def combine(self, rows: Array, weights: Array, token_rows: Array) -> Array:
+        count, width = rows.shape
+        out = self._empty((weights.shape[0], width), rows.dtype)
+        self._launch(
+            "combine", _dtype(rows), rows, weights, token_rows, count, *weights.shape, width, out
+        )
+        return out
+
+    def fused_moe(
+        self,
+        x: Array,
+        weights: Array,
+        ids: Array,
+        gate_up: Array,
+        down: Array,
+        expert_map: Array | None = None,
+    ) -> Array:
+        out = self._empty(x.shape, x.dtype)
+        experts = (_choice(ids, expert_map), _weight(gate_up), _weight(down))
+        self._launch("fused_moe", _dtype(x), x, weights, *experts, _activation("silu", True), out)
+        return out
+
+    def rope_table(self, positions: Array, frequencies: Array) -> Array:
+        tokens, pairs = positions.shape[0], frequencies.shape[0]
+        out = self._empty((tokens, 2 * pairs), "float32")
+        self._launch("rope_table", positions, frequencies, tokens, pairs, 1.0, out)
+        return out
+
+    def paged_attention(
+        self,
+        qkv: Array,
+        keys: Array,
+        values: Array,
+        tables: Array,
+        starts: Array,
+        lengths: Array,
+        *,
+        rope: Array,
+    ) -> Array:
+        blocks, kv_heads, _, width = keys.shape
+        tokens, heads = qkv.shape[0], qkv.shape[1] // width - 2 * kv_heads
+        out = self._empty((tokens, heads * width), qkv.dtype)
+        caches = [TYPES["Cache"](cache.address, _dtype(cache), width) for cache in (keys, values)]
+        plan = (blocks, tables, starts, lengths, *tables.shape, rope, rope.shape[1] // 2)
+        self._launch(
+            "paged_attention",
+            _dtype(qkv),
+            qkv,
+            tokens,
+            heads,
+            kv_heads,
+            *caches,
+            *plan,
+            width**-0.5,
+            out,
+        )
+        return out
+
+    def attention(
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        causal: bool,
+        *,
+        lengths: Array | None,
+        padding_side: str,
+    ) -> Array:
+        (batch, queries, heads, width), (_, keys, kv_heads, value_width) = q.shape, v.shape
+        out = self._empty((batch, queries, heads, value_width), q.dtype)
+        sizes = (batch, queries, keys, heads, kv_heads, width, value_width)
+        self._launch(
+            "attention",
+            _dtype(q),
+            q,
+            k,
+            v,
+            lengths,
+            *sizes,
+            causal,
+            padding_side == "left",
+            width**-0.5,
+            out,
+        )
+        return out
+
+    def sample(self, logits: Array, **settings: Array) -> list[Array]:
+        out = [self._empty(logits.shape[:1], dtype) for dtype in ("int32", "float32")]
+        names = ("temperature", "top_k", "top_p", "seeds", "repetition_penalty", "history")
+        history_width = settings["history"].shape[1] if "history" in settings else 0
+        self._launch(
+            "sample", logits, *logits.shape, *map(settings.get, names), history_width, *out
+        )
+        return out

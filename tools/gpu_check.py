@@ -1,0 +1,142 @@
+"""Builds the CUDA kernels, checks them on this machine's GPU, and times them beside PyTorch.
+
+It needs nvcc, NumPy and PyTorch, and not Paddle. transformers is one more peer if it is installed.
+
+    python tools/gpu_check.py [cases] [sanitize] [time]
+"""
+
+import argparse
+import shutil
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+from native_build import gpu, units
+from paddle_moe.ops.cases import all_cases
+from tools.gpu.targets import NumpyTarget, TorchTarget
+
+STAGES = ("cases", "sanitize", "time")
+SANITIZER_TOOLS = ("memcheck", "racecheck", "synccheck")
+# The tools run side by side, and this keeps the whole check under eight minutes.
+SANITIZER_SECONDS = 200
+
+
+def build(architecture: str) -> Path:
+    toolkit, folder = gpu.cuda(architecture), units.ROOT / "build/gpu-check"
+    parts = toolkit.units() + units.host_units("common/*.cc", "common", [])
+
+    def compile_unit(unit: units.Unit) -> Path:
+        output = folder / unit.output
+        output.parent.mkdir(parents=True, exist_ok=True)
+        done = subprocess.run(
+            [*unit.command, "-c", unit.source, "-o", output], capture_output=True, text=True
+        )
+        if done.returncode:
+            raise SystemExit(done.stdout + done.stderr)
+        return output
+
+    with ThreadPoolExecutor(units.job_count()) as pool:
+        objects = list(pool.map(compile_unit, parts))
+    library = folder / "library.so"
+    subprocess.run(
+        [
+            *units.host_compiler(),
+            "-shared",
+            "-pthread",
+            *objects,
+            *toolkit.link_flags,
+            "-o",
+            library,
+        ],
+        check=True,
+    )
+    return library
+
+
+def check_cases(target: Any, only: str) -> bool:
+    cases, failures = [case for case in all_cases() if only in str(case)], 0
+    for case in cases:
+        try:
+            case.run(target)
+        except (AssertionError, ValueError) as error:
+            failures += 1
+            print(f"FAILED {case}: {error}")
+    print(f"{len(cases) - failures} passed, {failures} failed")
+    return bool(cases) and not failures
+
+
+def sanitize(options: list[str]) -> bool:
+    program = shutil.which("compute-sanitizer")
+    if program is None:
+        print("compute-sanitizer is not on PATH")
+        return False
+
+    def run_tool(tool: str) -> bool:
+        # Without PyTorch's cache every tensor is an allocation of its own, whose ends are watched.
+        command = [
+            "timeout",
+            str(SANITIZER_SECONDS),
+            "env",
+            "PYTORCH_NO_CUDA_MEMORY_CACHING=1",
+            program,
+        ]
+        command += [
+            "--tool",
+            tool,
+            "--error-exitcode",
+            "1",
+            sys.executable,
+            __file__,
+            "cases",
+            *options,
+        ]
+        done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+        verdict = {0: "clean", 124: "NOT FINISHED in time"}.get(done.returncode, "FAILED")
+        print(f"{tool}: {verdict}\n{done.stdout[:3000] if done.returncode else ''}", end="")
+        return done.returncode == 0
+
+    with ThreadPoolExecutor() as pool:
+        return all(list(pool.map(run_tool, SANITIZER_TOOLS)))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("stages", nargs="*", help=f"of {', '.join(STAGES)}; all by default")
+    parser.add_argument("--library", type=Path, help="use this build instead of making one")
+    parser.add_argument("--emulated", action="store_true", help="the library is the emulator's")
+    parser.add_argument("--only", default="", help="the cases whose names hold this text")
+    arguments = parser.parse_args()
+    stages, library, start = arguments.stages or STAGES, arguments.library, time.monotonic()
+    if unknown := set(stages) - set(STAGES):
+        parser.error(f"there is no stage {unknown.pop()}")
+
+    if library is None:
+        import torch
+
+        library = build("sm_{}{}".format(*torch.cuda.get_device_capability()))
+    device = "cpu" if arguments.emulated else "cuda"
+    needs_torch = "time" in stages or not arguments.emulated
+    target: Any = TorchTarget(library, device) if needs_torch else NumpyTarget(library)
+    print(target.ops.describe(), flush=True)
+
+    passed = "cases" not in stages or check_cases(target, arguments.only)
+    if "sanitize" in stages:
+        options = ["--library", str(library), "--only", arguments.only]
+        passed &= sanitize(options + ["--emulated"] * arguments.emulated)
+    if "time" in stages:
+        from tools.gpu.timing import report
+
+        for line in report(target):
+            print(line, flush=True)
+    print(f"{'OK' if passed else 'FAILED'} after {time.monotonic() - start:.0f} s")
+    return 0 if passed else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
