@@ -110,6 +110,7 @@ def hip(architectures: str | None = None) -> Toolkit:
         "-fPIC",
         "-fvisibility=hidden",
         "-fno-strict-aliasing",
+        "-fno-slp-vectorize",
         "-Rpass-analysis=kernel-resource-usage",
         *platform_flags("gpu/platform/hip.h"),
         *(f"--offload-arch={name}" for name in names),

@@ -38,21 +38,25 @@ struct AttentionProblem {
 
   // A sequence whose description is wrong is empty.
   PM_DEVICE Sequence sequence(int s) const {
-    const int32_t length = lengths ? lengths[s] : max_length;
-    if (!faults.check(length >= 0 && length <= max_length, Fault::kLengths)) return {};
-    if (!paged()) {
-      const int32_t queries =
-          causal || length == 0 ? minimum(batch_queries, length) : batch_queries;
-      return {int64_t{s} * batch_queries + (left_padded ? batch_queries - queries : 0),
-              int64_t{s} * max_length + (left_padded ? max_length - length : 0), queries, length};
+    // By way of the padding, as clang makes a choice between the two lengths one between their
+    // addresses, which puts max_length on the stack.
+    const int64_t padding = lengths ? int64_t{max_length} - lengths[s] : 0;
+    const int32_t length = max_length - padding;
+    bool valid = faults.check(length >= 0 && length <= max_length, Fault::kLengths);
+    int64_t first_query, first_key = 0, queries;
+    if (paged()) {
+      const int64_t begin = first_query = query_starts[s], end = query_starts[s + 1];
+      const bool ordered = 0 <= begin && begin <= end && end <= rows && (s > 0 || begin == 0) &&
+                           (s + 1 < sequences || end == rows);
+      queries = end - begin;
+      valid = valid && faults.check(ordered, Fault::kQueryStarts) &&
+              faults.check(queries <= length, Fault::kLengths);
+    } else {
+      queries = causal || length == 0 ? minimum(batch_queries, length) : batch_queries;
+      first_query = int64_t{s} * batch_queries + (left_padded ? batch_queries - queries : 0);
+      first_key = int64_t{s} * max_length + (left_padded ? int64_t{max_length} - length : 0);
     }
-    const int32_t begin = query_starts[s], end = query_starts[s + 1];
-    const bool ordered = 0 <= begin && begin <= end && end <= rows && (s > 0 || begin == 0) &&
-                         (s + 1 < sequences || end == rows);
-    if (!faults.check(ordered, Fault::kQueryStarts) ||
-        !faults.check(end - begin <= length, Fault::kLengths))
-      return {};
-    return {begin, 0, end - begin, length};
+    return {first_query, first_key, valid ? int32_t(queries) : 0, length};
   }
 
   // The sequence that would own a row of q, which the caller must still check.

@@ -16,11 +16,11 @@ struct BFloat16 {
 };
 
 template <class T>
-constexpr DType kDType = DType::kFloat32;
+inline constexpr DType kDType = DType::kFloat32;
 template <>
-constexpr DType kDType<Float16> = DType::kFloat16;
+inline constexpr DType kDType<Float16> = DType::kFloat16;
 template <>
-constexpr DType kDType<BFloat16> = DType::kBFloat16;
+inline constexpr DType kDType<BFloat16> = DType::kBFloat16;
 
 // kCount words that move as one access.
 template <int kCount>
@@ -33,7 +33,7 @@ template <class To, class From>
 PM_DEVICE To reinterpret_bits(From from) {
   static_assert(sizeof(To) == sizeof(From));
   To to;
-  memcpy(&to, &from, sizeof to);
+  __builtin_memcpy(&to, &from, sizeof to);
   return to;
 }
 

@@ -21,14 +21,17 @@ struct FlashShape {
   static constexpr int kKeyWarps = !kDecode ? 1 : kRoom >= 272 ? 4 : kRoom >= 144 ? 2 : 1;
   static constexpr int kRowWarps = kDecode ? 1 : kRoom >= 128 ? 4 : kRoom >= 96 ? 2 : 1;
   // Two row tiles a warp halve the reads of shared memory, if their sums fit the registers.
-  static constexpr int kM = !kDecode && sizeof(T) == 2 && kWidth <= 128 && kRoom >= 256 ? 2 : 1;
+  static constexpr int kM =
+      !kDecode && sizeof(T) == 2 && kWidth <= 128 && kRoom >= 256 && kLanes == 32 ? 2 : 1;
   static constexpr int kRows = kRowWarps * kM * kTileSide;
   static constexpr int kN = kDecode ? 1 : kRoom >= kRows + 256 ? 4 : kRoom >= kRows + 128 ? 2 : 1;
   static constexpr int kKeys = kKeyWarps * kN * kTileSide,
                        kThreads = kRowWarps * kKeyWarps * kLanes;
-  // Prefill keeps to two stages so that a second block fits beside it.
+  // Prefill keeps to two stages so that a second block fits beside it. A lone warp has too few
+  // registers to hold a tile on its way in while it multiplies another.
+  static constexpr int kUsefulStages = !kAsyncCopies && kThreads == kLanes ? 1 : kDecode ? 3 : 2;
   static constexpr int kStages =
-      lesser(stage_count(2 * kKeys * kRowBytes, kRows* kRowBytes), kDecode ? 3 : 2);
+      lesser(stage_count(2 * kKeys * kRowBytes, kRows* kRowBytes), kUsefulStages);
   static constexpr int kBytes = (kRows + kStages * 2 * kKeys) * kRowBytes;
   static_assert(kCacheBlockTokens % kKeys == 0, "a tile of keys must lie in one cache block");
 };
@@ -55,11 +58,14 @@ PM_DEVICE Work decode_work(const Flash& f, int item) {
   const AttentionProblem& p = f.problem;
   const int s = f.rows_are_items ? p.sequence_of(item) : item;
   Sequence sequence = p.sequence(s);
-  if (!f.rows_are_items) return {s, sequence.queries == 1 ? sequence : Sequence{}};
-  const int64_t later_queries = sequence.first_query + sequence.queries - 1 - item;
-  if (item < sequence.first_query || later_queries < 0) return {};
-  return {s,
-          {item, sequence.first_key, 1, int32_t(sequence.length - (p.causal ? later_queries : 0))}};
+  if (f.rows_are_items) {
+    const int64_t later_queries = sequence.first_query + sequence.queries - 1 - item;
+    sequence.queries = item >= sequence.first_query && later_queries >= 0;
+    sequence.first_query = item;
+    if (p.causal && sequence.queries) sequence.length -= later_queries;
+  }
+  if (sequence.queries != 1) sequence.queries = 0;
+  return {s, sequence};
 }
 
 template <class Math, class Shape>
@@ -89,7 +95,8 @@ void flash_kernel(const Flash f) {
       const int64_t queries = p.sequence(s).queries;
       return queries > 1 ? ceil_div(queries * group, Shape::kRows) : 0;
     });
-    work = slot.segment < 0 ? Work{} : Work{slot.segment, p.sequence(slot.segment)};
+    if (slot.segment < 0) return;
+    work = {slot.segment, p.sequence(slot.segment)};
     first_row = slot.item * Shape::kRows;
   }
   const Sequence sequence = work.sequence;

@@ -54,7 +54,9 @@ class TileCopy {
       if constexpr (kDirect) {
         copy_async(destination(tile, pass), from, count > 0);
       } else if constexpr (sizeof(T) == 2) {
-        held_[pass] = count > 0 ? *reinterpret_cast<const Chunk*>(from) : Chunk{};
+        // Read in any case, from the source's start if need be: a branch would hold up the next load.
+        const Chunk chunk = *reinterpret_cast<const Chunk*>(from);
+        PM_UNROLL for (int i = 0; i < 4; ++i) held_[pass].word[i] = count > 0 ? chunk.word[i] : 0;
       } else if (source.dtype == DType::kFloat32 && count >= kChunkElements && is_aligned(from + at)) {
         held_[pass] = *reinterpret_cast<const Chunk*>(from + at);
       } else {

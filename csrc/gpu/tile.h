@@ -65,6 +65,7 @@ struct PlainTile : RowLayout {
           sums[m][i] += unpack(a[m].word, k, kDType<T>) * unpack(row.word, k, kDType<T>);
         }
       }
+      PM_UNROLL for (int m = 0; m < kM; ++m) finish_before_loads(sums[m][i]);
     }
   }
 
@@ -75,6 +76,7 @@ struct PlainTile : RowLayout {
       PM_UNROLL for (int i = 0; i < kValues; ++i) {
         PM_UNROLL for (int m = 0; m < kM; ++m) {
           sums[m][i] += unpack(a[m].word, k, kDType<T>) * unpack(part.word, i, kDType<T>);
+          if (k % 8 == 7) finish_before_loads(sums[m][i]);
         }
       }
     }

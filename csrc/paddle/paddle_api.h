@@ -2,6 +2,7 @@
 // and triple the compile time of every file.
 #pragma once
 
+#include "paddle/common/ddim.h"
 #include "paddle/phi/api/ext/op_meta_info.h"
 #include "paddle/phi/api/include/api.h"
 #include "paddle/phi/api/include/tensor.h"

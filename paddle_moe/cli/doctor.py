@@ -2,6 +2,7 @@
 
 import platform
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -12,10 +13,9 @@ from paddle_moe.ops.native import library, paddle
 
 
 class PaddleTarget:
-    ops = ops
-
     def __init__(self, device: Device) -> None:
         self._device = device
+        self.ops: Any = ops
 
     def upload(self, array: np.ndarray, dtype: str) -> paddle.Tensor:
         return self._device.tensor(array.astype(dtype))

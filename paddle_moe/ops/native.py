@@ -45,6 +45,11 @@ def _load() -> Any:
     try:
         library = importlib.import_module("paddle_moe._native")
     except ImportError as error:
+        if not built and Path(places[0]).with_name("setup.py").exists():
+            raise ImportError(
+                f"paddle_moe was imported from its source, {places[0]}, which is not built; "
+                "run from another folder to use the installed one, or run `make build`"
+            ) from None
         raise ImportError(
             f"paddle_moe's library did not load ({error}); {versions}; {_REBUILD}"
         ) from None

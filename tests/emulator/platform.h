@@ -61,6 +61,7 @@ char* shared_memory();
 uint32_t shuffle_word(uint32_t word, int lane);
 uint64_t ballot(bool vote);
 inline int count_bits(uint64_t bits) { return __builtin_popcountll(bits); }
+inline void finish_before_loads(float&) {}
 inline float fast_exp2(float x) { return __builtin_exp2f(x); }
 
 extern const float* const kFloat16Values;

@@ -49,7 +49,7 @@ _Kernel = _struct(
         ("run", ctypes.CFUNCTYPE(_Message, _Pointer, _Pointer, _Pointer)),
     ],
 )
-_RUNTIME_CALLS = {
+_RUNTIME_CALLS: dict[str, list[Any]] = {
     "open": [ctypes.c_int32],
     "describe": [_Pointer, ctypes.c_size_t],
     "synchronize": [_Pointer],

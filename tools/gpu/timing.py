@@ -137,10 +137,8 @@ class Timer:
         """Ours includes a rotation, by no angle, and the cache write; the peer's does not."""
         heads, kv_heads, width = model.heads, model.kv_heads, model.head_width
         normal = partial(self.normal, dtype=torch.float16)
-        q, k, v = (
-            normal(sequences, heads, queries, width),
-            *normal(2, sequences, kv_heads, length, width),
-        )
+        q = normal(sequences, heads, queries, width)
+        k, v = normal(2, sequences, kv_heads, length, width)
         new = torch.cat([q, k[:, :, -queries:], v[:, :, -queries:]], 1).transpose(1, 2)
         qkv = new.reshape(sequences * queries, -1).contiguous()
         caches = [

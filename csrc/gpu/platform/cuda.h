@@ -42,6 +42,10 @@ PM_DEVICE uint64_t ballot(bool vote) { return __ballot_sync(~0u, vote); }
 
 PM_DEVICE int count_bits(uint64_t bits) { return __popcll(bits); }
 
+// Has `value` computed before any later load. Some compilers would otherwise start all the loads of
+// an unrolled loop at once, and spill.
+PM_DEVICE void finish_before_loads(float&) {}
+
 PM_DEVICE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;

@@ -48,6 +48,7 @@ PM_DEVICE char* shared_memory() {
 PM_DEVICE uint32_t shuffle_word(uint32_t word, int lane) { return __shfl(int(word), lane); }
 PM_DEVICE uint64_t ballot(bool vote) { return __ballot(vote); }
 PM_DEVICE int count_bits(uint64_t bits) { return __popcll(bits); }
+PM_DEVICE void finish_before_loads(float& value) { asm volatile("" : "+v"(value) : : "memory"); }
 PM_DEVICE float fast_exp2(float x) { return exp2f(x); }
 
 PM_DEVICE float from_float16(uint16_t bits) { return __builtin_bit_cast(_Float16, bits); }
