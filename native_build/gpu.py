@@ -17,7 +17,8 @@ def platform_flags(header: str) -> list[str]:
 class Toolkit:
     command: list[str]
     paddle_flags: list[str]
-    """For the one file that sees both Paddle's headers and the vendor's."""
+    """For the one file that sees both Paddle's headers and the vendor's. They use -I, as a toolkit
+    may be /usr, and -isystem /usr/include breaks the standard headers."""
     link_flags: list[str]
 
     def units(self) -> list[Unit]:
@@ -85,7 +86,7 @@ def cuda(architectures: str | None = None) -> Toolkit:
     ]
     return Toolkit(
         command,
-        ["-DPADDLE_WITH_CUDA", "-isystem", f"{home}/include", "-isystem", f"{home}/include/cccl"],
+        ["-DPADDLE_WITH_CUDA", f"-I{home}/include", f"-I{home}/include/cccl"],
         # Static, so that it need not be the version that Paddle brings.
         [f"-L{home}/lib64", f"-L{home}/lib", "-lcudart_static", "-ldl", "-lrt"],
     )
@@ -115,11 +116,20 @@ def hip(architectures: str | None = None) -> Toolkit:
         *platform_flags("gpu/platform/hip.h"),
         *(f"--offload-arch={name}" for name in names),
     ]
-    # -I, as Debian's toolkit is /usr, and -isystem /usr/include breaks the standard headers.
+    if os.environ.get("PADDLE_MOE_MATRIX") == "0":
+        command.append("-DPM_NO_MATRIX_INSTRUCTION")
+    # Paddle's headers include rocThrust's, which under g++ would look for CUDA.
+    thrust = "-DTHRUST_DEVICE_SYSTEM=THRUST_DEVICE_SYSTEM_HIP"
     includes = [f"-I{home}/include", f"-I{home}/hip/include"]
     return Toolkit(
         command,
-        ["-DPADDLE_WITH_HIP", "-D__HIP_PLATFORM_AMD__", "-D__HIP_PLATFORM_HCC__", *includes],
+        [
+            "-DPADDLE_WITH_HIP",
+            "-D__HIP_PLATFORM_AMD__",
+            "-D__HIP_PLATFORM_HCC__",
+            thrust,
+            *includes,
+        ],
         [f"-L{home}/lib", f"-L{home}/hip/lib", "-lamdhip64"],
     )
 

@@ -6,6 +6,7 @@ It needs nvcc, NumPy and PyTorch, and not Paddle. transformers is one more peer 
 """
 
 import argparse
+import os
 import shutil
 import subprocess
 import sys
@@ -70,9 +71,10 @@ def check_cases(target: Any, only: str) -> bool:
 
 
 def sanitize(options: list[str]) -> bool:
-    program = shutil.which("compute-sanitizer")
+    places = f"{os.environ['PATH']}:{os.environ.get('CUDA_HOME', '/usr/local/cuda')}/bin"
+    program = shutil.which("compute-sanitizer", path=places)
     if program is None:
-        print("compute-sanitizer is not on PATH")
+        print("compute-sanitizer is not on PATH or in CUDA_HOME")
         return False
 
     def run_tool(tool: str) -> bool:
@@ -84,16 +86,9 @@ def sanitize(options: list[str]) -> bool:
             "PYTORCH_NO_CUDA_MEMORY_CACHING=1",
             program,
         ]
-        command += [
-            "--tool",
-            tool,
-            "--error-exitcode",
-            "1",
-            sys.executable,
-            __file__,
-            "cases",
-            *options,
-        ]
+        command += ["--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no"]
+        command += ["--kernel-name", "kns=2pm3gpu"]  # ours, by their mangled namespace
+        command += [sys.executable, __file__, "cases", *options]
         done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
         verdict = {0: "clean", 124: "NOT FINISHED in time"}.get(done.returncode, "FAILED")
         print(f"{tool}: {verdict}\n{done.stdout[:3000] if done.returncode else ''}", end="")

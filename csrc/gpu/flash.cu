@@ -43,8 +43,8 @@ struct Flash {
   AttentionProblem problem;
   // Decode takes each row as an item if there are few; else, each sequence that has one query.
   bool rows_are_items;
-  int32_t items, splits, states_per_head;
-  float* states;  // [items, heads, states_per_head]
+  int32_t items, splits, key_warps;
+  float* states;  // [items, heads, splits, key_warps]
   int32_t prefill_tiles;
 };
 
@@ -53,6 +53,12 @@ struct Work {
   int s;
   Sequence sequence;
 };
+
+// The grid is sized for the longest sequence there could be. A shorter one uses fewer of its
+// splits.
+PM_ANYWHERE int splits_for(int64_t length, int64_t most) {
+  return greater(lesser(most, ceil_div(length, 2 * kCacheBlockTokens)), 1);
+}
 
 PM_DEVICE Work decode_work(const Flash& f, int item) {
   const AttentionProblem& p = f.problem;
@@ -100,7 +106,8 @@ void flash_kernel(const Flash f) {
     first_row = slot.item * Shape::kRows;
   }
   const Sequence sequence = work.sequence;
-  if (sequence.queries == 0) return;
+  const int splits = Shape::kDecode ? splits_for(sequence.length, f.splits) : 1;
+  if (sequence.queries == 0 || split >= splits) return;
   const int rows = sequence.queries * group;
   const auto visible_keys = [&](int row) {
     return p.causal ? sequence.length - sequence.queries + 1 + minimum(row, rows - 1) / group
@@ -111,7 +118,7 @@ void flash_kernel(const Flash f) {
   };
   const int end_key = visible_keys(first_row + Shape::kRows - 1);
   const int key_tiles = ceil_div(end_key, Shape::kKeys);
-  const int split_tiles = Shape::kDecode ? ceil_div(key_tiles, f.splits) : key_tiles;
+  const int split_tiles = ceil_div(key_tiles, splits);
   const int first_tile = split * split_tiles;
 
   T* const queries = reinterpret_cast<T*>(shared_memory());
@@ -228,7 +235,7 @@ void flash_kernel(const Flash f) {
       float* state = nullptr;
       if constexpr (Shape::kDecode) {
         const int64_t head = int64_t{item} * p.heads + kv_head * group + row;
-        state = f.states + (head * f.states_per_head + split * Shape::kKeyWarps + warp_index()) * (p.value_width + kStateExtra);
+        state = f.states + ((head * f.splits + split) * Shape::kKeyWarps + warp_index()) * (p.value_width + kStateExtra);
         if (Tile::column(0) == 0) {
           state[p.value_width] = peak[m][slot];
           state[p.value_width + 1] = sum;
@@ -264,15 +271,21 @@ PM_KERNEL(kMaxThreads) void merge_states_kernel(const Flash f) {
   const Sequence sequence = decode_work(f, block_index() / p.heads).sequence;
   if (sequence.queries == 0) return;
   const int width = p.value_width, size = width + kStateExtra, own = thread_index();
-  const float* states = f.states + int64_t{block_index()} * f.states_per_head * size;
+  const float* states = f.states + int64_t{block_index()} * f.splits * f.key_warps * size;
+  const int count = splits_for(sequence.length, f.splits) * f.key_warps;
   float* factors = reinterpret_cast<float*>(shared_memory() + kReduceBytes);
-  const bool has_state = own < f.states_per_head;
-  const float peak = has_state ? states[own * size + width] : -kInfinity;
+  float* sums = factors + kMaxThreads;
+  const float peak = own < count ? states[own * size + width] : -kInfinity;
   factors[own] = fast_exp2(peak - block_reduce(peak, Max{}));
-  const float total = block_reduce(has_state ? factors[own] * states[own * size + width + 1] : 0, Add{});
-  if (own >= width) return;
+  const float total = block_reduce(own < count ? factors[own] * states[own * size + width + 1] : 0, Add{});
+  // As many teams as fit each add a share of the states, a thread for each channel.
+  const int teams = kMaxThreads / width;
   float sum = 0;
-  for (int i = 0; i < f.states_per_head; ++i) sum += factors[i] * states[i * size + own];
+  for (int i = own / width; i < count && own < teams * width; i += teams) sum += factors[i] * states[i * size + own % width];
+  sums[own] = sum;
+  barrier();
+  if (own >= width) return;
+  for (int team = 1; team < teams; ++team) sum += sums[team * width + own];
   store_element(p.out, (sequence.first_query * p.heads + block_index() % p.heads) * width + own, p.out_dtype, sum / total);
 }
 
@@ -284,7 +297,7 @@ Flash plan(const AttentionProblem& p) {
   // A padded batch with several queries has sequences of one only if its lengths say so.
   if (!f.rows_are_items && !p.paged() && !p.lengths) f.items = 0;
   const int64_t wanted = ceil_div(kDecodeBlocks, greater(int64_t{f.items} * p.kv_heads, 1));
-  f.splits = greater(lesser(lesser(wanted, kMaxSplits), ceil_div(p.max_length, 2 * kCacheBlockTokens)), 1);
+  f.splits = splits_for(p.max_length, lesser(wanted, kMaxSplits));
   return f;
 }
 
@@ -293,12 +306,12 @@ void launch_as(Flash f, void* stream) {
   using Prefill = FlashShape<typename Math::T, kWidth, false>;
   using Decode = FlashShape<typename Math::T, kWidth, true>;
   const AttentionProblem& p = f.problem;
-  f.states_per_head = f.splits * Decode::kKeyWarps;
+  f.key_warps = Decode::kKeyWarps;
   f.prefill_tiles = f.rows_are_items ? 0 : int64_t{p.rows} * p.group_size() / Prefill::kRows + p.sequences;
   launch(flash_kernel<Math, Prefill>, int64_t{f.prefill_tiles} * p.kv_heads, Prefill::kThreads, Prefill::kBytes, stream, f);
   launch(flash_kernel<Math, Decode>, ceil_div(p.group_size(), Decode::kRows) * f.items * f.splits * p.kv_heads,
          Decode::kThreads, Decode::kBytes, stream, f);
-  launch(merge_states_kernel, int64_t{f.items} * p.heads, kMaxThreads, kReduceBytes + kMaxThreads * sizeof(float), stream, f);
+  launch(merge_states_kernel, int64_t{f.items} * p.heads, kMaxThreads, kReduceBytes + 2 * kMaxThreads * sizeof(float), stream, f);
 }
 
 }  // namespace

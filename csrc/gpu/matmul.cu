@@ -238,14 +238,15 @@ DType operand_type(const void* x, DType dtype, const Weight& weight) {
 void launch_matmul(const MatmulArgs& a, bool zero_rest, void* stream) {
   if (a.rows == 0) return;
   const int32_t width = a.weight.outputs / (a.activation.gated ? 2 : 1);
-  const Product p{a, width, 0, 0, zero_rest && a.offsets, fault_flag()};
+  Product p{a, width, 0, 0, zero_rest && a.offsets, fault_flag()};
+  if (a.x_rows == 0) p.args.x = a.weight.data;  // a copy may read the start even if it wants zeros
   const int64_t group_rows = a.rows / greater(a.weight.groups, 1);
   const auto fills_card = [&](int64_t side) {
     return ceil_div(a.rows, side) * ceil_div(a.weight.outputs, side) >= kBlocksToFill;
   };
   with_arithmetic(operand_type(a.x, a.dtype, a.weight), [&](auto math) {
     using Math = decltype(math);
-    if (group_rows <= FewRows::kRows || (group_rows <= 2 * FewRows::kRows && !fills_card(SomeRows::kRows))) {
+    if (group_rows <= FewRows::kRows || (group_rows <= 2 * SomeRows::kRows && !fills_card(SomeRows::kRows))) {
       return launch_as<Math, FewRows>(p, stream);
     }
     if constexpr (sizeof(typename Math::T) == 2) {

@@ -41,10 +41,11 @@ PM_KERNEL(kLanes) void compare_tiles(MatrixCheck* result) {
 
 void check_matrix_instruction(MatrixCheck* result) {
   constexpr int kBytes = 2 * kSquare * (sizeof(float) + sizeof(Float16));
-  *result = {0, 0};
+  *result = {-1, 0};
   launch(compare_tiles<Float16>, 1, kLanes, kBytes, nullptr, result);
   launch(compare_tiles<BFloat16>, 1, kLanes, kBytes, nullptr, result);
   check(PM_RUNTIME(StreamSynchronize)(nullptr), "the check of the matrix instruction");
+  if (result->instruction < 0) fail("a kernel was launched, but did not run on this GPU");
 }
 
 }  // namespace pm::gpu

@@ -49,11 +49,13 @@ void prepare(DeviceState& state) {
     mapped = static_cast<MappedWords*>(memory);
     mapped->fault = Fault::kNone;
   }
-  check_matrix_instruction(&mapped->matrix);
-  state.matrix = mapped->matrix;
-  if (state.matrix.wrong && !kMatrixNeedsCheck) fail("the matrix instruction gave a wrong result");
   const char* choice = std::getenv("PADDLE_MOE_MATRIX");
   state.matrix_declined = kMatrixNeedsCheck && choice && std::strcmp(choice, "0") == 0;
+  if (!state.matrix_declined) {
+    check_matrix_instruction(&mapped->matrix);
+    state.matrix = mapped->matrix;
+  }
+  if (state.matrix.wrong && !kMatrixNeedsCheck) fail("the matrix instruction gave a wrong result");
   state.opened = true;
 }
 
@@ -72,7 +74,7 @@ const char* describe(char* text, size_t size) {
     check(name_device(current_device, name, sizeof name), "reading the GPU's name");
     const DeviceState& state = devices[current_device];
     const char* verdict = state.matrix.wrong      ? " failed its check, so plain multiply-add"
-                          : state.matrix_declined ? " switched off, so plain multiply-add"
+                          : state.matrix_declined ? ", as PADDLE_MOE_MATRIX is 0"
                                                   : "";
     std::snprintf(text, size, "%s, %d lanes, %s%s", name, kLanes,
                   kInstructionNames[state.matrix.instruction], verdict);

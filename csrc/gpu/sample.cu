@@ -10,10 +10,15 @@ struct Candidate {
   float logit, amount;
 };
 
+// Every thread's list must have room for all the runs that it reads.
+PM_ANYWHERE int64_t list_room(const SampleArgs& a) {
+  return round_up(a.vocabulary, kMaxThreads * kRun);
+}
+
 struct Workspace {
   Workspace(Carver& carver, const SampleArgs& a)
       : logits(carver.take<float>(a.history ? a.rows * a.vocabulary : 0)),
-        candidates(carver.take<Candidate>(a.top_k || a.top_p ? a.rows * a.vocabulary : 0)) {}
+        candidates(carver.take<Candidate>(a.top_k || a.top_p ? a.rows * list_room(a) : 0)) {}
   float* logits;  // with the penalty applied
   Candidate* candidates;
 };
@@ -26,16 +31,27 @@ struct Sampling {
 
 constexpr int kSharedBytesNeeded = kReduceBytes + kMaxThreads * sizeof(double);
 
-// The index at which the running sum of amount(i) passes `position`; if rounding carries that past
+// Calls visit(token) for this thread's share of a row, which it reads in runs.
+template <class Visit>
+PM_DEVICE void for_each_token(const float* logits, int count, Visit visit) {
+  for (int first = thread_index() * kRun; first < count; first += kMaxThreads * kRun) {
+    const Run run = load_run(logits, first, DType::kFloat32, count - first);
+  PM_UNROLL for (int i = 0; i < kRun; ++i) {
+      if (first + i < count) visit(Ranked{run.value[i], first + i});
+    }
+  }
+}
+
+// The index at which the running sum of amount(token) passes `position`; if rounding carries that past
 // the end, the last index with any amount. Each round narrows the range to one thread's share.
 template <class Amount>
-PM_DEVICE int locate(int count, double position, Amount amount) {
+PM_DEVICE int locate(const float* logits, int count, double position, Amount amount) {
   double* sums = reinterpret_cast<double*>(shared_memory() + kReduceBytes);
   int begin = 0, end = count;
   while (end - begin > 1) {
     const int share = ceil_div(end - begin, kMaxThreads), first = begin + thread_index() * share;
     double sum = 0;
-    for (int i = first; i < minimum(first + share, end); ++i) sum += amount(i);
+    for (int i = first; i < minimum(first + share, end); ++i) sum += amount(Ranked{logits[i], i});
     sums[thread_index()] = sum;
     barrier();
     int chosen = 0;
@@ -79,12 +95,12 @@ PM_DEVICE Ranked find_cut_off(const float* logits, int count, float peak, double
   Candidate* list = lists + thread_index();
   int size = 0;
   float least = peak;
-  for (int i = thread_index(); i < count; i += kMaxThreads) {
-    const Candidate candidate{logits[i], amount(i)};
-    if (!(candidate.amount > 0)) continue;
+  for_each_token(logits, count, [&](Ranked token) {
+    const Candidate candidate{token.value, amount(token)};
+    if (!(candidate.amount > 0)) return;
     list[size++ * kMaxThreads] = candidate;
     least = fminf(least, candidate.logit);
-  }
+  });
   float low = -block_reduce(-least, Max{}), high = peak;
   int ties = INT32_MAX;
   double above = 0;
@@ -114,7 +130,7 @@ PM_DEVICE Ranked find_cut_off(const float* logits, int count, float peak, double
   if (ties == 1) return {low, INT32_MAX};
   // Just short of the target, so that a tie which reaches it exactly is the last.
   const double position = (target - above) * (1 - 0x1p-40);
-  return {low, locate(count, position, [&](int i) { return logits[i] == low ? amount(i) : 0; })};
+  return {low, locate(logits, count, position, [&](Ranked token) { return token.value == low ? amount(token) : 0; })};
 }
 
 PM_DEVICE bool check_settings(const RowSettings& s, FaultFlag faults) {
@@ -126,14 +142,14 @@ PM_DEVICE bool check_settings(const RowSettings& s, FaultFlag faults) {
 
 PM_DEVICE Ranked best_of(const float* logits, int count) {
   Ranked best{-kInfinity, 0};
-  for (int i = thread_index(); i < count; i += kMaxThreads) best = Best{}(best, {logits[i], i});
+  for_each_token(logits, count, [&](Ranked token) { best = Best{}(best, token); });
   return block_reduce(best, Best{});
 }
 
 template <class Amount>
-PM_DEVICE double sum_of(int count, Amount amount) {
+PM_DEVICE double sum_of(const float* logits, int count, Amount amount) {
   double sum = 0;
-  for (int i = thread_index(); i < count; i += kMaxThreads) sum += amount(i);
+  for_each_token(logits, count, [&](Ranked token) { sum += amount(token); });
   return block_reduce(sum, Add{});
 }
 
@@ -157,20 +173,22 @@ PM_DEVICE int choose(const Sampling& p, int64_t row, const RowSettings& settings
   if (settings.greedy()) return best.index;
 
   Ranked last{-kInfinity, -1};
-  const auto weight = [&](int i) {
-    return last.outranks({logits[i], i}) ? 0 : exp2f((logits[i] - best.value) * settings.rate);
+  const auto weight = [&](Ranked token) {
+    return last.outranks(token) ? 0 : fast_exp2((token.value - best.value) * settings.rate);
+  };
+  const auto cut_off = [&](double target, auto amount) {
+    return find_cut_off(logits, count, best.value, target, p.workspace.candidates + row * list_room(a), amount);
   };
   if (settings.top_k > 0 && settings.top_k < count) {
-    last = find_cut_off(logits, count, best.value, settings.top_k,
-                        p.workspace.candidates + row * count,
-                        [&](int i) { return logits[i] > -kInfinity ? 1.f : 0.f; });
+    last = cut_off(settings.top_k, [](Ranked token) { return token.value > -kInfinity ? 1.f : 0.f; });
   }
   if (settings.top_p < 1) {
-    const double target = settings.top_p * sum_of(count, weight);
-    last = Best{}(last, find_cut_off(logits, count, best.value, target,
-                                     p.workspace.candidates + row * count, weight));
+    // Tokens this light weigh less, all together, than what is cut off, and are most of a row.
+    const double total = sum_of(logits, count, weight);
+    const float light = (1 - settings.top_p) * total / count / 2;
+    last = Best{}(last, cut_off(settings.top_p * total, [&](Ranked token) { return weight(token) < light ? 0 : weight(token); }));
   }
-  return locate(count, sum_of(count, weight) * uniform(a, row), weight);
+  return locate(logits, count, sum_of(logits, count, weight) * uniform(a, row), weight);
 }
 
 PM_KERNEL(kMaxThreads) void sample_kernel(const Sampling p) {
@@ -179,8 +197,7 @@ PM_KERNEL(kMaxThreads) void sample_kernel(const Sampling p) {
   const float* logits = a.logits + row * a.vocabulary;
   const RowSettings settings(a, row);
   const Ranked best = best_of(logits, a.vocabulary);
-  const float log_total = logf(
-      sum_of(a.vocabulary, [&](int i) { return fast_exp2((logits[i] - best.value) * kLog2E); }));
+  const float log_total = logf(sum_of(logits, a.vocabulary, [&](Ranked token) { return fast_exp2((token.value - best.value) * kLog2E); }));
   const bool usable = check_settings(settings, p.faults) && log_total == log_total;
   const int id = usable ? choose(p, row, settings, logits, best) : -1;
   if (thread_index() > 0) return;

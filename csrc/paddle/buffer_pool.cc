@@ -9,7 +9,7 @@ namespace pm::binding {
 namespace {
 
 constexpr size_t kMinPooledBytes = 128 << 10;
-constexpr size_t kSharedPoolBytes = 128 << 20;
+constexpr size_t kSharedPoolBytes = 256 << 20;
 
 size_t bytes_of(const Shape& shape, DataType dtype) {
   size_t bytes = phi::SizeOf(dtype);
@@ -25,22 +25,28 @@ const Memory& memory_of(const Tensor& tensor) {
   return static_cast<const phi::DenseTensor*>(tensor.impl().get())->Holder();
 }
 
+Tensor tensor_over(const Memory& memory, const Shape& shape, DataType dtype) {
+  const phi::DenseTensorMeta meta(dtype, common::make_ddim(shape));
+  return Tensor(std::make_shared<phi::DenseTensor>(memory, meta));
+}
+
 Tensor BufferPool::allocate(const Shape& shape, DataType dtype, const phi::Place& place) {
   const size_t bytes = bytes_of(shape, dtype);
   for (const Memory& buffer : buffers_) {
     const bool fits = bytes <= buffer->size() && buffer->size() <= 2 * bytes + 4096;
-    if (fits && buffer.use_count() == 1 && buffer->place() == place) {
-      const phi::DenseTensorMeta meta(dtype, common::make_ddim(shape));
-      return Tensor(std::make_shared<phi::DenseTensor>(buffer, meta));
-    }
+    if (fits && buffer.use_count() == 1 && buffer->place() == place)
+      return tensor_over(buffer, shape, dtype);
   }
-  Tensor tensor = paddle::experimental::empty(shape, dtype, place);
-  if (bytes == 0 || bytes > limit_) return tensor;
-  buffers_.push_back(memory_of(tensor));
+  if (bytes == 0 || bytes > limit_ / 2) return paddle::experimental::empty(shape, dtype, place);
+  // A power of two, so that sizes which creep upwards do not each leave a buffer behind.
+  int64_t room = 256;
+  while (size_t(room) < bytes) room *= 2;
+  const Memory fresh = memory_of(paddle::experimental::empty({room}, DataType::UINT8, place));
+  buffers_.push_back(fresh);
   for (bytes_ += buffers_.back()->size(); bytes_ > limit_; buffers_.erase(buffers_.begin())) {
     bytes_ -= buffers_.front()->size();
   }
-  return tensor;
+  return tensor_over(fresh, shape, dtype);
 }
 
 bool BufferPool::owns(const Memory& memory) const {

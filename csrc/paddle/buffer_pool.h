@@ -12,11 +12,12 @@ namespace pm::binding {
 using Memory = std::shared_ptr<phi::Allocation>;
 
 const Memory& memory_of(const Tensor& tensor);
+Tensor tensor_over(const Memory& memory, const Shape& shape, DataType dtype);
 
 class BufferPool {
  public:
   // Past `limit` bytes the pool forgets its oldest buffers.
-  explicit BufferPool(size_t limit = SIZE_MAX) : limit_(limit) {}
+  explicit BufferPool(size_t limit = INT64_MAX) : limit_(limit) {}
 
   Tensor allocate(const Shape& shape, DataType dtype, const phi::Place& place);
   bool owns(const Memory& memory) const;

@@ -88,11 +88,11 @@ PYBIND11_MODULE(_native, module) {
   module.attr("CACHE_BLOCK_TOKENS") = kCacheBlockTokens;
   define_device_functions(module);
   py::class_<Recording>(module, "Recording", py::module_local())
-      .def(py::init())
+      .def(py::init<const Recording*>())
       .def("record", record)
-      .def("replay", [](Recording& recording, bool as_graph) {
-        without_gil([&] { recording.replay(as_graph); });
-      });
+      .def("borrow", &Recording::borrow)
+      .def("capture", &Recording::capture)
+      .def("replay", [](const Recording& recording) { without_gil([&] { recording.replay(); }); });
   module.def("available_isas", cpu::available_isas);
   module.def("current_isa", cpu::current_isa);
   module.def("select_isa", cpu::select_isa);

@@ -9,8 +9,16 @@ Recording*& Recording::active() {
   return recording;
 }
 
+Tensor Recording::borrow(const Tensor& output) const {
+  const Memory& memory = memory_of(output);
+  if (!buffers_->owns(memory) || memory->ptr() != output.data()) return output;
+  const Memory view(new phi::Allocation(memory->ptr(), memory->size(), memory->place()),
+                    [owner = buffers_](phi::Allocation* allocation) { delete allocation; });
+  return tensor_over(view, output.shape(), output.dtype());
+}
+
 void Recording::retain(const Tensor& input) {
-  if (!buffers_.owns(memory_of(input))) inputs_.push_back(memory_of(input));
+  if (!buffers_->owns(memory_of(input))) inputs_.push_back(memory_of(input));
 }
 
 void Recording::add(const char* op, const Tensor& lead, const Backend& backend,
@@ -34,18 +42,20 @@ const char* Recording::enqueue(void* stream) const {
   return nullptr;
 }
 
-void Recording::replay(bool as_graph) {
+void Recording::capture() {
+  if (!runtime_) return;
+  open_device(on_device_);
+  const auto enqueue_self = [](const void* self, void* stream) {
+    return static_cast<const Recording*>(self)->enqueue(stream);
+  };
+  void* graph = nullptr;
+  Device::check(runtime_->capture(enqueue_self, this, &graph));
+  graph_.reset(graph, runtime_->destroy_graph);
+}
+
+void Recording::replay() const {
   void* stream = runtime_ ? open_device(on_device_).stream : nullptr;
-  if (!runtime_ || !as_graph) return Device::check(enqueue(stream));
-  if (!graph_) {
-    const auto enqueue_self = [](const void* self, void* capturing) {
-      return static_cast<const Recording*>(self)->enqueue(capturing);
-    };
-    void* graph = nullptr;
-    Device::check(runtime_->capture(enqueue_self, this, &graph));
-    graph_.reset(graph, runtime_->destroy_graph);
-  }
-  Device::check(runtime_->launch_graph(graph_.get(), stream));
+  Device::check(graph_ ? runtime_->launch_graph(graph_.get(), stream) : enqueue(stream));
 }
 
 }  // namespace pm::binding

@@ -11,14 +11,21 @@ namespace pm::binding {
 
 class Recording {
  public:
+  // Recordings that never run at the same time may share their buffers.
+  explicit Recording(const Recording* sharing)
+      : buffers_(sharing ? sharing->buffers_ : std::make_shared<BufferPool>()) {}
+
   // The recording that this thread's ops are added to, or null.
   static Recording*& active();
 
   // Memory that stays valid for every replay. What the recorded code has let go of is handed out
   // again, so that all layers work in the same few cache-warm buffers.
   Tensor allocate(const Shape& shape, DataType dtype, const phi::Place& place) {
-    return buffers_.allocate(shape, dtype, place);
+    return buffers_->allocate(shape, dtype, place);
   }
+
+  // The same memory, without keeping it from being handed to the recordings that share it.
+  Tensor borrow(const Tensor& output) const;
 
   // Keeps an input's memory alive.
   void retain(const Tensor& input);
@@ -27,8 +34,10 @@ class Recording {
   void add(const char* op, const Tensor& lead, const Backend& backend,
            std::function<const char*(void*)> launch);
 
-  // On a GPU, `as_graph` captures the launches the first time, and then launches that one graph.
-  void replay(bool as_graph);
+  // On a GPU, has later replays launch one graph.
+  void capture();
+
+  void replay() const;
 
  private:
   struct Launch {
@@ -38,7 +47,7 @@ class Recording {
 
   const char* enqueue(void* stream) const;
 
-  BufferPool buffers_;
+  std::shared_ptr<BufferPool> buffers_;
   std::vector<Memory> inputs_;
   std::vector<Launch> launches_;
   Tensor on_device_;

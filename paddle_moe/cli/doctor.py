@@ -2,6 +2,7 @@
 
 import platform
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from paddle_moe import __version__, ops
 from paddle_moe.ops.cases import all_cases
 from paddle_moe.ops.device import Device
 from paddle_moe.ops.native import library, paddle
+from paddle_moe.ops.recording import Recording
 
 
 class PaddleTarget:
@@ -27,6 +29,17 @@ class PaddleTarget:
         return (values.view(dtype).astype(np.float32) if dtype == "bfloat16" else values), dtype
 
 
+def _check_replay(device: Device) -> None:
+    """What a decode step relies on beyond the kernels: packing, uploads and graphs."""
+    table, ids = np.arange(64, dtype=np.float32).reshape(8, 8), np.zeros(2, np.int32)
+    packed, on_device = ops.pack(device.tensor(table)), device.tensor(ids)
+    recording = Recording(lambda: ops.linear(ops.embedding(on_device, packed), packed))
+    for ids[:] in ([7, 1], [2, 5]):
+        device.refresh(on_device, ids)
+        if not np.array_equal(recording.replay().numpy(), table[ids] @ table.T):
+            raise AssertionError("a replayed step is wrong; try --use_graphs false")
+
+
 def _paddle_build() -> str:
     if paddle.is_compiled_with_rocm():  # first, as that build also says yes to CUDA
         return "DCU or ROCm"
@@ -41,10 +54,12 @@ def examine(device_name: str | None) -> Iterator[str]:
     yield f"paddle_moe  {__version__}, with kernels for {back_ends}"
     device = Device.named(device_name)
     yield f"Device      {device}; {device.free_memory() / 1e9:.1f} GB free"
-    cases, failures = list(all_cases()), 0
-    for case in cases:
+    cases = {str(case): partial(case.run, PaddleTarget(device)) for case in all_cases()}
+    cases["replay"] = partial(_check_replay, device)
+    failures = 0
+    for case, check in cases.items():
         try:
-            case.run(PaddleTarget(device))
+            check()
         except (AssertionError, ValueError) as error:
             failures += 1
             yield f"FAILED      {case}: {error}"

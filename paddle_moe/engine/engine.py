@@ -13,7 +13,13 @@ from paddle_moe.engine.block_pool import BlockPool
 from paddle_moe.engine.kv_cache import KvCache
 from paddle_moe.engine.loader import load_decoder, read_spec
 from paddle_moe.engine.options import Options
-from paddle_moe.engine.requests import FinishReason, Request, SamplingParams, StepOutput
+from paddle_moe.engine.requests import (
+    SCORED_TOKENS_PER_STEP,
+    FinishReason,
+    Request,
+    SamplingParams,
+    StepOutput,
+)
 from paddle_moe.engine.runner import Runner
 from paddle_moe.engine.scheduler import Chunk, Scheduler, Sequence
 from paddle_moe.layers.weights import Precision
@@ -31,7 +37,6 @@ class Limits:
     max_length: int
     """Of a prompt and its answer together."""
     max_length_reason: str
-    max_step_tokens: int
 
     def check(self, request: Request) -> None:
         length = len(request.prompt)
@@ -64,14 +69,14 @@ class Engine:
         self._device = device = Device.named(options.device)
         precision = Precision(device, options.quant_type, options.dtype)
         decoder = load_decoder(folder, spec, precision, options.progress)
-        self._cache = KvCache(spec, options, device, max_length)
+        self._step_tokens = options.max_step_tokens or (8192 if device.is_gpu else 1024)
+        self._cache = KvCache(spec, options, device, max_length, self._step_tokens)
         if self._cache.blocks * ops.CACHE_BLOCK_TOKENS < max_length:
             max_length, reason = (
                 self._cache.blocks * ops.CACHE_BLOCK_TOKENS,
                 "the KV cache (kv_cache_tokens)",
             )
-        step_tokens = options.max_step_tokens or (8192 if device.is_gpu else 1024)
-        self.limits = Limits(spec.vocabulary, max_length, reason, step_tokens)
+        self.limits = Limits(spec.vocabulary, max_length, reason)
         self._runner = Runner(decoder, self._cache, max_length, options.use_graphs)
         self._options, self._eos_token_ids = options, frozenset(eos_token_ids)
         self.reset()
@@ -80,7 +85,7 @@ class Engine:
         """Forgets every request and cached prefix, whatever state an interruption left them in."""
         pool = BlockPool(self._cache.blocks, self._cache.idle_blocks)
         self.scheduler = Scheduler(
-            pool, ops.CACHE_BLOCK_TOKENS, self._options.max_batch_size, self.limits.max_step_tokens
+            pool, ops.CACHE_BLOCK_TOKENS, self._options.max_batch_size, self._step_tokens
         )
         self._active: dict[int, _Active] = {}
 
@@ -89,6 +94,8 @@ class Engine:
         params = request.params
         use_prefix_cache = self._options.prefix_cache and params is not None
         sequence = Sequence(request.id, list(request.prompt), use_prefix_cache)
+        if params is None:
+            sequence.max_chunk = SCORED_TOKENS_PER_STEP
         seed = params.seed if params and params.seed is not None else secrets.randbits(63)
         final_length = self.limits.max_length
         if params and params.max_tokens:

@@ -6,22 +6,34 @@ import numpy as np
 
 from paddle_moe import host, ops
 from paddle_moe.engine.options import Options
+from paddle_moe.engine.requests import SCORED_TOKENS_PER_STEP
 from paddle_moe.layers.plan import LayerCache
 from paddle_moe.layers.spec import DecoderSpec
 from paddle_moe.ops.device import Device
 
 # What the prefix cache may keep, on CPU, of requests that have ended.
 _IDLE_BYTES = 1 << 30
-# A GPU's other memory is for a step's activations and logits, and for recorded steps.
-_GPU_SHARE = 0.8
+# Of what a step leaves of a GPU's memory; the rest is for the allocator's waste and for graphs.
+_GPU_SHARE = 0.9
 _cpu_caches: "weakref.WeakSet[KvCache]" = weakref.WeakSet()
+
+
+def _step_bytes(spec: DecoderSpec, options: Options, tokens: int) -> int:
+    """A bound on a step's buffers, as if every activation were float32."""
+    attention = 2 * (spec.heads + spec.kv_heads) * (spec.key_width + spec.value_width)
+    mlp = (
+        spec.experts.top_k * (spec.experts.width + spec.hidden) if spec.experts else spec.mlp_width
+    )
+    # Recorded steps keep up to four rows of logits for each sequence, and sampling takes three.
+    logit_rows = 7 * options.max_batch_size + SCORED_TOKENS_PER_STEP
+    return 4 * (tokens * (5 * spec.hidden + attention + mlp) + logit_rows * spec.vocabulary)
 
 
 class KvCache:
     """Every layer's keys and values. On CPU the room takes memory only as it is written."""
 
     def __init__(
-        self, spec: DecoderSpec, options: Options, device: Device, max_length: int
+        self, spec: DecoderSpec, options: Options, device: Device, max_length: int, step_tokens: int
     ) -> None:
         dtype = options.kv_cache_dtype or ("float32" if options.dtype == "float32" else "float16")
         tokens = ops.CACHE_BLOCK_TOKENS
@@ -33,7 +45,11 @@ class KvCache:
         else:
             # Room that other models have reserved on CPU still counts as free to the system.
             reserved = sum(cache.nbytes for cache in _cpu_caches)
-            budget = int(free * _GPU_SHARE) if device.is_gpu else (free - reserved) // 2
+            budget = (
+                int((free - _step_bytes(spec, options, step_tokens)) * _GPU_SHARE)
+                if device.is_gpu
+                else (free - reserved) // 2
+            )
             useful = options.max_batch_size * -(-max_length // tokens) + _IDLE_BYTES // block_bytes
             self.blocks = max(1, min(useful, budget // block_bytes))
         self.idle_blocks = self.blocks if device.is_gpu else _IDLE_BYTES // block_bytes

@@ -18,7 +18,7 @@ from paddle_moe.engine.engine import Engine
 from paddle_moe.engine.jobs import GenerationJob, Job, LogitsJob
 from paddle_moe.engine.loader import read_spec
 from paddle_moe.engine.options import Options
-from paddle_moe.engine.requests import Completion, Request, SamplingParams
+from paddle_moe.engine.requests import SCORED_TOKENS_PER_STEP, Completion, Request, SamplingParams
 from paddle_moe.ops.device import Device
 from paddle_moe.text.chat_template import Messages
 from paddle_moe.text.stream import TextStream
@@ -128,7 +128,7 @@ class LLM:
         """float32 [tokens, vocabulary], from the kernels that `generate` uses."""
         request = self._request(self._token_ids(token_ids), None)
         tokens, vocabulary = len(request.prompt), self.limits.vocabulary
-        in_flight = 2 * min(tokens, self.limits.max_step_tokens)
+        in_flight = 2 * min(tokens, SCORED_TOKENS_PER_STEP)
         host.require_memory(
             4 * (tokens + in_flight) * vocabulary,
             host.available_memory(),

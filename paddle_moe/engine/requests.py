@@ -8,6 +8,8 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 FinishReason = Literal["stop", "length", "error"]
+# Of a request for logits, each of whose tokens takes a row as wide as the vocabulary.
+SCORED_TOKENS_PER_STEP = 512
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 

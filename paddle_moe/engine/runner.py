@@ -1,6 +1,6 @@
 """Turns the scheduler's chunks into a plan, and runs the model on it."""
 
-from functools import lru_cache
+from functools import cache
 
 import numpy as np
 
@@ -12,9 +12,6 @@ from paddle_moe.layers.plan import StepPlan
 from paddle_moe.ops.device import Device
 from paddle_moe.ops.native import paddle
 from paddle_moe.ops.recording import Recording
-
-# Each recording keeps its step's buffers, the logits among them. A GPU's are dearer to make again.
-_KEPT_RECORDINGS = {False: 4, True: 32}
 
 
 class _PlanBuffers:
@@ -53,13 +50,14 @@ class _PlanBuffers:
 class Runner:
     """A decode step is recorded once for its batch size, and replayed without Python after that."""
 
-    def __init__(self, decoder: Decoder, cache: KvCache, max_length: int, use_graphs: bool) -> None:
-        self._decoder, self._caches, self._use_graphs = decoder, cache.layers, use_graphs
+    def __init__(self, decoder: Decoder, kv: KvCache, max_length: int, use_graphs: bool) -> None:
+        self._decoder, self._caches, self._use_graphs = decoder, kv.layers, use_graphs
         self._device = device = decoder.precision.device
         width = -(-max_length // ops.CACHE_BLOCK_TOKENS)
-        self._decode_buffers = lru_cache(_KEPT_RECORDINGS[device.is_gpu])(
+        self._decode_buffers = cache(
             lambda size, isa: _PlanBuffers(device, size, size, width, None)
         )
+        self._latest: Recording | None = None
 
     def run(self, chunks: list[Chunk], logit_rows: list[int]) -> paddle.Tensor:
         """The logits of the given rows of the step, valid until the next one."""
@@ -68,8 +66,12 @@ class Runner:
             buffers = self._decode_buffers(tokens, ops.get_isa())
             buffers.fill(chunks)
             if buffers.recording:
-                return buffers.recording.replay(self._use_graphs)
-            buffers.recording = Recording(lambda: self._decoder(buffers.plan, self._caches))
+                return buffers.recording.replay()
+            self._latest = buffers.recording = Recording(
+                lambda: self._decoder(buffers.plan, self._caches),
+                use_graph=self._use_graphs,
+                sharing=self._latest,
+            )
             return buffers.recording.output
         width = max(len(chunk.sequence.blocks) for chunk in chunks)
         rows: list[int] | None = None if len(logit_rows) == tokens else logit_rows

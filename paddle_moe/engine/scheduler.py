@@ -1,5 +1,6 @@
 """Decides what each step computes. It holds integers and queues, and no tensors."""
 
+import sys
 from collections import OrderedDict
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -12,6 +13,7 @@ class Sequence:
     id: int
     tokens: list[int]
     use_prefix_cache: bool = True
+    max_chunk: int = sys.maxsize
     cached: int = 0
     """Tokens whose keys and values are in `blocks`."""
     prefix_hit: int | None = None
@@ -65,7 +67,7 @@ class Scheduler:
                 sequence = self._admit()
             if sequence is None or not self._grow(sequence):
                 break
-            end = min(len(sequence.tokens), sequence.cached + budget)
+            end = min(len(sequence.tokens), sequence.cached + min(budget, sequence.max_chunk))
             chunks.append(Chunk(sequence, sequence.cached, end))
             budget -= end - sequence.cached
             sequence.cached = end

@@ -48,7 +48,11 @@ class Device:
         if not self.is_gpu:
             return host.available_memory()
         if self.handle.place.is_gpu_place():
-            paddle.device.cuda.empty_cache()  # what Paddle keeps for reuse would count as taken
+            # What Paddle keeps for reuse would count as taken. Releasing it opens every card, so
+            # that is left for when it matters, as after another model has been closed.
+            cuda, card = paddle.device.cuda, self.handle.place.gpu_device_id()
+            if cuda.memory_reserved(card) - cuda.memory_allocated(card) > 1 << 30:
+                cuda.empty_cache()
         return library.free_bytes(self.handle)
 
     def zeros(self, shape: tuple[int, ...], dtype: str) -> paddle.Tensor:

@@ -1,6 +1,8 @@
 """Runs a sequence of ops again without Python."""
 
+import warnings
 from collections.abc import Callable
+from typing import Any
 
 from paddle_moe.ops.native import library, paddle
 
@@ -12,11 +14,29 @@ class Recording:
     Only paddle_moe's ops are recorded, so the function must compute with nothing else.
     """
 
-    def __init__(self, function: Callable[[], paddle.Tensor]) -> None:
-        self._launches = library.Recording()
-        self.output: paddle.Tensor = self._launches.record(function)
+    def __init__(
+        self,
+        function: Callable[[], paddle.Tensor],
+        *,
+        use_graph: bool = True,
+        sharing: "Recording | None" = None,
+    ) -> None:
+        """With `use_graph`, a GPU replays all the kernels as one graph. Recordings that are
+        `sharing` use the same buffers, so running one may overwrite another's output."""
+        self._launches: Any = library.Recording(sharing and sharing._launches)
+        self.output: paddle.Tensor = self._launches.borrow(self._launches.record(function))
+        self._wants_graph = use_graph
 
-    def replay(self, as_graph: bool = True) -> paddle.Tensor:
-        """On a GPU, `as_graph` launches all the kernels as one graph."""
-        self._launches.replay(as_graph)
+    def replay(self) -> paddle.Tensor:
+        if self._wants_graph:  # not sooner, as many recordings are never replayed
+            self._wants_graph = False
+            try:
+                self._launches.capture()
+            except ValueError as error:
+                warnings.warn(
+                    f"{error}; the kernels are launched one by one instead",
+                    RuntimeWarning,
+                    stacklevel=2,
+                )
+        self._launches.replay()
         return self.output

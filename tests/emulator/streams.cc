@@ -48,6 +48,7 @@ Error_t StreamCreateWithFlags(Stream_t* stream, Flag) { return *stream = new Que
 Error_t StreamDestroy(Stream_t stream) { return delete stream, Success; }
 
 Error_t StreamBeginCapture(Stream_t stream, Flag) {
+  if (std::getenv("EMULATED_NO_GRAPHS")) return "not supported";
   some_stream_is_capturing = stream->capturing = true;
   return Success;
 }

@@ -51,6 +51,13 @@ def test_decode_is_replayed_as_graphs_unless_switched_off(model_folder, backend)
     assert launches() == before + 4  # after the prefill, and the step that is recorded
 
 
+def test_a_runtime_without_graphs_still_decodes(model_folder, backend, monkeypatch):
+    expected = LLM(model_folder("llama")).generate([[1]], PARAMS)
+    monkeypatch.setenv("EMULATED_NO_GRAPHS", "1")
+    with pytest.warns(RuntimeWarning, match="starting a graph failed"):
+        assert LLM(model_folder("llama")).generate([[1]], PARAMS) == expected
+
+
 def test_pre_emption_and_the_prefix_cache(model_folder, backend):
     prompts, folder = (
         [PROMPT[:126], PROMPT[:64] + PROMPT[:63], PROMPT[9:80]],
@@ -72,7 +79,7 @@ def test_pre_emption_and_the_prefix_cache(model_folder, backend):
 
 def test_the_cache_follows_free_device_memory(model_folder, backend):
     llm = LLM(model_folder("llama"), total_max_length=10**8)
-    assert 0.7 < llm._driver.engine._cache.nbytes / llm.device.free_memory() < 0.9
+    assert 0.5 < llm._driver.engine._cache.nbytes / llm.device.free_memory() < 0.9
     with pytest.raises(MemoryError, match="a KV cache"):
         LLM(model_folder("llama"), kv_cache_tokens=2_000_000)
 

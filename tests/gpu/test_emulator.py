@@ -58,7 +58,7 @@ def test_a_planted_fault_is_caught(tmp_path, target, file, right, wrong, case):
     [
         ({}, "64 lanes, MMAC;"),
         ({"EMULATED_WRONG_LAYOUT": "1"}, "MMAC failed its check, so plain multiply-add"),
-        ({"PADDLE_MOE_MATRIX": "0"}, "MMAC switched off, so plain multiply-add"),
+        ({"PADDLE_MOE_MATRIX": "0"}, "plain multiply-add, as PADDLE_MOE_MATRIX is 0"),
     ],
 )
 def test_a_matrix_instruction_is_used_only_if_it_is_right(env, verdict):

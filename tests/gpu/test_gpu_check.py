@@ -31,7 +31,7 @@ def test_every_op_through_the_c_table_without_paddle(tmp_path):
 def test_each_sanitizer_tool_runs_the_cases(tmp_path, racecheck_status):
     stand_in = tmp_path / "compute-sanitizer"
     stand_in.write_text(
-        f'#!/bin/sh\ntool=$2\nshift 4\n"$@" || exit 9\n'
+        f'#!/bin/sh\ntool=$2\nshift 8\n"$@" || exit 9\n'
         f"[ $tool != racecheck ] || exit {racecheck_status}\n"
     )
     stand_in.chmod(0o755)

@@ -26,6 +26,9 @@ BUILDS = {
 }
 # DTK has rocThrust, whose complex type Paddle's headers name; Debian's ROCm has not.
 THRUST_STAND_IN = """#pragma once
+#ifndef THRUST_DEVICE_SYSTEM
+#error "rocThrust would look for CUDA"
+#endif
 #include <complex>
 namespace thrust {
 template <class T> struct complex : std::complex<T> { using std::complex<T>::complex; };

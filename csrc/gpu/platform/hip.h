@@ -10,7 +10,8 @@
 #define PM_KERNEL(threads) __global__ __launch_bounds__(threads)
 #define PM_RUNTIME(name) hip##name
 
-#if defined(__gfx90a__) || defined(__gfx942__)
+#if defined(PM_NO_MATRIX_INSTRUCTION)
+#elif defined(__gfx90a__) || defined(__gfx942__)
 #define PM_HAS_MFMA
 #elif defined(__gfx928__) || defined(__gfx936__)
 // Newer releases of DTK renamed the built-ins.
