@@ -4,6 +4,7 @@
 // In prefill each warp has rows of its own. In decode there are few rows, so blocks and warps
 // divide the keys instead, and leave softmax states that a second kernel merges.
 #include "gpu/attention_problem.h"
+#include "gpu/warp_attention.h"
 
 namespace pm::gpu {
 namespace {
@@ -81,7 +82,7 @@ void flash_kernel(const Flash f) {
   using Tile = typename Math::Tile;
   using QueryCopy = TileCopy<T, Shape::kRows, Shape::kWidth, Shape::kThreads>;
   using KeyCopy = TileCopy<T, Shape::kKeys, Shape::kWidth, Shape::kThreads>;
-  constexpr int kM = Shape::kM, kN = Shape::kN, kDepths = Shape::kWidth / kTileSide;
+  constexpr int kM = Shape::kM, kN = Shape::kN;
   constexpr int kStride = KeyCopy::kStride, kSlots = Tile::kRowSlots;
   const AttentionProblem& p = f.problem;
   const int group = p.group_size(), kv_head = block_index() % p.kv_heads;
@@ -142,17 +143,9 @@ void flash_kernel(const Flash f) {
   const auto row_of = [&](int m, int slot) {
     return first_row + warp_row + m * kTileSide + Tile::slot_row(slot);
   };
-  const float scale = p.scale * kLog2E;
-  // The float kernels serve many widths, and skip what lies past the real one.
-  const auto within = [](int depth, int width) {
-    return sizeof(T) == 2 || depth * kTileSide < width;
-  };
 
-  typename Tile::Sums out[kDepths][kM] = {};
-  float peak[kM][kSlots], total[kM][kSlots] = {};  // `total` is this lane's share until the end
-  PM_UNROLL for (int m = 0; m < kM; ++m) {
-    PM_UNROLL for (int slot = 0; slot < kSlots; ++slot) peak[m][slot] = -kInfinity;
-  }
+  using Attention = WarpAttention<Math, kM, kN, Shape::kWidth, kStride>;
+  Attention attention;
   KeyCopy key_copy, value_copy;
   run_pipeline<Shape::kStages>(
       minimum(split_tiles, key_tiles - first_tile),
@@ -164,8 +157,10 @@ void flash_kernel(const Flash f) {
           const int key = KeyCopy::row(pass);
           return base >= 0 && key < end_key - first ? (base + key * p.key_step()) * width : -1;
         };
-        key_copy.start(key_tile(stage), p.k, p.key_width, [&](int pass) { return start(pass, p.key_width); });
-        value_copy.start(value_tile(stage), p.v, p.value_width, [&](int pass) { return start(pass, p.value_width); });
+        key_copy.start(key_tile(stage), p.k, p.key_width,
+                       [&](int pass) { return start(pass, p.key_width); });
+        value_copy.start(value_tile(stage), p.v, p.value_width,
+                         [&](int pass) { return start(pass, p.value_width); });
       },
       [&](int stage) {
         key_copy.finish(key_tile(stage));
@@ -174,91 +169,43 @@ void flash_kernel(const Flash f) {
       [&](int step, int stage) {
         const int first = (first_tile + step) * Shape::kKeys + warp_key;
         if (first >= most_visible) return;
-        typename Tile::Sums scores[kN][kM] = {};
-        PM_UNROLL for (int d = 0; d < kDepths; ++d) {
-          if (!within(d, p.key_width)) continue;
-          typename Tile::A left[kM];
-          PM_UNROLL for (int m = 0; m < kM; ++m) {
-            left[m] = Tile::load_a(queries + (warp_row + m * kTileSide) * kStride + d * kTileSide, kStride);
-          }
-          PM_UNROLL for (int n = 0; n < kN; ++n) {
-            Tile::multiply(scores[n], left, key_tile(stage) + (warp_key + n * kTileSide) * kStride + d * kTileSide, kStride);
-          }
-        }
-
-        const bool masked = first + kN * kTileSide > fewest_visible;
-        PM_UNROLL for (int m = 0; m < kM; ++m) {
-          PM_UNROLL for (int slot = 0; slot < kSlots; ++slot) {
-            const auto for_scores = [&](auto body) {
-              PM_UNROLL for (int n = 0; n < kN; ++n) {
-                PM_UNROLL for (int i = 0; i < Tile::kValues; ++i) {
-                  if (Tile::slot(i) == slot) body(scores[n][m][i], n * kTileSide + Tile::column(i));
-                }
-              }
-            };
-            for_scores([&](float& score, int) { score *= scale; });
-            if (masked) {
-              const int visible = visible_keys(row_of(m, slot)) - first;
-              for_scores([&](float& score, int key) { score = key < visible ? score : -kInfinity; });
-            }
-            float new_peak = peak[m][slot];
-            for_scores([&](float score, int) { new_peak = fmaxf(new_peak, score); });
-            new_peak = Tile::across_row(new_peak, Max{});
-            const float origin = new_peak == -kInfinity ? 0 : new_peak;
-            const float shrink = fast_exp2(peak[m][slot] - origin);
-            peak[m][slot] = new_peak;
-            total[m][slot] *= shrink;
-            for_scores([&](float& score, int) { total[m][slot] += score = fast_exp2(score - origin); });
-            PM_UNROLL for (int d = 0; d < kDepths; ++d) {
-              PM_UNROLL for (int i = 0; i < Tile::kValues; ++i) {
-                if (Tile::slot(i) == slot) out[d][m][i] *= shrink;
-              }
-            }
-          }
-        }
-
-        PM_UNROLL for (int n = 0; n < kN; ++n) {
-          typename Tile::A weights[kM];
-          PM_UNROLL for (int m = 0; m < kM; ++m) weights[m] = Tile::from_sums(scores[n][m]);
-          PM_UNROLL for (int d = 0; d < kDepths; ++d) {
-            if (!within(d, p.value_width)) continue;
-            Tile::multiply_by_rows(out[d], weights, value_tile(stage) + (warp_key + n * kTileSide) * kStride + d * kTileSide, kStride);
-          }
-        }
+        typename Attention::Scores scores = {};
+        Attention::score(scores, queries + warp_row * kStride, key_tile(stage) + warp_key * kStride,
+                         p.key_width);
+        attention.weigh(scores, p.scale * kLog2E, first + kN * kTileSide > fewest_visible,
+                        [&](int m, int slot) { return visible_keys(row_of(m, slot)) - first; });
+        attention.add_values(scores, value_tile(stage) + warp_key * kStride, p.value_width);
       });
 
+  const int width = p.value_width;
+  const auto has_second = [&](int channel) { return sizeof(T) == 2 || channel + 1 < width; };
   PM_UNROLL for (int m = 0; m < kM; ++m) {
     PM_UNROLL for (int slot = 0; slot < kSlots; ++slot) {
-      const float sum = Tile::across_row(total[m][slot], Add{}), inverse = 1 / sum;
+      const float total = Tile::across_row(attention.total[m][slot], Add{});
       const int row = row_of(m, slot);
       if (row >= rows) continue;
-      float* state = nullptr;
       if constexpr (Shape::kDecode) {
         const int64_t head = int64_t{item} * p.heads + kv_head * group + row;
-        state = f.states + ((head * f.splits + split) * Shape::kKeyWarps + warp_index()) * (p.value_width + kStateExtra);
+        float* state = f.states + ((head * f.splits + split) * Shape::kKeyWarps + warp_index()) * (width + kStateExtra);
         if (Tile::column(0) == 0) {
-          state[p.value_width] = peak[m][slot];
-          state[p.value_width + 1] = sum;
+          state[width] = attention.peak[m][slot];
+          state[width + 1] = total;
         }
-      }
-      const int64_t start = head_index(row) * p.value_width;
-      PM_UNROLL for (int d = 0; d < kDepths; ++d) {
-        // Neighbouring values are neighbouring channels, in every layout.
-        PM_UNROLL for (int i = 0; i < Tile::kValues; i += 2) {
-          const int channel = d * kTileSide + Tile::column(i);
-          if (Tile::slot(i) != slot || channel >= p.value_width) continue;
-          const float first = out[d][m][i], second = out[d][m][i + 1];
-          const bool both = sizeof(T) == 2 || channel + 1 < p.value_width;
-          if constexpr (Shape::kDecode) {
-            state[channel] = first;
-            if (both) state[channel + 1] = second;
-          } else if constexpr (sizeof(T) == 2) {
+        attention.for_each_pair(m, slot, width, [&](int channel, float first, float second) {
+          state[channel] = first;
+          if (has_second(channel)) state[channel + 1] = second;
+        });
+      } else {
+        const int64_t start = head_index(row) * width;
+        const float inverse = 1 / total;
+        attention.for_each_pair(m, slot, width, [&](int channel, float first, float second) {
+          if (sizeof(T) == 2) {
             static_cast<uint32_t*>(p.out)[(start + channel) / 2] = pack_pair(first * inverse, second * inverse, p.out_dtype);
           } else {
             store_element(p.out, start + channel, p.out_dtype, first * inverse);
-            if (both) store_element(p.out, start + channel + 1, p.out_dtype, second * inverse);
+            if (has_second(channel)) store_element(p.out, start + channel + 1, p.out_dtype, second * inverse);
           }
-        }
+        });
       }
     }
   }

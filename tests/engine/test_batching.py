@@ -73,6 +73,21 @@ def test_batch_chunk_size_and_threads_change_no_bit(
         np.testing.assert_array_equal(llm.logits(prompts[4]), logits)
 
 
+def test_recordings_of_every_batch_size_share_their_buffers_safely(folder, solo):
+    llm, prompts = LLM(folder), prompts_of(*range(1, 10))
+    params = [replace(PARAMS, max_tokens=3 * index + 3) for index in range(9)]
+    expected = [solo([prompt], each)[0] for prompt, each in zip(prompts, params, strict=True)]
+    for _ in range(2):  # recorded, and then only replayed
+        assert results(llm.generate(prompts, params)) == expected
+
+
+def test_logits_of_a_prompt_longer_than_one_step_of_them(folder):
+    llm, [prompt] = LLM(folder), prompts_of(700)
+    [answer] = llm.generate([prompt], replace(PARAMS, max_tokens=1))
+    logprobs = log_softmax(llm.logits(prompt))[-1]
+    np.testing.assert_allclose(answer.logprobs, logprobs[answer.token_ids], atol=1e-5)
+
+
 def test_logprobs_are_those_of_the_logits(folder):
     llm = LLM(folder)
     [answer] = llm.generate([PROMPT], PARAMS)
