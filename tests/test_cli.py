@@ -51,7 +51,7 @@ def test_no_template_and_a_template_file(model_folder, tmp_path):
         arguments = command(
             "generate", folder, "--prompt", "-", "--max_length", "64", "--chat_template", template
         )
-        assert execute(arguments, input="\ufeffone\r\ntwo\r\n").stdout == expected
+        assert execute(arguments, input="\ufeffone\r\ntwo\r\n\r\n").stdout == expected
 
 
 def test_chat_remembers_earlier_turns(model_folder):

@@ -70,7 +70,7 @@ def _print_answer(pieces: Iterable[str]) -> str:
 def generate(arguments: Namespace) -> None:
     """Answer one prompt."""
     params = _sampling_params(arguments)
-    prompt = _stdin().read().removesuffix("\n") if arguments.prompt == "-" else arguments.prompt
+    prompt = _stdin().read().rstrip("\n") if arguments.prompt == "-" else arguments.prompt
     if not prompt:
         raise ValueError("the prompt is empty")
     raw = arguments.chat_template == "none"
