@@ -92,7 +92,7 @@ def test_an_install_runs_from_any_folder(tmp_path, model_folder, way):
             ["-c", "user.name=test", "-c", "user.email=test@localhost", "commit", "-m", "all"],
         ):
             execute(["git", *step], cwd=sources)
-        requirement = f"paddle_moe[cpu] @ git+{sources.as_uri()}"
+        requirement = f"paddle_moe[cpu] @ git+{sources.as_uri().replace('//', '//localhost', 1)}"
     execute([programs / "pip", "install", requirement], timeout=1800)
     shutil.rmtree(sources)
 

@@ -210,9 +210,9 @@ def all_cases() -> Iterator[Case]:
     yield Case("sample", "float32", _sample)
     for dtype in _EPSILON:
         yield Case("rms_norm, embedding and rope_table", dtype, _rowwise)
-        for shape in ((3, 76, 1320), (70, 140, 328), (1290, 1160, 168), (20, 30, 35)):
+        for shape in ((3, 76, 1320), (140, 76, 328), (1290, 1160, 168), (20, 30, 35)):
             yield Case("linear {} x {} x {}".format(*shape), dtype, partial(_linear, *shape))
-        for layer in ((5, 70, 264, 40), (150, 5, 72, 136), (1600, 3, 40, 264)):
+        for layer in ((5, 70, 264, 40), (350, 5, 72, 136), (1600, 3, 40, 264)):
             yield Case("MoE of {} tokens, {} experts".format(*layer), dtype, partial(_moe, *layer))
         for heads in ((6, 2, 64), (7, 1, 96), (2, 2, 128), (2, 1, 256)):
             yield Case(

@@ -17,7 +17,7 @@ DOCTOR = """
     doctor.all_cases = lambda: cases
     sys.exit(main(["doctor"]))
 """
-SMALL_PRODUCT = "linear 70 x 140 x 328, float16"
+SMALL_PRODUCT = "linear 140 x 76 x 328, float16"
 
 
 def doctor(library, case, **options):
