@@ -38,6 +38,13 @@ struct FaultFlag {
   }
 };
 
+// The argument of a kernel that needs nothing more than its op's own and the flag.
+template <class Args>
+struct Checked {
+  Args args;
+  FaultFlag faults;
+};
+
 FaultFlag fault_flag();
 // Whether the current device's matrix instruction is to be used.
 bool use_matrix_instruction();

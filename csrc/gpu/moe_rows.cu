@@ -6,10 +6,7 @@
 namespace pm::gpu {
 namespace {
 
-struct Dispatch {
-  DispatchArgs args;
-  FaultFlag faults;
-};
+using Dispatch = Checked<DispatchArgs>;
 
 // A pair's local expert, or `experts` if it has none.
 PM_DEVICE int32_t bucket_of(const Dispatch& d, int64_t pair) {

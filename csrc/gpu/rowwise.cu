@@ -31,12 +31,6 @@ PM_KERNEL(kMaxThreads) void rms_norm_kernel(const RmsNormArgs a) {
   }
 }
 
-template <class Args>
-struct Checked {
-  Args args;
-  FaultFlag faults;
-};
-
 PM_KERNEL(kMaxThreads) void embedding_kernel(const Checked<EmbeddingArgs> p) {
   const EmbeddingArgs& a = p.args;
   const int64_t width = a.table.inputs, id = a.ids[block_index()];
