@@ -20,10 +20,15 @@ run: build
 	$(BIN)/pip install --no-build-isolation --editable ".[cpu,dev]" >&2
 	touch $@
 
+# Only the tests need PaddleNLP. Old pip cannot build one of its dependencies without PEP 517.
+.venv/paddlenlp: .venv/installed
+	$(BIN)/pip install --use-pep517 --editable ".[cpu,dev,paddlenlp]" >&2
+	touch $@
+
 build: .venv/installed
 	@$(BIN)/python -m native_build
 
-test: build
+test: .venv/paddlenlp build
 	$(BIN)/pytest
 
 # Python is not built with ASan, so the runtime is preloaded, with libstdc++ for it to hook `throw`.

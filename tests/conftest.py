@@ -11,6 +11,9 @@ import paddle_moe
 if "PADDLE_MOE_TEST_LIBRARY_DIR" in os.environ:
     paddle_moe.__path__.insert(0, os.environ["PADDLE_MOE_TEST_LIBRARY_DIR"])
 
+# No test asks PaddleNLP's real hub for anything. Its address is read when PaddleNLP is imported.
+os.environ["PPNLP_ENDPOINT"] = os.environ["COMMUNITY_MODEL_PREFIX"] = "http://127.0.0.1:9"
+
 from paddle_moe import ops
 from paddle_moe.ops.native import library
 from tests.emulator import build as emulator
