@@ -65,6 +65,7 @@ struct MatmulArgs {
   DType out_dtype;
   void* out;  // [rows, gated ? outputs / 2 : outputs]
   int64_t rows;
+  bool per_head;  // row r uses weight[r % groups]; there are no offsets and no gather
 };
 
 // sum = residual + x * x_scale, or x alone without a residual; out = sum / rms(sum) * weight.
@@ -77,6 +78,31 @@ struct RmsNormArgs {
   int64_t rows, width;
   void* out;
   void* sum;  // null without a residual
+};
+
+// `count` runs of `width` channels, each normalised alone and multiplied by `weight`.
+struct NormedHeads {
+  const float* weight;
+  int64_t count, width;
+};
+
+// A row starts with the queries' heads and then the keys'. The rest of it is copied.
+struct QkNormArgs {
+  DType dtype;
+  const void* qkv;
+  NormedHeads queries, keys;
+  float epsilon;
+  int64_t tokens, channels;
+  void* out;
+};
+
+// out = routed + shared * sigmoid(gate).
+struct AddSharedArgs {
+  DType dtype;
+  const void *routed, *shared;
+  const float* gate;  // [tokens], or null to add all of `shared`
+  int64_t tokens, width;
+  void* out;
 };
 
 struct EmbeddingArgs {
@@ -153,23 +179,43 @@ struct Cache {
   int64_t width;
 };
 
-// Rotates queries and keys, appends keys and values to the cache, and attends causally. Sequence s
-// owns rows [query_starts[s], query_starts[s + 1]), the last of its lengths[s] tokens. A value
-// that the cache's type cannot hold is stored as NaN, so that it cannot pass for a result.
-struct PagedAttentionArgs {
-  DType dtype;
-  const void* qkv;  // [tokens, all query heads | all key heads | all value heads]
-  int64_t tokens, heads, kv_heads;
-  Cache keys, values;
-  int64_t blocks;
+// Sequence s owns rows [query_starts[s], query_starts[s + 1]), the last of its lengths[s] tokens.
+struct PagedBatch {
+  int64_t tokens, blocks;
   const int32_t* block_tables;  // [sequences, table_width]
   const int32_t* query_starts;  // [sequences + 1]
   const int32_t* lengths;       // [sequences]
   int64_t sequences, table_width;
   const float* rope;  // [tokens, 2 * rope_pairs], or null; pairs channel i with i + rope_pairs
   int64_t rope_pairs;
+};
+
+// Rotates queries and keys, appends keys and values to the cache, and attends causally. A value
+// that the cache's type cannot hold is stored as NaN, so that it cannot pass for a result.
+struct PagedAttentionArgs {
+  DType dtype;
+  const void* qkv;  // [tokens, all query heads | all key heads | all value heads]
+  int64_t heads, kv_heads;
+  Cache keys, values;
+  PagedBatch batch;
+  int64_t window;  // the most keys that a query sees, its own included; 0 for all
   float scale;
   void* out;  // [tokens, heads * values.width]
+};
+
+// The same with one KV head, whose key is a latent and then rotated channels, and whose value is
+// that latent. The cache holds the key alone.
+struct LatentAttentionArgs {
+  DType dtype;
+  const void* q_latent;  // [tokens, heads, latent_width]
+  const void* q_rope;    // [tokens, heads, cache.width - latent_width]
+  const void* latent;    // [tokens, latent_width]
+  const void* k_rope;    // [tokens, cache.width - latent_width]
+  int64_t heads, latent_width;
+  Cache cache;
+  PagedBatch batch;
+  float scale;
+  void* out;  // [tokens, heads, latent_width]
 };
 
 // When causal, a sequence's real queries are the last min(queries, length) of its real keys, and
@@ -239,6 +285,8 @@ struct Backend {
   Kernel<PackArgs> pack;
   Kernel<MatmulArgs> matmul;
   Kernel<RmsNormArgs> rms_norm;
+  Kernel<QkNormArgs> qk_norm;
+  Kernel<AddSharedArgs> add_shared;
   Kernel<EmbeddingArgs> embedding;
   Kernel<RouteArgs> route;
   Kernel<DispatchArgs> dispatch;
@@ -246,6 +294,7 @@ struct Backend {
   Kernel<FusedMoeArgs> fused_moe;
   Kernel<RopeTableArgs> rope_table;
   Kernel<PagedAttentionArgs> paged_attention;
+  Kernel<LatentAttentionArgs> latent_attention;
   Kernel<AttentionArgs> attention;
   Kernel<SampleArgs> sample;
 };

@@ -45,6 +45,8 @@ constexpr Backend make_backend(const DeviceRuntime* runtime) {
           kernel<PackArgs, kAfter>(),
           kernel<MatmulArgs, kAfter>(),
           kernel<RmsNormArgs, kAfter>(),
+          kernel<QkNormArgs, kAfter>(),
+          kernel<AddSharedArgs, kAfter>(),
           kernel<EmbeddingArgs, kAfter>(),
           kernel<RouteArgs, kAfter>(),
           kernel<DispatchArgs, kAfter>(),
@@ -52,6 +54,7 @@ constexpr Backend make_backend(const DeviceRuntime* runtime) {
           kernel<FusedMoeArgs, kAfter>(),
           kernel<RopeTableArgs, kAfter>(),
           kernel<PagedAttentionArgs, kAfter>(),
+          kernel<LatentAttentionArgs, kAfter>(),
           kernel<AttentionArgs, kAfter>(),
           kernel<SampleArgs, kAfter>()};
 }

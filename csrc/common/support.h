@@ -48,6 +48,22 @@ PM_ANYWHERE constexpr DType float_type(WeightFormat format) {
                                              : DType::kFloat32;
 }
 
+// Channels of a row that qk_norm treats alike. The part after the last head has no weight.
+struct NormPart {
+  PM_ANYWHERE NormPart(const QkNormArgs& a, int64_t index) {
+    const int64_t key = index - a.queries.count, keys_start = a.queries.count * a.queries.width;
+    start = key < 0 ? index * a.queries.width : keys_start + key * a.keys.width;
+    width = key < 0 ? a.queries.width : key < a.keys.count ? a.keys.width : a.channels - start;
+    weight = key < 0 ? a.queries.weight : key < a.keys.count ? a.keys.weight : nullptr;
+  }
+  PM_ANYWHERE static int64_t count(const QkNormArgs& a) {
+    return a.queries.count + a.keys.count + 1;
+  }
+
+  int64_t start, width;
+  const float* weight;
+};
+
 // Logits rank experts as their scores do, and still differ where scores round to the same float.
 PM_ANYWHERE constexpr bool ranks_by_logit(const RouteArgs& a) {
   return !a.bias && (a.groups == 1 || a.group_top == 1);

@@ -1,73 +1,73 @@
-// The two attention ops, with the paged one's rotation and cache write.
+// The attention ops, with the paged ones' rotation and cache write.
 #include "common/entry_points.h"
 #include "gpu/attention_problem.h"
 
 namespace pm::gpu {
 namespace {
 
-struct CacheWrite {
-  PagedAttentionArgs args;
-  AttentionProblem problem;
-  void* queries;  // rotated, in the operands' type
+// Heads that lie side by side in an input, on their way to a cache or to the queries' buffer.
+struct HeadCopy {
+  const void* from;
+  int64_t first, row_stride;  // in elements
+  int32_t heads, width, pairs;
+  bool cached;
+  Cache to;
+  int32_t to_channel;
+
+  // A head is cut into runs: first those that turn, each with its partners, and then the rest.
+  PM_ANYWHERE int head_runs() const {
+    return ceil_div(pairs, kRun) + ceil_div(width - 2 * pairs, kRun);
+  }
+  PM_ANYWHERE int runs() const { return heads * head_runs(); }
 };
 
-// A head is cut into runs: first those that turn, each with its partners, and then the rest.
-PM_ANYWHERE int head_runs(int width, int pairs) {
-  return ceil_div(pairs, kRun) + ceil_div(width - 2 * pairs, kRun);
-}
-
-PM_ANYWHERE int token_runs(const PagedAttentionArgs& a) {
-  return (a.heads + a.kv_heads) * head_runs(a.keys.width, a.rope_pairs) +
-         a.kv_heads * head_runs(a.values.width, 0);
-}
+struct CacheWrite {
+  AttentionProblem problem;
+  const float* rope;
+  HeadCopy copies[4];  // unused ones have no heads
+  int32_t token_blocks;
+};
 
 // A thread for each run.
 PM_KERNEL(kMaxThreads) void rotate_and_cache_kernel(const CacheWrite w) {
-  const PagedAttentionArgs& a = w.args;
   const AttentionProblem& p = w.problem;
-  const int token_blocks = ceil_div(token_runs(a), kMaxThreads), row = block_index() / token_blocks;
-  int index = block_index() % token_blocks * kMaxThreads + thread_index();
-  const int s = p.sequence_of(row);
+  const int row = block_index() / w.token_blocks, s = p.sequence_of(row);
   const Sequence sequence = p.sequence(s);
   const int64_t query = row - sequence.first_query;
-  if (index >= token_runs(a) || query < 0 || query >= sequence.queries) return;
-
-  const int turned_heads = p.heads + p.kv_heads,
-            turned_runs = turned_heads * head_runs(p.key_width, a.rope_pairs);
-  const bool is_value = index >= turned_runs;
-  if (is_value) index -= turned_runs;
-  const int width = is_value ? p.value_width : p.key_width, pairs = is_value ? 0 : a.rope_pairs;
-  const int head = index / head_runs(width, pairs), run = index % head_runs(width, pairs);
-  const int64_t turned_channels = turned_heads * p.key_width;
-  const int64_t from = row * (turned_channels + p.kv_heads * p.value_width) +
-                       (is_value ? turned_channels : 0) + head * width;
-
-  Cache to{w.queries, p.q.dtype, width};
-  int64_t place = int64_t{row} * p.heads + head;
-  if (is_value || head >= p.heads) {
-    to = is_value ? a.values : a.keys;
-    place = p.key_index(s, sequence, sequence.length - sequence.queries + query,
-                        is_value ? head : head - p.heads);
-    if (place < 0) return;
+  int index = block_index() % w.token_blocks * kMaxThreads + thread_index();
+  HeadCopy copy = w.copies[0];
+  PM_UNROLL for (int next = 1; next < 4; ++next) {
+    if (index < copy.runs()) continue;
+    index -= copy.runs();
+    copy = w.copies[next];
   }
+  if (index >= copy.runs() || query < 0 || query >= sequence.queries) return;
+
+  const int width = copy.width, pairs = copy.pairs;
+  const int head = index / copy.head_runs(), run = index % copy.head_runs();
+  const int64_t from = copy.first + row * copy.row_stride + head * width;
+  const Cache to = copy.to;
+  const int64_t place = copy.cached ? p.key_index(s, sequence, sequence.length - sequence.queries + query, head)
+                                    : int64_t{row} * p.heads + head;
+  if (place < 0) return;
   const auto store = [&](int channel, int count, Run values) {
     // As infinity, an overflowing key could score -inf and drop out of the softmax unnoticed.
   PM_UNROLL for (float& value : values.value) {
       if (to.dtype == DType::kFloat16 && !(fabsf(value) < kFloat16Overflow)) value = kNan;
     }
-    store_run(to.data, place * width + channel, to.dtype, count, values);
+    store_run(to.data, place * to.width + copy.to_channel + channel, to.dtype, count, values);
   };
 
   const int channel = run * kRun, count = pairs - channel;
   if (count <= 0) {
     const int rest = 2 * pairs + channel - round_up(pairs, kRun);
-    return store(rest, width - rest, load_run(a.qkv, from + rest, a.dtype, width - rest));
+    return store(rest, width - rest, load_run(copy.from, from + rest, p.out_dtype, width - rest));
   }
   const int64_t angle = int64_t{row} * 2 * pairs + channel;
-  const Run cosine = load_run(a.rope, angle, DType::kFloat32, count);
-  const Run sine = load_run(a.rope, angle + pairs, DType::kFloat32, count);
-  const Run x = load_run(a.qkv, from + channel, a.dtype, count);
-  const Run y = load_run(a.qkv, from + pairs + channel, a.dtype, count);
+  const Run cosine = load_run(w.rope, angle, DType::kFloat32, count);
+  const Run sine = load_run(w.rope, angle + pairs, DType::kFloat32, count);
+  const Run x = load_run(copy.from, from + channel, p.out_dtype, count);
+  const Run y = load_run(copy.from, from + pairs + channel, p.out_dtype, count);
   Run low, high;
   PM_UNROLL for (int i = 0; i < kRun; ++i) {
     low.value[i] = x.value[i] * cosine.value[i] - y.value[i] * sine.value[i];
@@ -86,38 +86,53 @@ DType operand_type(const AttentionProblem& p, const void* q) {
 }
 
 template <class Args>
-AttentionProblem common_fields(const Args& a, int64_t key_width, int64_t value_width) {
+AttentionProblem common_fields(const Args& a, int64_t kv_heads, int64_t key_width, int64_t value_width) {
   AttentionProblem p{};
   p.out = a.out;
   p.out_dtype = a.dtype;
   p.heads = a.heads;
-  p.kv_heads = a.kv_heads;
+  p.kv_heads = kv_heads;
   p.key_width = key_width;
   p.value_width = value_width;
   p.scale = a.scale;
-  p.lengths = a.lengths;
   p.faults = fault_flag();
   return p;
 }
 
-AttentionProblem describe(const PagedAttentionArgs& a) {
-  AttentionProblem p = common_fields(a, a.keys.width, a.values.width);
-  p.k = {a.keys.data, a.keys.dtype};
-  p.v = {a.values.data, a.values.dtype};
+template <class Args>
+AttentionProblem paged_fields(const Args& a, int64_t kv_heads, Cache keys, Cache values, int64_t window) {
+  AttentionProblem p = common_fields(a, kv_heads, keys.width, values.width);
+  const PagedBatch& b = a.batch;
+  p.k = {keys.data, keys.dtype};
+  p.v = {values.data, values.dtype};
   p.q.dtype = p.operand_dtype = operand_type(p, nullptr);
-  p.sequences = a.sequences;
-  p.rows = a.tokens;
-  p.max_length = lesser(a.table_width * kCacheBlockTokens, INT32_MAX / 2);
+  p.sequences = b.sequences;
+  p.rows = b.tokens;
+  p.max_length = lesser(b.table_width * kCacheBlockTokens, kLongestSequence);
+  p.window = window ? lesser(window, kLongestSequence) : kLongestSequence;
   p.causal = true;
-  p.block_tables = a.block_tables;
-  p.query_starts = a.query_starts;
-  p.table_width = a.table_width;
-  p.blocks = a.blocks;
+  p.lengths = b.lengths;
+  p.block_tables = b.block_tables;
+  p.query_starts = b.query_starts;
+  p.table_width = b.table_width;
+  p.blocks = b.blocks;
+  return p;
+}
+
+AttentionProblem describe(const PagedAttentionArgs& a) {
+  return paged_fields(a, a.kv_heads, a.keys, a.values, a.window);
+}
+
+AttentionProblem describe(const LatentAttentionArgs& a) {
+  AttentionProblem p = paged_fields(a, 1, a.cache, {a.cache.data, a.cache.dtype, a.latent_width}, 0);
+  p.latent = true;
   return p;
 }
 
 AttentionProblem describe(const AttentionArgs& a) {
-  AttentionProblem p = common_fields(a, a.key_width, a.value_width);
+  AttentionProblem p = common_fields(a, a.kv_heads, a.key_width, a.value_width);
+  p.lengths = a.lengths;
+  p.window = kLongestSequence;
   p.q = {a.q, a.dtype};
   p.k = {a.k, a.dtype};
   p.v = {a.v, a.dtype};
@@ -139,11 +154,31 @@ struct Workspace {
   float* partial_states;
 };
 
-void check_limits(int64_t key_width, int64_t value_width, int64_t query_heads, int64_t keys) {
-  if (greater(key_width, value_width) > kMaxHeadWidth) {
-    fail("on a GPU a head has at most %d channels, got %" PRId64, kMaxHeadWidth, greater(key_width, value_width));
-  }
-  if (greater(query_heads, keys) > INT32_MAX / 2) fail("the input is too large for one call");
+void check_size(int64_t query_heads, int64_t keys) {
+  if (greater(query_heads, keys) > kLongestSequence) fail("the input is too large for one call");
+}
+
+void check_width(const char* what, int64_t width, int most) {
+  if (width > most) fail("on a GPU %s has at most %d channels, got %" PRId64, what, most, width);
+}
+
+// `list_copies(w, queries)` fills in w.copies.
+template <class Args, class ListCopies>
+void attend_paged(const Args& a, void* memory, void* stream, ListCopies list_copies) {
+  const PagedBatch& b = a.batch;
+  check_size(b.tokens * a.heads, 0);
+  if (b.tokens == 0) return;
+  if (b.sequences == 0) fail("query_starts must end at the %" PRId64 " rows given", b.tokens);
+  CacheWrite w{describe(a), b.rope, {}, 0};
+  AttentionProblem& p = w.problem;
+  const auto workspace = lay_out<Workspace>(memory, p);
+  p.q.data = workspace.queries;
+  list_copies(w, Cache{workspace.queries, p.q.dtype, p.key_width});
+  int64_t runs = 0;
+  for (const HeadCopy& copy : w.copies) runs += copy.runs();
+  w.token_blocks = ceil_div(runs, kMaxThreads);
+  launch(rotate_and_cache_kernel, b.tokens * w.token_blocks, kMaxThreads, 0, stream, w);
+  launch_attention(p, workspace.partial_states, stream);
 }
 
 }  // namespace
@@ -151,20 +186,36 @@ void check_limits(int64_t key_width, int64_t value_width, int64_t query_heads, i
 size_t workspace_bytes(const PagedAttentionArgs& a) { return bytes_of<Workspace>(describe(a)); }
 
 void run(const PagedAttentionArgs& a, void* memory, void* stream) {
-  check_limits(a.keys.width, a.values.width, a.tokens * a.heads, 0);
-  if (a.tokens == 0) return;
-  if (a.sequences == 0) fail("query_starts must end at qkv's %" PRId64 " rows", a.tokens);
-  AttentionProblem p = describe(a);
-  const auto w = lay_out<Workspace>(memory, p);
-  p.q.data = w.queries;
-  launch(rotate_and_cache_kernel, a.tokens * ceil_div(token_runs(a), kMaxThreads), kMaxThreads, 0, stream, CacheWrite{a, p, w.queries});
-  launch_attention(p, w.partial_states, stream);
+  check_width("a head", greater(a.keys.width, a.values.width), kMaxHeadWidth);
+  attend_paged(a, memory, stream, [&](CacheWrite& w, Cache queries) {
+    const AttentionProblem& p = w.problem;
+    const int32_t pairs = a.batch.rope_pairs;
+    const int64_t k = a.heads * p.key_width, v = k + a.kv_heads * p.key_width, stride = v + a.kv_heads * p.value_width;
+    w.copies[0] = {a.qkv, 0, stride, p.heads, p.key_width, pairs, false, queries, 0};
+    w.copies[1] = {a.qkv, k, stride, p.kv_heads, p.key_width, pairs, true, a.keys, 0};
+    w.copies[2] = {a.qkv, v, stride, p.kv_heads, p.value_width, 0, true, a.values, 0};
+  });
+}
+
+size_t workspace_bytes(const LatentAttentionArgs& a) { return bytes_of<Workspace>(describe(a)); }
+
+void run(const LatentAttentionArgs& a, void* memory, void* stream) {
+  check_width("a latent", a.latent_width, kMaxLatentWidth);
+  check_width("a latent with its rotated part", a.cache.width, kMaxLatentKeyWidth);
+  attend_paged(a, memory, stream, [&](CacheWrite& w, Cache queries) {
+    const int32_t heads = a.heads, latent = a.latent_width, rest = a.cache.width - latent, pairs = a.batch.rope_pairs;
+    w.copies[0] = {a.q_latent, 0, a.heads * latent, heads, latent, 0, false, queries, 0};
+    w.copies[1] = {a.q_rope, 0, a.heads * rest, heads, rest, pairs, false, queries, latent};
+    w.copies[2] = {a.latent, 0, latent, 1, latent, 0, true, a.cache, 0};
+    w.copies[3] = {a.k_rope, 0, rest, 1, rest, pairs, true, a.cache, latent};
+  });
 }
 
 size_t workspace_bytes(const AttentionArgs& a) { return bytes_of<Workspace>(describe(a)); }
 
 void run(const AttentionArgs& a, void* memory, void* stream) {
-  check_limits(a.key_width, a.value_width, a.batch * a.queries * a.heads, a.keys);
+  check_width("a head", greater(a.key_width, a.value_width), kMaxHeadWidth);
+  check_size(a.batch * a.queries * a.heads, a.keys);
   if (a.batch * a.queries == 0) return;
   const AttentionProblem p = describe(a);
   if (a.lengths || a.keys == 0) {

@@ -1,4 +1,4 @@
-// Both attention ops, in the one form that the flash kernels read.
+// Every attention op, in the one form that the flash kernels read.
 #pragma once
 
 #include "gpu/launch.h"
@@ -7,6 +7,8 @@
 namespace pm::gpu {
 
 constexpr int kMaxHeadWidth = 256;
+constexpr int kMaxLatentWidth = 512, kMaxLatentKeyWidth = 576;
+constexpr int32_t kLongestSequence = INT32_MAX / 2;
 
 struct Sequence {
   int64_t first_query;  // a row of q and of the output
@@ -22,7 +24,9 @@ struct AttentionProblem {
   void* out;
   int32_t sequences, rows, max_length;
   int32_t heads, kv_heads, key_width, value_width;
+  int32_t window;  // the most keys that a query sees
   bool causal;
+  bool latent;  // a value is the start of its key
   float scale;
   const int32_t* lengths;
   // Paged only.

@@ -118,4 +118,6 @@ PM_DEVICE void store_run(void* array, int64_t index, DType dtype, int64_t count,
   }
 }
 
+PM_DEVICE float sigmoid(float x) { return 1 / (1 + fast_exp2(x * -kLog2E)); }
+
 }  // namespace pm::gpu

@@ -16,8 +16,9 @@ constexpr int64_t kMaxSplits = 64;
 // The largest tiles that leave room for two stages, or for one if the rows are very wide.
 template <class T, int kHeadWidth, bool kIsDecode>
 struct FlashShape {
-  static constexpr bool kDecode = kIsDecode;
-  static constexpr int kWidth = kHeadWidth, kRowBytes = kWidth * sizeof(T) + sizeof(Chunk);
+  static constexpr bool kDecode = kIsDecode, kLatent = false;
+  static constexpr int kWidth = kHeadWidth, kWarpValues = kWidth, kChannelWarps = 1;
+  static constexpr int kRowBytes = kWidth * sizeof(T) + sizeof(Chunk);
   static constexpr int kRoom = kSharedBytes / kRowBytes;  // in rows
   static constexpr int kKeyWarps = !kDecode ? 1 : kRoom >= 272 ? 4 : kRoom >= 144 ? 2 : 1;
   static constexpr int kRowWarps = kDecode ? 1 : kRoom >= 128 ? 4 : kRoom >= 96 ? 2 : 1;
@@ -35,6 +36,21 @@ struct FlashShape {
       lesser(stage_count(2 * kKeys * kRowBytes, kRows* kRowBytes), kUsefulStages);
   static constexpr int kBytes = (kRows + kStages * 2 * kKeys) * kRowBytes;
   static_assert(kCacheBlockTokens % kKeys == 0, "a tile of keys must lie in one cache block");
+};
+
+// A latent's sums do not fit one warp's registers, so the warps divide the channels. The keys' tile
+// serves as the values' too.
+template <class T, bool kIsDecode>
+struct LatentShape {
+  static constexpr bool kDecode = kIsDecode, kLatent = true;
+  static constexpr int kChannelWarps = 4, kKeyWarps = 1, kRowWarps = 1,
+                       kThreads = kChannelWarps * kLanes;
+  static constexpr int kWidth = kMaxLatentKeyWidth, kWarpValues = kMaxLatentWidth / kChannelWarps;
+  static constexpr int kM = 1, kN = 1, kRows = kTileSide, kKeys = kTileSide;
+  static constexpr int kStageBytes = kKeys * (kWidth * sizeof(T) + sizeof(Chunk));
+  static constexpr int kExchangeBytes = kChannelWarps * kRows * kKeys * sizeof(float);
+  static constexpr int kStages = stage_count(kStageBytes, kExchangeBytes);
+  static constexpr int kBytes = kStages * kStageBytes + kExchangeBytes;
 };
 
 // A partial state is a head's unnormalised output, then its peak score and its sum of weights.
@@ -57,8 +73,8 @@ struct Work {
 
 // The grid is sized for the longest sequence there could be. A shorter one uses fewer of its
 // splits.
-PM_ANYWHERE int splits_for(int64_t length, int64_t most) {
-  return greater(lesser(most, ceil_div(length, 2 * kCacheBlockTokens)), 1);
+PM_ANYWHERE int splits_for(const AttentionProblem& p, int64_t length, int64_t most) {
+  return greater(lesser(most, ceil_div(lesser(length, p.window), 2 * kCacheBlockTokens)), 1);
 }
 
 PM_DEVICE Work decode_work(const Flash& f, int item) {
@@ -107,7 +123,7 @@ void flash_kernel(const Flash f) {
     first_row = slot.item * Shape::kRows;
   }
   const Sequence sequence = work.sequence;
-  const int splits = Shape::kDecode ? splits_for(sequence.length, f.splits) : 1;
+  const int splits = Shape::kDecode ? splits_for(p, sequence.length, f.splits) : 1;
   if (sequence.queries == 0 || split >= splits) return;
   const int rows = sequence.queries * group;
   const auto visible_keys = [&](int row) {
@@ -119,14 +135,19 @@ void flash_kernel(const Flash f) {
   };
   const int end_key = visible_keys(first_row + Shape::kRows - 1);
   const int key_tiles = ceil_div(end_key, Shape::kKeys);
-  const int split_tiles = ceil_div(key_tiles, splits);
-  const int first_tile = split * split_tiles;
+  const int skipped_tiles = greater(visible_keys(first_row) - p.window, 0) / Shape::kKeys;
+  const int split_tiles = ceil_div(key_tiles - skipped_tiles, splits);
+  const int first_tile = skipped_tiles + split * split_tiles;
 
   T* const queries = reinterpret_cast<T*>(shared_memory());
   const auto key_tile = [&](int stage) {
-    return queries + QueryCopy::kElements + stage * 2 * KeyCopy::kElements;
+    return queries + (Shape::kLatent ? stage * KeyCopy::kElements
+                                     : QueryCopy::kElements + stage * 2 * KeyCopy::kElements);
   };
-  const auto value_tile = [&](int stage) { return key_tile(stage) + KeyCopy::kElements; };
+  const int first_channel = Shape::kLatent ? warp_index() * Shape::kWarpValues : 0;
+  const auto value_tile = [&](int stage) {
+    return key_tile(stage) + (Shape::kLatent ? first_channel : KeyCopy::kElements);
+  };
   {
     QueryCopy copy;
     copy.start(queries, p.q, p.key_width, [&](int pass) {
@@ -135,16 +156,26 @@ void flash_kernel(const Flash f) {
     });
     copy.finish(queries);
   }
+  [[maybe_unused]] SplitScorer<Math, Shape::kChannelWarps, Shape::kWidth, kStride> scorer;
+  if constexpr (Shape::kLatent) {
+    commit_copies();
+    wait_for_copies<0>();
+    barrier();
+    scorer.load(queries);
+    barrier();  // the first keys take the queries' place
+  }
 
-  const int warp_row = Shape::kDecode ? 0 : warp_index() * kM * kTileSide;
-  const int warp_key = Shape::kDecode ? warp_index() * kN * kTileSide : 0;
+  const int warp_row = Shape::kRowWarps > 1 ? warp_index() * kM * kTileSide : 0;
+  const int key_warp = Shape::kKeyWarps > 1 ? warp_index() : 0,
+            warp_key = key_warp * kN * kTileSide;
+  const int width = p.value_width, warp_width = width - first_channel;
   const int fewest_visible = visible_keys(first_row + warp_row);
   const int most_visible = visible_keys(first_row + warp_row + kM * kTileSide - 1);
   const auto row_of = [&](int m, int slot) {
     return first_row + warp_row + m * kTileSide + Tile::slot_row(slot);
   };
 
-  using Attention = WarpAttention<Math, kM, kN, Shape::kWidth, kStride>;
+  using Attention = WarpAttention<Math, kM, kN, Shape::kWarpValues, kStride>;
   Attention attention;
   KeyCopy key_copy, value_copy;
   run_pipeline<Shape::kStages>(
@@ -159,26 +190,34 @@ void flash_kernel(const Flash f) {
         };
         key_copy.start(key_tile(stage), p.k, p.key_width,
                        [&](int pass) { return start(pass, p.key_width); });
-        value_copy.start(value_tile(stage), p.v, p.value_width,
-                         [&](int pass) { return start(pass, p.value_width); });
+        if constexpr (!Shape::kLatent) {
+          value_copy.start(value_tile(stage), p.v, width,
+                           [&](int pass) { return start(pass, width); });
+        }
       },
       [&](int stage) {
         key_copy.finish(key_tile(stage));
-        value_copy.finish(value_tile(stage));
+        if constexpr (!Shape::kLatent) value_copy.finish(value_tile(stage));
       },
       [&](int step, int stage) {
         const int first = (first_tile + step) * Shape::kKeys + warp_key;
         if (first >= most_visible) return;
         typename Attention::Scores scores = {};
-        Attention::score(scores, queries + warp_row * kStride, key_tile(stage) + warp_key * kStride,
-                         p.key_width);
-        attention.weigh(scores, p.scale * kLog2E, first + kN * kTileSide > fewest_visible,
+        if constexpr (Shape::kLatent) {
+          scorer.score(scores[0], key_tile(stage),
+                       reinterpret_cast<float*>(key_tile(Shape::kStages)));
+        } else {
+          Attention::score(scores, queries + warp_row * kStride,
+                           key_tile(stage) + warp_key * kStride, p.key_width);
+        }
+        const bool masked =
+            first + kN * kTileSide > fewest_visible || first < most_visible - p.window;
+        attention.weigh(scores, p.scale * kLog2E, masked, p.window,
                         [&](int m, int slot) { return visible_keys(row_of(m, slot)) - first; });
-        attention.add_values(scores, value_tile(stage) + warp_key * kStride, p.value_width);
+        attention.add_values(scores, value_tile(stage) + warp_key * kStride, warp_width);
       });
 
-  const int width = p.value_width;
-  const auto has_second = [&](int channel) { return sizeof(T) == 2 || channel + 1 < width; };
+  const auto has_second = [&](int channel) { return sizeof(T) == 2 || channel + 1 < warp_width; };
   PM_UNROLL for (int m = 0; m < kM; ++m) {
     PM_UNROLL for (int slot = 0; slot < kSlots; ++slot) {
       const float total = Tile::across_row(attention.total[m][slot], Add{});
@@ -186,19 +225,19 @@ void flash_kernel(const Flash f) {
       if (row >= rows) continue;
       if constexpr (Shape::kDecode) {
         const int64_t head = int64_t{item} * p.heads + kv_head * group + row;
-        float* state = f.states + ((head * f.splits + split) * Shape::kKeyWarps + warp_index()) * (width + kStateExtra);
-        if (Tile::column(0) == 0) {
+        float* state = f.states + ((head * f.splits + split) * Shape::kKeyWarps + key_warp) * (width + kStateExtra);
+        if (Tile::column(0) == 0 && first_channel == 0) {
           state[width] = attention.peak[m][slot];
           state[width + 1] = total;
         }
-        attention.for_each_pair(m, slot, width, [&](int channel, float first, float second) {
-          state[channel] = first;
-          if (has_second(channel)) state[channel + 1] = second;
+        attention.for_each_pair(m, slot, warp_width, [&](int channel, float first, float second) {
+          state[first_channel + channel] = first;
+          if (has_second(channel)) state[first_channel + channel + 1] = second;
         });
       } else {
-        const int64_t start = head_index(row) * width;
+        const int64_t start = head_index(row) * width + first_channel;
         const float inverse = 1 / total;
-        attention.for_each_pair(m, slot, width, [&](int channel, float first, float second) {
+        attention.for_each_pair(m, slot, warp_width, [&](int channel, float first, float second) {
           if (sizeof(T) == 2) {
             static_cast<uint32_t*>(p.out)[(start + channel) / 2] = pack_pair(first * inverse, second * inverse, p.out_dtype);
           } else {
@@ -213,27 +252,32 @@ void flash_kernel(const Flash f) {
 
 // A block for each head of each item.
 PM_KERNEL(kMaxThreads) void merge_states_kernel(const Flash f) {
-  static_assert(kMaxSplits * kMaxKeyWarps <= kMaxThreads && kMaxHeadWidth <= kMaxThreads);
+  static_assert(kMaxSplits * kMaxKeyWarps <= kMaxThreads);
   const AttentionProblem& p = f.problem;
   const Sequence sequence = decode_work(f, block_index() / p.heads).sequence;
   if (sequence.queries == 0) return;
   const int width = p.value_width, size = width + kStateExtra, own = thread_index();
   const float* states = f.states + int64_t{block_index()} * f.splits * f.key_warps * size;
-  const int count = splits_for(sequence.length, f.splits) * f.key_warps;
+  const int count = splits_for(p, sequence.length, f.splits) * f.key_warps;
   float* factors = reinterpret_cast<float*>(shared_memory() + kReduceBytes);
   float* sums = factors + kMaxThreads;
   const float peak = own < count ? states[own * size + width] : -kInfinity;
   factors[own] = fast_exp2(peak - block_reduce(peak, Max{}));
   const float total = block_reduce(own < count ? factors[own] * states[own * size + width + 1] : 0, Add{});
-  // As many teams as fit each add a share of the states, a thread for each channel.
-  const int teams = kMaxThreads / width;
-  float sum = 0;
-  for (int i = own / width; i < count && own < teams * width; i += teams) sum += factors[i] * states[i * size + own % width];
-  sums[own] = sum;
-  barrier();
-  if (own >= width) return;
-  for (int team = 1; team < teams; ++team) sum += sums[team * width + own];
-  store_element(p.out, (sequence.first_query * p.heads + block_index() % p.heads) * width + own, p.out_dtype, sum / total);
+  // As many teams as fit each add a share of the states, a thread for each channel of a pass.
+  const int pass_width = minimum(width, kMaxThreads), teams = kMaxThreads / pass_width;
+  const int64_t start = (sequence.first_query * p.heads + block_index() % p.heads) * width;
+  for (int first = 0; first < width; first += pass_width) {
+    const int channel = first + own % pass_width;
+    const bool adds = own < teams * pass_width && channel < width;
+    float sum = 0;
+    for (int i = own / pass_width; i < count && adds; i += teams) sum += factors[i] * states[i * size + channel];
+    sums[own] = sum;
+    barrier();
+    if (own >= pass_width || !adds) continue;
+    for (int team = 1; team < teams; ++team) sum += sums[team * pass_width + own];
+    store_element(p.out, start + channel, p.out_dtype, sum / total);
+  }
 }
 
 Flash plan(const AttentionProblem& p) {
@@ -244,14 +288,12 @@ Flash plan(const AttentionProblem& p) {
   // A padded batch with several queries has sequences of one only if its lengths say so.
   if (!f.rows_are_items && !p.paged() && !p.lengths) f.items = 0;
   const int64_t wanted = ceil_div(kDecodeBlocks, greater(int64_t{f.items} * p.kv_heads, 1));
-  f.splits = splits_for(p.max_length, lesser(wanted, kMaxSplits));
+  f.splits = splits_for(p, p.max_length, lesser(wanted, kMaxSplits));
   return f;
 }
 
-template <class Math, int kWidth>
-void launch_as(Flash f, void* stream) {
-  using Prefill = FlashShape<typename Math::T, kWidth, false>;
-  using Decode = FlashShape<typename Math::T, kWidth, true>;
+template <class Math, class Prefill, class Decode>
+void launch_shapes(Flash f, void* stream) {
   const AttentionProblem& p = f.problem;
   f.key_warps = Decode::kKeyWarps;
   f.prefill_tiles = f.rows_are_items ? 0 : int64_t{p.rows} * p.group_size() / Prefill::kRows + p.sequences;
@@ -259,6 +301,11 @@ void launch_as(Flash f, void* stream) {
   launch(flash_kernel<Math, Decode>, ceil_div(p.group_size(), Decode::kRows) * f.items * f.splits * p.kv_heads,
          Decode::kThreads, Decode::kBytes, stream, f);
   launch(merge_states_kernel, int64_t{f.items} * p.heads, kMaxThreads, kReduceBytes + 2 * kMaxThreads * sizeof(float), stream, f);
+}
+
+template <class Math, int kWidth, class T = typename Math::T>
+void launch_as(const Flash& f, void* stream) {
+  launch_shapes<Math, FlashShape<T, kWidth, false>, FlashShape<T, kWidth, true>>(f, stream);
 }
 
 }  // namespace
@@ -274,7 +321,9 @@ void launch_attention(const AttentionProblem& p, float* partial_states, void* st
   const int width = greater(p.key_width, p.value_width);
   with_arithmetic(p.operand_dtype, [&](auto math) {
     using Math = decltype(math);
-    if constexpr (sizeof(typename Math::T) == 2) {
+    using T = typename Math::T;
+    if (p.latent) return launch_shapes<Math, LatentShape<T, false>, LatentShape<T, true>>(f, stream);
+    if constexpr (sizeof(T) == 2) {
       if (width <= 64) return launch_as<Math, 64>(f, stream);
     }
     width <= 128 ? launch_as<Math, 128>(f, stream) : launch_as<Math, kMaxHeadWidth>(f, stream);

@@ -30,7 +30,8 @@ constexpr int64_t kBlocksToFill = 96;
 
 struct Product {
   MatmulArgs args;
-  int32_t width;  // of the output
+  int32_t width;       // of the output
+  int32_t group_rows;  // on average
   int32_t band_tiles, column_tiles;
   bool zero_rest;
   FaultFlag faults;
@@ -50,7 +51,6 @@ struct Layout {
 };
 
 PM_DEVICE float activate(Nonlinearity kind, float x) {
-  const auto sigmoid = [](float z) { return 1 / (1 + fast_exp2(z * -kLog2E)); };
   const float positive = x < 0 ? 0 : x;
   switch (kind) {
     case Nonlinearity::kSilu:
@@ -75,18 +75,24 @@ struct RowRange {
 // The group after the last is the rows that belong to none.
 PM_DEVICE RowRange rows_of_group(const Product& p, int group) {
   const MatmulArgs& a = p.args;
-  if (!a.offsets) return {0, int32_t(a.rows)};
+  if (!a.offsets) return {group * p.group_rows, (group + 1) * p.group_rows};
   const int32_t begin = a.offsets[group],
                 end = group < a.weight.groups ? a.offsets[group + 1] : a.rows;
   const bool ordered = 0 <= begin && begin <= end && end <= a.rows && (group > 0 || begin == 0);
   return p.faults.check(ordered, Fault::kOffsets) ? RowRange{begin, end} : RowRange{0, 0};
 }
 
+// A per-head product is a grouped one whose rows have been sorted by head. This undoes the sort.
+PM_DEVICE int32_t row_in_memory(const Product& p, int group, int32_t row) {
+  return p.args.per_head ? (row - group * p.group_rows) * int32_t(p.args.weight.groups) + group
+                         : row;
+}
+
 // Adds up the warps' shares of the depth, and applies the bias and the activation. When gated, the
 // tile's second half holds the `up` columns of its first.
 template <class Shape, class L>
-PM_DEVICE void write_slice(const Product& p, int slice, RowRange rows, int first_output,
-                           bool zeros) {
+PM_DEVICE void write_slice(const Product& p, int slice, int group, RowRange rows,
+                           int first_output) {
   const MatmulArgs& a = p.args;
   const float* sums = reinterpret_cast<const float*>(shared_memory());
   const int runs = Shape::kColumns / (a.activation.gated ? 2 : 1) / kRun;
@@ -112,8 +118,8 @@ PM_DEVICE void write_slice(const Product& p, int slice, RowRange rows, int first
       const Run up = total(column + Shape::kColumns / 2, output + p.width);
       PM_UNROLL for (int i = 0; i < kRun; ++i) run.value[i] *= up.value[i];
     }
-    store_run(a.out, int64_t{rows.begin + row_offset} * p.width + output, a.out_dtype,
-              p.width - output, zeros ? Run{} : run);
+    store_run(a.out, int64_t{row_in_memory(p, group, rows.begin + row_offset)} * p.width + output, a.out_dtype,
+              p.width - output, group == a.weight.groups ? Run{} : run);
   }
 }
 
@@ -150,7 +156,7 @@ PM_KERNEL(kThreads) void matmul_kernel(const Product p) {
       row = a.gather[row];
       if (!p.faults.check(row >= 0 && row < a.x_rows, Fault::kRowTokens)) row = -1;
     }
-    x_rows[pass] = row;
+    x_rows[pass] = row < 0 ? -1 : row_in_memory(p, slot.segment, row);
   }
   PM_UNROLL for (int pass = 0; pass < WeightCopy::kPasses; ++pass) {
     const int half = WeightCopy::row(pass) >= tile_outputs;
@@ -209,13 +215,13 @@ PM_KERNEL(kThreads) void matmul_kernel(const Product p) {
       }
     }
     barrier();
-    write_slice<Shape, L>(p, m, rows, first_output, zeros);
+    write_slice<Shape, L>(p, m, slot.segment, rows, first_output);
   }
 }
 
 // The most row tiles there can be: any group may end in a partial one.
 int64_t row_tile_bound(const MatmulArgs& a, int64_t tile_rows) {
-  if (!a.offsets) return ceil_div(a.rows, tile_rows);
+  if (!a.offsets) return a.weight.groups * ceil_div(a.rows / a.weight.groups, tile_rows);
   return lesser(a.rows, a.rows / tile_rows + a.weight.groups + 1);
 }
 
@@ -238,9 +244,9 @@ DType operand_type(const void* x, DType dtype, const Weight& weight) {
 void launch_matmul(const MatmulArgs& a, bool zero_rest, void* stream) {
   if (a.rows == 0) return;
   const int32_t width = a.weight.outputs / (a.activation.gated ? 2 : 1);
-  Product p{a, width, 0, 0, zero_rest && a.offsets, fault_flag()};
+  const int32_t group_rows = a.rows / greater(a.weight.groups, 1);
+  Product p{a, width, group_rows, 0, 0, zero_rest && a.offsets, fault_flag()};
   if (a.x_rows == 0) p.args.x = a.weight.data;  // a copy may read the start even if it wants zeros
-  const int64_t group_rows = a.rows / greater(a.weight.groups, 1);
   const auto fills_card = [&](int64_t side) {
     return ceil_div(a.rows, side) * ceil_div(a.weight.outputs, side) >= kBlocksToFill;
   };

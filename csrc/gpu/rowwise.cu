@@ -5,6 +5,12 @@
 namespace pm::gpu {
 namespace {
 
+PM_DEVICE void apply_norm(Run& run, float scale, const float* weights, int64_t channel,
+                          int64_t width) {
+  const Run weight = load_run(weights, channel, DType::kFloat32, width - channel);
+  PM_UNROLL for (int j = 0; j < kRun; ++j) run.value[j] = run.value[j] * scale * weight.value[j];
+}
+
 // A block for each row. The second pass finds the row in the cache.
 PM_KERNEL(kMaxThreads) void rms_norm_kernel(const RmsNormArgs a) {
   const int64_t start = block_index() * a.width;
@@ -25,8 +31,37 @@ PM_KERNEL(kMaxThreads) void rms_norm_kernel(const RmsNormArgs a) {
   const float scale = 1 / sqrtf(block_reduce(squares, Add{}) / a.width + a.epsilon);
   for (int64_t i = thread_index() * kRun; i < a.width; i += kMaxThreads * kRun) {
     Run run = load_sum(i);
-    const Run weight = load_run(a.weight, i, DType::kFloat32, a.width - i);
-    PM_UNROLL for (int j = 0; j < kRun; ++j) run.value[j] = run.value[j] * scale * weight.value[j];
+    apply_norm(run, scale, a.weight, i, a.width);
+    store_run(a.out, start + i, a.dtype, a.width - i, run);
+  }
+}
+
+// A warp for each head, and one for the rest of the row.
+PM_KERNEL(kMaxThreads) void qk_norm_kernel(const QkNormArgs a) {
+  const int64_t item = int64_t{block_index()} * kMaxWarps + warp_index(), token = item / NormPart::count(a);
+  if (token >= a.tokens) return;
+  const NormPart part(a, item % NormPart::count(a));
+  const int64_t start = token * a.channels + part.start;
+  float squares = 0;
+  for (int64_t i = lane_index() * kRun; part.weight && i < part.width; i += kLanes * kRun) {
+    const Run run = load_run(a.qkv, start + i, a.dtype, part.width - i);
+    PM_UNROLL for (float value : run.value) squares += value * value;
+  }
+  const float scale = 1 / sqrtf(warp_reduce(squares, Add{}) / part.width + a.epsilon);
+  for (int64_t i = lane_index() * kRun; i < part.width; i += kLanes * kRun) {
+    Run run = load_run(a.qkv, start + i, a.dtype, part.width - i);
+    if (part.weight) apply_norm(run, scale, part.weight, i, part.width);
+    store_run(a.out, start + i, a.dtype, part.width - i, run);
+  }
+}
+
+PM_KERNEL(kMaxThreads) void add_shared_kernel(const AddSharedArgs a) {
+  const int64_t start = block_index() * a.width;
+  const float share = a.gate ? sigmoid(a.gate[block_index()]) : 1;
+  for (int64_t i = thread_index() * kRun; i < a.width; i += kMaxThreads * kRun) {
+    Run run = load_run(a.routed, start + i, a.dtype, a.width - i);
+    const Run shared = load_run(a.shared, start + i, a.dtype, a.width - i);
+    PM_UNROLL for (int j = 0; j < kRun; ++j) run.value[j] += shared.value[j] * share;
     store_run(a.out, start + i, a.dtype, a.width - i, run);
   }
 }
@@ -58,6 +93,14 @@ PM_KERNEL(kLanes) void rope_table_kernel(const Checked<RopeTableArgs> p) {
 
 void run(const RmsNormArgs& a, void*, void* stream) {
   launch(rms_norm_kernel, a.rows, kMaxThreads, kReduceBytes, stream, a);
+}
+
+void run(const QkNormArgs& a, void*, void* stream) {
+  launch(qk_norm_kernel, ceil_div(a.tokens * NormPart::count(a), kMaxWarps), kMaxThreads, 0, stream, a);
+}
+
+void run(const AddSharedArgs& a, void*, void* stream) {
+  launch(add_shared_kernel, a.tokens, kMaxThreads, 0, stream, a);
 }
 
 void run(const EmbeddingArgs& a, void*, void* stream) {

@@ -35,9 +35,9 @@ struct WarpAttention {
   }
 
   // Turns scores into weights under the new peak, and shrinks what is there to match. If `masked`,
-  // a row sees only its first visible(m, slot) keys.
+  // a row sees only the `window` keys before key visible(m, slot).
   template <class Visible>
-  PM_DEVICE void weigh(Scores& scores, float scale, bool masked, Visible visible) {
+  PM_DEVICE void weigh(Scores& scores, float scale, bool masked, int window, Visible visible) {
     PM_UNROLL for (int m = 0; m < kM; ++m) {
       PM_UNROLL for (int slot = 0; slot < kSlots; ++slot) {
         const auto for_scores = [&](auto body) {
@@ -50,7 +50,7 @@ struct WarpAttention {
         for_scores([&](float& score, int) { score *= scale; });
         if (masked) {
           const int keys = visible(m, slot);
-          for_scores([&](float& score, int key) { score = key < keys ? score : -kInfinity; });
+          for_scores([&](float& score, int key) { score = key < keys && key >= keys - window ? score : -kInfinity; });
         }
         float new_peak = peak[m][slot];
         for_scores([&](float score, int) { new_peak = fmaxf(new_peak, score); });
@@ -88,6 +88,36 @@ struct WarpAttention {
         const int channel = d * kTileSide + Tile::column(i);
         if (Tile::slot(i) == slot && channel < width) visit(channel, out[d][m][i], out[d][m][i + 1]);
       }
+    }
+  }
+};
+
+// Scores of one tile whose depth the warps of a block divide, each holding its part of the queries
+// in registers. A latent's queries and keys would not fit shared memory together.
+template <class Math, int kWarps, int kWidth, int kStride>
+struct SplitScorer {
+  using T = typename Math::T;
+  using Tile = typename Math::Tile;
+  static constexpr int kDepths = kWidth / kWarps / kTileSide;
+  static_assert(kDepths * kWarps * kTileSide == kWidth);
+
+  typename Tile::A queries[kDepths][1];
+
+  static PM_DEVICE int channel(int d) { return (warp_index() * kDepths + d) * kTileSide; }
+
+  PM_DEVICE void load(const T* tile) {
+    PM_UNROLL for (int d = 0; d < kDepths; ++d) queries[d][0] = Tile::load_a(tile + channel(d), kStride);
+  }
+
+  // Every warp calls this, and gets the same whole scores. `exchange` has room for a tile a warp.
+  PM_DEVICE void score(typename Tile::Sums (&scores)[1], const T* keys, float* exchange) const {
+    PM_UNROLL for (int d = 0; d < kDepths; ++d) Tile::multiply(scores, queries[d], keys + channel(d), kStride);
+    const auto place = [&](int warp, int i) { return (warp * Tile::kValues + i) * kLanes + lane_index(); };
+    PM_UNROLL for (int i = 0; i < Tile::kValues; ++i) exchange[place(warp_index(), i)] = scores[0][i];
+    barrier();
+    PM_UNROLL for (int i = 0; i < Tile::kValues; ++i) {
+      scores[0][i] = 0;
+      PM_UNROLL for (int warp = 0; warp < kWarps; ++warp) scores[0][i] += exchange[place(warp, i)];
     }
   }
 };

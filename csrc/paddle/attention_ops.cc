@@ -1,4 +1,4 @@
-// rope_table, paged_attention and attention.
+// rope_table and the attention ops.
 #include <cmath>
 
 #include "call.h"
@@ -44,44 +44,62 @@ Cache cache_of(Call& call, const char* name, const Tensor& tensor, int64_t block
   return {call.in_place(name, tensor), dtype, tensor.dims()[3]};
 }
 
-Tensors paged_attention(const Tensor& qkv, const Tensor& key_cache, const Tensor& value_cache,
-                        const Tensor& block_tables, const Tensor& query_starts,
-                        const Tensor& lengths, const OptionalTensor& rope, float scale) {
+PagedBatch paged_batch(Call& call, int64_t tokens, const Tensor& cache, const Tensor& block_tables,
+                       const Tensor& query_starts, const Tensor& lengths, const Tensor* rope,
+                       int64_t rotatable) {
+  call.expect_shape("block_tables", block_tables, "[sequences, blocks]", {kAnySize, kAnySize});
+  const int64_t sequences = block_tables.dims()[0];
+  call.expect_shape("query_starts", query_starts, "[sequences + 1]", {sequences + 1});
+  call.expect_shape("lengths", lengths, "[sequences]", {sequences});
+  if (rope) {
+    call.expect_shape("rope", *rope, "[tokens, rotated channels]", {tokens, kAnySize});
+    call.require(rope->dims()[1] % 2 == 0 && rope->dims()[1] <= rotatable,
+                 "rope must have an even width of at most ", rotatable, ", got ", rope->dims()[1]);
+  }
+  return {tokens,
+          cache.dims()[0],
+          call.indices("block_tables", block_tables),
+          call.indices("query_starts", query_starts),
+          call.indices("lengths", lengths),
+          sequences,
+          block_tables.dims()[1],
+          rope ? call.floats("rope", *rope) : nullptr,
+          rope ? rope->dims()[1] / 2 : 0};
+}
+
+Tensors windowed_attention(const Tensor& qkv, const Tensor& key_cache, const Tensor& value_cache,
+                           const Tensor& block_tables, const Tensor& query_starts,
+                           const Tensor& lengths, const OptionalTensor& rope, float scale,
+                           int64_t window) {
   Call call("paged_attention", "qkv", qkv);
   PagedAttentionArgs a{};
   a.dtype = call.dtype();
   a.keys = cache_of(call, "key_cache", key_cache, kAnySize, kAnySize);
-  a.blocks = key_cache.dims()[0];
   a.kv_heads = key_cache.dims()[1];
-  a.values = cache_of(call, "value_cache", value_cache, a.blocks, a.kv_heads);
+  a.values = cache_of(call, "value_cache", value_cache, key_cache.dims()[0], a.kv_heads);
   call.expect_shape("qkv", qkv, "[tokens, channels]", {kAnySize, kAnySize});
-  a.tokens = qkv.dims()[0];
   const int64_t query_channels = qkv.dims()[1] - a.kv_heads * (a.keys.width + a.values.width);
   call.require(query_channels > 0 && query_channels % (a.kv_heads * a.keys.width) == 0, "qkv's ",
                qkv.dims()[1], " channels are not a whole group of query heads, a key of ",
                a.keys.width, " and a value of ", a.values.width, " for each of ", a.kv_heads,
                " KV heads");
   a.heads = query_channels / a.keys.width;
-  call.expect_shape("block_tables", block_tables, "[sequences, blocks]", {kAnySize, kAnySize});
-  a.sequences = block_tables.dims()[0];
-  a.table_width = block_tables.dims()[1];
-  call.expect_shape("query_starts", query_starts, "[sequences + 1]", {a.sequences + 1});
-  call.expect_shape("lengths", lengths, "[sequences]", {a.sequences});
-  if (rope) {
-    call.expect_shape("rope", *rope, "[tokens, rotated channels]", {a.tokens, kAnySize});
-    call.require(rope->dims()[1] % 2 == 0 && rope->dims()[1] <= a.keys.width,
-                 "rope must have an even width of at most ", a.keys.width, ", got ",
-                 rope->dims()[1]);
-    a.rope = call.floats("rope", *rope);
-    a.rope_pairs = rope->dims()[1] / 2;
-  }
+  a.batch = paged_batch(call, qkv.dims()[0], key_cache, block_tables, query_starts, lengths,
+                        rope.get_ptr(), a.keys.width);
+  call.require(window >= 0, "window must be positive, got ", window);
+  a.window = window;
   a.qkv = call.activations("qkv", qkv);
-  a.block_tables = call.indices("block_tables", block_tables);
-  a.query_starts = call.indices("query_starts", query_starts);
-  a.lengths = call.indices("lengths", lengths);
   a.scale = softmax_scale(call, scale, a.keys.width);
-  a.out = call.activation_output({a.tokens, a.heads * a.values.width}, qkv.dtype());
+  a.out = call.activation_output({a.batch.tokens, a.heads * a.values.width}, qkv.dtype());
   return call.launch(&Backend::paged_attention, a);
+}
+
+// Exported programs store an op's attributes, so the one with a window has a name of its own.
+Tensors paged_attention(const Tensor& qkv, const Tensor& key_cache, const Tensor& value_cache,
+                        const Tensor& block_tables, const Tensor& query_starts,
+                        const Tensor& lengths, const OptionalTensor& rope, float scale) {
+  return windowed_attention(qkv, key_cache, value_cache, block_tables, query_starts, lengths, rope,
+                            scale, 0);
 }
 
 Shapes paged_attention_shapes(const Shapes& inputs, const Attributes&) {
@@ -98,6 +116,53 @@ const Registration<paged_attention, paged_attention_shapes> paged_attention_op(
       "scale"},
      {"out"},
      {"key_cache", "value_cache"}});
+
+const Registration<windowed_attention, paged_attention_shapes> windowed_attention_op(
+    {"windowed_attention",
+     {"qkv", "key_cache", "value_cache", "block_tables", "query_starts", "lengths", "rope", "scale",
+      "window"},
+     {"out"},
+     {"key_cache", "value_cache"}});
+
+Tensors latent_attention(const Tensor& q_latent, const Tensor& q_rope, const Tensor& latent,
+                         const Tensor& k_rope, const Tensor& cache, const Tensor& block_tables,
+                         const Tensor& query_starts, const Tensor& lengths, const Tensor& rope,
+                         float scale) {
+  Call call("latent_attention", "q_latent", q_latent);
+  LatentAttentionArgs a{};
+  a.dtype = call.dtype();
+  a.cache = cache_of(call, "cache", cache, kAnySize, 1);
+  call.expect_shape("latent", latent, "[tokens, latent width]", {kAnySize, kAnySize});
+  const int64_t tokens = latent.dims()[0];
+  a.latent_width = latent.dims()[1];
+  const int64_t rope_width = a.cache.width - a.latent_width;
+  call.require(a.latent_width > 0 && rope_width > 0, "latent must have 1 to ", a.cache.width - 1,
+               " of the cache's channels, got ", a.latent_width);
+  call.expect_shape("k_rope", k_rope, "[tokens, the rest of the cache's width]",
+                    {tokens, rope_width});
+  call.expect_shape("q_latent", q_latent, "[tokens, heads * latent width]", {tokens, kAnySize});
+  a.heads = q_latent.dims()[1] / a.latent_width;
+  call.require(a.heads > 0 && q_latent.dims()[1] % a.latent_width == 0, "q_latent's ",
+               q_latent.dims()[1], " channels are not whole heads of ", a.latent_width);
+  call.expect_shape("q_rope", q_rope, "[tokens, heads * k_rope's width]",
+                    {tokens, a.heads * rope_width});
+  a.batch =
+      paged_batch(call, tokens, cache, block_tables, query_starts, lengths, &rope, rope_width);
+  a.q_latent = call.activations("q_latent", q_latent);
+  a.q_rope = call.activations("q_rope", q_rope);
+  a.latent = call.activations("latent", latent);
+  a.k_rope = call.activations("k_rope", k_rope);
+  a.scale = softmax_scale(call, scale, a.cache.width);
+  a.out = call.activation_output(q_latent.shape(), q_latent.dtype());
+  return call.launch(&Backend::latent_attention, a);
+}
+
+const Registration<latent_attention, shape_of_first_input> latent_attention_op(
+    {"latent_attention",
+     {"q_latent", "q_rope", "latent", "k_rope", "cache", "block_tables", "query_starts", "lengths",
+      "rope", "scale"},
+     {"out"},
+     {"cache"}});
 
 Tensors attention(const Tensor& q, const Tensor& k, const Tensor& v, const OptionalTensor& lengths,
                   bool causal, const std::string& padding_side, float scale) {

@@ -1,4 +1,4 @@
-// pack, linear, rms_norm and embedding.
+// pack, the dense products, the norms and embedding.
 #include "call.h"
 #include "registry.h"
 
@@ -80,6 +80,31 @@ const Registration<linear, linear_shapes, linear_types> linear_op(
       "float32_output"},
      {"out"}});
 
+Tensors head_linear(const Tensor& x, const Tensor& weight, const std::string& format,
+                    int64_t outputs, int64_t inputs) {
+  Call call("head_linear", "x", x);
+  MatmulArgs a{};
+  a.dtype = a.out_dtype = call.dtype();
+  a.weight = call.weight({"weight", weight, format, outputs, inputs}, 3);
+  call.require(a.weight.groups > 0, "weight must have a head");
+  call.expect_shape("x", x, "[tokens, heads * inputs]",
+                    {kAnySize, a.weight.groups * a.weight.inputs});
+  a.x = call.activations("x", x);
+  a.rows = a.x_rows = x.dims()[0] * a.weight.groups;
+  call.require(a.rows < INT32_MAX, "x must have fewer than 2^31 heads in all");
+  a.per_head = true;
+  a.out = call.activation_output({x.dims()[0], a.weight.groups * a.weight.outputs}, x.dtype());
+  return call.launch(&Backend::matmul, a);
+}
+
+Shapes head_linear_shapes(const Shapes& inputs, const Attributes& attributes) {
+  const int64_t heads = size_of(inputs[1], 0), outputs = weight_outputs(inputs[1], attributes, 0);
+  return {{size_of(inputs[0], 0), heads < 0 || outputs < 0 ? -1 : heads * outputs}};
+}
+
+const Registration<head_linear, head_linear_shapes> head_linear_op(
+    {"head_linear", {"x", "weight", "format", "outputs", "inputs"}, {"out"}});
+
 Tensors normalize(const Tensor& x, const Tensor& weight, const Tensor* residual, float epsilon,
                   float x_scale) {
   Call call("rms_norm", "x", x);
@@ -128,6 +153,32 @@ const Registration<rms_norm, norm_shapes, norm_types> rms_norm_op({"rms_norm",
                                                                    {"out"}});
 const Registration<add_rms_norm, norm_shapes, norm_types> add_rms_norm_op(
     {"add_rms_norm", {"x", "weight", "residual", "epsilon", "x_scale"}, {"out", "sum"}});
+
+Tensors qk_norm(const Tensor& qkv, const Tensor& q_weight, const Tensor& k_weight, int64_t heads,
+                int64_t kv_heads, float epsilon) {
+  Call call("qk_norm", "qkv", qkv);
+  call.expect_shape("qkv", qkv, "[tokens, channels]", {kAnySize, kAnySize});
+  call.require(epsilon >= 0, "epsilon must not be negative, got ", epsilon);
+  int64_t left = qkv.dims()[1];
+  const auto take = [&](const char* name, const Tensor& weight, const char* count_name,
+                        int64_t count) {
+    call.expect_shape(name, weight, "[head width]", {kAnySize});
+    const int64_t width = weight.numel();
+    call.require(width > 0, name, " must not be empty");
+    call.require(count >= 1 && count <= left / width, count_name, " must be 1 to ", left / width,
+                 " for qkv to hold them, got ", count);
+    left -= count * width;
+    return NormedHeads{call.floats(name, weight), count, width};
+  };
+  return call.launch(
+      &Backend::qk_norm,
+      {call.dtype(), call.activations("qkv", qkv), take("q_weight", q_weight, "heads", heads),
+       take("k_weight", k_weight, "kv_heads", kv_heads), epsilon, qkv.dims()[0], qkv.dims()[1],
+       call.activation_output(qkv.shape(), qkv.dtype())});
+}
+
+const Registration<qk_norm, shape_of_first_input> qk_norm_op(
+    {"qk_norm", {"qkv", "q_weight", "k_weight", "heads", "kv_heads", "epsilon"}, {"out"}});
 
 DataType type_named(const std::string& name) {
   return name == "float16"    ? DataType::FLOAT16

@@ -1,4 +1,4 @@
-// route, dispatch, grouped_matmul, combine and fused_moe.
+// route, dispatch, grouped_matmul, combine, fused_moe and add_shared.
 #include "call.h"
 #include "registry.h"
 
@@ -181,6 +181,23 @@ const Registration<fused_moe, fused_moe_shapes> fused_moe_op(
       "gate_up_outputs", "gate_up_inputs", "down_format", "down_outputs", "down_inputs",
       "activation", "gated"},
      {"out"}});
+
+Tensors add_shared(const Tensor& routed, const Tensor& shared, const OptionalTensor& gate) {
+  Call call("add_shared", "routed", routed);
+  call.expect_shape("routed", routed, "[tokens, width]", {kAnySize, kAnySize});
+  const int64_t tokens = routed.dims()[0], width = routed.dims()[1];
+  call.expect_shape("shared", shared, "[tokens, width]", {tokens, width});
+  if (gate) call.expect_shape("gate", *gate, "[tokens, 1]", {tokens, 1});
+  return call.launch(
+      &Backend::add_shared,
+      {call.dtype(), call.activations("routed", routed), call.activations("shared", shared),
+       gate ? call.floats("gate", *gate) : nullptr, tokens, width,
+       call.activation_output(routed.shape(), routed.dtype())});
+}
+
+const Registration<add_shared, shape_of_first_input> add_shared_op({"add_shared",
+                                                                    {"routed", "shared", "gate"},
+                                                                    {"out"}});
 
 }  // namespace
 }  // namespace pm::binding

@@ -52,6 +52,8 @@ inline DataTypes like_first_input(const DataTypes& inputs, const Attributes&) {
   return {inputs[0]};
 }
 
+inline Shapes shape_of_first_input(const Shapes& inputs, const Attributes&) { return {inputs[0]}; }
+
 template <auto kFunction, InferShapes kShapes, InferTypes kTypes = like_first_input>
 struct Registration;
 

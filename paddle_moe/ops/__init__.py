@@ -19,10 +19,24 @@ if TYPE_CHECKING:
 __all__, __getattr__ = lazy_names(
     __name__,
     {
-        "attend": ["CACHE_BLOCK_TOKENS", "attention", "paged_attention", "rope_table"],
-        "dense": ["embedding", "linear", "rms_norm"],
+        "attend": [
+            "CACHE_BLOCK_TOKENS",
+            "attention",
+            "latent_attention",
+            "paged_attention",
+            "rope_table",
+        ],
+        "dense": ["embedding", "head_linear", "linear", "qk_norm", "rms_norm"],
         "device": ["synchronize"],
-        "moe": ["Dispatch", "combine", "dispatch", "fused_moe", "grouped_matmul", "route"],
+        "moe": [
+            "Dispatch",
+            "add_shared",
+            "combine",
+            "dispatch",
+            "fused_moe",
+            "grouped_matmul",
+            "route",
+        ],
         "packing": ["PackedWeight", "pack"],
         "reference": [],
         "sampling": ["sample"],

@@ -46,6 +46,7 @@ def paged_attention(
     *,
     rope: paddle.Tensor | None = None,
     scale: float | None = None,
+    window: int | None = None,
 ) -> paddle.Tensor:
     """Rotates queries and keys, appends keys and values to the caches, and attends causally.
 
@@ -53,6 +54,34 @@ def paged_attention(
     Sequence s owns rows query_starts[s] to query_starts[s + 1], the last of its lengths[s] tokens,
     and the cache blocks in block_tables[s]. The caches are [blocks, kv_heads, CACHE_BLOCK_TOKENS,
     width], and only this op knows the order within a block. Returns [tokens, heads * value width].
+    With a `window`, a query sees at most that many keys, its own included.
     """
     tensors = (qkv, key_cache, value_cache, block_tables, query_starts, lengths, rope)
-    return call("paged_attention", *tensors, _scale_attribute(scale))[0]
+    if window is None:
+        return call("paged_attention", *tensors, _scale_attribute(scale))[0]
+    if window == 0:
+        raise ValueError("window must not be 0; None lets a query see every key")
+    return call("windowed_attention", *tensors, _scale_attribute(scale), window)[0]
+
+
+def latent_attention(
+    q_latent: paddle.Tensor,
+    q_rope: paddle.Tensor,
+    latent: paddle.Tensor,
+    k_rope: paddle.Tensor,
+    cache: paddle.Tensor,
+    block_tables: paddle.Tensor,
+    query_starts: paddle.Tensor,
+    lengths: paddle.Tensor,
+    *,
+    rope: paddle.Tensor,
+    scale: float | None = None,
+) -> paddle.Tensor:
+    """`paged_attention` for MLA, in which all heads share one key, and its start is the value.
+
+    The key is `latent` [tokens, L] and then `k_rope` [tokens, R], rotated. The queries are made
+    likewise from q_latent [tokens, heads * L] and q_rope [tokens, heads * R]. The cache is
+    [blocks, 1, CACHE_BLOCK_TOKENS, L + R]. Returns [tokens, heads * L].
+    """
+    tensors = (q_latent, q_rope, latent, k_rope, cache, block_tables, query_starts, lengths, rope)
+    return call("latent_attention", *tensors, _scale_attribute(scale))[0]

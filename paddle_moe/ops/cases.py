@@ -14,7 +14,7 @@ from paddle_moe.ops import reference
 _BLOCK_TOKENS = 64
 _EPSILON = {"float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}
 # A GPU's matrix instructions take 16-bit operands, so these ops round on the way too.
-ROUNDS_INSIDE = ("attention", "paged_attention", "fused_moe")
+ROUNDS_INSIDE = ("attention", "paged_attention", "latent_attention", "fused_moe")
 
 
 class Target(Protocol):
@@ -107,12 +107,24 @@ def _linear(rows: int, outputs: int, inputs: int, check: Check) -> None:
     )
 
 
+def _head_linear(check: Check) -> None:
+    for tokens, heads, outputs, inputs in ((3, 5, 40, 24), (70, 3, 72, 40), (140, 24, 136, 16)):
+        check(
+            "head_linear",
+            check.normal(tokens, heads * inputs),
+            check.weight(heads, outputs, inputs),
+        )
+
+
 def _rowwise(check: Check) -> None:
     for width in (77, 4104):
         x, weight = check.normal(3, width), check.normal(width, dtype="float32")
         check("rms_norm", x, weight)
         check("rms_norm", x, weight, residual=check.normal(3, width), x_scale=0.22)
         check("embedding", np.array([2, 0, 2], np.int32), x, scale=12.0)
+        head_weights = (check.normal(width // parts, dtype="float32") for parts in (6, 7))
+        check("qk_norm", x, *head_weights, 3, 2)
+        check("add_shared", x, check.normal(3, width), check.normal(3, 1, dtype="float32"))
     check(
         "rope_table",
         np.array([0, 9, 131071], np.int32),
@@ -144,28 +156,53 @@ def _moe(tokens: int, experts: int, hidden: int, width: int, check: Check) -> No
     check("combine", Typed(rows, check.dtype), weights, token_rows)
 
 
-def _paged_attention(heads: int, kv_heads: int, width: int, check: Check) -> None:
+def _paged(
+    op: str,
+    inputs: list[int],
+    caches: list[tuple[int, int]],
+    rotated: int,
+    check: Check,
+    **options: Any,
+) -> None:
+    """`inputs` are the widths of the op's first tensors, and `caches` (heads, width) pairs."""
     steps = np.array([[63, 150, 1, 0], [1, 130, 1, 2], [1, 1, 1, 1]], np.int32)
     tables = check.rng.permutation(20).reshape(4, 5).astype(np.int32)
     cache_type = "float32" if check.dtype == "float32" else "float16"
     expected_caches = [
-        np.full((20, kv_heads, _BLOCK_TOKENS, width), np.nan, cache_type) for _ in range(2)
+        np.full((20, heads, _BLOCK_TOKENS, width), np.nan, cache_type) for heads, width in caches
     ]
-    caches = [check.upload(cache) for cache in expected_caches]
+    actual_caches = [check.upload(cache) for cache in expected_caches]
     for counts, lengths in zip(steps, steps.cumsum(0, np.int32), strict=True):
-        qkv = check.normal(counts.sum(), (heads + 2 * kv_heads) * width)
+        rows = [check.normal(counts.sum(), width) for width in inputs]
         positions = np.concatenate(
             [np.arange(end - n, end) for n, end in zip(counts, lengths, strict=True)]
         )
-        rope = reference.rope_table(positions, np.geomspace(1, 1e-4, width // 2)).astype(np.float32)
+        rope = reference.rope_table(positions, np.geomspace(1, 1e-4, rotated // 2)).astype(
+            np.float32
+        )
         plan = (tables, np.cumsum([0, *counts], dtype=np.int32), lengths)
-        actual = check.target.ops.paged_attention(
-            check.upload(qkv), *caches, *map(check.upload, plan), rope=check.upload(rope)
+        actual = getattr(check.target.ops, op)(
+            *map(check.upload, rows),
+            *actual_caches,
+            *map(check.upload, plan),
+            rope=check.upload(rope),
+            **options,
         )
-        expected = reference.paged_attention(
-            qkv.values, expected_caches[0], expected_caches[1], *plan, rope=rope
+        expected = getattr(reference, op)(
+            *(row.values for row in rows), *expected_caches, *plan, rope=rope, **options
         )
-        check.compare("paged_attention", actual, expected)
+        check.compare(op, actual, expected)
+
+
+def _paged_attention(
+    heads: int, kv_heads: int, width: int, window: int | None, check: Check
+) -> None:
+    inputs, caches = [(heads + 2 * kv_heads) * width], [(kv_heads, width)] * 2
+    _paged("paged_attention", inputs, caches, width, check, window=window)
+
+
+def _latent_attention(check: Check) -> None:
+    _paged("latent_attention", [2 * 512, 2 * 64, 512, 64], [(1, 576)], 64, check)
 
 
 def _attention(heads: int, width: int, check: Check) -> None:
@@ -209,16 +246,18 @@ def all_cases() -> Iterator[Case]:
     yield Case("route", "float32", _route)
     yield Case("sample", "float32", _sample)
     for dtype in _EPSILON:
-        yield Case("rms_norm, embedding and rope_table", dtype, _rowwise)
+        yield Case("ops on single rows", dtype, _rowwise)
+        yield Case("head_linear", dtype, _head_linear)
         for shape in ((3, 76, 1320), (140, 76, 328), (1290, 1160, 168), (20, 30, 35)):
             yield Case("linear {} x {} x {}".format(*shape), dtype, partial(_linear, *shape))
         for layer in ((5, 70, 264, 40), (350, 5, 72, 136), (1600, 3, 40, 264)):
             yield Case("MoE of {} tokens, {} experts".format(*layer), dtype, partial(_moe, *layer))
-        for heads in ((6, 2, 64), (7, 1, 96), (2, 2, 128), (2, 1, 256)):
+        for heads in ((6, 2, 64, None), (7, 1, 96, 70), (2, 2, 128, None), (2, 1, 256, None)):
             yield Case(
                 "paged_attention, {} and {} heads of {}".format(*heads),
                 dtype,
                 partial(_paged_attention, *heads),
             )
+        yield Case("latent_attention", dtype, _latent_attention)
         for head in ((18, 32), (3, 128), (1, 200)):
             yield Case("attention, {} heads of {}".format(*head), dtype, partial(_attention, *head))

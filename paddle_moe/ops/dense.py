@@ -25,6 +25,12 @@ def linear(
     return call("linear", x, data, bias, *layout, activation or "none", gated, float32_output)[0]
 
 
+def head_linear(x: paddle.Tensor, weight: Weight) -> paddle.Tensor:
+    """A product for each head: x [tokens, heads * inputs] with weight [heads, outputs, inputs]."""
+    data, layout = split_weight(weight)
+    return call("head_linear", x, data, *layout)[0]
+
+
 @overload
 def rms_norm(x: paddle.Tensor, weight: paddle.Tensor, epsilon: float = ...) -> paddle.Tensor: ...
 @overload
@@ -54,6 +60,21 @@ def rms_norm(
         return call("rms_norm", x, weight, epsilon)[0]
     normalised, total = call("add_rms_norm", x, weight, residual, epsilon, x_scale)
     return normalised, total
+
+
+def qk_norm(
+    qkv: paddle.Tensor,
+    q_weight: paddle.Tensor,
+    k_weight: paddle.Tensor,
+    heads: int,
+    kv_heads: int,
+    epsilon: float = 1e-6,
+) -> paddle.Tensor:
+    """`rms_norm` of each query head and key head of qkv [tokens, queries | keys | values].
+
+    A head is as wide as its weight, so one head of each normalises all the queries together.
+    """
+    return call("qk_norm", qkv, q_weight, k_weight, heads, kv_heads, epsilon)[0]
 
 
 def embedding(

@@ -100,3 +100,10 @@ def fused_moe(
     return call("fused_moe", *tensors, *gate_up_layout, *down_layout, activation or "none", gated)[
         0
     ]
+
+
+def add_shared(
+    routed: paddle.Tensor, shared: paddle.Tensor, gate: paddle.Tensor | None = None
+) -> paddle.Tensor:
+    """`routed + shared * sigmoid(gate)` for a gate [tokens, 1], and without one the plain sum."""
+    return call("add_shared", routed, shared, gate)[0]

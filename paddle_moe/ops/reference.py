@@ -66,6 +66,11 @@ def linear(
     return _NONLINEARITIES[activation](gate) * up
 
 
+def head_linear(x: Array, weight: Array) -> Array:
+    heads = zip(np.split(x, len(weight), axis=-1), weight, strict=True)
+    return np.concatenate([linear(*head) for head in heads], axis=-1)
+
+
 def rms_norm(
     x: Array,
     weight: Array,
@@ -77,6 +82,15 @@ def rms_norm(
     total = _wide(x) if residual is None else _wide(residual) + _wide(x) * x_scale
     out = total / np.sqrt((total**2).mean(-1, keepdims=True) + epsilon) * _wide(weight)
     return out if residual is None else (out, total)
+
+
+def qk_norm(
+    qkv: Array, q_weight: Array, k_weight: Array, heads: int, kv_heads: int, epsilon: float = 1e-6
+) -> Array:
+    weights = [q_weight] * heads + [k_weight] * kv_heads
+    *parts, rest = np.split(qkv, np.cumsum([len(weight) for weight in weights]), axis=-1)
+    normed = [rms_norm(*pair, epsilon) for pair in zip(parts, weights, strict=True)]
+    return np.concatenate([*normed, rest], axis=-1)
 
 
 def embedding(ids: Array, table: Array, *, scale: float = 1.0) -> Array:
@@ -167,14 +181,21 @@ def fused_moe(
     return out
 
 
-def _attend(q: Array, k: Array, v: Array, causal: bool, scale: float | None) -> Array:
+def add_shared(routed: Array, shared: Array, gate: Array | None = None) -> Array:
+    return _wide(routed) + _wide(shared) / (1 if gate is None else 1 + np.exp(-_wide(gate)))
+
+
+def _attend(
+    q: Array, k: Array, v: Array, causal: bool, scale: float | None, window: int | None = None
+) -> Array:
     """One sequence, [tokens, heads, width]; causal queries are the last of the keys."""
     q = _wide(q).transpose(1, 0, 2)
     k, v = (np.repeat(_wide(x).transpose(1, 0, 2), len(q) // x.shape[1], axis=0) for x in (k, v))
     scores = q @ k.transpose(0, 2, 1) * (scale or q.shape[-1] ** -0.5)
     if causal:
         queries, keys = scores.shape[1:]
-        scores = np.where(np.tri(queries, keys, keys - queries, dtype=bool), scores, -np.inf)
+        distance = np.arange(keys - queries, keys)[:, None] - np.arange(keys)
+        scores = np.where((distance >= 0) & (distance < (window or keys)), scores, -np.inf)
     return (_softmax(scores) @ v).transpose(1, 0, 2)
 
 
@@ -222,6 +243,7 @@ def paged_attention(
     *,
     rope: Array | None = None,
     scale: float | None = None,
+    window: int | None = None,
 ) -> Array:
     """Writes to the caches, whose blocks are here in their logical order, [tokens, width]."""
     _, kv_heads, block_tokens, key_width = key_cache.shape
@@ -244,8 +266,32 @@ def paged_attention(
         key_cache[table[block[new]], :, slot[new]] = k[start:end]
         value_cache[table[block[new]], :, slot[new]] = v[start:end]
         keys, values = key_cache[table[block], :, slot], value_cache[table[block], :, slot]
-        out[start:end] = _attend(q[start:end], keys, values, True, scale)
+        out[start:end] = _attend(q[start:end], keys, values, True, scale, window)
     return out.reshape(len(qkv), q.shape[1] * value_width)
+
+
+def latent_attention(
+    q_latent: Array,
+    q_rope: Array,
+    latent: Array,
+    k_rope: Array,
+    cache: Array,
+    block_tables: Array,
+    query_starts: Array,
+    lengths: Array,
+    *,
+    rope: Array,
+    scale: float | None = None,
+) -> Array:
+    def joined(latents: Array, turning: Array) -> Array:
+        shape = (len(latent), latents.shape[1] // latent.shape[1])
+        turned = _rotate(_wide(turning).reshape(*shape, k_rope.shape[1]), rope)
+        heads = np.concatenate([latents.reshape(*shape, latent.shape[1]), turned], axis=-1)
+        return heads.reshape(len(latent), shape[1] * cache.shape[3])
+
+    qkv = np.concatenate([joined(q_latent, q_rope), joined(latent, k_rope), latent], axis=-1)
+    values = cache[..., : latent.shape[1]]
+    return paged_attention(qkv, cache, values, block_tables, query_starts, lengths, scale=scale)
 
 
 def sample_probabilities(

@@ -39,29 +39,45 @@ class Paged:
         self.frequencies = np.geomspace(1, 1e-4, pairs, dtype=np.float32)
         self.lengths = np.zeros(len(totals), np.int64)
 
-    def step(self, counts, *, compare=True, scale=None):
+    def attend(self, qkv, caches, plan, api, **options):
+        return api("paged_attention", qkv, *caches, *plan, **options)
+
+    def step(self, counts, *, compare=True, **options):
         starts, self.lengths = self.lengths, self.lengths + counts
         spans = list(zip(starts, self.lengths, strict=True))
         qkv = np.concatenate([rows[a:b] for rows, (a, b) in zip(self.qkv, spans, strict=True)])
         positions = np.concatenate([np.arange(*span) for span in spans])
         rope = run("rope_table", positions, self.frequencies) if len(self.frequencies) else None
         plan = (self.tables, np.cumsum([0, *counts]), self.lengths)
-        out = run("paged_attention", qkv, *self.caches, *plan, rope=rope, scale=scale)
+        out = self.attend(qkv, self.caches, plan, run, rope=rope, **options)
         if compare:
             assert_close(
-                out,
-                reference.paged_attention(
-                    qkv, *self.expected_caches, *plan, rope=rope, scale=scale
-                ),
+                out, self.attend(qkv, self.expected_caches, plan, expected, rope=rope, **options)
             )
         return out
 
 
-def ragged_steps(paged):
-    paged.step([63, 64, 1, 255, 0, 130])
-    paged.step([1, 1, 1, 1, 0, 400])
-    paged.step([1, 1, 0, 1, 5, 1])
-    paged.step([0, 0, 0, 0, 0, 0])
+class Latent(Paged):
+    def __init__(self, rng, heads, latent, rest, totals, dtype):
+        super().__init__(rng, (heads, 1, latent + rest, 0), totals, dtype, rest)
+        self.cuts = np.cumsum([heads * latent, heads * rest, latent])
+        if dtype == "float16":  # no turn, so that float32 and float64 round the very same keys
+            self.frequencies[:] = 0
+
+    def attend(self, qkv, caches, plan, api, **options):
+        parts = [part.copy() for part in np.split(qkv, self.cuts, axis=1)]
+        return api("latent_attention", *parts, caches[0], *plan, **options)
+
+
+def expected(op, *arguments, **options):
+    return getattr(reference, op)(*arguments, **options)
+
+
+def ragged_steps(paged, **options):
+    paged.step([63, 64, 1, 255, 0, 130], **options)
+    paged.step([1, 1, 1, 1, 0, 400], **options)
+    paged.step([1, 1, 0, 1, 5, 1], **options)
+    paged.step([0, 0, 0, 0, 0, 0], **options)
 
 
 RAGGED_TOTALS = [65, 66, 2, 257, 5, 531]
@@ -76,6 +92,24 @@ def test_prefill_chunks_and_decode_in_ragged_batches(rng, heads):
 def test_float16_cache(rng, heads):
     # No rotation, so that float32 and float64 round the very same keys to float16.
     ragged_steps(Paged(rng, heads, RAGGED_TOTALS, "float16", rotated=0))
+
+
+@pytest.mark.parametrize("window", [1, 17, 64, 257, 2**40])
+@pytest.mark.parametrize("heads", [(1, 1, 16, 16), (3, 1, 22, 9)])
+def test_sliding_windows(rng, heads, window):
+    ragged_steps(Paged(rng, heads, RAGGED_TOTALS), window=window)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize(("heads", "latent", "rest"), [(1, 21, 6), (2, 272, 8)])
+def test_latent_attention_in_ragged_batches(rng, heads, latent, rest, dtype):
+    ragged_steps(Latent(rng, heads, latent, rest, RAGGED_TOTALS, dtype), scale=0.1)
+
+
+def test_latent_attention_with_more_heads_than_a_tile(rng):
+    paged = Latent(rng, 101, 16, 4, [6, 2], "float32")
+    paged.step([5, 1])
+    paged.step([1, 1])
 
 
 def test_partial_rotation_and_a_given_scale(rng):
@@ -104,12 +138,20 @@ def test_what_float16_cannot_hold_gives_nan_in_that_sequence_only(rng, channel, 
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("kind", ["full", "window", "latent"])
 @pytest.mark.cpu_only
-def test_the_bits_do_not_depend_on_chunks_neighbours_or_threads(set_threads, dtype):
+def test_the_bits_do_not_depend_on_chunks_neighbours_or_threads(set_threads, dtype, kind):
+    options = {"window": 300} if kind == "window" else {}
+
     def outputs(threads, chunks, neighbours):
         set_threads(threads)
-        paged = Paged(np.random.default_rng(0), (6, 2, 40, 40), [800] * 21, dtype)
-        steps = [paged.step([n] + [neighbours] * 20, compare=False)[:n] for n in chunks]
+        rng, totals = np.random.default_rng(0), [800] * 21
+        paged = (
+            Latent(rng, 5, 32, 6, totals, dtype)
+            if kind == "latent"
+            else Paged(rng, (6, 2, 40, 40), totals, dtype)
+        )
+        steps = [paged.step([n] + [neighbours] * 20, compare=False, **options)[:n] for n in chunks]
         return np.concatenate(steps)
 
     whole = outputs(1, [800], 0)

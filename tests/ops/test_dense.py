@@ -175,3 +175,17 @@ def test_a_result_is_not_overwritten_by_later_calls(rng):
     for _ in range(3):
         ops.rms_norm(tensor(-x), tensor(weight))
     assert_close(view.numpy(), reference.rms_norm(x, weight)[1:])
+
+
+@pytest.mark.parametrize("tokens", [0, 1, 200])
+def test_head_linear_with_packed_weights(rng, tokens):
+    x, weight = normal(rng, tokens, 3 * 21), matrices(rng, 3, 70, 21)
+    assert_close(run("head_linear", x, ops.pack(tensor(weight))), reference.head_linear(x, weight))
+
+
+@pytest.mark.cpu_only
+def test_head_linear_in_a8w8_equals_linear_head_by_head(rng):
+    x, weight = normal(rng, 200, 3, 21), matrices(rng, 3, 70, 21)
+    heads = [run("linear", x[:, h].copy(), ops.pack(tensor(weight[h]), "a8w8")) for h in range(3)]
+    together = run("head_linear", x.reshape(200, -1), ops.pack(tensor(weight), "a8w8"))
+    np.testing.assert_array_equal(together, np.concatenate(heads, axis=1))

@@ -38,6 +38,17 @@ def _choice(ids: Array, expert_map: Array | None) -> Any:
     return TYPES["ExpertChoice"](ids.address, *ids.shape, *mapping)
 
 
+def _cache(cache: Array) -> Any:
+    return TYPES["Cache"](cache.address, _dtype(cache), cache.shape[3])
+
+
+def _batch(cache: Array, tables: Array, starts: Array, lengths: Array, rope: Array) -> Any:
+    plan = (tables.address, starts.address, lengths.address, *tables.shape)
+    return TYPES["PagedBatch"](
+        rope.shape[0], cache.shape[0], *plan, rope.address, rope.shape[1] // 2
+    )
+
+
 def _check(message: bytes | None) -> None:
     if message:
         raise ValueError(message.decode())
@@ -85,8 +96,22 @@ class RawOps:
         out = self._empty((rows, weight.shape[-2] // (1 + gated)), x.dtype)
         inputs = (x, x.shape[0], _weight(weight), bias, offsets, row_tokens)
         self._launch(
-            "matmul", _dtype(x), *inputs, _activation(activation, gated), _dtype(x), out, rows
+            "matmul",
+            _dtype(x),
+            *inputs,
+            _activation(activation, gated),
+            _dtype(x),
+            out,
+            rows,
+            False,
         )
+        return out
+
+    def head_linear(self, x: Array, weight: Array) -> Array:
+        heads, outputs, _ = weight.shape
+        out, rows = self._empty((x.shape[0], heads * outputs), x.dtype), x.shape[0] * heads
+        inputs = (x, rows, _weight(weight), None, None, None, _activation(None, False))
+        self._launch("matmul", _dtype(x), *inputs, _dtype(x), out, rows, True)
         return out
 
     def linear(self, x: Array, weight: Array, bias: Array | None = None, **options: Any) -> Array:
@@ -100,6 +125,22 @@ class RawOps:
             "rms_norm", _dtype(x), x, residual, weight, 1e-6, x_scale, *x.shape, out, total
         )
         return (out, total) if residual else out
+
+    def qk_norm(
+        self, qkv: Array, q_weight: Array, k_weight: Array, heads: int, kv_heads: int
+    ) -> Array:
+        out = self._empty(qkv.shape, qkv.dtype)
+        parts = [
+            TYPES["NormedHeads"](weight.address, count, *weight.shape)
+            for weight, count in ((q_weight, heads), (k_weight, kv_heads))
+        ]
+        self._launch("qk_norm", _dtype(qkv), qkv, *parts, 1e-6, *qkv.shape, out)
+        return out
+
+    def add_shared(self, routed: Array, shared: Array, gate: Array) -> Array:
+        out = self._empty(routed.shape, routed.dtype)
+        self._launch("add_shared", _dtype(routed), routed, shared, gate, *routed.shape, out)
+        return out
 
     def embedding(self, ids: Array, table: Array, *, scale: float = 1.0) -> Array:
         out = self._empty((*ids.shape, table.shape[1]), "float32")
@@ -171,29 +212,33 @@ class RawOps:
         qkv: Array,
         keys: Array,
         values: Array,
-        tables: Array,
-        starts: Array,
-        lengths: Array,
-        *,
+        *plan: Array,
+        rope: Array,
+        window: int | None = None,
+    ) -> Array:
+        _, kv_heads, _, width = keys.shape
+        heads = qkv.shape[1] // width - 2 * kv_heads
+        out = self._empty((qkv.shape[0], heads * width), qkv.dtype)
+        paging = (_cache(keys), _cache(values), _batch(keys, *(*plan, rope)), window or 0)
+        self._launch(
+            "paged_attention", _dtype(qkv), qkv, heads, kv_heads, *paging, width**-0.5, out
+        )
+        return out
+
+    def latent_attention(
+        self,
+        q: Array,
+        q_rope: Array,
+        latent: Array,
+        k_rope: Array,
+        cache: Array,
+        *plan: Array,
         rope: Array,
     ) -> Array:
-        blocks, kv_heads, _, width = keys.shape
-        tokens, heads = qkv.shape[0], qkv.shape[1] // width - 2 * kv_heads
-        out = self._empty((tokens, heads * width), qkv.dtype)
-        caches = [TYPES["Cache"](cache.address, _dtype(cache), width) for cache in (keys, values)]
-        plan = (blocks, tables, starts, lengths, *tables.shape, rope, rope.shape[1] // 2)
-        self._launch(
-            "paged_attention",
-            _dtype(qkv),
-            qkv,
-            tokens,
-            heads,
-            kv_heads,
-            *caches,
-            *plan,
-            width**-0.5,
-            out,
-        )
+        out, width = self._empty(q.shape, q.dtype), latent.shape[1]
+        inputs = (q, q_rope, latent, k_rope, q.shape[1] // width, width)
+        paging = (_cache(cache), _batch(cache, *(*plan, rope)))
+        self._launch("latent_attention", _dtype(q), *inputs, *paging, cache.shape[3] ** -0.5, out)
         return out
 
     def attention(

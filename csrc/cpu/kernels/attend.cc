@@ -11,8 +11,9 @@ namespace pm::cpu::PM_ISA {
 struct Attender::Job {
   const Sequence* sequence;
   int64_t first, count;
-  int64_t span;   // the one span to attend to, or -1 for all
-  float* states;  // where a single span's states go, one for each query head
+  int64_t span;          // the one span to attend to, or -1 for all
+  float* states;         // where a single span's states go, one for each query head
+  int64_t merged_spans;  // of a split query, in the job of its first span; otherwise 0
 };
 
 namespace {
@@ -28,6 +29,10 @@ constexpr int64_t kMaxSplitSpans = 1024;
 constexpr int64_t group_size(const AttentionProblem& p) { return p.heads / p.kv_heads; }
 constexpr int64_t job_queries(const AttentionProblem& p) {
   return ceil_div(kJobRows, group_size(p));
+}
+
+constexpr int64_t first_visible(const AttentionProblem& p, int64_t visible_end) {
+  return p.window ? greater(visible_end - p.window, 0) : 0;
 }
 
 // A softmax state is a row of unnormalised outputs, then the peak score and the sum of weights.
@@ -67,9 +72,12 @@ struct Scratch {
     scores = carver.take<float>(kMaxTileRows * kSpanKeys);
     block =
         carver.take<char>(kCacheBlockTokens * greater(p.keys.width, state_size) * sizeof(float));
+    span_keys = carver.take<char>(
+        p.latent_width ? kSpanKeys * p.keys.width * element_bytes(p.keys.dtype) : 0);
   }
   float *queries, *states, *span_states, *scores;
-  char* block;  // keys before they are transposed, or values padded to whole vectors
+  char* block;      // keys before they are transposed, or values padded to whole vectors
+  char* span_keys;  // of a latent cache, transposed
 };
 
 constexpr int64_t token_bytes(const Cache& cache) {
@@ -83,9 +91,20 @@ char* block_of(const AttentionProblem& p, const Cache& cache, const Sequence& se
   return static_cast<char*>(cache.data) + (block * p.kv_heads + kv_head) * block_bytes(cache);
 }
 
-void rotate_and_scale(const AttentionProblem& p, int64_t row, const float* x, float scale,
-                      float* out) {
-  const int64_t pairs = p.rope_pairs, width = p.keys.width;
+void copy_scaled(const float* x, int64_t width, float scale, float* out) {
+  for (int64_t i = 0; i < width; i += kLanes) {
+    store_first(out + i, load_first(x + i, width - i) * scale, width - i);
+  }
+}
+
+// Writes a query or a key as the scores take it: its latent, and then its channels, rotated.
+void assemble_head(const AttentionProblem& p, Rows latents, Rows heads, int64_t row, int64_t head,
+                   float scale, float* out) {
+  const int64_t pairs = p.rope_pairs, width = p.keys.width - p.latent_width;
+  copy_scaled(latents.data + row * latents.stride + head * p.latent_width, p.latent_width, scale,
+              out);
+  out += p.latent_width;
+  const float* x = heads.data + row * heads.stride + head * width;
   for (int64_t i = 0; i < pairs; i += kLanes) {
     const float* angles = p.rope + row * 2 * pairs;
     const int64_t n = pairs - i;
@@ -94,9 +113,7 @@ void rotate_and_scale(const AttentionProblem& p, int64_t row, const float* x, fl
     store_first(out + i, (a * cosine - b * sine) * scale, n);
     store_first(out + pairs + i, (b * cosine + a * sine) * scale, n);
   }
-  for (int64_t i = 2 * pairs; i < width; i += kLanes) {
-    store_first(out + i, load_first(x + i, width - i) * scale, width - i);
-  }
+  copy_scaled(x + 2 * pairs, width - 2 * pairs, scale, out + 2 * pairs);
 }
 
 void write_row(const float* row, const Cache& cache, char* to) {
@@ -115,24 +132,30 @@ void write_row(const float* row, const Cache& cache, char* to) {
   }
 }
 
+void transpose_keys(const Cache& keys, const char* rows, int64_t count, int64_t slot, char* block) {
+  const auto format =
+      keys.dtype == DType::kFloat16 ? WeightFormat::kFloat16 : WeightFormat::kFloat32;
+  write_slabs(rows, token_bytes(keys), count, token_bytes(keys), format, slot, block);
+}
+
 // The job's tokens lie in one block.
 void write_cache(const AttentionProblem& p, const Job& job, int64_t kv_head, const Scratch& s) {
   const Sequence& sequence = *job.sequence;
   const int64_t position = sequence.length - sequence.new_keys + job.first;
-  const int64_t slot = position % kCacheBlockTokens;
-  const int64_t key_bytes = token_bytes(p.keys), value_bytes = token_bytes(p.values);
-  char* values = block_of(p, p.values, sequence, position, kv_head) + slot * value_bytes;
+  const int64_t slot = position % kCacheBlockTokens, first_row = sequence.first_key + job.first;
+  char* keys = block_of(p, p.keys, sequence, position, kv_head);
+  char* key_rows = p.latent_width ? keys + slot * token_bytes(p.keys) : s.block;
   for (int64_t i = 0; i < job.count; ++i) {
-    const int64_t row = sequence.first_key + job.first + i;
-    rotate_and_scale(p, row, p.k.data + row * p.k.stride + kv_head * p.keys.width, 1, s.queries);
-    write_row(s.queries, p.keys, s.block + i * key_bytes);
-    write_row(p.v.data + row * p.v.stride + kv_head * p.values.width, p.values,
-              values + i * value_bytes);
+    assemble_head(p, p.k_latent, p.k, first_row + i, kv_head, 1, s.queries);
+    write_row(s.queries, p.keys, key_rows + i * token_bytes(p.keys));
   }
-  const auto format =
-      p.keys.dtype == DType::kFloat16 ? WeightFormat::kFloat16 : WeightFormat::kFloat32;
-  write_slabs(s.block, key_bytes, job.count, key_bytes, format, slot,
-              block_of(p, p.keys, sequence, position, kv_head));
+  if (p.latent_width) return;
+  transpose_keys(p.keys, key_rows, job.count, slot, keys);
+  char* values = block_of(p, p.values, sequence, position, kv_head);
+  for (int64_t i = 0; i < job.count; ++i) {
+    write_row(p.v.data + (first_row + i) * p.v.stride + kv_head * p.values.width, p.values,
+              values + (slot + i) * token_bytes(p.values));
+  }
 }
 
 // One job's queries against one KV head.
@@ -150,20 +173,21 @@ class HeadPass {
 
   void run() {
     for (int64_t r = 0; r < rows_; ++r) {
-      const float* q = p_.q.data + token_row(r) * p_.q.stride + head(r) * p_.keys.width;
-      rotate_and_scale(p_, token_row(r), q, p_.scale * kLog2E, s_.queries + r * p_.keys.width);
+      assemble_head(p_, p_.q_latent, p_.q, token_row(r), head(r), p_.scale * kLog2E,
+                    s_.queries + r * p_.keys.width);
     }
     const bool split = job_.span >= 0;
     float* states = split ? job_.states + kv_head_ * group_ * layout_.size : s_.states;
-    const int64_t begin = split ? job_.span * kSpanKeys : 0;
+    const int64_t begin = (split ? job_.span : first_key(0) / kSpanKeys) * kSpanKeys;
     end_ = lesser(split ? begin + kSpanKeys : INT64_MAX, visible_keys(rows_ - 1));
     for (int64_t start = begin; start < end_; start += kSpanKeys) {
+      if (p_.latent_width) transpose_span(start);
       for (int64_t first = 0; first < rows_; first += kMaxTileRows) {
         const int rows = lesser(kMaxTileRows, rows_ - first);
         float* tile_states = states + first * layout_.size;
         attend_span(first, rows, start, start == begin ? tile_states : s_.span_states);
         for (int r = 0; r < rows && start > begin; ++r) {
-          if (visible_keys(first + r) <= start) continue;
+          if (!sees_span(first + r, start)) continue;
           layout_.merge(tile_states + r * layout_.size, s_.span_states + r * layout_.size);
         }
       }
@@ -183,6 +207,24 @@ class HeadPass {
     return sequence_.length - sequence_.queries + job_.first + r / group_ + 1;
   }
 
+  int64_t first_key(int64_t r) const { return first_visible(p_, visible_keys(r)); }
+
+  bool sees_span(int64_t r, int64_t start) const {
+    return start < visible_keys(r) && first_key(r) < start + kSpanKeys;
+  }
+
+  const Cache& value_cache() const { return p_.latent_width ? p_.keys : p_.values; }
+
+  void transpose_span(int64_t start) const {
+    for (int64_t key = 0; key < lesser(kSpanKeys, end_ - start); key += kCacheBlockTokens) {
+      // Whole vectors of keys, which transpose fastest. The scores of those past the end are
+      // masked.
+      const int64_t count = round_up(lesser(kCacheBlockTokens, end_ - start - key), kLanes);
+      transpose_keys(p_.keys, block(p_.keys, start + key), count, 0,
+                     s_.span_keys + key * token_bytes(p_.keys));
+    }
+  }
+
   const char* block(const Cache& cache, int64_t position) const {
     return position < end_ ? block_of(p_, cache, sequence_, position, kv_head_) : nullptr;
   }
@@ -199,21 +241,27 @@ class HeadPass {
   void attend_span(int64_t first, int rows, int64_t start, float* states) const {
     const int64_t keys = lesser(kSpanKeys, visible_keys(first + rows - 1) - start);
     if (keys <= 0) return;
-    score(first, rows, start, keys);
+    // Whole blocks that no row's window reaches. One block is kept, so that the states are written.
+    const int64_t skipped = greater(lesser(first_key(first) - start, keys - 1), 0) /
+                            kCacheBlockTokens * kCacheBlockTokens;
+    score(first, rows, start, skipped, keys);
     for (int r = 0; r < rows; ++r) {
       float* scores = s_.scores + r * kSpanKeys;
       const int64_t padded = round_up(keys, kLanes);
       const int64_t visible = greater(visible_keys(first + r) - start, 0);
+      for (int64_t i = 0, n = lesser(first_key(first + r) - start, keys); i < n; ++i)
+        scores[i] = -kInfinity;
       for (int64_t i = lesser(visible, keys); i < padded; ++i) scores[i] = -kInfinity;
       float* state = states + r * layout_.size;
       state[layout_.peak] = max_of(scores, padded);
-      state[layout_.total] = exponentiate(scores, padded, state[layout_.peak], 1, scores);
+      const float origin = sees_span(first + r, start) ? state[layout_.peak] : 0;
+      state[layout_.total] = exponentiate(scores, padded, origin, 1, scores);
     }
-    weigh_values(first, rows, start, keys, states);
+    weigh_values(first, rows, start, skipped, keys, states);
   }
 
   // Only a job's first tile finds the blocks outside the processor's cache, and so prefetches.
-  void score(int64_t first, int rows, int64_t start, int64_t keys) const {
+  void score(int64_t first, int rows, int64_t start, int64_t skipped, int64_t keys) const {
     Product product{};
     product.rows = rows;
     for (int r = 0; r < rows; ++r) {
@@ -222,44 +270,50 @@ class HeadPass {
     product.step_bytes = kCacheBlockTokens * element_bytes(p_.keys.dtype);
     product.words = p_.keys.width;
     product.out_stride = kSpanKeys;
-    for (int64_t key = 0; key < keys; key += kCacheBlockTokens) {
-      product.panel = block(p_.keys, start + key);
+    for (int64_t key = skipped; key < keys; key += kCacheBlockTokens) {
+      product.panel =
+          p_.latent_width ? s_.span_keys + key * token_bytes(p_.keys) : block(p_.keys, start + key);
       product.columns = lesser(kCacheBlockTokens, keys - key);
       product.out = s_.scores + key;
       const bool last = key + kCacheBlockTokens >= keys;
-      const Cache& next = last ? p_.values : p_.keys;
-      const int64_t next_position = last ? start : start + key + kCacheBlockTokens;
+      const Cache& next = last ? value_cache() : p_.keys;
+      const int64_t next_position = start + (p_.latent_width ? kSpanKeys + key
+                                             : last          ? skipped
+                                                             : key + kCacheBlockTokens);
       multiply_block(p_.keys, product, first == 0 ? block(next, next_position) : nullptr, next);
     }
   }
 
-  void weigh_values(int64_t first, int rows, int64_t start, int64_t keys, float* states) const {
-    const int64_t element = element_bytes(p_.values.dtype);
+  void weigh_values(int64_t first, int rows, int64_t start, int64_t skipped, int64_t keys,
+                    float* states) const {
+    const Cache& cache = value_cache();
+    const int64_t element = element_bytes(cache.dtype);
+    const bool padded = layout_.width % kLanes;  // the tile reads whole vectors
     Product product{};
     product.rows = rows;
-    product.step_bytes = layout_.peak * element;
+    product.step_bytes = padded ? layout_.peak * element : token_bytes(cache);
     product.columns = layout_.width;
     product.out = states;
     product.out_stride = layout_.size;
-    for (int64_t key = 0; key < keys; key += kCacheBlockTokens) {
+    for (int64_t key = skipped; key < keys; key += kCacheBlockTokens) {
       for (int r = 0; r < rows; ++r) {
         product.x[r] = reinterpret_cast<const char*>(s_.scores + r * kSpanKeys + key);
       }
-      product.panel = block(p_.values, start + key);
+      product.panel = block(cache, start + key);
       product.words = lesser(kCacheBlockTokens, keys - key);
-      product.accumulate = key > 0;
-      if (layout_.width % kLanes) {  // the tile reads whole vectors
+      product.accumulate = key > skipped;
+      if (padded) {
         std::memset(s_.block, 0, product.words * product.step_bytes);
         for (int64_t i = 0; i < product.words; ++i) {
-          std::memcpy(s_.block + i * product.step_bytes,
-                      product.panel + i * layout_.width * element, layout_.width * element);
+          std::memcpy(s_.block + i * product.step_bytes, product.panel + i * token_bytes(cache),
+                      layout_.width * element);
         }
         product.panel = s_.block;
       }
       const bool last = key + kCacheBlockTokens >= keys;
-      const Cache& next = last ? p_.keys : p_.values;
+      const Cache& next = last ? p_.keys : cache;
       const int64_t next_position = start + (last ? kSpanKeys : key + kCacheBlockTokens);
-      multiply_block(p_.values, product, first == 0 ? block(next, next_position) : nullptr, next);
+      multiply_block(cache, product, first == 0 ? block(next, next_position) : nullptr, next);
     }
   }
 
@@ -277,7 +331,7 @@ void merge_split_spans(const AttentionProblem& p, const Job& first_span, int64_t
   const StateLayout layout(p);
   const Sequence& sequence = *first_span.sequence;
   float* state = first_span.states + head * layout.size;
-  for (int64_t span = 1; span < ceil_div(sequence.length, kSpanKeys); ++span) {
+  for (int64_t span = 1; span < first_span.merged_spans; ++span) {
     layout.merge(state, state + span * p.heads * layout.size);
   }
   layout.write_output(state, p.out + (sequence.first_query * p.heads + head) * layout.width);
@@ -302,18 +356,23 @@ void Attender::run(const AttentionProblem& p) const {
     for (int64_t first = 0, count; first < s->new_keys; first += count) {
       const int64_t slot = (s->length - s->new_keys + first) % kCacheBlockTokens;
       count = lesser(kCacheBlockTokens - slot, s->new_keys - first);
-      writes_[writes++] = {s, first, count, -1, nullptr};
+      writes_[writes++] = {s, first, count, -1, nullptr, 0};
     }
-    const int64_t spans = ceil_div(s->length, kSpanKeys);
+    const int64_t first_span = first_visible(p, s->length) / kSpanKeys;
+    const int64_t spans = ceil_div(s->length, kSpanKeys) - first_span;
     if (too_few_tasks && s->queries == 1 && spans > 1 && split_spans + spans <= max_split_spans_) {
       for (int64_t span = 0; span < spans; ++span) {
-        reads_[reads++] = {s, 0, 1, span,
-                           span_states_ + split_spans++ * p.heads * StateLayout(p).size};
+        reads_[reads++] = {s,
+                           0,
+                           1,
+                           first_span + span,
+                           span_states_ + split_spans++ * p.heads * StateLayout(p).size,
+                           span == 0 ? spans : 0};
       }
       continue;
     }
     for (int64_t first = 0; first < s->queries; first += job_queries(p)) {
-      reads_[reads++] = {s, first, lesser(job_queries(p), s->queries - first), -1, nullptr};
+      reads_[reads++] = {s, first, lesser(job_queries(p), s->queries - first), -1, nullptr, 0};
     }
   }
 
@@ -327,7 +386,7 @@ void Attender::run(const AttentionProblem& p) const {
   if (split_spans == 0) return;
   parallel_rows(p.heads, split_spans * p.values.width, 0, [&](int64_t head, char*) {
     for (const Job* job = reads_; job < reads_ + reads; ++job) {
-      if (job->span == 0) merge_split_spans(p, *job, head);
+      if (job->merged_spans) merge_split_spans(p, *job, head);
     }
   });
 }

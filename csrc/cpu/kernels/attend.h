@@ -1,7 +1,8 @@
-// Flash attention over cache blocks, under both attention ops.
+// Flash attention over cache blocks, under every attention op.
 //
 // A key block is [width][64 tokens] and a value block [64 tokens][width], so that each is a panel
-// for the matrix tile, whose rows are the queries that share a KV head.
+// for the matrix tile, whose rows are the queries that share a KV head. A latent cache has
+// only the second layout, and its blocks are transposed on their way to the scores.
 #pragma once
 
 #include "cpu/kernels/support.h"
@@ -30,6 +31,11 @@ struct AttentionProblem {
   float scale;
   bool causal;
   float* out;
+  int64_t window = 0;  // or the most keys that a query sees
+  // If not 0, a query and a key start with this many channels from these rows. They are the value
+  // too, so `v` and values.data are not used.
+  int64_t latent_width = 0;
+  Rows q_latent{}, k_latent{};
 };
 
 class Attender {

@@ -1,28 +1,67 @@
-// The two attention ops, each described to the Attender as a list of sequences.
+// The attention ops, each described to the Attender as a list of sequences.
 #include "common/entry_points.h"
 #include "cpu/kernels/attend.h"
 
 namespace pm::cpu::PM_ISA {
 namespace {
 
+Rows rows(const void* data, int64_t stride) { return {static_cast<const float*>(data), stride}; }
+
+AttentionProblem describe(const PagedAttentionArgs& a) {
+  const float* q = static_cast<const float*>(a.qkv);
+  const int64_t k = a.heads * a.keys.width, v = k + a.kv_heads * a.keys.width;
+  const int64_t stride = v + a.kv_heads * a.values.width;
+  return {{q, stride}, {q + k, stride}, {q + v, stride},
+          a.heads,     a.kv_heads,      a.keys,
+          a.values,    a.batch.rope,    a.batch.rope_pairs,
+          a.scale,     /*causal=*/true, static_cast<float*>(a.out),
+          a.window};
+}
+
+AttentionProblem describe(const LatentAttentionArgs& a) {
+  const int64_t rope_width = a.cache.width - a.latent_width;
+  return {rows(a.q_rope, a.heads * rope_width),
+          rows(a.k_rope, rope_width),
+          /*v=*/{},
+          a.heads,
+          /*kv_heads=*/1,
+          a.cache,
+          {nullptr, a.cache.dtype, a.latent_width},
+          a.batch.rope,
+          a.batch.rope_pairs,
+          a.scale,
+          /*causal=*/true,
+          static_cast<float*>(a.out),
+          /*window=*/0,
+          a.latent_width,
+          rows(a.q_latent, a.heads * a.latent_width),
+          rows(a.latent, a.latent_width)};
+}
+
 struct PagedWorkspace {
-  PagedWorkspace(Carver& carver, const PagedAttentionArgs& a)
-      : problem(describe(a)),
-        attender(carver, problem, a.sequences, a.tokens, a.tokens,
-                 a.table_width * kCacheBlockTokens) {}
-
-  static AttentionProblem describe(const PagedAttentionArgs& a) {
-    const float* q = static_cast<const float*>(a.qkv);
-    const int64_t k = a.heads * a.keys.width, v = k + a.kv_heads * a.keys.width;
-    const int64_t stride = v + a.kv_heads * a.values.width;
-    return {{q, stride},  {q + k, stride}, {q + v, stride}, a.heads,
-            a.kv_heads,   a.keys,          a.values,        a.rope,
-            a.rope_pairs, a.scale,         /*causal=*/true, static_cast<float*>(a.out)};
-  }
-
-  AttentionProblem problem;
+  PagedWorkspace(Carver& carver, const AttentionProblem& problem, const PagedBatch& b)
+      : attender(carver, problem, b.sequences, b.tokens, b.tokens,
+                 b.table_width * kCacheBlockTokens) {}
   Attender attender;
 };
+
+void attend_paged(const AttentionProblem& problem, const PagedBatch& b, void* memory) {
+  check_offsets("query_starts", b.query_starts, b.sequences, b.tokens);
+  if (b.query_starts[b.sequences] != b.tokens) {
+    fail("query_starts must end at the %" PRId64 " rows given, got %d", b.tokens,
+         b.query_starts[b.sequences]);
+  }
+  if (b.tokens == 0) return;
+  const Attender attender = lay_out<PagedWorkspace>(memory, problem, b).attender;
+  for (int64_t s = 0; s < b.sequences; ++s) {
+    const int64_t first = b.query_starts[s], count = b.query_starts[s + 1] - first;
+    const int32_t* blocks = b.block_tables + s * b.table_width;
+    check_indices("lengths", b.lengths + s, 1, count, b.table_width * kCacheBlockTokens + 1);
+    check_indices("block_tables", blocks, ceil_div(b.lengths[s], kCacheBlockTokens), 0, b.blocks);
+    attender.sequences()[s] = {first, count, first, count, b.lengths[s], blocks};
+  }
+  attender.run(problem);
+}
 
 // The plain form fills a float32 cache of its own.
 struct PlainWorkspace {
@@ -43,10 +82,6 @@ struct PlainWorkspace {
                 static_cast<float*>(a.out)},
         attender(carver, problem, a.batch, a.batch * a.queries, a.batch * a.keys, a.keys) {}
 
-  static Rows rows(const void* data, int64_t stride) {
-    return {static_cast<const float*>(data), stride};
-  }
-
   static Cache cache(Carver& carver, const AttentionArgs& a, int64_t width) {
     const int64_t tokens = a.batch * round_up(a.keys, kCacheBlockTokens);
     return {carver.take<float>(tokens * a.kv_heads * width), DType::kFloat32, width};
@@ -60,24 +95,20 @@ struct PlainWorkspace {
 
 }  // namespace
 
-size_t workspace_bytes(const PagedAttentionArgs& a) { return bytes_of<PagedWorkspace>(a); }
+size_t workspace_bytes(const PagedAttentionArgs& a) {
+  return bytes_of<PagedWorkspace>(describe(a), a.batch);
+}
 
 void run(const PagedAttentionArgs& a, void* memory, void*) {
-  check_offsets("query_starts", a.query_starts, a.sequences, a.tokens);
-  if (a.query_starts[a.sequences] != a.tokens) {
-    fail("query_starts must end at qkv's %" PRId64 " rows, got %d", a.tokens,
-         a.query_starts[a.sequences]);
-  }
-  if (a.tokens == 0) return;
-  const auto w = lay_out<PagedWorkspace>(memory, a);
-  for (int64_t s = 0; s < a.sequences; ++s) {
-    const int64_t first = a.query_starts[s], count = a.query_starts[s + 1] - first;
-    const int32_t* blocks = a.block_tables + s * a.table_width;
-    check_indices("lengths", a.lengths + s, 1, count, a.table_width * kCacheBlockTokens + 1);
-    check_indices("block_tables", blocks, ceil_div(a.lengths[s], kCacheBlockTokens), 0, a.blocks);
-    w.attender.sequences()[s] = {first, count, first, count, a.lengths[s], blocks};
-  }
-  w.attender.run(w.problem);
+  attend_paged(describe(a), a.batch, memory);
+}
+
+size_t workspace_bytes(const LatentAttentionArgs& a) {
+  return bytes_of<PagedWorkspace>(describe(a), a.batch);
+}
+
+void run(const LatentAttentionArgs& a, void* memory, void*) {
+  attend_paged(describe(a), a.batch, memory);
 }
 
 size_t workspace_bytes(const AttentionArgs& a) { return bytes_of<PlainWorkspace>(a); }

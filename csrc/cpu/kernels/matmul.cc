@@ -147,9 +147,21 @@ struct BlockScratch {
 
 struct MatmulWorkspace {
   MatmulWorkspace(Carver& carver, const MatmulArgs& a)
-      : x(carver, a.weight, a.x_rows), blocks(carver, a.weight.groups, a.rows) {}
+      : x(carver, a.weight, a.x_rows),
+        blocks(carver, a.weight.groups, a.rows),
+        head_offsets(carver.take<int32_t>(a.per_head ? a.weight.groups + 1 : 0)),
+        head_rows(carver.take<int32_t>(a.per_head ? a.rows : 0)) {}
+
+  void sort_by_head(const MatmulArgs& a) const {
+    const int64_t tokens = a.rows / a.weight.groups;
+    for (int64_t head = 0; head <= a.weight.groups; ++head) head_offsets[head] = head * tokens;
+    for (int64_t row = 0; row < a.rows; ++row)
+      head_rows[row] = row % tokens * a.weight.groups + row / tokens;
+  }
+
   Operand x;
   RowBlocks blocks;
+  int32_t *head_offsets, *head_rows;
 };
 
 }  // namespace
@@ -202,7 +214,7 @@ void multiply_panel(const Operand& x, const RowBlock& block, const Weight& weigh
 }
 
 void multiply_blocks(const Operand& x, const RowBlocks& blocks, const Weight& weight,
-                     const float* bias, Activation activation, float* out) {
+                     const float* bias, Activation activation, float* out, bool per_head) {
   const int64_t width = activation.gated ? weight.outputs / 2 : weight.outputs;
   const int64_t panels = panel_count(width), tasks = blocks.count() * panels;
   const auto first_panel_of = [&](int64_t task) {
@@ -228,7 +240,8 @@ void multiply_blocks(const Operand& x, const RowBlocks& blocks, const Weight& we
     finish(activation.nonlinearity,
            {scratch.sums, activation.gated ? up_sums : nullptr, bias ? bias + gate : nullptr,
             bias && activation.gated ? bias + up : nullptr, stride, block.rows, columns,
-            out + block.first * width + gate, width});
+            out + (per_head ? x.source(block.first) : block.first) * width + gate,
+            per_head ? weight.groups * width : width});
   });
 }
 
@@ -236,16 +249,18 @@ size_t workspace_bytes(const MatmulArgs& a) { return bytes_of<MatmulWorkspace>(a
 
 void run(const MatmulArgs& a, void* memory, void*) {
   const int32_t all_rows[] = {0, static_cast<int32_t>(a.rows)};
-  const int32_t* offsets = a.offsets ? a.offsets : all_rows;
+  auto workspace = lay_out<MatmulWorkspace>(memory, a);
+  if (a.per_head) workspace.sort_by_head(a);
+  const int32_t* offsets = a.per_head ? workspace.head_offsets : a.offsets ? a.offsets : all_rows;
   check_offsets("offsets", offsets, a.weight.groups, a.rows);
   const int64_t used_rows = offsets[a.weight.groups];
   if (a.gather) check_indices("row_tokens", a.gather, used_rows, 0, a.x_rows);
 
-  auto workspace = lay_out<MatmulWorkspace>(memory, a);
-  workspace.x.prepare(static_cast<const float*>(a.x), a.x_rows, a.gather);
+  workspace.x.prepare(static_cast<const float*>(a.x), a.x_rows,
+                      a.per_head ? workspace.head_rows : a.gather);
   workspace.blocks.cut(offsets, a.weight);
   float* out = static_cast<float*>(a.out);
-  multiply_blocks(workspace.x, workspace.blocks, a.weight, a.bias, a.activation, out);
+  multiply_blocks(workspace.x, workspace.blocks, a.weight, a.bias, a.activation, out, a.per_head);
   const int64_t width = a.activation.gated ? a.weight.outputs / 2 : a.weight.outputs;
   if (used_rows < a.rows) std::memset(out + used_rows * width, 0, (a.rows - used_rows) * width * 4);
 }

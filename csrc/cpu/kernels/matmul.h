@@ -23,10 +23,9 @@ class Operand {
 
   const char* row(int64_t r) const { return data_ + source(r) * stride_; }
   float scale(int64_t r) const { return scales_[source(r)]; }
-
- private:
   int64_t source(int64_t r) const { return gather_ ? gather_[r] : r; }
 
+ private:
   bool quantized_;
   int64_t width_, stride_;
   char* codes_;
@@ -58,8 +57,9 @@ char* take_panel_scratch(Carver& carver, const Weight& weight);
 void multiply_panel(const Operand& x, const RowBlock& block, const Weight& weight, int64_t output,
                     const char* next, char* panel_scratch, float* out, int64_t out_stride);
 
-// out[r] = activation(x[r] * weight[group of r]^T + bias) for the rows of every block.
+// out[r] = activation(x[r] * weight[group of r]^T + bias) for the rows of every block. If
+// `per_head`, each row goes back to the place that it was gathered from.
 void multiply_blocks(const Operand& x, const RowBlocks& blocks, const Weight& weight,
-                     const float* bias, Activation activation, float* out);
+                     const float* bias, Activation activation, float* out, bool per_head = false);
 
 }  // namespace pm::cpu::PM_ISA

@@ -21,6 +21,26 @@ void unpack_row(const Weight& table, int64_t id, char* row) {
   }
 }
 
+void add_scaled(const float* base, const float* x, Floats scale, int64_t width, float* out) {
+  for (int64_t i = 0; i < width; i += kLanes) {
+    const Floats v = fma(load_first(x + i, width - i), scale, load_first(base + i, width - i));
+    store_first(out + i, v, width - i);
+  }
+}
+
+void normalize(const float* x, const float* weight, float epsilon, int64_t width, float* out) {
+  Floats squares{};
+  for (int64_t i = 0; i < width; i += kLanes) {
+    const Floats v = load_first(x + i, width - i);
+    squares = fma(v, v, squares);
+  }
+  const float scale = 1 / sqrtf(sum_lanes(squares) / width + epsilon);
+  for (int64_t i = 0; i < width; i += kLanes) {
+    const Floats v = load_first(x + i, width - i) * scale * load_first(weight + i, width - i);
+    store_first(out + i, v, width - i);
+  }
+}
+
 }  // namespace
 
 void run(const RmsNormArgs& a, void*, void*) {
@@ -28,26 +48,36 @@ void run(const RmsNormArgs& a, void*, void*) {
     const int64_t width = a.width, start = row * width;
     const float* x = static_cast<const float*>(a.x) + start;
     if (a.residual) {
-      const float* residual = static_cast<const float*>(a.residual) + start;
       float* sum = static_cast<float*>(a.sum) + start;
-      for (int64_t i = 0; i < width; i += kLanes) {
-        const Floats v = fma(load_first(x + i, width - i), splat(a.x_scale),
-                             load_first(residual + i, width - i));
-        store_first(sum + i, v, width - i);
-      }
+      add_scaled(static_cast<const float*>(a.residual) + start, x, splat(a.x_scale), width, sum);
       x = sum;
     }
-    Floats squares{};
-    for (int64_t i = 0; i < width; i += kLanes) {
-      const Floats v = load_first(x + i, width - i);
-      squares = fma(v, v, squares);
+    normalize(x, a.weight, a.epsilon, width, static_cast<float*>(a.out) + start);
+  });
+}
+
+void run(const QkNormArgs& a, void*, void*) {
+  parallel_rows(a.tokens, a.channels, 0, [&](int64_t token, char*) {
+    for (int64_t index = 0; index < NormPart::count(a); ++index) {
+      const NormPart part(a, index);
+      const float* x = static_cast<const float*>(a.qkv) + token * a.channels + part.start;
+      float* out = static_cast<float*>(a.out) + token * a.channels + part.start;
+      if (part.weight) {
+        normalize(x, part.weight, a.epsilon, part.width, out);
+      } else {
+        std::memcpy(out, x, part.width * sizeof(float));
+      }
     }
-    const float scale = 1 / sqrtf(sum_lanes(squares) / width + a.epsilon);
-    float* out = static_cast<float*>(a.out) + start;
-    for (int64_t i = 0; i < width; i += kLanes) {
-      const Floats v = load_first(x + i, width - i) * scale * load_first(a.weight + i, width - i);
-      store_first(out + i, v, width - i);
-    }
+  });
+}
+
+void run(const AddSharedArgs& a, void*, void*) {
+  parallel_rows(a.tokens, a.width, 0, [a](int64_t token, char*) {
+    const int64_t start = token * a.width;
+    add_scaled(static_cast<const float*>(a.routed) + start,
+               static_cast<const float*>(a.shared) + start,
+               a.gate ? sigmoid(splat(a.gate[token])) : splat(1), a.width,
+               static_cast<float*>(a.out) + start);
   });
 }
 
