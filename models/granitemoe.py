@@ -3,19 +3,21 @@
 from dataclasses import replace
 
 from paddle_moe.models import llama
+from paddle_moe.models._common import (
+    expert_counts,
+)
 
 from paddle_moe.checkpoint.config import Config
-from paddle_moe.layers.spec import DecoderSpec, ExpertsSpec
+from paddle_moe.layers.spec import DecoderSpec, ExpertsSpec, Routing
 
 
 def describe(config: Config) -> DecoderSpec:
+    config = config.with_defaults(num_local_experts=8, num_experts_per_tok=2)
     spec = llama.describe(config)
-    experts = config.count("num_local_experts", 8)
+    experts, top_k = expert_counts(config, "num_local_experts")
     return replace(
         spec,
-        experts=ExpertsSpec(
-            experts, config.count("num_experts_per_tok", 2, limit=experts), spec.mlp_width
-        ),
+        experts=ExpertsSpec(experts, spec.mlp_width, Routing(top_k), range(spec.layers)),
         attention_scale=config.number("attention_multiplier", 1.0),
         embedding_scale=config.number("embedding_multiplier", 1.0),
         residual_scale=config.number("residual_multiplier", 1.0),
@@ -25,5 +27,6 @@ def describe(config: Config) -> DecoderSpec:
             "input_linear.weight": "experts.gate_up_proj",
             "output_linear.weight": "experts.down_proj",
             "router.layer.": "router.",
+            ".router.": ".gate.",
         },
     )

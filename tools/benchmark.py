@@ -14,8 +14,8 @@ from pathlib import Path
 
 from paddle_moe import LLM, ops
 from paddle_moe.checkpoint.locate import locate
-from paddle_moe.engine.loader import read_spec
 from paddle_moe.engine.speed import Workload, tokens_per_second
+from paddle_moe.engine.zoo import read_spec
 from tools import ceilings
 
 MODELS = ["ibm-granite/granite-3.1-1b-a400m-instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"]

@@ -56,8 +56,8 @@ def count_experts_read(llm: LLM, sequences: int) -> float:
     counts: list[int] = []
     route = ops.route
 
-    def counting_route(*arguments: Any) -> Any:
-        weights, ids = route(*arguments)
+    def counting_route(*arguments: Any, **options: Any) -> Any:
+        weights, ids = route(*arguments, **options)
         counts.extend(len(np.unique(step)) for step in ids.numpy().reshape(_SAMPLED_STEPS, -1))
         return weights, ids
 
@@ -75,7 +75,7 @@ def ceiling(
     head_channels = spec.key_width + spec.value_width
     attention = spec.hidden * (spec.heads + spec.kv_heads) * head_channels
     mlp = 3 * spec.hidden * (spec.experts.width if spec.experts else spec.mlp_width)
-    top_k = spec.experts.top_k if spec.experts else 1
+    top_k = spec.experts.routing.top_k if spec.experts else 1
     head = spec.hidden * spec.vocabulary
     rate = machine.int8 if quantized else machine.float32
 

@@ -19,7 +19,7 @@ from tests.support import real_models, tiny_models
 
 def load_oracle(name_or_folder: str | Path, dtype: str = "float32") -> Any:
     model, report = AutoModelForCausalLM.from_pretrained(
-        name_or_folder, dtype=dtype, output_loading_info=True
+        name_or_folder, dtype=dtype, output_loading_info=True, experts_implementation="eager"
     )
     if report["missing_keys"] or report["unexpected_keys"]:
         raise ValueError(f"transformers did not load {name_or_folder} whole: {report}")

@@ -17,6 +17,7 @@ class Config:
     def __init__(self, values: Any, origin: str) -> None:
         if not isinstance(values, dict):
             raise CheckpointError(f"{origin} must be a JSON object")
+        self._given = values
         self._values = {key: value for key, value in values.items() if value is not None}
         self.origin = origin
 
@@ -31,6 +32,10 @@ class Config:
         except (ValueError, RecursionError) as error:
             raise CheckpointError(f"{path} is not valid JSON: {error}") from None
         return cls(values, str(path))
+
+    def with_defaults(self, **defaults: Any) -> "Config":
+        """For the keys that the file leaves out. One that it sets to null stays absent."""
+        return Config(defaults | self._given, self.origin)
 
     def __contains__(self, key: str) -> bool:
         return key in self._values
@@ -52,10 +57,12 @@ class Config:
             raise self.refuse(key, f"must be {description}, got {value!r}")
         return value
 
-    def count(self, key: str, default: int | None = None, *, limit: int = 1 << 24) -> int:
+    def count(
+        self, key: str, default: int | None = None, *, least: int = 1, limit: int = 1 << 24
+    ) -> int:
         value = self._typed(key, default, (int,), "an integer")
-        if not 1 <= value <= limit:
-            raise self.refuse(key, f"must be 1 to {limit}, got {value}")
+        if not least <= value <= limit:
+            raise self.refuse(key, f"must be {least} to {limit}, got {value}")
         return value
 
     def number(self, key: str, default: float | None = None) -> float:
@@ -72,6 +79,14 @@ class Config:
         if value not in choices:
             raise self.refuse(key, f"{value!r} is not supported (supported: {', '.join(choices)})")
         return value
+
+    def require(self, key: str, *implemented: Any) -> None:
+        """Refuses a setting that is there with any other value."""
+        if key in self and self.get(key) not in implemented:
+            raise self.refuse(key, f"{self.get(key)!r} is not supported")
+
+    def sequence(self, key: str) -> list[Any]:
+        return self._typed(key, [], (list,), "a list")
 
     def token_ids(self, key: str) -> list[int]:
         """One id or a list of them."""

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from paddle_moe.checkpoint.config import CheckpointError
-from paddle_moe.checkpoint.tensors import INDEX_FILE, weight_files
+from paddle_moe.checkpoint.tensors import INDEX_FILES, weight_files
 
 _SMALL_FILES = [
     "config.json",
@@ -14,7 +14,7 @@ _SMALL_FILES = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
-    INDEX_FILE,
+    *INDEX_FILES,
 ]
 
 

@@ -1,4 +1,4 @@
-"""Rotary frequencies from a config, spelled the old way (rope_scaling) or new (rope_parameters).
+"""Rotary frequencies from a config, spelled as transformers does, old or new, or as PaddleNLP does.
 
 The arithmetic is float32, step for step as the models were trained with: at position 100,000, one
 unit in a frequency's last place turns the angle by 0.006.
@@ -14,10 +14,12 @@ from paddle_moe.checkpoint.config import Config
 
 @dataclass(frozen=True)
 class Rope:
-    frequencies: np.ndarray
+    frequencies: tuple[float, ...]
     scale: float
     """Multiplies the cosines and sines."""
     max_positions: int
+    softmax_gain: float
+    """By which latent attention multiplies all of a score, its plain channels' part too."""
 
 
 def _llama3(frequencies: np.ndarray, scaling: Config, trained_length: int) -> np.ndarray:
@@ -47,45 +49,63 @@ def _yarn(
     return 1 / (factor * periods) * (1 - kept) + 1 / periods * kept
 
 
-def _yarn_scale(scaling: Config, factor: float) -> float:
+def _yarn_scales(scaling: Config, factor: float) -> tuple[float, float]:
     def growth(strength: float) -> float:
         return 1 + 0.1 * strength * math.log(max(factor, 1))
 
-    default = growth(1)
-    if scaling.get("mscale") and scaling.get("mscale_all_dim"):
-        default = growth(scaling.number("mscale")) / growth(scaling.number("mscale_all_dim"))
-    return scaling.number("attention_factor", default)
+    default, everywhere = growth(1), 1.0
+    if scaling.get("mscale_all_dim"):
+        everywhere = growth(scaling.number("mscale_all_dim"))
+        if scaling.get("mscale"):
+            default = growth(scaling.number("mscale")) / everywhere
+    return scaling.number("attention_factor", default), everywhere**2
 
 
-def read_rope(
-    config: Config, width: int, *, default_theta: float = 10000.0, default_positions: int = 2048
-) -> Rope:
-    """The rotation of `width` channels."""
+def _scaling(config: Config) -> tuple[str, Config]:
     scaling = config.section("rope_scaling" if "rope_scaling" in config else "rope_parameters")
-    if width % 2:
-        raise config.refuse("head_dim", f"must be even, got {width}")
-    for source in (config, scaling):
-        if source.get("partial_rotary_factor", 1) != 1:
-            raise source.refuse("partial_rotary_factor", "other than 1 is not supported")
-    theta = scaling.number("rope_theta", config.number("rope_theta", default_theta))
-    if theta <= 1:
-        raise config.refuse("rope_theta", f"must be above 1, got {theta}")
     kind_key = "rope_type" if "rope_type" in scaling else "type"
     kind = scaling.choice(kind_key, ("default", "linear", "llama3", "yarn"), "default")
-    positions = config.count("max_position_embeddings", default_positions, limit=1 << 30)
+    if kind != "default" or "rope_scaling_type" not in config:
+        return kind, scaling
+    if config.get("model_type") != "llama":
+        raise config.refuse(
+            "rope_scaling_type", "is for llama only; PaddleNLP ignores it elsewhere"
+        )
+    kind = config.choice("rope_scaling_type", ("linear", "ntk"))
+    return kind, scaling.with_defaults(factor=config.number("rope_scaling_factor", 1.0))
+
+
+def read_rope(config: Config, head_width: int, *, may_be_partial: bool = False) -> Rope:
+    kind, scaling = _scaling(config)
+    key = "partial_rotary_factor"
+    share = scaling.number(key, config.number(key, 1))
+    if share > 1 or (share < 1 and not may_be_partial):
+        raise config.refuse(key, f"{share} is not supported")
+    width = int(head_width * share)
+    if width % 2 or not width:
+        raise config.refuse(
+            "head_dim", f"must leave an even number of rotated channels, got {width}"
+        )
+    theta = scaling.number("rope_theta", config.number("rope_theta", 10000.0))
+    if theta <= 1:
+        raise config.refuse("rope_theta", f"must be above 1, got {theta}")
+    positions = config.count("max_position_embeddings", 2048, limit=1 << 30)
     trained_length = scaling.count("original_max_position_embeddings", positions, limit=1 << 30)
+    factor = 1.0
+    if kind in ("linear", "ntk", "yarn"):
+        factor = scaling.number("factor", positions / trained_length if kind == "yarn" else None)
+        positions = max(positions, int(trained_length * factor))
+    if kind == "ntk":
+        theta *= factor ** (width / max(width - 2, 1))
 
     exponents = np.arange(0, width, 2, dtype=np.float32) / np.float32(width)
     periods = (theta ** exponents.astype(np.float64)).astype(np.float32)
+    frequencies, scale, softmax_gain = 1 / periods, 1.0, 1.0
     if kind == "linear":
-        factor = scaling.number("factor")
-        return Rope(1 / periods / factor, 1.0, max(positions, int(trained_length * factor)))
-    if kind == "llama3":
-        return Rope(_llama3(1 / periods, scaling, trained_length), 1.0, positions)
-    if kind == "yarn":
-        factor = scaling.number("factor", positions / trained_length)
+        frequencies /= factor
+    elif kind == "llama3":
+        frequencies = _llama3(frequencies, scaling, trained_length)
+    elif kind == "yarn":
         frequencies = _yarn(periods, theta, scaling, trained_length, factor)
-        return Rope(
-            frequencies, _yarn_scale(scaling, factor), max(positions, int(trained_length * factor))
-        )
-    return Rope(1 / periods, 1.0, positions)
+        scale, softmax_gain = _yarn_scales(scaling, factor)
+    return Rope(tuple(frequencies.tolist()), scale, positions, softmax_gain)

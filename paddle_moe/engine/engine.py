@@ -11,7 +11,7 @@ from paddle_moe import ops
 from paddle_moe.engine import sampler
 from paddle_moe.engine.block_pool import BlockPool
 from paddle_moe.engine.kv_cache import KvCache
-from paddle_moe.engine.loader import load_decoder, read_spec
+from paddle_moe.engine.loader import load_decoder
 from paddle_moe.engine.options import Options
 from paddle_moe.engine.requests import (
     SCORED_TOKENS_PER_STEP,
@@ -22,6 +22,7 @@ from paddle_moe.engine.requests import (
 )
 from paddle_moe.engine.runner import Runner
 from paddle_moe.engine.scheduler import Chunk, Scheduler, Sequence
+from paddle_moe.engine.zoo import read_spec
 from paddle_moe.layers.weights import Precision
 from paddle_moe.ops.device import Device
 
@@ -70,7 +71,7 @@ class Engine:
         precision = Precision(device, options.quant_type, options.dtype)
         decoder = load_decoder(folder, spec, precision, options.progress)
         self._step_tokens = options.max_step_tokens or (8192 if device.is_gpu else 1024)
-        self._cache = KvCache(spec, options, device, max_length, self._step_tokens)
+        self._cache = KvCache(decoder, options, max_length, self._step_tokens)
         if self._cache.blocks * ops.CACHE_BLOCK_TOKENS < max_length:
             max_length, reason = (
                 self._cache.blocks * ops.CACHE_BLOCK_TOKENS,

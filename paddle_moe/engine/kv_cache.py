@@ -7,9 +7,8 @@ import numpy as np
 from paddle_moe import host, ops
 from paddle_moe.engine.options import Options
 from paddle_moe.engine.requests import SCORED_TOKENS_PER_STEP
-from paddle_moe.layers.plan import LayerCache
+from paddle_moe.layers.decoder import Decoder
 from paddle_moe.layers.spec import DecoderSpec
-from paddle_moe.ops.device import Device
 
 # What the prefix cache may keep, on CPU, of requests that have ended.
 _IDLE_BYTES = 1 << 30
@@ -21,9 +20,12 @@ _cpu_caches: "weakref.WeakSet[KvCache]" = weakref.WeakSet()
 def _step_bytes(spec: DecoderSpec, options: Options, tokens: int) -> int:
     """A bound on a step's buffers, as if every activation were float32."""
     attention = 2 * (spec.heads + spec.kv_heads) * (spec.key_width + spec.value_width)
-    mlp = (
-        spec.experts.top_k * (spec.experts.width + spec.hidden) if spec.experts else spec.mlp_width
-    )
+    if spec.latent:
+        attention += 4 * spec.heads * spec.latent.width
+    mlp = spec.mlp_width
+    if experts := spec.experts:
+        routed = experts.routing.top_k * (experts.width + spec.hidden)
+        mlp = max(mlp, routed + experts.shared_width + 2 * spec.hidden)
     # Recorded steps keep up to four rows of logits for each sequence, and sampling takes three.
     logit_rows = 7 * options.max_batch_size + SCORED_TOKENS_PER_STEP
     return 4 * (tokens * (5 * spec.hidden + attention + mlp) + logit_rows * spec.vocabulary)
@@ -33,11 +35,13 @@ class KvCache:
     """Every layer's keys and values. On CPU the room takes memory only as it is written."""
 
     def __init__(
-        self, spec: DecoderSpec, options: Options, device: Device, max_length: int, step_tokens: int
+        self, decoder: Decoder, options: Options, max_length: int, step_tokens: int
     ) -> None:
+        spec, device = decoder.spec, decoder.precision.device
+        cache_heads = decoder.layers[0].attention.cache_heads
         dtype = options.kv_cache_dtype or ("float32" if options.dtype == "float32" else "float16")
         tokens = ops.CACHE_BLOCK_TOKENS
-        channels = spec.layers * spec.kv_heads * (spec.key_width + spec.value_width)
+        channels = spec.layers * sum(heads * width for heads, width in cache_heads)
         block_bytes = tokens * channels * np.dtype(dtype).itemsize
         free = device.free_memory()
         if options.kv_cache_tokens:
@@ -55,12 +59,11 @@ class KvCache:
         self.idle_blocks = self.blocks if device.is_gpu else _IDLE_BYTES // block_bytes
         self.nbytes: int = self.blocks * block_bytes
         host.require_memory(self.nbytes, free, f"a KV cache of {self.blocks * tokens} tokens")
-        shape = (self.blocks, spec.kv_heads, tokens)
         self.layers = [
-            LayerCache(
-                device.zeros((*shape, spec.key_width), dtype),
-                device.zeros((*shape, spec.value_width), dtype),
-            )
+            [
+                device.zeros((self.blocks, heads, tokens, width), dtype)
+                for heads, width in cache_heads
+            ]
             for _ in range(spec.layers)
         ]
         if not device.is_gpu:

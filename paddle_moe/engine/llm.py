@@ -16,9 +16,9 @@ from paddle_moe.checkpoint.locate import locate
 from paddle_moe.engine.driver import Driver
 from paddle_moe.engine.engine import Engine
 from paddle_moe.engine.jobs import GenerationJob, Job, LogitsJob
-from paddle_moe.engine.loader import read_spec
 from paddle_moe.engine.options import Options
 from paddle_moe.engine.requests import SCORED_TOKENS_PER_STEP, Completion, Request, SamplingParams
+from paddle_moe.engine.zoo import read_spec
 from paddle_moe.ops.device import Device
 from paddle_moe.text.chat_template import Messages
 from paddle_moe.text.stream import TextStream

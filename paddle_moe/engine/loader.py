@@ -1,7 +1,5 @@
 """From a checkpoint folder to a decoder with its weights."""
 
-import importlib
-import pkgutil
 from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
@@ -10,89 +8,50 @@ from tqdm import tqdm
 
 from paddle_moe import host
 from paddle_moe.checkpoint.config import CheckpointError, Config
-from paddle_moe.checkpoint.tensors import StoredTensor, open_tensors
-from paddle_moe.layers.decoder import EMBEDDING_NAME, HEAD_NAME, Decoder
+from paddle_moe.checkpoint.stored import StoredTensor
+from paddle_moe.checkpoint.tensors import open_tensors
+from paddle_moe.engine.tensor_names import TensorNames
+from paddle_moe.layers.decoder import HEAD_NAME, Decoder
 from paddle_moe.layers.spec import DecoderSpec
 from paddle_moe.layers.weights import Matrix, Precision, Source, Vector
 
-_ZOO = "paddle_moe.models"
-# Old Llama checkpoints store what the config already says.
-_IGNORED_SUFFIX = ".rotary_emb.inv_freq"
 # A step's activations and the start of a cache.
 _WORKING_BYTES = 256 << 20
 
 
-def read_spec(folder: Path) -> DecoderSpec:
-    config = Config.read(folder / "config.json")
-    families = [
-        module.name for module in pkgutil.iter_modules(importlib.import_module(_ZOO).__path__)
-    ]
-    family = importlib.import_module(f"{_ZOO}.{config.choice('model_type', families)}")
-    if "quantization_config" in config:
-        method = config.section("quantization_config").get("quant_method", "unnamed")
-        raise config.refuse(
-            "quantization_config",
-            f"(method {method!r}) is not supported; load the unquantised model, with quant_type",
-        )
-    return family.describe(config)
-
-
-def _by_stack_name(stored: dict[str, StoredTensor], spec: DecoderSpec) -> dict[str, StoredTensor]:
-    tensors: dict[str, StoredTensor] = {}
-    for name, tensor in stored.items():
-        for old, new in spec.renames.items():
-            name = name.replace(old, new)
-        if name in tensors:
-            raise CheckpointError(
-                f"{tensor.path}: {tensor.name} and {tensors[name].name} are the same weight"
-            )
-        if not name.endswith(_IGNORED_SUFFIX):
-            tensors[name] = tensor
-    if spec.tied_embeddings and HEAD_NAME in tensors and EMBEDDING_NAME not in tensors:
-        tensors[EMBEDDING_NAME] = tensors.pop(HEAD_NAME)
-    return tensors
-
-
-def _match(
-    decoder: Decoder, tensors: dict[str, StoredTensor], folder: Path
-) -> dict[str, list[Source]]:
-    """What each tensor fills, once the checkpoint is seen to hold exactly what the model needs."""
+def _match(decoder: Decoder, names: TensorNames, folder: Path) -> list[tuple[Source, StoredTensor]]:
+    """What to read, in file order, if the checkpoint holds just what the model needs."""
     sources = defaultdict(list)
     for source in decoder.sources():
-        if source.name not in tensors:
-            name = source.name
-            for old, new in reversed(decoder.spec.renames.items()):
-                name = name.replace(new, old)
-            raise CheckpointError(f"{folder} lacks the tensor {name}")
-        tensor = tensors[source.name]
-        if tensor.shape != source.shape:
-            raise CheckpointError(
-                f"{tensor.path}: {tensor.name} has shape {list(tensor.shape)}, "
-                f"but config.json implies {list(source.shape)}"
-            )
+        if source.name not in names.tensors:
+            raise CheckpointError(f"{folder} lacks the tensor {names.stored_name(source.name)}")
+        names.tensors[source.name].expect_shape(source.shape)
         sources[source.name].append(source)
-    for name, tensor in tensors.items():
+    for name, tensor in names.tensors.items():
         if name not in sources:
             raise CheckpointError(
                 f"{tensor.path}: {tensor.name} has no place in the model of config.json"
             )
-    return sources
+    return [
+        (source, tensor if source.rows is None else tensor.select(source.rows))
+        for name, tensor in names.tensors.items()
+        for source in sources[name]
+    ]
 
 
 def load_decoder(folder: Path, spec: DecoderSpec, precision: Precision, progress: bool) -> Decoder:
     with open_tensors(folder) as stored:
-        tensors = _by_stack_name(stored, spec)
+        names = TensorNames(stored, spec, Config.read(folder / "config.json").get("model_type"))
         # A stored head is used even if the config ties it, as transformers does.
         decoder = Decoder(
-            replace(spec, tied_embeddings=spec.tied_embeddings and HEAD_NAME not in tensors),
+            replace(spec, tied_embeddings=spec.tied_embeddings and HEAD_NAME not in names.tensors),
             precision,
         )
-        sources = _match(decoder, tensors, folder)
+        reads = _match(decoder, names, folder)
 
         stored_types: dict[Matrix | Vector, set[str]] = defaultdict(set)
-        for name, tensor in tensors.items():
-            for source in sources[name]:
-                stored_types[source.parameter].add(tensor.dtype)
+        for source, tensor in reads:
+            stored_types[source.parameter].add(tensor.dtype)
         needed = sum(parameter.nbytes(types) for parameter, types in stored_types.items())
         device = precision.device
         can_shrink = not (precision.quant_type or device.is_gpu)
@@ -102,18 +61,18 @@ def load_decoder(folder: Path, spec: DecoderSpec, precision: Precision, progress
         for parameter, types in stored_types.items():
             parameter.allocate(types)
 
-        total = sum(tensor.nbytes for tensor in tensors.values())
         with tqdm(
             desc="loading",
-            total=total,
+            total=sum(tensor.nbytes for _, tensor in reads),
             unit="B",
             unit_scale=True,
             leave=False,
             disable=None if progress else True,
         ) as bar:
-            for name, tensor in tensors.items():
-                for start, piece in tensor.pieces():
-                    for source in sources[name]:
-                        source.parameter.weight_loader(piece, source.start + start)
+            for source, tensor in reads:
+                for start, piece in (
+                    [(0, tensor.read().T)] if source.transposed else tensor.pieces()
+                ):
+                    source.parameter.write_rows(piece, source.start + start)
                     bar.update(piece.nbytes)
     return decoder

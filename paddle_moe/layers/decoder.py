@@ -2,9 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
 from paddle_moe import ops
 from paddle_moe.layers.attention import Attention
 from paddle_moe.layers.feed_forward import Mlp, RoutedExperts
+from paddle_moe.layers.latent_attention import LatentAttention
 from paddle_moe.layers.plan import LayerCache, StepPlan
 from paddle_moe.layers.spec import DecoderSpec
 from paddle_moe.layers.weights import Matrix, Precision, Source, Vector, whole
@@ -15,12 +18,18 @@ HEAD_NAME = "lm_head.weight"
 
 
 class DecoderLayer:
-    def __init__(self, spec: DecoderSpec, precision: Precision) -> None:
+    def __init__(self, spec: DecoderSpec, index: int, precision: Precision) -> None:
         self.attention_norm = Vector(spec.hidden, precision.device)
-        self.attention = Attention(spec, precision)
+        self.attention = (
+            LatentAttention(spec, spec.latent, precision)
+            if spec.latent
+            else Attention(spec, index, precision)
+        )
         self.mlp_norm = Vector(spec.hidden, precision.device)
         self.mlp = (
-            RoutedExperts(spec, spec.experts, precision) if spec.experts else Mlp(spec, precision)
+            RoutedExperts(spec, spec.experts, precision)
+            if spec.experts and index in spec.experts.layers
+            else Mlp(spec, spec.mlp_width, precision)
         )
 
     def sources(self, prefix: str) -> Iterator[Source]:
@@ -34,11 +43,14 @@ class Decoder:
     def __init__(self, spec: DecoderSpec, precision: Precision) -> None:
         self.spec, self.precision = spec, precision
         self.embedding = Matrix((spec.vocabulary, spec.hidden), precision.unquantized())
-        self.layers = [DecoderLayer(spec, precision) for _ in range(spec.layers)]
+        self.layers = [DecoderLayer(spec, index, precision) for index in range(spec.layers)]
         self.final_norm = Vector(spec.hidden, precision.device, spec.logit_scale)
         shared = spec.tied_embeddings and not precision.quant_type
         self.head = self.embedding if shared else Matrix(self.embedding.shape, precision)
-        self._frequencies = precision.device.tensor(spec.rope.frequencies)
+        self.head_bias = None
+        if spec.head_bias:
+            self.head_bias = Vector(spec.vocabulary, precision.device, spec.logit_scale)
+        self._frequencies = precision.device.tensor(np.array(spec.rope.frequencies, np.float32))
 
     def sources(self) -> Iterator[Source]:
         yield whole(EMBEDDING_NAME, self.embedding)
@@ -47,6 +59,8 @@ class Decoder:
         yield whole("model.norm.weight", self.final_norm)
         if self.head is not self.embedding:
             yield whole(EMBEDDING_NAME if self.spec.tied_embeddings else HEAD_NAME, self.head)
+        if self.head_bias:
+            yield whole("lm_head.bias", self.head_bias)
 
     def __call__(self, plan: StepPlan, caches: Sequence[LayerCache]) -> paddle.Tensor:
         """The float32 logits of the plan's `logit_rows`."""
@@ -75,4 +89,6 @@ class Decoder:
                 residual = ops.embedding(plan.logit_rows, residual, dtype=dtype)
             x, residual = add_and_norm(x, residual, layer.mlp_norm)
             x, residual = add_and_norm(layer.mlp(x), residual, next_norm)
-        return ops.linear(x, self.head.value, float32_output=True)
+        return ops.linear(
+            x, self.head.value, self.head_bias and self.head_bias.value, float32_output=True
+        )

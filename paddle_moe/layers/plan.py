@@ -1,3 +1,4 @@
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from paddle_moe.ops.native import paddle
@@ -16,6 +17,5 @@ class StepPlan(NamedTuple):
     """The rows that get logits, or None for all."""
 
 
-class LayerCache(NamedTuple):
-    keys: paddle.Tensor
-    values: paddle.Tensor
+# One tensor for each of the layer's `cache_heads`.
+LayerCache = Sequence[paddle.Tensor]

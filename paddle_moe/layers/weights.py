@@ -1,7 +1,8 @@
 """Parameters that know their shape before they have memory, and are filled piece by piece."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -48,12 +49,11 @@ class Matrix:
             self.shape, self.precision.format_for(stored_types), self.precision.device
         )
 
-    def weight_loader(self, loaded_weight: np.ndarray, start: int = 0) -> None:
-        """Writes `loaded_weight` from index `start` of the first axis."""
+    def write_rows(self, rows: np.ndarray, start: int) -> None:
+        """Rows are counted through all the matrices of a stack."""
         if not self.precision.quant_type:
-            loaded_weight = loaded_weight.astype(self.value.format, copy=False)
-        rows = self.precision.device.tensor(loaded_weight.reshape(-1, self.shape[-1]))
-        self.value.write_rows(rows, start * (self.shape[1] if len(self.shape) == 3 else 1))
+            rows = rows.astype(self.value.format, copy=False)
+        self.value.write_rows(self.precision.device.tensor(rows), start)
 
 
 class Vector:
@@ -72,30 +72,46 @@ class Vector:
         self._values = np.zeros(self.shape, np.float32)
         self.value = self._device.tensor(self._values)
 
-    def weight_loader(self, loaded_weight: np.ndarray, start: int = 0) -> None:
-        self._values[start : start + len(loaded_weight)] = (
-            loaded_weight.astype(np.float32) * self._scale
-        )
+    def write_rows(self, rows: np.ndarray, start: int) -> None:
+        self._values[start : start + len(rows)] = rows.ravel().astype(np.float32) * self._scale
         self._device.refresh(self.value, self._values)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Source:
-    """A checkpoint tensor, and the parameter that it fills from index `start` of the first axis."""
+    """A checkpoint tensor, and the parameter that it fills from row `start`."""
 
     name: str
     shape: tuple[int, ...]
     parameter: Matrix | Vector
     start: int = 0
+    rows: np.ndarray | None = None
+    """Those of the tensor that are wanted, in order; by default all."""
+    transposed: bool = False
 
 
 def whole(name: str, parameter: Matrix | Vector) -> Source:
     return Source(name, parameter.shape, parameter)
 
 
-def stacked(parts: dict[str, int], parameter: Matrix | Vector) -> Iterator[Source]:
-    """Tensors of the given lengths that follow one another along the parameter's first axis."""
+class Part(NamedTuple):
+    """A checkpoint's projection of so many outputs, or some of its rows."""
+
+    name: str
+    outputs: int
+    rows: np.ndarray | None = None
+
+    @property
+    def size(self) -> int:
+        return self.outputs if self.rows is None else len(self.rows)
+
+
+def stacked(
+    prefix: str, parts: Iterable[Part], suffix: str, parameter: Matrix | Vector
+) -> Iterator[Source]:
+    """Tensors that follow one another in the parameter's rows."""
     start = 0
-    for name, length in parts.items():
-        yield Source(name, (length, *parameter.shape[1:]), parameter, start)
-        start += length
+    for part in parts:
+        shape = (part.outputs, *parameter.shape[1:][-1:])
+        yield Source(f"{prefix}{part.name}{suffix}", shape, parameter, start, part.rows)
+        start += part.size

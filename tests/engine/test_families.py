@@ -65,6 +65,6 @@ def test_rope_at_position_131071(name):
     rope = read_rope(Config(tiny_models.LONG_CONTEXT_CONFIGS[name], name), 128)
     # PyTorch's pow is right only to the last place, and that place shows this far along.
     frequencies = EXPECTED[f"frequencies.{name}"]
-    np.testing.assert_array_max_ulp(rope.frequencies, frequencies, 1)
+    np.testing.assert_array_max_ulp(np.float32(rope.frequencies), frequencies, 1)
     table = run("rope_table", np.array([131071]), frequencies, rope.scale)
     np.testing.assert_allclose(table[0], EXPECTED[f"rope.{name}"], atol=1e-6)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from paddle_moe import LLM, SamplingParams, host
-from paddle_moe.checkpoint import tensors as stored_tensors
+from paddle_moe.checkpoint import stored as stored_tensors
 from paddle_moe.checkpoint.config import CheckpointError
 from tests.support import tiny_models
 from tests.support.tiny_models import PROMPT, write

@@ -1,0 +1,25 @@
+"""Baidu's dense ERNIE 4.5: Llama with interleaved rotation."""
+
+from dataclasses import replace
+
+from paddle_moe.models._common import (
+    dense_decoder,
+)
+
+from paddle_moe.checkpoint.config import Config
+from paddle_moe.layers.spec import DecoderSpec
+
+
+def describe(config: Config) -> DecoderSpec:
+    return ernie_decoder(config.with_defaults(num_key_value_heads=2, head_dim=128))
+
+
+def ernie_decoder(config: Config) -> DecoderSpec:
+    config = config.with_defaults(
+        rope_theta=5e5, max_position_embeddings=131072, rms_norm_eps=1e-5, tie_word_embeddings=True
+    )
+    config.require("compression_ratio", 1)
+    bias = config.flag("use_bias")
+    return replace(
+        dense_decoder(config), interleaved_rope=True, qkv_bias=bias, output_bias=bias, mlp_bias=bias
+    )

@@ -1,0 +1,29 @@
+"""Mixtral: Mistral with routed experts."""
+
+from dataclasses import replace
+
+from paddle_moe.models import mistral
+from paddle_moe.models._common import (
+    expert_counts,
+)
+
+from paddle_moe.checkpoint.config import Config
+from paddle_moe.layers.spec import DecoderSpec, ExpertsSpec, Routing
+
+
+def describe(config: Config) -> DecoderSpec:
+    config = config.with_defaults(
+        sliding_window=None, rope_theta=1e6, rms_norm_eps=1e-5, num_experts_per_tok=2
+    )
+    spec = mistral.describe(config)
+    experts, top_k = expert_counts(config, "num_local_experts", "num_experts")
+    return replace(
+        spec,
+        experts=ExpertsSpec(experts, spec.mlp_width, Routing(top_k), range(spec.layers)),
+        renames={
+            "block_sparse_moe.": "mlp.",
+            ".w1.": ".gate_proj.",
+            ".w3.": ".up_proj.",
+            ".w2.": ".down_proj.",
+        },
+    )

@@ -1,0 +1,17 @@
+"""Qwen3: Qwen2 with a norm of each query and key head instead of the biases."""
+
+from dataclasses import replace
+
+from paddle_moe.models import qwen2
+
+from paddle_moe.checkpoint.config import Config
+from paddle_moe.layers.spec import DecoderSpec
+
+
+def describe(config: Config) -> DecoderSpec:
+    return qwen3_decoder(config.with_defaults(head_dim=128), qwen2.late_layers(config))
+
+
+def qwen3_decoder(config: Config, windowed_layers: range) -> DecoderSpec:
+    spec, bias = qwen2.qwen_decoder(config, windowed_layers), config.flag("attention_bias")
+    return replace(spec, qk_norm="each head", qkv_bias=bias, output_bias=bias)

@@ -1,0 +1,83 @@
+"""A tensor in a checkpoint, or a view of one, read piece by piece."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
+import numpy as np
+
+from paddle_moe.checkpoint.config import CheckpointError
+
+# Small enough that a piece is still in the processor's cache when it is packed.
+_PIECE_BYTES = 4 << 20
+# A piece of a transposed matrix is a stretch of every stored row, and longer stretches read faster.
+_TRANSPOSED_PIECES = 8
+_TRANSPOSE_STEP = 64
+
+
+def _transpose(matrix: np.ndarray) -> np.ndarray:
+    """In bands that stay in the cache, which is several times faster than all at once."""
+    bits = matrix.view(f"u{matrix.itemsize}")
+    out = np.empty(bits.shape[::-1], bits.dtype)
+    for first in range(0, len(bits), _TRANSPOSE_STEP):
+        out[:, first : first + _TRANSPOSE_STEP] = bits[first : first + _TRANSPOSE_STEP].T
+    return out.view(matrix.dtype)
+
+
+def as_matrix(shape: tuple[int, ...]) -> tuple[int, int]:
+    """A stack counts its rows through all its matrices, and a vector has a row for each element."""
+    return (math.prod(shape[:-1]), shape[-1]) if len(shape) > 1 else (math.prod(shape), 1)
+
+
+@dataclass(frozen=True, eq=False)
+class StoredTensor:
+    name: str
+    path: Path
+    shape: tuple[int, ...]
+    dtype: str
+    read_block: Callable[[range, range], np.ndarray]
+    """Gives rows and columns of what is stored, seen `as_matrix`."""
+    transposed: bool = False
+    rows: np.ndarray | range | None = None
+    """Those that this view keeps."""
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
+    def expect_shape(self, shape: tuple[int, ...]) -> None:
+        if self.shape != shape:
+            order = -1 if self.transposed else 1
+            raise CheckpointError(
+                f"{self.path}: {self.name} has shape {list(self.shape[::order])}, "
+                f"but config.json implies {list(shape[::order])}"
+            )
+
+    def transpose(self) -> "StoredTensor":
+        return replace(self, shape=self.shape[::-1], transposed=True)
+
+    def select(self, rows: np.ndarray | range) -> "StoredTensor":
+        kept = rows if self.rows is None else np.asarray(self.rows)[rows]
+        return replace(self, shape=(len(rows), *self.shape[1:][-1:]), rows=kept)
+
+    def pieces(self) -> Iterator[tuple[int, np.ndarray]]:
+        """(first row, matrix) for parts of bounded size, in order."""
+        count, width = as_matrix(self.shape)
+        rows = np.arange(count) if self.rows is None else np.asarray(self.rows)
+        budget = _PIECE_BYTES * (_TRANSPOSED_PIECES if self.transposed else 1)
+        step = max(1, budget // (width * np.dtype(self.dtype).itemsize))
+        step = step // 64 * 64 or step  # whole panels pack fastest
+        start = 0
+        for part in np.split(rows, np.flatnonzero(np.diff((rows - rows[0]) // step)) + 1):
+            span, columns = range(part.min(), part.max() + 1), range(width)
+            if self.transposed:
+                block = _transpose(self.read_block(columns, span))
+            else:
+                block = self.read_block(span, columns)
+            yield start, block if (np.diff(part) == 1).all() else block[part - span.start]
+            start += len(part)
+
+    def read(self) -> np.ndarray:
+        return np.concatenate([piece for _, piece in self.pieces()]).reshape(self.shape)
