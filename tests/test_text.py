@@ -74,6 +74,11 @@ def test_sentencepiece_spaces_and_byte_fallback():
         assert "".join(map(stream.push, tokens)) + stream.finish() == text
 
 
+def test_spaces_survive_a_tokenizer_that_drops_all_leading_ones():
+    stream = TextStream(lambda parts: "".join(parts).lstrip(), ())
+    assert "".join(map(stream.push, ["a", " ", " ", " b"])) == "a   b"
+
+
 @pytest.fixture
 def answer_with(monkeypatch):
     """Makes the model say the given tokens."""

@@ -37,7 +37,9 @@ class TextStream:
             whole = text.rstrip(_REPLACEMENT)
             self._known += len(whole)
             return self._release(whole)
-        del self._window[: self._settled]
+        # SentencePiece can drop every space that starts a text, so a lone space is no context.
+        if self._decode(self._window[self._settled :]):
+            del self._window[: self._settled]
         self._settled, self._known = len(self._window), len(self._decode(self._window))
         return self._release(text)
 
