@@ -1,80 +1,50 @@
-"""A checkpoint's tokenizer.json, with its special tokens and chat template."""
+"""A checkpoint's tokenizer, with its special tokens and chat template."""
 
 from collections.abc import Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import tokenizers
+from paddle_moe.text.chat_template import Messages
+from paddle_moe.text.formats import VOCABULARY_FILES, load_codec, vocabulary_files
+from paddle_moe.text.settings import ADDED_TOKENS_FILE, CONFIG_FILE, SPECIAL_TOKENS_FILE, Settings
+from paddle_moe.text.template_files import JINJA_FILE, TURNS_FILE, own_template, read_template
 
-from paddle_moe.checkpoint.config import CheckpointError, Config
-from paddle_moe.text.chat_template import ChatTemplate, Messages
-
-
-def _read_text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
-        raise CheckpointError(f"cannot read {path}: {error}") from None
-
-
-def _special_tokens(*configs: Config) -> dict[str, str]:
-    """Such as {"bos_token": "<s>"}. A later config wins."""
-    tokens = {}
-    for config in configs:
-        for name, value in config.items():
-            text = value.get("content") if isinstance(value, dict) else value
-            if name.endswith("_token") and isinstance(text, str):
-                tokens[name] = text
-    return tokens
+TOKENIZER_FILES: tuple[str, ...] = (
+    *VOCABULARY_FILES,
+    CONFIG_FILE,
+    SPECIAL_TOKENS_FILE,
+    ADDED_TOKENS_FILE,
+    JINJA_FILE,
+    TURNS_FILE,
+)
 
 
-def _template_source(folder: Path, config: Config) -> str | None:
-    if (folder / "chat_template.jinja").exists():
-        return _read_text(folder / "chat_template.jinja")
-    source = config.get("chat_template")
-    if isinstance(source, list):
-        named = (Config(entry, f"{config.origin}: chat_template") for entry in source)
-        source = next(
-            (entry.get("template") for entry in named if entry.get("name") == "default"), None
-        )
-    if not isinstance(source, str | None):
-        raise config.refuse("chat_template", "must be a string")
-    return source
+def has_tokenizer(folder: Path) -> bool:
+    return bool(vocabulary_files(Settings(folder)))
 
 
 class Tokenizer:
     def __init__(self, folder: Path, chat_template: Path | None = None) -> None:
-        """`chat_template` is a Jinja file to use instead of the model's own template."""
-        path = folder / "tokenizer.json"
-        description = _read_text(path)
-        try:
-            self._tokenizer = tokenizers.Tokenizer.from_str(description)
-        except Exception as error:  # the library raises nothing narrower
-            raise CheckpointError(f"{path} is damaged: {error}") from None
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
-        config = Config.read(folder / "tokenizer_config.json", optional=True)
-        self._special_tokens = _special_tokens(
-            Config.read(folder / "special_tokens_map.json", optional=True), config
-        )
-        self._template_source = (
-            _read_text(chat_template) if chat_template else _template_source(folder, config)
+        """`chat_template` replaces the model's own template.
+
+        It is a Jinja file, PaddleNLP's chat_template.json under any name, or a folder with one.
+        """
+        self.settings = Settings(folder)
+        self.codec = load_codec(self.settings)
+        self.special_tokens = {role: token.text for role, token in self.codec.named_tokens.items()}
+        self.template = (
+            read_template(chat_template, self.special_tokens)
+            if chat_template
+            else own_template(self.settings, self.special_tokens)
         )
 
     @property
     def eos_token_id(self) -> int | None:
-        return self._tokenizer.token_to_id(self._special_tokens.get("eos_token", ""))
+        return self.codec.role_id("eos_token")
 
     @property
     def has_chat_template(self) -> bool:
-        return self._template_source is not None
-
-    @cached_property
-    def _template(self) -> ChatTemplate:
-        if self._template_source is None:
-            raise ValueError("the model has no chat template; give one with chat_template")
-        return ChatTemplate(self._template_source, self._special_tokens)
+        return self.template is not None
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         try:
@@ -83,12 +53,30 @@ class Tokenizer:
             raise ValueError(
                 f"the prompt is not valid Unicode: a lone surrogate at index {error.start}"
             ) from None
-        return self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[
-            0
-        ].ids
+        ids = self.codec.encode(text)
+        return self.add_frame(ids) if add_special_tokens else ids
+
+    def add_frame(self, token_ids: Sequence[int]) -> list[int]:
+        """Puts the special tokens that `encode` adds around the ids of a text."""
+        before, after = self.codec.frame
+        return [*before, *token_ids, *after]
+
+    def keep_last(
+        self, token_ids: Sequence[int], limit: int, *, has_special_tokens: bool
+    ) -> list[int]:
+        """Cuts from the left to `limit` ids, sparing the special tokens that `encode` added."""
+        excess = len(token_ids) - limit
+        if excess <= 0:
+            return list(token_ids)
+        before, after = map(len, self.codec.frame) if has_special_tokens else (0, 0)
+        if limit <= before + after:
+            raise ValueError(f"a limit of {limit} tokens leaves no room for the text")
+        return [*token_ids[:before], *token_ids[before + excess :]]
 
     def render_chat(self, messages: Messages, **variables: Any) -> str:
-        return self._template.render(messages, **variables)
+        if self.template is None:
+            raise ValueError("the model has no chat template; give one with chat_template")
+        return self.template.render(messages, **variables)
 
     def decode(self, token_ids: Sequence[int]) -> str:
-        return self._tokenizer.decode(token_ids, skip_special_tokens=True)
+        return self.codec.decode(token_ids, skip_special_tokens=True)

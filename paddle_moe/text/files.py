@@ -1,0 +1,46 @@
+"""Reading a tokenizer's files, with errors that name them."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from paddle_moe.checkpoint.config import CheckpointError, Config
+
+
+def read_bytes(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise CheckpointError(f"cannot read {path}: {error.strerror}") from None
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise CheckpointError(f"cannot read {path}: {error}") from None
+
+
+def read_lines(path: Path) -> Iterator[tuple[int, list[str]]]:
+    """The number and the words of each line that is not blank."""
+    lines = enumerate(read_text(path).split("\n"), start=1)
+    return ((number, words) for number, line in lines if (words := line.split()))
+
+
+def read_with_nulls(path: Path) -> dict[str, Any]:
+    """An optional JSON object, for the keys whose null differs from their absence."""
+    Config.read(path, optional=True)
+    return json.loads(read_bytes(path)) if path.exists() else {}
+
+
+def read_token_ids(path: Path, *, optional: bool = False) -> dict[str, int]:
+    ids = dict(Config.read(path, optional=optional).items())
+    for token, token_id in ids.items():
+        if not token or type(token_id) is not int or token_id < 0:
+            raise damaged(path, f"the token {token!r} has the id {token_id!r}")
+    return ids
+
+
+def damaged(path: Path, reason: object) -> CheckpointError:
+    return CheckpointError(f"{path} is damaged: {reason}")

@@ -1,0 +1,58 @@
+"""Which of a folder's tokenizer files to use."""
+
+import re
+
+from paddle_moe.checkpoint.config import CheckpointError
+from paddle_moe.text.codec import Codec
+from paddle_moe.text.files import read_bytes
+from paddle_moe.text.settings import MODEL_FILE, PADDLENLP_SENTENCEPIECE_FILE, Settings
+
+_JSON = ("tokenizer.json",)
+_SENTENCEPIECE = (PADDLENLP_SENTENCEPIECE_FILE,)
+_SENTENCEPIECE_OR_TIKTOKEN = (MODEL_FILE,)
+_MERGES = ("vocab.json", "merges.txt")
+VOCABULARY_FILES = (*_JSON, *_SENTENCEPIECE, *_SENTENCEPIECE_OR_TIKTOKEN, *_MERGES)
+
+_FORMATS_BY_CLASS: dict[str, list[tuple[str, ...]]] = {
+    "LlamaTokenizer": [_SENTENCEPIECE, _SENTENCEPIECE_OR_TIKTOKEN],
+    "Llama3Tokenizer": [_SENTENCEPIECE_OR_TIKTOKEN],
+    "Qwen2Tokenizer": [_MERGES],
+}
+_TIKTOKEN_START = re.compile(rb"(\xef\xbb\xbf)?\s*[A-Za-z0-9+/]+=* +\d+\s")
+
+
+def vocabulary_files(settings: Settings) -> tuple[str, ...]:
+    """Empty if the folder has no tokenizer that is implemented."""
+    name = settings.tokenizer_class
+    own = _FORMATS_BY_CLASS.get(name.removesuffix("Fast"), [])
+    prefers_own = settings.follows_paddlenlp and not name.endswith("Fast")
+    for files in [*own, _JSON] if prefers_own else [_JSON, *own]:
+        if all((settings.folder / file).exists() for file in files):
+            return files
+    return ()
+
+
+def load_codec(settings: Settings) -> Codec:
+    """Imports only the library that the folder's format needs."""
+    files = vocabulary_files(settings)
+    if not files:
+        raise CheckpointError(
+            f"{settings.folder} has no tokenizer: it needs tokenizer.json, Llama's "
+            "sentencepiece.bpe.model or tokenizer.model, or Qwen2's vocab.json and merges.txt"
+        )
+    paths = [settings.folder / file for file in files]
+    if files == _JSON:
+        from paddle_moe.text.json_codec import JsonCodec
+
+        return JsonCodec(settings, *paths)
+    if files == _MERGES:
+        from paddle_moe.text.merges_codec import MergesCodec
+
+        return MergesCodec(settings, *paths)
+    if _TIKTOKEN_START.match(read_bytes(paths[0])):
+        from paddle_moe.text.tiktoken_codec import TiktokenCodec
+
+        return TiktokenCodec(settings, *paths)
+    from paddle_moe.text.sentencepiece_codec import SentencePieceCodec
+
+    return SentencePieceCodec(settings, *paths)

@@ -1,0 +1,79 @@
+"""PaddleNLP's chat_template.json: Jinja for the opening, for each past turn and for the query."""
+
+from typing import Any
+
+import jinja2.meta
+
+from paddle_moe.checkpoint.config import Config
+from paddle_moe.text.chat_template import (
+    SANDBOX,
+    Messages,
+    check_messages,
+    compile_template,
+    keeping_last_newline,
+    run_template,
+)
+
+_PARTS = ("system", "conversation", "query")
+
+
+def _cannot_express(what: str) -> ValueError:
+    return ValueError(f"this chat template (PaddleNLP's chat_template.json) cannot express {what}")
+
+
+class TurnTemplate:
+    def __init__(self, config: Config) -> None:
+        self.parts = dict(config.items())
+        if unknown := sorted(self.parts.keys() - _PARTS):
+            raise config.refuse(unknown[0], f"is not one of {', '.join(_PARTS)}")
+        if not isinstance(config.get("conversation", []), list):
+            raise config.refuse("conversation", "must be a list of strings")
+        self._variables_read: set[str] = set()
+        self._system = self._checked(config, "system", config.get("system", ""))
+        self._turn = [
+            self._checked(config, "conversation", source)
+            for source in config.get("conversation", [])
+        ]
+        self._query = self._checked(config, "query", config.get("query", "{{ query }}"))
+
+    def _checked(self, config: Config, key: str, source: Any) -> str:
+        if not isinstance(source, str):
+            raise config.refuse(key, f"must hold Jinja text, got {source!r}")
+        source = keeping_last_newline(source)
+        try:
+            compile_template(source)
+        except ValueError as error:
+            raise config.refuse(key, f"is damaged: {error}") from None
+        self._variables_read |= jinja2.meta.find_undeclared_variables(SANDBOX.parse(source))
+        return source
+
+    def render(self, messages: Messages, **variables: Any) -> str:
+        check_messages(messages)
+        if not variables.get("add_generation_prompt", True):
+            raise _cannot_express("add_generation_prompt=False")
+        for name in ("tools", "documents"):
+            if variables.get(name) and name not in self._variables_read:
+                raise _cannot_express(name)
+        if any(m.get("tool_calls") or not isinstance(m.get("content"), str) for m in messages):
+            raise _cannot_express("tool calls")
+        context = {"is_training": False, **variables}
+        if messages[0]["role"] == "system":
+            if "system" not in self._variables_read:
+                raise _cannot_express("a system message, as it reads no variable `system`")
+            context["system"], messages = messages[0]["content"], messages[1:]
+        past_turns = len(messages) // 2
+        if [m["role"] for m in messages] != ["user", "assistant"] * past_turns + ["user"]:
+            raise _cannot_express("these messages: user and assistant must alternate, user last")
+        if past_turns and "conversation" not in self.parts:
+            raise _cannot_express("earlier turns, as it has no `conversation`")
+
+        contents = [message["content"] for message in messages]
+        texts = [run_template(self._system, context)]
+        context["length"] = past_turns + 1
+        for index in range(past_turns):
+            # As in PaddleNLP, the query still sees the last turn's two flags.
+            context |= {"is_first": index == 0, "is_last": False}
+            turn = {"user": contents[2 * index], "bot": contents[2 * index + 1], "index": index}
+            texts += (run_template(part, context | turn) for part in self._turn)
+        query = {"query": contents[-1], "index": past_turns}
+        return "".join([*texts, run_template(self._query, context | query)])
