@@ -13,7 +13,7 @@ import subprocess
 from pathlib import Path
 
 from paddle_moe import LLM, ops
-from paddle_moe.checkpoint.locate import locate
+from paddle_moe.engine.locate import locate
 from paddle_moe.engine.speed import Workload, tokens_per_second
 from paddle_moe.engine.zoo import read_spec
 from tools import ceilings
@@ -65,7 +65,7 @@ def main() -> None:
     print("| Model | Weights | Work | paddle_moe | llama.cpp | Ratio | Ceiling | Share |")
     print("| --- | --- | --- | ---: | ---: | ---: | ---: | ---: |")
     for model in arguments.models:
-        name, spec = model.rstrip("/").rpartition("/")[2], read_spec(locate(model, read_spec))
+        name, spec = model.rstrip("/").rpartition("/")[2], read_spec(locate(model))
         for quant_type, gguf_format in FORMATS.items():
             gguf = arguments.gguf / f"{name}-{gguf_format}.gguf"
             with LLM(model, quant_type=quant_type) as llm:

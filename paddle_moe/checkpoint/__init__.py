@@ -1,1 +1,1 @@
-"""Reading a model's files: where they are, its configuration, and its tensors."""
+"""Reading a model's files: its configuration and its tensors."""

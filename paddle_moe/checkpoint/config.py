@@ -17,7 +17,7 @@ class Config:
     def __init__(self, values: Any, origin: str) -> None:
         if not isinstance(values, dict):
             raise CheckpointError(f"{origin} must be a JSON object")
-        self._given = values
+        self.given = values
         self._values = {key: value for key, value in values.items() if value is not None}
         self.origin = origin
 
@@ -35,7 +35,7 @@ class Config:
 
     def with_defaults(self, **defaults: Any) -> "Config":
         """For the keys that the file leaves out. One that it sets to null stays absent."""
-        return Config(defaults | self._given, self.origin)
+        return Config(defaults | self.given, self.origin)
 
     def __contains__(self, key: str) -> bool:
         return key in self._values

@@ -1,43 +1,19 @@
 """What each command does. A function's docstring is its help."""
 
-import dataclasses
+import importlib.util
 import io
-import signal
 import statistics
 import sys
+import traceback
 from argparse import Namespace
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING
 
+from paddle_moe.cli.loading import given_options, import_paddle, load_llm
+from paddle_moe.cli.predictor_flags import take_from_script
 from paddle_moe.engine.options import Options
 from paddle_moe.engine.requests import SamplingParams
 
-if TYPE_CHECKING:
-    from paddle_moe.engine.llm import LLM
-
 Command = Callable[[Namespace], None]
-
-
-def _import_paddle() -> None:
-    # Paddle would report Ctrl-C during its import as a broken installation.
-    interrupts: list[bool] = []
-    handler = signal.signal(signal.SIGINT, lambda *_: interrupts.append(True))
-    from paddle_moe.ops.native import paddle
-
-    signal.signal(signal.SIGINT, handler)
-    if interrupts:
-        raise KeyboardInterrupt
-    paddle.disable_signal_handler()  # it answers SIGTERM with a C++ traceback
-
-
-def _load(arguments: Namespace, chat_template: str | None = None) -> "LLM":
-    _import_paddle()
-    from paddle_moe.engine.llm import LLM
-
-    options = {
-        option.name: getattr(arguments, option.name) for option in dataclasses.fields(Options)
-    }
-    return LLM(arguments.model_name_or_path, chat_template=chat_template, **options)
 
 
 def _sampling_params(arguments: Namespace) -> SamplingParams:
@@ -74,7 +50,7 @@ def generate(arguments: Namespace) -> None:
     if not prompt:
         raise ValueError("the prompt is empty")
     raw = arguments.chat_template == "none"
-    llm = _load(arguments, None if raw else arguments.chat_template)
+    llm = load_llm(arguments, None if raw else arguments.chat_template)
     if not raw and llm.tokenizer and llm.tokenizer.has_chat_template:
         _print_answer(
             llm.stream([*_opening_messages(arguments), {"role": "user", "content": prompt}], params)
@@ -93,10 +69,10 @@ def chat(arguments: Namespace) -> None:
     params = _sampling_params(arguments)
     if arguments.chat_template == "none":
         raise ValueError("chat needs a chat template; generate works without one")
-    llm = _load(arguments, arguments.chat_template)
+    llm = load_llm(arguments, arguments.chat_template)
     if not (llm.tokenizer and llm.tokenizer.has_chat_template):
         raise ValueError(
-            "the model has no tokenizer.json with a chat template; give one with --chat_template"
+            "the model has no tokenizer with a chat template; give one with --chat_template"
         )
     messages = _opening_messages(arguments)
     lines = _stdin()
@@ -119,9 +95,35 @@ def chat(arguments: Namespace) -> None:
             messages += [question, {"role": "assistant", "content": answer}]
 
 
+def predict(arguments: Namespace) -> None:
+    """Answer a JSON Lines file of prompts, with the flags of PaddleNLP's predictor.py."""
+    from paddle_moe.cli import predict
+
+    predict.predict(arguments)
+
+
+def run(arguments: Namespace) -> None:
+    """Run a PaddleNLP script, unmodified, with its models on our engine."""
+    script_arguments, options = take_from_script(arguments.arguments)
+    options |= given_options(arguments)
+    Options(**options)
+    if not arguments.script.is_file():
+        raise ValueError(f"there is no script {arguments.script}")
+    if not importlib.util.find_spec("paddlenlp"):
+        raise ImportError('run needs PaddleNLP: install paddle_moe with the "paddlenlp" extra')
+    import_paddle()
+    from paddle_moe.paddlenlp.script import run_script
+
+    try:
+        run_script(arguments.script, script_arguments, options)
+    except Exception:  # the script's own errors keep their tracebacks
+        traceback.print_exc()
+        sys.exit(1)
+
+
 def bench(arguments: Namespace) -> None:
     """Measure prefill and decode in tokens a second."""
-    llm = _load(arguments)
+    llm = load_llm(arguments)
     from paddle_moe.engine.speed import Workload, tokens_per_second
 
     print(llm.device, file=sys.stderr)
@@ -137,7 +139,7 @@ def bench(arguments: Namespace) -> None:
 
 def doctor(arguments: Namespace) -> None:
     """Describe the installation, and check every op on this device."""
-    _import_paddle()
+    import_paddle()
     from paddle_moe.cli.doctor import examine
 
     for line in examine(arguments.device):

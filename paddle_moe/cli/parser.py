@@ -2,72 +2,119 @@
 
 import argparse
 import dataclasses
+from functools import partial
+from pathlib import Path
+from typing import Any
 
 from paddle_moe import __version__
-from paddle_moe.cli import commands
+from paddle_moe.cli import commands, predictor_flags
+from paddle_moe.cli.values import add_boolean, count, one_of
 from paddle_moe.engine.options import Options
 
-_TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
-
-def boolean(text: str) -> bool:
-    if text.lower() not in _TRUTH:
-        raise ValueError(text)
-    return _TRUTH[text.lower()]
-
-
-def count(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be at least 1, got {text}")
-    return int(text)
-
-
-def _add_model_options(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("model")
+def _add_count(group: Any, name: str, default: int, help: str) -> None:
     group.add_argument(
-        "--model_name_or_path", required=True, metavar="MODEL", help="a folder or a Hugging Face id"
+        f"--{name}", type=count, default=default, metavar="N", help=f"{help} (default: %(default)s)"
     )
-    for option in dataclasses.fields(Options):
-        shown_default = "" if option.default is None else " (default: %(default)s)"
-        action = group.add_argument(
-            f"--{option.name}",
-            default=option.default,
-            choices=option.metadata["choices"],
-            help=option.metadata["help"] + shown_default,
+
+
+def _add_engine_options(parser: argparse.ArgumentParser, *, with_model: bool = True) -> None:
+    group = parser.add_argument_group("model")
+    if with_model:
+        group.add_argument(
+            "--model_name_or_path",
+            required=True,
+            metavar="MODEL",
+            help="a folder, or a name on Hugging Face or PaddleNLP's hub",
         )
+    for option in dataclasses.fields(Options):
+        help, choices = option.metadata["help"], option.metadata["choices"]
+        help += "" if option.default is None else " (default: %(default)s)"
         if option.type is bool:
-            action.type, action.nargs, action.const, action.metavar = boolean, "?", True, "BOOL"
-        elif option.type in (int, int | None):
-            action.type, action.metavar = count, "N"
+            add_boolean(group, option.name, default=bool(option.default), help=help)
+            continue
+        group.add_argument(
+            f"--{option.name}",
+            type=partial(one_of, choices) if choices else count,
+            default=option.default,
+            metavar="|".join(choices) if choices else "N",
+            help=help,
+        )
 
 
-def _add_answer_options(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("answer").add_argument
+def _add_sampling_options(group: Any, *, temperature: float, top_p: float) -> None:
+    add = group.add_argument
+    _add_count(group, "max_length", 1024, "new tokens at most")
     add(
-        "--chat_template",
-        metavar="FILE",
-        help="a Jinja file instead of the model's template, or 'none'",
+        "--temperature",
+        type=float,
+        default=temperature,
+        metavar="T",
+        help="0 is greedy (default: %(default)s)",
     )
-    add("--system", metavar="TEXT", help="a system message")
-    add(
-        "--max_length",
-        type=count,
-        default=1024,
-        metavar="N",
-        help="new tokens at most (default: %(default)s)",
-    )
-    add("--temperature", type=float, default=0.0, metavar="T", help="0, the default, is greedy")
     add("--top_k", type=int, default=0, metavar="K", help="0, the default, keeps every token")
-    add("--top_p", type=float, default=1.0, metavar="P", help="(default: %(default)s)")
+    add("--top_p", type=float, default=top_p, metavar="P", help="(default: %(default)s)")
     add("--repetition_penalty", type=float, default=1.0, metavar="R", help="(default: %(default)s)")
     add("--seed", type=int, metavar="N", help="makes sampling repeatable")
     add(
+        "--chat_template",
+        metavar="FILE",
+        help="a Jinja file or a chat_template.json instead of the model's template, or 'none'",
+    )
+
+
+def _add_answer_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("answer")
+    _add_sampling_options(group, temperature=0.0, top_p=1.0)
+    group.add_argument("--system", metavar="TEXT", help="a system message")
+    group.add_argument(
         "--stop",
         action="append",
         default=[],
         metavar="TEXT",
         help="ends the answer; may be repeated",
     )
+
+
+def _add_predict_options(parser: argparse.ArgumentParser) -> None:
+    files = parser.add_argument_group("files")
+    files.add_argument(
+        "--data_file",
+        type=lambda text: Path(text) if text else None,
+        metavar="FILE",
+        help='JSON Lines with "src" and optionally "tgt" (default: a built-in prompt)',
+    )
+    files.add_argument(
+        "--output_file",
+        type=Path,
+        default=Path("output.json"),
+        metavar="FILE",
+        help="(default: %(default)s)",
+    )
+    _add_count(
+        files, "batch_size", 1, "copies of the built-in prompt; --max_batch_size limits a batch"
+    )
+    group = parser.add_argument_group("answer")
+    _add_count(group, "src_length", 1024, "longer prompts are cut from the left")
+    group.add_argument(
+        "--min_length",
+        type=int,
+        default=1,
+        metavar="N",
+        help="new tokens before one may end the answer (default: %(default)s)",
+    )
+    group.add_argument(
+        "--decode_strategy",
+        default="sampling",
+        metavar="NAME",
+        help="sampling, the default, or greedy_search",
+    )
+    _add_sampling_options(group, temperature=0.95, top_p=0.7)
+    add_boolean(
+        group, "benchmark", default=False, help="decode to --max_length, and report the rate"
+    )
+    predictor_flags.add_flags(parser)
+    parser.set_defaults(total_max_length=4096)
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -83,7 +130,7 @@ def build_parser() -> argparse.ArgumentParser:
         )
         subparser.set_defaults(command=command)
         if command is not commands.doctor:
-            _add_model_options(subparser)
+            _add_engine_options(subparser, with_model=command is not commands.run)
         return subparser
 
     generate = add_command(commands.generate)
@@ -91,36 +138,18 @@ def build_parser() -> argparse.ArgumentParser:
     _add_answer_options(generate)
 
     _add_answer_options(add_command(commands.chat))
+    _add_predict_options(add_command(commands.predict))
 
-    add = add_command(commands.bench).add_argument_group("work").add_argument
-    add(
-        "--src_length",
-        type=count,
-        default=512,
-        metavar="N",
-        help="tokens to prefill (default: %(default)s)",
-    )
-    add(
-        "--max_length",
-        type=count,
-        default=64,
-        metavar="N",
-        help="tokens to decode (default: %(default)s)",
-    )
-    add(
-        "--batch_size",
-        type=count,
-        default=16,
-        metavar="N",
-        help="sequences to decode together (default: %(default)s)",
-    )
-    add(
-        "--repeats",
-        type=count,
-        default=3,
-        metavar="N",
-        help="runs to take the median of (default: %(default)s)",
-    )
+    run = add_command(commands.run)
+    run.add_argument("script", type=Path, metavar="SCRIPT")
+    run.add_argument("arguments", nargs=argparse.REMAINDER, metavar="ARGS", help="the script's own")
+
+    work = add_command(commands.bench).add_argument_group("work")
+    _add_count(work, "src_length", 512, "tokens to prefill")
+    _add_count(work, "max_length", 64, "tokens to decode")
+    _add_count(work, "batch_size", 16, "sequences to decode together")
+    _add_count(work, "repeats", 3, "runs to take the median of")
+
     add_command(commands.doctor).add_argument(
         "--device", **Options.__dataclass_fields__["device"].metadata
     )

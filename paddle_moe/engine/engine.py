@@ -58,7 +58,13 @@ class _Active:
     sequence: Sequence
     params: SamplingParams | None
     seed: int
+    prompt_length: int
     final_length: int
+    stop_token_ids: frozenset[int]
+
+    def banned(self, params: SamplingParams) -> Collection[int]:
+        too_short = len(self.sequence.tokens) - self.prompt_length < params.min_tokens
+        return self.stop_token_ids if too_short else ()
 
 
 class Engine:
@@ -101,7 +107,15 @@ class Engine:
         final_length = self.limits.max_length
         if params and params.max_tokens:
             final_length = min(final_length, len(request.prompt) + int(params.max_tokens))
-        self._active[request.id] = _Active(sequence, params, seed, final_length)
+        stops = (
+            {*params.stop_token_ids, *(() if params.ignore_eos else self._eos_token_ids)}
+            if params
+            else set()
+        )
+        known_stops = frozenset(token for token in stops if 0 <= token < self.limits.vocabulary)
+        self._active[request.id] = _Active(
+            sequence, params, seed, len(request.prompt), final_length, known_stops
+        )
         self.scheduler.add(sequence)
 
     def abort(self, request_id: int) -> None:
@@ -138,13 +152,13 @@ class Engine:
             logits = self._device.tensor(rows[sampled_rows])
         if sampled:
             draws = [
-                sampler.Draw(params, active.seed, active.sequence.tokens)
+                sampler.Draw(params, active.seed, active.sequence.tokens, active.banned(params))
                 for active, params in sampled
             ]
-            for (active, params), token, logprob in zip(
-                sampled, *sampler.sample(logits, draws, self._device), strict=True
+            for (active, _), drawn in zip(
+                sampled, sampler.sample(logits, draws, self._device), strict=True
             ):
-                outputs.append(self._extend(active, params, token, logprob))
+                outputs.append(self._extend(active, *drawn))
         for output in outputs:
             if output.finish_reason:
                 self.abort(output.request_id)
@@ -164,9 +178,7 @@ class Engine:
             )
         return outputs
 
-    def _extend(
-        self, active: _Active, params: SamplingParams, token: int, logprob: float
-    ) -> StepOutput:
+    def _extend(self, active: _Active, token: int, logprob: float, logit: float) -> StepOutput:
         sequence = active.sequence
         if token < 0:
             return StepOutput(sequence.id, finish_reason="error", error=_NOT_FINITE)
@@ -174,12 +186,10 @@ class Engine:
         self.scheduler.publish(sequence)
         sequence.tokens.append(token)
         finish: FinishReason | None = None
-        if token in params.stop_token_ids or (
-            token in self._eos_token_ids and not params.ignore_eos
-        ):
+        if token in active.stop_token_ids:
             finish = "stop"
         elif len(sequence.tokens) >= active.final_length:
             finish = "length"
         return StepOutput(
-            sequence.id, token, logprob, finish, cached_tokens=sequence.prefix_hit or 0
+            sequence.id, token, logprob, finish, cached_tokens=sequence.prefix_hit or 0, logit=logit
         )

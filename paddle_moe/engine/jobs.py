@@ -1,5 +1,7 @@
 """A request as its caller sees it: the engine's outputs, gathered into a result."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from paddle_moe.engine.requests import Completion, FinishReason, Request, StepOutput
@@ -11,9 +13,11 @@ class Job:
         self.request = request
         self.finish_reason: FinishReason | None = None
         self.error: str | None = None
+        self.listener: Callable[[StepOutput], None] = lambda _: None
 
     def receive(self, output: StepOutput) -> None:
         """Sets `finish_reason` last, as another thread may be waiting for it."""
+        self.listener(output)
         self.error = output.error
         self.finish_reason = output.finish_reason
 

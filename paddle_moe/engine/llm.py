@@ -4,7 +4,10 @@ import itertools
 import operator
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,19 +15,26 @@ import numpy as np
 
 from paddle_moe import host
 from paddle_moe.checkpoint.config import Config
-from paddle_moe.checkpoint.locate import locate
 from paddle_moe.engine.driver import Driver
 from paddle_moe.engine.engine import Engine
 from paddle_moe.engine.jobs import GenerationJob, Job, LogitsJob
+from paddle_moe.engine.locate import locate
 from paddle_moe.engine.options import Options
-from paddle_moe.engine.requests import SCORED_TOKENS_PER_STEP, Completion, Request, SamplingParams
-from paddle_moe.engine.zoo import read_spec
+from paddle_moe.engine.requests import (
+    SCORED_TOKENS_PER_STEP,
+    Completion,
+    Request,
+    SamplingParams,
+    StepOutput,
+    Token,
+)
 from paddle_moe.ops.device import Device
 from paddle_moe.text.chat_template import Messages
 from paddle_moe.text.stream import TextStream
-from paddle_moe.text.tokenizer import Tokenizer
+from paddle_moe.text.tokenizer import Tokenizer, has_tokenizer
 
 Prompt = str | Sequence[int] | np.ndarray
+Params = SamplingParams | Sequence[SamplingParams] | None
 
 # Far above any real text's average. Longer strings are refused without tokenising them.
 _MAX_CHARACTERS_PER_TOKEN = 32
@@ -39,11 +49,22 @@ def _eos_token_ids(folder: Path, tokenizer: Tokenizer | None) -> set[int]:
     return ids
 
 
+def _pair_up(prompts: Any, params: Params) -> list[tuple[Any, SamplingParams | None]]:
+    given = prompts.tolist() if hasattr(prompts, "tolist") else prompts
+    batch = [given] if isinstance(given, str | bytes | Mapping) else list(given)
+    if batch and isinstance(batch[0], int | np.integer):
+        batch = [batch]
+    each_params = params if isinstance(params, Sequence) else [params] * len(batch)
+    if len(each_params) != len(batch):
+        raise ValueError(f"got {len(each_params)} SamplingParams for {len(batch)} prompts")
+    return list(zip(batch, each_params, strict=True))
+
+
 class LLM:
     """A loaded model. Any number of threads may call it; their requests share one batch.
 
-    `model_name_or_path` is a folder or a Hugging Face id. `chat_template` is a Jinja file to use
-    instead of the model's own. `paddle_moe.engine.options.Options` lists the other options.
+    `model_name_or_path` is a folder or a name on a hub. `chat_template` is a file to use instead of
+    the model's own. `paddle_moe.engine.options.Options` lists the other options.
     """
 
     def __init__(
@@ -63,10 +84,10 @@ class LLM:
         degrees = (tensor_parallel_degree, data_parallel_degree, expert_parallel_degree)
         self.options = Options(device, dtype, quant_type, kv_cache_dtype, *degrees, **options)
         self.device = Device.named(device)  # fails before any download
-        folder = locate(model_name_or_path, read_spec)
+        folder = locate(model_name_or_path)
         self._folder = folder
         self.tokenizer: Tokenizer | None = None
-        if chat_template or (folder / "tokenizer.json").exists():
+        if chat_template or has_tokenizer(folder):
             self.tokenizer = Tokenizer(folder, Path(chat_template) if chat_template else None)
         engine = Engine(folder, self.options, _eos_token_ids(folder, self.tokenizer))
         self.limits = engine.limits
@@ -76,30 +97,49 @@ class LLM:
     def generate(
         self,
         prompts: Prompt | Iterable[Prompt],
-        params: SamplingParams | Sequence[SamplingParams] | None = None,
+        params: Params = None,
     ) -> list[Completion]:
         """Continues each prompt, a string or a list of token ids, with no chat template.
 
         `params` is for all prompts, or a list with one for each. A lone prompt's failure raises.
         Among several, a failed one warns and has finish_reason "error", and the rest go on.
         """
-        given: Any = prompts.tolist() if hasattr(prompts, "tolist") else prompts
-        batch = [given] if isinstance(given, str | bytes | Mapping) else list(given)
-        if batch and isinstance(batch[0], int | np.integer):
-            batch = [batch]
-        each_params = params if isinstance(params, Sequence) else [params] * len(batch)
-        if len(each_params) != len(batch):
-            raise ValueError(f"got {len(each_params)} SamplingParams for {len(batch)} prompts")
+        batch = _pair_up(prompts, params)
         if len(batch) == 1:
-            return [self._complete(self._prompt_job(batch[0], each_params[0]))]
+            return [self._complete(self._prompt_job(*batch[0]))]
 
-        jobs = [self._prompt_job_or_failure(*pair) for pair in zip(batch, each_params, strict=True)]
+        jobs = [self._prompt_job_or_failure(*pair) for pair in batch]
         self._finish(jobs)
         if failures := [(index, job.error) for index, job in enumerate(jobs) if job.error]:
             index, error = failures[0]
             message = f"{len(failures)} of {len(jobs)} prompts failed; prompt {index}: {error}"
             warnings.warn(message, RuntimeWarning, stacklevel=2)
         return [job.completion() for job in jobs]
+
+    def as_completed(
+        self, prompts: Prompt | Iterable[Prompt], params: Params = None
+    ) -> Generator[tuple[int, Completion], None, None]:
+        """`generate`, giving (index, completion) for each prompt as it ends, or fails."""
+        jobs = [self._prompt_job_or_failure(*pair) for pair in _pair_up(prompts, params)]
+        yield from ((index, job.completion()) for index, job in enumerate(jobs) if job.error)
+        with closing(self._outputs(jobs)) as outputs:
+            for index, output in outputs:
+                if output.finish_reason:
+                    self._driver.wait(jobs[index])
+                    yield index, jobs[index].completion()
+
+    def stream_tokens(
+        self, prompts: Prompt | Iterable[Prompt], params: Params = None
+    ) -> Generator[Token, None, None]:
+        """The tokens of all the answers as they are drawn. A failure of any prompt raises."""
+        jobs = [self._prompt_job(*pair) for pair in _pair_up(prompts, params)]
+        with closing(self._outputs(jobs)) as outputs:
+            for index, output in outputs:
+                if output.token_id is None:
+                    raise RuntimeError(output.error)
+                yield Token(
+                    index, output.token_id, output.logprob, output.logit, output.finish_reason
+                )
 
     def chat(
         self, messages: Messages, params: SamplingParams | None = None, **template_variables: Any
@@ -152,7 +192,7 @@ class LLM:
     def _require_tokenizer(self, purpose: str) -> Tokenizer:
         if self.tokenizer is None:
             raise ValueError(
-                f"{purpose} needs a tokenizer.json, which {self._folder} lacks; use token ids"
+                f"{purpose} needs a tokenizer, such as tokenizer.json, which {self._folder} lacks"
             )
         return self.tokenizer
 
@@ -214,6 +254,17 @@ class LLM:
         with self._driver.running(jobs):
             for job in jobs:
                 self._driver.wait(job)
+
+    def _outputs(self, jobs: Sequence[Job]) -> Generator[tuple[int, StepOutput], None, None]:
+        arrived: deque[tuple[int, StepOutput]] = deque()
+        for index, job in enumerate(jobs):
+            job.listener = partial(lambda index, output: arrived.append((index, output)), index)
+        with self._driver.running(jobs):
+            for job in jobs:
+                while not job.finish_reason or arrived:
+                    self._driver.wait(job, or_until=lambda: bool(arrived))
+                    while arrived:
+                        yield arrived.popleft()
 
     def _complete(self, job: GenerationJob) -> Completion:
         self._finish([job])

@@ -41,10 +41,13 @@ class SamplingParams:
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
     logprobs: bool = False
+    min_tokens: int = 0
+    """New tokens before which no token that would end the answer is drawn."""
 
     def __post_init__(self) -> None:
         if self.max_tokens is not None:
             check_integer("max_tokens", self.max_tokens, 1)
+        check_integer("min_tokens", self.min_tokens, 0)
         _check_number("temperature", self.temperature, 0, _FLOAT32_MAX)
         check_integer("top_k", self.top_k, 0)
         _check_number("top_p", self.top_p, 0, 1)
@@ -75,6 +78,15 @@ class Completion:
     error: str | None = None
 
 
+class Token(NamedTuple):
+    prompt_index: int
+    id: int
+    logprob: float
+    logit: float
+    """Like `logprob`, it is valid only if the request asked for `logprobs`."""
+    finish_reason: FinishReason | None
+
+
 class Request(NamedTuple):
     id: int
     prompt: list[int]
@@ -94,3 +106,5 @@ class StepOutput(NamedTuple):
     logits: np.ndarray | None = None
     first_position: int = 0
     """Of `logits`."""
+    logit: float = 0.0
+    """Of `token_id`."""

@@ -1,6 +1,6 @@
 """Gathers each request's settings for the sampling op."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,12 +16,13 @@ class Draw(NamedTuple):
     seed: int
     tokens: list[int]
     """All so far. Their count numbers the draw, so batching and pre-emption cannot change it."""
+    banned: Collection[int]
 
 
 def sample(
     logits: paddle.Tensor, draws: Sequence[Draw], device: Device
-) -> tuple[list[int], list[float]]:
-    """A token and its log-probability for each row; the token is -1 if the row is not finite."""
+) -> list[tuple[int, float, float]]:
+    """(token, log-probability, logit) for each row; the token is -1 if the row is not finite."""
     settings = {}
     if any(draw.params.temperature for draw in draws):
         settings["temperature"] = np.array([draw.params.temperature for draw in draws], np.float32)
@@ -36,7 +37,20 @@ def sample(
         settings["history"] = np.full((len(draws), max(map(len, histories))), -1, np.int32)
         for row, history in zip(settings["history"], histories, strict=True):
             row[: len(history)] = history
+    banned = [(row, token) for row, draw in enumerate(draws) for token in draw.banned]
+    allowed = logits
+    if banned:
+        places = [device.tensor(np.array(axis)) for axis in zip(*banned, strict=True)]
+        allowed = paddle.index_put(
+            logits, places, device.tensor(np.full(1, -np.inf, np.float32)), accumulate=True
+        )
     ids, logprobs = ops.sample(
-        logits, **{name: device.tensor(values) for name, values in settings.items()}
+        allowed, **{name: device.tensor(values) for name, values in settings.items()}
     )
-    return ids.numpy().tolist(), logprobs.numpy().tolist()
+    tokens, chosen = ids.numpy(), np.zeros(len(draws))
+    if any(draw.params.logprobs for draw in draws):
+        picked = paddle.index_sample(logits, device.tensor(np.maximum(tokens, 0)[:, None]))[:, 0]
+        chosen = picked.numpy()
+        if banned:
+            logprobs = picked - paddle.logsumexp(logits, axis=1)
+    return list(zip(tokens.tolist(), logprobs.numpy().tolist(), chosen.tolist(), strict=True))

@@ -1,9 +1,7 @@
 """Reading a tokenizer's files, with errors that name them."""
 
-import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from paddle_moe.checkpoint.config import CheckpointError, Config
 
@@ -26,12 +24,6 @@ def read_lines(path: Path) -> Iterator[tuple[int, list[str]]]:
     """The number and the words of each line that is not blank."""
     lines = enumerate(read_text(path).split("\n"), start=1)
     return ((number, words) for number, line in lines if (words := line.split()))
-
-
-def read_with_nulls(path: Path) -> dict[str, Any]:
-    """An optional JSON object, for the keys whose null differs from their absence."""
-    Config.read(path, optional=True)
-    return json.loads(read_bytes(path)) if path.exists() else {}
 
 
 def read_token_ids(path: Path, *, optional: bool = False) -> dict[str, int]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from paddle_moe.text.files import read_bytes, read_with_nulls
+from paddle_moe.text.files import read_bytes
 from paddle_moe.text.settings import CONFIG_FILE, FOLLOWS_PADDLENLP, SPECIAL_TOKENS_FILE
 from paddle_moe.text.template_files import JINJA_FILE, TURNS_FILE, Template
 from paddle_moe.text.tokenizer import TOKENIZER_FILES, Tokenizer
@@ -28,7 +28,7 @@ def save_tokenizer(
     files = {
         name: read_bytes(source / name) for name in TOKENIZER_FILES if (source / name).exists()
     }
-    config = {**read_with_nulls(source / CONFIG_FILE), **options, **special_tokens}
+    config = {**Config.read(source / CONFIG_FILE, optional=True).given, **options, **special_tokens}
     config |= {
         "tokenizer_class": settings.tokenizer_class,
         FOLLOWS_PADDLENLP: settings.follows_paddlenlp,
@@ -42,7 +42,7 @@ def save_tokenizer(
             files[JINJA_FILE] = template.source.encode()
     files[CONFIG_FILE] = _to_json(config)
     files[SPECIAL_TOKENS_FILE] = _to_json(
-        {**read_with_nulls(source / SPECIAL_TOKENS_FILE), **special_tokens}
+        {**Config.read(source / SPECIAL_TOKENS_FILE, optional=True).given, **special_tokens}
     )
 
     target.mkdir(parents=True, exist_ok=True)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from paddle_moe.checkpoint.config import Config
-from paddle_moe.text.files import read_token_ids, read_with_nulls
+from paddle_moe.text.files import read_token_ids
 
 CONFIG_FILE = "tokenizer_config.json"
 SPECIAL_TOKENS_FILE = "special_tokens_map.json"
@@ -55,9 +55,8 @@ def _implied_class(folder: Path, model: Mapping[str, Any]) -> str:
 class Settings:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._given = read_with_nulls(folder / CONFIG_FILE)
-        self.config = Config(self._given, str(folder / CONFIG_FILE))
-        model = read_with_nulls(folder / "config.json")
+        self.config = Config.read(folder / CONFIG_FILE, optional=True)
+        model = Config.read(folder / "config.json", optional=True).given
         named_class = self.config.get("tokenizer_class", model.get("tokenizer_class"))
         self.tokenizer_class = str(named_class or _implied_class(folder, model))
         self.follows_paddlenlp = self.config.flag(
@@ -80,7 +79,7 @@ class Settings:
         tokens = {
             role: Token(text, {} if config_strings_have_flags else None)
             for role, text in defaults.items()
-            if role not in self._given
+            if role not in self.config.given
         }
         for config in self._by_rising_priority:
             for role, value in config.items():
@@ -124,7 +123,7 @@ class Settings:
         """The ids that Llama's tokenizer classes put before and after a text."""
 
         def side(key: str, default: bool, token_id: int | None) -> list[int]:
-            null_is_false = self.follows_paddlenlp and key in self._given
+            null_is_false = self.follows_paddlenlp and key in self.config.given
             if not self.config.flag(key, default and not null_is_false):
                 return []
             if token_id is None:

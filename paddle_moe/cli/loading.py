@@ -1,0 +1,38 @@
+"""Imports Paddle and loads a model, once a command's arguments have been checked."""
+
+import dataclasses
+import signal
+from argparse import Namespace
+from typing import TYPE_CHECKING, Any
+
+from paddle_moe.engine.options import Options
+
+if TYPE_CHECKING:
+    from paddle_moe.engine.llm import LLM
+
+
+def import_paddle() -> None:
+    # Paddle would report Ctrl-C during its import as a broken installation.
+    interrupts: list[bool] = []
+    handler = signal.signal(signal.SIGINT, lambda *_: interrupts.append(True))
+    from paddle_moe.ops.native import paddle
+
+    signal.signal(signal.SIGINT, handler)
+    if interrupts:
+        raise KeyboardInterrupt
+    paddle.disable_signal_handler()  # it answers SIGTERM with a C++ traceback
+
+
+def given_options(arguments: Namespace) -> dict[str, Any]:
+    """The options of `LLM` that differ from their defaults."""
+    values = {option: getattr(arguments, option.name) for option in dataclasses.fields(Options)}
+    return {option.name: value for option, value in values.items() if value != option.default}
+
+
+def load_llm(arguments: Namespace, chat_template: str | None = None) -> "LLM":
+    import_paddle()
+    from paddle_moe.engine.llm import LLM
+
+    return LLM(
+        arguments.model_name_or_path, chat_template=chat_template, **given_options(arguments)
+    )

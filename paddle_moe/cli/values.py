@@ -1,0 +1,35 @@
+"""The types of the flags' values."""
+
+import argparse
+from collections.abc import Sequence
+from typing import Any
+
+_TRUE, FALSE = ("true", "t", "yes", "y", "1"), ("false", "f", "no", "n", "0")
+
+
+def boolean(text: str) -> bool:
+    if text.lower() not in _TRUE + FALSE:
+        raise ValueError(text)
+    return text.lower() in _TRUE
+
+
+def count(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be at least 1, got {text}")
+    return int(text)
+
+
+def one_of(choices: Sequence[str], text: str) -> str | None:
+    """Scripts pass an empty string for a setting that is off."""
+    if text and text not in choices:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not supported (supported: {', '.join(choices)})"
+        )
+    return text or None
+
+
+def add_boolean(parser: Any, name: str, *, default: bool, help: str) -> None:
+    """As in PaddleNLP, it comes bare or with a value."""
+    parser.add_argument(
+        f"--{name}", type=boolean, nargs="?", const=True, default=default, metavar="BOOL", help=help
+    )

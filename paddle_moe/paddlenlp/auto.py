@@ -1,0 +1,118 @@
+"""Makes PaddleNLP's Auto classes return our objects for the families in the zoo."""
+
+import copy
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import paddlenlp.transformers as stock
+
+from paddle_moe.checkpoint.config import CheckpointError, Config
+from paddle_moe.engine.llm import LLM
+from paddle_moe.engine.locate import locate
+from paddle_moe.engine.options import Options
+from paddle_moe.engine.zoo import families
+from paddle_moe.ops.native import paddle
+from paddle_moe.paddlenlp.config import change_config, read_config, require_same_model
+from paddle_moe.paddlenlp.model import ZooModelForCausalLM
+from paddle_moe.paddlenlp.tokenizer import ZooTokenizer
+from paddle_moe.text.tokenizer import has_tokenizer
+
+# We find a model, and tell its layout, without being told. What they ask for, we always do.
+_WITHOUT_EFFECT = ("from_hf_hub", "convert_from_torch", "use_safetensors", "low_cpu_mem_usage")
+_OTHER_PLACES = ("cache_dir", "from_aistudio", "revision", "force_download")
+_stock_loaders: dict[Any, Any] = {}
+
+
+class _NotOurs(Exception):
+    pass
+
+
+def _zoo_folder(name: Any, options: dict[str, Any]) -> Path:
+    """Holds at least the model's config and tokenizer. Takes its own keys out of `options`."""
+    try:
+        folder = locate(name, weights=False) / (options.pop("subfolder", None) or "")
+        model_type = Config.read(folder / "config.json").get("model_type")
+    except CheckpointError as error:
+        raise _NotOurs(error) from None
+    if model_type not in families():
+        raise _NotOurs(f"paddle_moe has no family {model_type!r}")
+    for key in _OTHER_PLACES:
+        if options.pop(key, None) and not Path(name).is_dir():
+            raise NotImplementedError(f"paddle_moe does not support {key}; give {name}'s folder")
+    for key in _WITHOUT_EFFECT:
+        options.pop(key, None)
+    return folder
+
+
+def _load_config(name: Any, **options: Any) -> Any:
+    config = read_config(_zoo_folder(name, options))
+    for key, value in options.items():
+        setattr(config, key, value)
+    return config
+
+
+def _load_tokenizer(name: Any, config: Any = None, **options: Any) -> ZooTokenizer:
+    folder = _zoo_folder(name, options)
+    if not has_tokenizer(folder):
+        raise _NotOurs(f"paddle_moe does not read the tokenizer of {folder}")
+    return ZooTokenizer(folder, **options)
+
+
+def _load_model(
+    llm_options: dict[str, Any], name: Any, config: Any = None, **options: Any
+) -> ZooModelForCausalLM:
+    subfolder = options.get("subfolder")
+    folder = _zoo_folder(name, options)
+    config = copy.deepcopy(config) if config else read_config(folder)
+    dtype = options.get("dtype")
+    change_config(config, {key: value for key, value in options.items() if value is not None})
+    require_same_model(config, folder)
+    settings = {
+        "device": "cpu" if paddle.get_device() == "cpu" else "gpu",
+        "dtype": dtype and str(dtype).removeprefix("paddle."),
+        "tensor_parallel_degree": max(config.tensor_parallel_degree, 1),
+    }
+    llm = LLM(folder if subfolder else name, **(settings | llm_options))
+    return ZooModelForCausalLM(llm, config, folder)
+
+
+def _refuse_inference_model(*_: Any, **__: Any) -> None:
+    raise NotImplementedError(
+        "AutoInferenceModelForCausalLM needs paddlenlp_ops. Use `paddle-moe run SCRIPT`, "
+        "which takes --inference_model and the other fused flags upon itself"
+    )
+
+
+def _ours_or_stock(ours: Callable[..., Any], stock_loader: Any) -> Any:
+    def from_pretrained(
+        cls: type, pretrained_model_name_or_path: Any, *args: Any, **options: Any
+    ) -> Any:
+        try:
+            return ours(pretrained_model_name_or_path, *args, **options)
+        except _NotOurs:  # if PaddleNLP fails too, the traceback gives both reasons
+            return stock_loader.__func__(cls, pretrained_model_name_or_path, *args, **options)
+
+    return classmethod(from_pretrained)
+
+
+def enable(**options: Any) -> None:
+    """From now on, `AutoModelForCausalLM`, `AutoConfig` and `AutoTokenizer` load the zoo's families
+    through paddle_moe, and all else as before. `options` are those of `LLM`."""
+    Options(**options)
+    loaders: dict[Any, Callable[..., Any]] = {
+        stock.AutoConfig: _load_config,
+        stock.AutoTokenizer: _load_tokenizer,
+        stock.AutoModelForCausalLM: partial(_load_model, options),
+    }
+    for auto in (*loaders, stock.AutoInferenceModelForCausalLM):
+        stock_loader = _stock_loaders.setdefault(auto, vars(auto)["from_pretrained"])
+        ours = loaders.get(auto, _refuse_inference_model)
+        auto.from_pretrained = _ours_or_stock(ours, stock_loader)
+
+
+def disable() -> None:
+    """Undoes `enable`. What has been loaded keeps working."""
+    for auto, stock_loader in _stock_loaders.items():
+        auto.from_pretrained = stock_loader

@@ -1,0 +1,47 @@
+"""A zoo model's config.json as one of PaddleNLP's config objects."""
+
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from paddlenlp.transformers import PretrainedConfig
+from paddlenlp.transformers.auto.configuration import CONFIG_MAPPING
+
+from paddle_moe.checkpoint.config import Config
+from paddle_moe.engine.zoo import describe
+
+
+class ZooConfig(PretrainedConfig):
+    pass
+
+
+@cache
+def _config_class(model_type: str) -> type[ZooConfig]:
+    """PaddleNLP's own class is a base where it has one, so that its models take ours."""
+    bases = (CONFIG_MAPPING[model_type],) if model_type in CONFIG_MAPPING else ()
+    return type(ZooConfig.__name__, (ZooConfig, *bases), {"model_type": model_type})
+
+
+def read_config(folder: Path) -> ZooConfig:
+    stored = Config.read(folder / "config.json")
+    defaults = {"tie_word_embeddings": describe(stored).tied_embeddings, "quantization_config": {}}
+    values = stored.given | {key: stored.get(key, value) for key, value in defaults.items()}
+    return _config_class(stored.get("model_type"))(**values)
+
+
+def change_config(config: PretrainedConfig, changes: dict[str, Any]) -> None:
+    for key, value in changes.items():
+        if not hasattr(config, key):
+            raise NotImplementedError(f"paddle_moe does not support from_pretrained's {key}")
+        setattr(config, key, value)
+
+
+def require_same_model(config: PretrainedConfig, folder: Path) -> None:
+    """The engine reads the folder's config, so it cannot follow a change that alters the model."""
+    stored, unchanged = Config.read(folder / "config.json"), read_config(folder).to_dict()
+    for key, value in config.to_dict().items():
+        changed = Config(stored.given | {key: value}, "the config")
+        if value != unchanged.get(key) and describe(changed) != describe(stored):
+            raise NotImplementedError(
+                f"paddle_moe does not support changing {key}; change it in {stored.origin}"
+            )

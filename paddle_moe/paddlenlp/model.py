@@ -1,0 +1,133 @@
+"""An `LLM` behind the interface of PaddleNLP's causal language models."""
+
+import copy
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from paddlenlp.generation import GenerationConfig
+from paddlenlp.transformers.model_outputs import CausalLMOutputWithPast
+
+from paddle_moe.checkpoint.config import Config
+from paddle_moe.engine.llm import LLM
+from paddle_moe.ops.native import paddle
+from paddle_moe.paddlenlp.generation import Settings, as_array, in_columns, real_tokens, refuse
+
+# No causal model reads the first, and the second only tells one to be quick.
+_WITHOUT_EFFECT = ("token_type_ids", "use_cache")
+
+
+def _refuse_others(arguments: dict[str, Any]) -> None:
+    for name, value in arguments.items():
+        if name not in _WITHOUT_EFFECT and value is not None and value is not False:
+            raise refuse(name)
+
+
+class ZooModelForCausalLM:
+    """Not a `paddle.nn.Layer`: its weights are packed, so code that would train or wrap them has to
+    fail, not find no parameters and carry on."""
+
+    training = False
+
+    def __init__(self, llm: LLM, config: Any, folder: Path) -> None:
+        self.llm, self.config = llm, config
+        stored = Config.read(folder / "generation_config.json", optional=True)
+        self.generation_config = GenerationConfig(**dict(stored.items()))
+        if not stored.items() or stored.get("_from_model_config"):
+            self.generation_config = GenerationConfig.from_model_config(config)
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(str(refuse(name)))
+
+    def eval(self) -> "ZooModelForCausalLM":
+        return self
+
+    def forward(
+        self,
+        input_ids: Any,
+        position_ids: Any = None,
+        attention_mask: Any = None,
+        *,
+        return_dict: bool | None = None,
+        **others: Any,
+    ) -> Any:
+        """The float32 logits, which are zero at padding."""
+        _refuse_others(others)
+        ids = as_array("input_ids", input_ids)
+        real = real_tokens(ids, attention_mask, position_ids)
+        logits = np.zeros((*ids.shape, self.llm.limits.vocabulary), np.float32)
+        for row, row_ids, keep in zip(logits, ids, real, strict=True):
+            row[keep] = self.llm.logits(row_ids[keep])
+        tensor = self.llm.device.tensor(logits)
+        as_object = self.config.return_dict if return_dict is None else return_dict
+        return CausalLMOutputWithPast(logits=tensor) if as_object else (tensor,)
+
+    __call__ = forward
+
+    def generate(
+        self,
+        input_ids: Any = None,
+        generation_config: GenerationConfig | None = None,
+        stopping_criteria: Any = None,
+        streamer: Any = None,
+        **arguments: Any,
+    ) -> tuple[paddle.Tensor, paddle.Tensor]:
+        """Returns (ids [batch, new tokens], scores [batch, 1]), as PaddleNLP's does."""
+        try:
+            given = copy.deepcopy(generation_config or self.generation_config)
+            if "do_sample" in arguments:
+                strategy = "sampling" if arguments.pop("do_sample") else "greedy_search"
+                arguments.setdefault("decode_strategy", strategy)
+            arguments = given.update(**arguments)
+            settings = Settings(given, self.config)
+            ids, real = self._prompts(input_ids, settings, arguments)
+            return self._generate(ids, real, settings, stopping_criteria, streamer)
+        finally:  # a reader in another thread would otherwise wait for ever after an error
+            if streamer is not None:
+                streamer.end()
+
+    @staticmethod
+    def _prompts(
+        input_ids: Any, settings: Settings, arguments: dict[str, Any]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        mask, positions = (arguments.pop(key, None) for key in ("attention_mask", "position_ids"))
+        _refuse_others(arguments)
+        ids = as_array("input_ids", [[settings.bos_token_id]] if input_ids is None else input_ids)
+        if mask is None and settings.pad_token_id not in (None, *settings.eos_token_ids):
+            # Only on the left: a model's pad id may be a real token's too.
+            mask = np.cumsum(ids != settings.pad_token_id, axis=1) > 0
+        real = real_tokens(ids, mask, positions)
+        return np.repeat(ids, settings.copies, axis=0), np.repeat(real, settings.copies, axis=0)
+
+    def _generate(
+        self, ids: np.ndarray, real: np.ndarray, settings: Settings, stop: Any, streamer: Any
+    ) -> tuple[paddle.Tensor, paddle.Tensor]:
+        pad = next(
+            token
+            for token in (settings.pad_token_id, *settings.eos_token_ids, 0)
+            if token is not None
+        )
+        texts = [row[keep].tolist() for row, keep in zip(ids, real, strict=True)]
+        rows = ids.tolist()
+        totals, counts = np.zeros((2, len(ids), 1))
+
+        def results(first: int) -> tuple[paddle.Tensor, paddle.Tensor]:
+            return (
+                paddle.to_tensor(np.array([row[first:] for row in rows], np.int64)),
+                paddle.to_tensor(totals / counts).astype(paddle.get_default_dtype()),
+            )
+
+        with closing(self.llm.stream_tokens(texts, settings.seeded_params(len(ids)))) as tokens:
+            for column in in_columns(tokens, len(ids)):
+                for index, token in enumerate(column):
+                    rows[index].append(token.id if token else pad)
+                    if token:
+                        totals[index] += settings.score(token, texts[index])
+                        counts[index] += 1
+                        texts[index].append(token.id)
+                if streamer is not None:
+                    streamer.put(paddle.to_tensor([row[-1:] for row in rows], place="cpu"))
+                if stop and stop(*results(0)):
+                    break
+        return results(0 if settings.keeps_prompt else ids.shape[1])

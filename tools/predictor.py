@@ -1,0 +1,8 @@
+"""Stands in for PaddleNLP's llm/predict/predictor.py. It is `paddle-moe predict`."""
+
+import sys
+
+from paddle_moe.cli import main
+
+if __name__ == "__main__":
+    sys.exit(main(["predict", *sys.argv[1:]]))
