@@ -1,0 +1,117 @@
+"""`accelerate`: checks a built PaddleNLP model, then swaps our ops into it."""
+
+import functools
+import inspect
+from typing import Any, TypeVar
+
+from paddlenlp.transformers.llama import modeling as llama
+from paddlenlp.transformers.mixtral import modeling as mixtral
+from paddlenlp.transformers.qwen2 import modeling as qwen2
+from paddlenlp.transformers.qwen2_moe import modeling as qwen2_moe
+
+from paddle_moe.ops.native import paddle
+from paddle_moe.paddlenlp.swapped_experts import StackedExperts, check_experts
+from paddle_moe.paddlenlp.swapped_layers import (
+    Attention,
+    MixtralBlock,
+    Mlp,
+    MoeBlock,
+    Norm,
+    Qwen2MoeBlock,
+)
+from paddle_moe.paddlenlp.swapped_models import Decoder, Head, MoeHead, WindowedDecoder
+
+Model = TypeVar("Model", bound=paddle.nn.Layer)
+
+_FAMILIES = (
+    llama.LlamaPretrainedModel,
+    qwen2.Qwen2PretrainedModel,
+    mixtral.MixtralPretrainedModel,
+    qwen2_moe.Qwen2MoePretrainedModel,
+)
+
+_MIXINS: dict[Any, type] = {
+    llama.LlamaForCausalLM: Head,
+    llama.LlamaModel: Decoder,
+    llama.LlamaAttention: Attention,
+    llama.LlamaMLP: Mlp,
+    llama.LlamaRMSNorm: Norm,
+    qwen2.Qwen2ForCausalLM: Head,
+    qwen2.Qwen2Model: Decoder,
+    qwen2.Qwen2Attention: Attention,
+    qwen2.Qwen2MLP: Mlp,
+    qwen2.Qwen2RMSNorm: Norm,
+    mixtral.MixtralForCausalLM: MoeHead,
+    mixtral.MixtralModel: WindowedDecoder,
+    mixtral.MixtralAttention: Attention,
+    mixtral.MixtralRMSNorm: Norm,
+    mixtral.MixtralSparseMoeBlock: MixtralBlock,
+    qwen2_moe.Qwen2MoeForCausalLM: MoeHead,
+    qwen2_moe.Qwen2MoeModel: Decoder,
+    qwen2_moe.Qwen2MoeAttention: Attention,
+    qwen2_moe.Qwen2MoeRMSNorm: Norm,
+    qwen2_moe.Qwen2MoeSparseMoEBlock: Qwen2MoeBlock,
+}
+
+_PARALLEL_DEGREES = (
+    "tensor_parallel_degree",
+    "sep_parallel_degree",
+    "context_parallel_degree",
+    "pipeline_parallel_degree",
+)
+
+
+def accelerate(model: Model) -> Model:
+    """Swaps our attention, norm and MoE ops into a PaddleNLP model, in place, and returns it.
+
+    The model is a Llama, Qwen2, Mixtral or Qwen2-MoE. Its experts become new, stacked parameters,
+    so build an optimizer afterwards. A model that is refused is left as it was.
+    """
+    for layer, mixin in _checked_swaps(model):
+        if issubclass(mixin, MoeBlock):
+            layer.experts = StackedExperts(layer.experts, model.config.hidden_act)
+        layer.__class__ = _swapped_class(layer.__class__, mixin)
+    return model
+
+
+def _checked_swaps(model: paddle.nn.Layer) -> list[tuple[paddle.nn.Layer, type]]:
+    if not isinstance(model, _FAMILIES):
+        raise TypeError(
+            "accelerate takes a PaddleNLP Llama, Qwen2, Mixtral or Qwen2-MoE model, "
+            f"got {type(model).__name__}"
+        )
+    for name in _PARALLEL_DEGREES:
+        if (degree := getattr(model.config, name, 1)) > 1:
+            raise ValueError(f"accelerate needs a whole model, but {name} is {degree}")
+    if model.config.sequence_parallel:
+        raise ValueError("accelerate needs a whole model, but sequence_parallel is on")
+
+    swaps = []
+    for name, layer in model.named_sublayers(include_self=True):
+        stock = next((base for base in layer.__class__.__mro__ if base in _MIXINS), None)
+        if stock is None or isinstance(layer, mixin := _MIXINS[stock]):
+            continue
+        # A subclass's own forward would be bypassed, or given arguments that it may not expect.
+        if layer.__class__.forward is not stock.forward:
+            raise TypeError(
+                f"accelerate: {name or 'the model'} is a {type(layer).__name__}, "
+                f"which replaces the forward of {stock.__name__}"
+            )
+        if issubclass(mixin, MoeBlock):
+            check_experts(f"{name}.experts", layer.experts, model.config.hidden_act)
+        swaps.append((layer, mixin))
+    return swaps
+
+
+@functools.cache
+def _swapped_class(stock: Any, mixin: Any) -> type:
+    """It keeps the name, which goes into config.json, and the signature, which Trainer reads."""
+    members: dict[str, Any] = {"__module__": __name__}
+    if mixin.forward is not paddle.nn.Layer.forward:
+
+        def forward(self: paddle.nn.Layer, *arguments: Any, **options: Any) -> Any:
+            return mixin.forward(self, *arguments, **options)
+
+        vars(forward)["__signature__"] = inspect.signature(stock.forward)
+        members["forward"] = forward
+    return type(stock)(stock.__name__, (mixin, stock), members)

@@ -1,0 +1,137 @@
+"""Mixins that go in front of PaddleNLP's stacks of layers and its causal language models."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from paddlenlp.transformers.llama.modeling import get_use_casual_mask
+
+from paddle_moe.ops.native import paddle
+from paddle_moe.paddlenlp.swapped_experts import FLOAT_TYPES
+from paddle_moe.paddlenlp.swapped_layers import KeysAndValues
+from paddle_moe.paddlenlp.swapped_plan import AttentionPlan, Padding, real_keys, rotation_at
+
+Cache = Sequence[KeysAndValues | None]
+
+_WIDEST_GPU_HEAD = 256
+# With one of these, Llama ignores the mask or has no RoPE table of the usual form.
+_UNPLANNED_OPTIONS = ("alibi", "use_long_sequence_strategies", "use_flash_attention_for_generation")
+
+
+class Decoder(paddle.nn.Layer):
+    """Plans attention once for all layers. Without a plan, they take Paddle's path."""
+
+    def forward(
+        self,
+        input_ids: paddle.Tensor | None = None,
+        position_ids: paddle.Tensor | None = None,
+        attention_mask: paddle.Tensor | None = None,
+        inputs_embeds: paddle.Tensor | None = None,
+        use_cache: bool | None = None,
+        past_key_values: Cache | None = None,
+        *more: Any,
+        **options: Any,
+    ) -> Any:
+        tokens = inputs_embeds if input_ids is None else input_ids
+        # PaddleNLP has the error for a call without tokens.
+        if tokens is not None:
+            batch, queries = tokens.shape[0], tokens.shape[1]
+            past = past_key_values[0] if past_key_values else None
+            keys = queries if past is None else queries + past[0].shape[1]
+            attention_mask = self._limited(attention_mask, batch, queries, keys)
+            if self._can_plan() and not self._needs_gradient(tokens, past_key_values):
+                position_ids = self._planned(position_ids, attention_mask, batch, queries, keys)
+        inputs = input_ids, position_ids, attention_mask, inputs_embeds, use_cache, past_key_values
+        return super().forward(*inputs, *more, **options)
+
+    def _limited(
+        self, mask: paddle.Tensor | None, batch: int, queries: int, keys: int
+    ) -> paddle.Tensor | None:
+        """The mask, less any keys that the family hides from a query."""
+        return mask
+
+    def _can_plan(self) -> bool:
+        weight = self.norm.weight
+        return (
+            paddle.in_dynamic_mode()
+            and not paddle.is_autocast_enabled()
+            and weight.dtype in FLOAT_TYPES
+            and (
+                weight.place.is_cpu_place() or self.layers[0].self_attn.head_dim <= _WIDEST_GPU_HEAD
+            )
+            and not any(getattr(self.config, option, False) for option in _UNPLANNED_OPTIONS)
+            and not get_use_casual_mask()
+        )
+
+    def _needs_gradient(self, tokens: paddle.Tensor, cache: Cache | None) -> bool:
+        if not paddle.is_grad_enabled():
+            return False
+        cached = [tensor for layer in cache or () for tensor in layer or ()]
+        return not all(tensor.stop_gradient for tensor in (tokens, *cached, *self.parameters()))
+
+    def _planned(
+        self,
+        positions: paddle.Tensor | None,
+        mask: paddle.Tensor | None,
+        batch: int,
+        queries: int,
+        keys: int,
+    ) -> paddle.Tensor | None:
+        """The positions, which carry a plan if our op can serve the mask."""
+        if positions is None:
+            # PaddleNLP counts from 0 even after a cache.
+            positions = paddle.arange(queries).expand([batch, queries])
+        if batch * queries == 0 or positions.ndim != 2:
+            return positions
+        weight = self.norm.weight
+        real = real_keys(mask, batch, queries, keys)
+        padding = None if real is None else Padding.of(real, queries, weight.place)
+        if padding is None:
+            return positions
+        # The first argument only gives the tables their type.
+        tables = self.layers[0].self_attn.rotary_emb(weight, seq_len=keys)
+        frees_past = getattr(self.config, "immediate_clear_past_key_value", False)
+        plan = AttentionPlan(padding, rotation_at(positions, *tables), frees_past)
+        return plan.attached_to(positions)
+
+
+class WindowedDecoder(Decoder):
+    """Honours `sliding_window`, which PaddleNLP's Mixtral ignores."""
+
+    def _limited(
+        self, mask: paddle.Tensor | None, batch: int, queries: int, keys: int
+    ) -> paddle.Tensor | None:
+        window = self.config.sliding_window
+        if not window:
+            return mask
+        cached = keys - queries
+        bias = self._prepare_decoder_attention_mask(mask, (batch, queries), cached, paddle.float32)
+        distances = paddle.arange(cached, keys).unsqueeze(1) - paddle.arange(keys)
+        return paddle.logical_and(bias == 0, distances < window)
+
+
+class Head(paddle.nn.Layer):
+    @staticmethod
+    def prepare_attention_mask_for_generation(
+        input_ids: paddle.Tensor, pad_token_id: int | None, eos_token_id: int | list[int] | None
+    ) -> paddle.Tensor:
+        """PaddleNLP's default is an additive mask, which these models cannot read."""
+        end_ids = [] if eos_token_id is None else eos_token_id
+        if pad_token_id is None or np.isin(pad_token_id, end_ids):
+            return paddle.ones_like(input_ids)
+        return (input_ids != pad_token_id).astype(input_ids.dtype)
+
+
+class MoeHead(Head):
+    def forward(
+        self,
+        input_ids: paddle.Tensor | None = None,
+        position_ids: paddle.Tensor | None = None,
+        attention_mask: paddle.Tensor | None = None,
+        *more: Any,
+        **options: Any,
+    ) -> Any:
+        # The auxiliary loss multiplies floats by the mask, and Paddle promotes no integer or bool.
+        if attention_mask is not None:
+            attention_mask = attention_mask.astype("float32")
+        return super().forward(input_ids, position_ids, attention_mask, *more, **options)
