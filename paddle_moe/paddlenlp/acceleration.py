@@ -110,8 +110,9 @@ def _swapped_class(stock: Any, mixin: Any) -> type:
     if mixin.forward is not paddle.nn.Layer.forward:
 
         def forward(self: paddle.nn.Layer, *arguments: Any, **options: Any) -> Any:
-            return mixin.forward(self, *arguments, **options)
+            return self.mixin_forward(*arguments, **options)
 
         vars(forward)["__signature__"] = inspect.signature(stock.forward)
-        members["forward"] = forward
+        # Plain methods, because to_static resolves a mixin's `super()` to the mixin itself.
+        members.update(forward=forward, mixin_forward=mixin.forward, stock_forward=stock.forward)
     return type(stock)(stock.__name__, (mixin, stock), members)

@@ -37,6 +37,10 @@ def _projections(expert: paddle.nn.Layer) -> list[str]:
     return [name for name, _ in expert.named_children() if name in stacked]
 
 
+def has_hooks(layer: paddle.nn.Layer) -> bool:
+    return bool(layer._forward_pre_hooks or layer._forward_post_hooks) or "forward" in vars(layer)
+
+
 def check_experts(path: str, experts: paddle.nn.LayerList, activation: str) -> None:
     """Raises unless `StackedExperts` would compute what `experts` do."""
     if activation not in _ACTIVATIONS:
@@ -49,6 +53,8 @@ def check_experts(path: str, experts: paddle.nn.LayerList, activation: str) -> N
             raise ValueError(f"accelerate: expert parallelism put {path}.{index} on another rank")
         if type(expert).__name__ not in ("MixtralMLP", "Qwen2MoeMLP"):
             raise TypeError(f"accelerate: {path}.{index} is an unknown {type(expert).__name__}")
+        if any(map(has_hooks, expert.sublayers(include_self=True))):
+            raise ValueError(f"accelerate: {path}.{index} has a forward hook, which would be lost")
         for name in _projections(expert):
             linear, where = getattr(expert, name), f"{path}.{index}.{name}"
             if type(linear) is not paddle.nn.Linear or linear.bias is not None:

@@ -1,10 +1,10 @@
-"""Mixins that go in front of PaddleNLP's layers. Where our ops do not fit, `super()` runs."""
+"""Mixins that go in front of PaddleNLP's layers, and call `stock_forward` where our ops cannot."""
 
 from typing import Any
 
 from paddle_moe import ops
 from paddle_moe.ops.native import paddle
-from paddle_moe.paddlenlp.swapped_experts import FLOAT_TYPES
+from paddle_moe.paddlenlp.swapped_experts import FLOAT_TYPES, has_hooks
 from paddle_moe.paddlenlp.swapped_plan import AttentionPlan
 
 KeysAndValues = tuple[paddle.Tensor, paddle.Tensor]
@@ -15,7 +15,7 @@ def _apply_linear(owner: paddle.nn.Layer, name: str, x: paddle.Tensor) -> paddle
     layer = owner._sub_layers[name]
     if (
         type(layer) is paddle.nn.Linear
-        and not (layer._forward_pre_hooks or layer._forward_post_hooks or "forward" in vars(layer))
+        and not has_hooks(layer)
         and (weight := layer._parameters["weight"]).dtype == x.dtype
     ):
         return paddle._C_ops.linear(x, weight, layer.bias)
@@ -34,7 +34,7 @@ class Norm(paddle.nn.Layer):
             or hidden_states.dtype != weight.dtype
             or weight.dtype not in FLOAT_TYPES
         ):
-            return super().forward(hidden_states)
+            return self.stock_forward(hidden_states)
         return ops.rms_norm(hidden_states, weight.detach(), self.variance_epsilon)
 
 
@@ -59,7 +59,7 @@ class Attention(paddle.nn.Layer):
             or any(isinstance(value, paddle.Tensor) for value in (*more, *options.values()))
         ):
             inputs = hidden_states, position_ids, past_key_value, attention_mask
-            return super().forward(*inputs, output_attentions, use_cache, *more, **options)
+            return self.stock_forward(*inputs, output_attentions, use_cache, *more, **options)
 
         q, k, v = self._project(hidden_states)
         q, k = plan.rotate(q), plan.rotate(k)
@@ -92,7 +92,7 @@ class Mlp(paddle.nn.Layer):
         # Llama's MLP is always SwiGLU, and has no such attribute.
         is_swiglu = vars(self).get("fuse_swiglu", True)
         if paddle.is_grad_enabled() or not (is_swiglu and paddle.in_dynamic_mode()):
-            return super().forward(x)
+            return self.stock_forward(x)
         if self.fuse_attention_ffn:
             halves = _apply_linear(self, "gate_up_fused_proj", x), None
         else:

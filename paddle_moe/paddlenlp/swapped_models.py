@@ -9,7 +9,13 @@ from paddlenlp.transformers.llama.modeling import get_use_casual_mask
 from paddle_moe.ops.native import paddle
 from paddle_moe.paddlenlp.swapped_experts import FLOAT_TYPES
 from paddle_moe.paddlenlp.swapped_layers import KeysAndValues
-from paddle_moe.paddlenlp.swapped_plan import AttentionPlan, Padding, real_keys, rotation_at
+from paddle_moe.paddlenlp.swapped_plan import (
+    AttentionPlan,
+    Padding,
+    Rotation,
+    real_keys,
+    rotation_at,
+)
 
 Cache = Sequence[KeysAndValues | None]
 
@@ -33,8 +39,8 @@ class Decoder(paddle.nn.Layer):
         **options: Any,
     ) -> Any:
         tokens = inputs_embeds if input_ids is None else input_ids
-        # PaddleNLP has the error for a call without tokens.
-        if tokens is not None:
+        # PaddleNLP has the errors for other tokens.
+        if tokens is not None and tokens.ndim >= 2:
             batch, queries = tokens.shape[0], tokens.shape[1]
             past = past_key_values[0] if past_key_values else None
             keys = queries if past is None else queries + past[0].shape[1]
@@ -42,7 +48,7 @@ class Decoder(paddle.nn.Layer):
             if self._can_plan() and not self._needs_gradient(tokens, past_key_values):
                 position_ids = self._planned(position_ids, attention_mask, batch, queries, keys)
         inputs = input_ids, position_ids, attention_mask, inputs_embeds, use_cache, past_key_values
-        return super().forward(*inputs, *more, **options)
+        return self.stock_forward(*inputs, *more, **options)
 
     def _limited(
         self, mask: paddle.Tensor | None, batch: int, queries: int, keys: int
@@ -83,16 +89,27 @@ class Decoder(paddle.nn.Layer):
             positions = paddle.arange(queries).expand([batch, queries])
         if batch * queries == 0 or positions.ndim != 2:
             return positions
-        weight = self.norm.weight
         real = real_keys(mask, batch, queries, keys)
-        padding = None if real is None else Padding.of(real, queries, weight.place)
+        padding = None if real is None else Padding.of(real, queries, self.norm.weight.place)
         if padding is None:
             return positions
-        # The first argument only gives the tables their type.
-        tables = self.layers[0].self_attn.rotary_emb(weight, seq_len=keys)
         frees_past = getattr(self.config, "immediate_clear_past_key_value", False)
-        plan = AttentionPlan(padding, rotation_at(positions, *tables), frees_past)
+        plan = AttentionPlan(padding, self._rotation(positions, keys), frees_past)
         return plan.attached_to(positions)
+
+    def _rotation(self, positions: paddle.Tensor, keys: int) -> Rotation:
+        values = positions.numpy()
+        # Paddle does not check an index, and counts a negative one from the end.
+        rows = int(max(values.max() + 1, -values.min()))
+        embedding = self.layers[0].self_attn.rotary_emb
+        # The first argument only gives the tables their type.
+        cosines, sines = embedding(self.norm.weight, seq_len=max(rows, keys))
+        if rows > cosines.shape[1]:
+            raise ValueError(
+                f"position_ids run from {values.min()} to {values.max()}, but "
+                f"max_position_embeddings gives the model {cosines.shape[1]} positions"
+            )
+        return rotation_at(positions, cosines, sines)
 
 
 class WindowedDecoder(Decoder):
@@ -134,4 +151,4 @@ class MoeHead(Head):
         # The auxiliary loss multiplies floats by the mask, and Paddle promotes no integer or bool.
         if attention_mask is not None:
             attention_mask = attention_mask.astype("float32")
-        return super().forward(input_ids, position_ids, attention_mask, *more, **options)
+        return self.stock_forward(input_ids, position_ids, attention_mask, *more, **options)

@@ -188,6 +188,15 @@ def test_what_our_attention_lacks_takes_paddles_path(family, options, inputs, ca
     assert "attention" not in calls
 
 
+def test_positions_may_pass_the_token_count_but_not_the_rope_table():
+    stock, ours = pair("Llama")
+    positions = np.arange(9)[None]
+    assert_close(logits(ours, position_ids=positions + 23), logits(stock))
+    for shift in (24, -33):
+        with pytest.raises(ValueError, match="gives the model 32 positions"):
+            run(ours, position_ids=positions + shift)
+
+
 def test_float64_takes_paddles_path(calls):
     stock, ours = (model.to(dtype="float64") for model in pair("Qwen2"))
     np.testing.assert_array_equal(logits(ours), logits(stock))
@@ -404,6 +413,19 @@ def test_a_deep_copy_is_independent(calls):
     np.testing.assert_array_equal(logits(model), before)
 
 
+# Of PaddleNLP's attention layers, only Llama's can be traced with open sizes.
+@pytest.mark.parametrize(
+    ("family", "options", "shape"),
+    [("Llama", {}, [None, None]), ("Mixtral", {"sliding_window": 3}, IDS.shape)],
+)
+def test_an_exported_model_gives_the_same_logits(family, options, shape, tmp_path):
+    model = accelerate(build(family, **options))
+    expected, path = logits(model), str(tmp_path / "model")
+    spec = [paddle.static.InputSpec(shape, "int64")]
+    paddle.jit.save(paddle.jit.to_static(model, input_spec=spec, full_graph=True), path)
+    assert_close(paddle.jit.load(path)(paddle.to_tensor(IDS)).numpy(), expected)
+
+
 def test_other_models_are_unaffected(calls):
     stock, _ = pair("Llama")
     logits(stock)
@@ -413,8 +435,8 @@ def test_other_models_are_unaffected(calls):
 def test_the_old_experts_are_freed_and_frozen_ones_stay_frozen():
     model = build("Mixtral")
     blocks = [layer.block_sparse_moe for layer in model.mixtral.layers]
-    for index in range(15):
-        blocks[0].experts.parameters()[index].stop_gradient = True
+    for parameter in blocks[0].experts.parameters():
+        parameter.stop_gradient = True
     old = weakref.ref(blocks[0].experts[0].w1.weight)
     gc.disable()
     try:
@@ -461,6 +483,8 @@ def subclass_attention(model):
             lambda m: LoRAModel(m, LoRAConfig(target_modules=[".*1.mlp.experts.6.up_proj"])),
             "1.mlp.experts.6.up_proj .* LoRALinear",
         ),
+        (lambda m: last_experts(m)[1].up_proj.weight._clear_data(), "has no values"),
+        (lambda m: last_experts(m)[3].up_proj.register_forward_pre_hook(print), "forward hook"),
         (subclass_attention, "layers.1.self_attn is a Custom"),
     ],
 )
