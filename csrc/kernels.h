@@ -99,7 +99,8 @@ struct QkNormArgs {
 // out = routed + shared * sigmoid(gate).
 struct AddSharedArgs {
   DType dtype;
-  const void *routed, *shared;
+  const void* routed;
+  const void* shared;
   const float* gate;  // [tokens], or null to add all of `shared`
   int64_t tokens, width;
   void* out;

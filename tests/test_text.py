@@ -88,7 +88,9 @@ def answer_with(monkeypatch):
             t for p in parts for t in ([p] if isinstance(p, int) else llm.tokenizer.encode(p)[1:])
         ]
         monkeypatch.setattr(
-            sampler, "sample", lambda _, draws, device: ([tokens[len(draws[0].tokens) - 1]], [0.0])
+            sampler,
+            "sample",
+            lambda _, draws, device: [(tokens[len(draws[0].tokens) - 1], 0.0, 0.0)],
         )
         return tokens
 

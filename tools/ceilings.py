@@ -1,8 +1,10 @@
 """The most tokens a second that this machine's memory and multipliers allow."""
 
 import json
+import math
 import statistics
 import subprocess
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +15,10 @@ import numpy as np
 from native_build import cpu, units
 from paddle_moe import LLM, ops
 from paddle_moe.engine.speed import Workload
+from paddle_moe.layers.decoder import Decoder
 from paddle_moe.layers.spec import DecoderSpec
+from paddle_moe.layers.weights import Precision
+from paddle_moe.ops.device import Device
 
 _SAMPLED_STEPS = 8
 
@@ -72,12 +77,23 @@ def ceiling(
     machine: Machine, spec: DecoderSpec, quantized: bool, work: Workload, experts_read: float
 ) -> float:
     """Prefill: operations over rate. Decode: that, or bytes read over bandwidth if it is slower."""
-    head_channels = spec.key_width + spec.value_width
-    attention = spec.hidden * (spec.heads + spec.kv_heads) * head_channels
-    mlp = 3 * spec.hidden * (spec.experts.width if spec.experts else spec.mlp_width)
+    decoder = Decoder(spec, Precision(Device.named("cpu")))
     top_k = spec.experts.routing.top_k if spec.experts else 1
-    head = spec.hidden * spec.vocabulary
+    cached_channels = sum(heads * width for heads, width in decoder.layers[0].attention.cache_heads)
+    head_channels = (
+        cached_channels + spec.latent.width if spec.latent else spec.key_width + spec.value_width
+    )
     rate = machine.int8 if quantized else machine.float32
+
+    def weights(parts: Iterable[Any], experts: float) -> float:
+        sources = [source for part in parts for source in part.sources("")]
+        shares = {
+            source.parameter: experts / source.parameter.shape[0]
+            if source.name.startswith("experts.")
+            else 1
+            for source in sources
+        }
+        return sum(share * math.prod(parameter.shape) for parameter, share in shares.items())
 
     def arithmetic(weights: float, keys: float) -> float:
         return (
@@ -85,12 +101,13 @@ def ceiling(
             + 2 * spec.layers * spec.heads * head_channels * keys / machine.float32
         )
 
+    parts = [part for layer in decoder.layers for part in (layer.attention, layer.mlp)]
     if not work.new_tokens:
         # The last layer's MLP and the head run for one token only.
-        weights = spec.layers * attention + (spec.layers - 1) * top_k * mlp
-        return 1 / arithmetic(weights, work.prompt_tokens / 2)
-    keys = work.prompt_tokens + work.new_tokens / 2
-    weight_bytes = (spec.layers * (attention + experts_read * mlp) + head) * (1 if quantized else 2)
-    cache_bytes = 2 * spec.layers * spec.kv_heads * head_channels * keys
-    reading = (weight_bytes / work.sequences + cache_bytes) / machine.bytes
-    return 1 / max(reading, arithmetic(spec.layers * (attention + top_k * mlp) + head, keys))
+        return 1 / arithmetic(weights(parts[:-1], top_k), work.prompt_tokens / 2)
+    keys, head = work.prompt_tokens + work.new_tokens / 2, spec.hidden * spec.vocabulary
+    weight_bytes = (weights(parts, experts_read) + head) * (1 if quantized else 2)
+    reading = (
+        weight_bytes / work.sequences + 2 * spec.layers * cached_channels * keys
+    ) / machine.bytes
+    return 1 / max(reading, arithmetic(weights(parts, top_k) + head, keys))

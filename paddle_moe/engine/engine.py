@@ -76,6 +76,7 @@ class Engine:
         self._device = device = Device.named(options.device)
         precision = Precision(device, options.quant_type, options.dtype)
         decoder = load_decoder(folder, spec, precision, options.progress)
+        self.weight_bytes = decoder.nbytes
         self._step_tokens = options.max_step_tokens or (8192 if device.is_gpu else 1024)
         self._cache = KvCache(decoder, options, max_length, self._step_tokens)
         if self._cache.blocks * ops.CACHE_BLOCK_TOKENS < max_length:

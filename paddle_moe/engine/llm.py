@@ -90,7 +90,7 @@ class LLM:
         if chat_template or has_tokenizer(folder):
             self.tokenizer = Tokenizer(folder, Path(chat_template) if chat_template else None)
         engine = Engine(folder, self.options, _eos_token_ids(folder, self.tokenizer))
-        self.limits = engine.limits
+        self.limits, self.weight_bytes = engine.limits, engine.weight_bytes
         self._driver = Driver(engine)
         self._request_ids = itertools.count()
 

@@ -13,7 +13,7 @@ from paddle_moe.checkpoint.tensors import open_tensors
 from paddle_moe.engine.tensor_names import TensorNames
 from paddle_moe.layers.decoder import HEAD_NAME, Decoder
 from paddle_moe.layers.spec import DecoderSpec
-from paddle_moe.layers.weights import Matrix, Precision, Source, Vector
+from paddle_moe.layers.weights import Matrix, Precision, Source
 
 # A step's activations and the start of a cache.
 _WORKING_BYTES = 256 << 20
@@ -49,17 +49,18 @@ def load_decoder(folder: Path, spec: DecoderSpec, precision: Precision, progress
         )
         reads = _match(decoder, names, folder)
 
-        stored_types: dict[Matrix | Vector, set[str]] = defaultdict(set)
         for source, tensor in reads:
-            stored_types[source.parameter].add(tensor.dtype)
-        needed = sum(parameter.nbytes(types) for parameter, types in stored_types.items())
+            if isinstance(source.parameter, Matrix):
+                source.parameter.stored_types.add(tensor.dtype)
         device = precision.device
         can_shrink = not (precision.quant_type or device.is_gpu)
         advice = "; quant_type a8w8 takes about one byte a weight" if can_shrink else ""
-        host.require_memory(needed + _WORKING_BYTES, device.free_memory(), "the model", advice)
+        host.require_memory(
+            decoder.nbytes + _WORKING_BYTES, device.free_memory(), "the model", advice
+        )
         # All are reserved before any is written, so that neighbours can share a huge page.
-        for parameter, types in stored_types.items():
-            parameter.allocate(types)
+        for parameter in decoder.parameters():
+            parameter.allocate()
 
         with tqdm(
             desc="loading",

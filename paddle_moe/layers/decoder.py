@@ -62,6 +62,13 @@ class Decoder:
         if self.head_bias:
             yield whole("lm_head.bias", self.head_bias)
 
+    def parameters(self) -> list[Matrix | Vector]:
+        return list(dict.fromkeys(source.parameter for source in self.sources()))
+
+    @property
+    def nbytes(self) -> int:
+        return sum(parameter.nbytes for parameter in self.parameters())
+
     def __call__(self, plan: StepPlan, caches: Sequence[LayerCache]) -> paddle.Tensor:
         """The float32 logits of the plan's `logit_rows`."""
         spec, dtype = self.spec, "float32"

@@ -38,16 +38,18 @@ class Matrix:
     def __init__(self, shape: tuple[int, ...], precision: Precision) -> None:
         self.shape = shape
         self.precision = precision
+        self.stored_types: set[str] = set()
 
-    def nbytes(self, stored_types: Collection[str]) -> int:
-        return ops.PackedWeight.size(
-            self.shape, self.precision.format_for(stored_types), self.precision.device
-        )
+    @property
+    def format(self) -> str:
+        return self.precision.format_for(self.stored_types)
 
-    def allocate(self, stored_types: Collection[str]) -> None:
-        self.value = ops.PackedWeight(
-            self.shape, self.precision.format_for(stored_types), self.precision.device
-        )
+    @property
+    def nbytes(self) -> int:
+        return ops.PackedWeight.size(self.shape, self.format, self.precision.device)
+
+    def allocate(self) -> None:
+        self.value = ops.PackedWeight(self.shape, self.format, self.precision.device)
 
     def write_rows(self, rows: np.ndarray, start: int) -> None:
         """Rows are counted through all the matrices of a stack."""
@@ -62,13 +64,10 @@ class Vector:
     value: paddle.Tensor
 
     def __init__(self, size: int, device: Device, scale: float = 1.0) -> None:
-        self.shape = (size,)
+        self.shape, self.nbytes = (size,), 4 * size
         self._device, self._scale = device, scale
 
-    def nbytes(self, stored_types: Collection[str]) -> int:
-        return 4 * self.shape[0]
-
-    def allocate(self, stored_types: Collection[str]) -> None:
+    def allocate(self) -> None:
         self._values = np.zeros(self.shape, np.float32)
         self.value = self._device.tensor(self._values)
 

@@ -310,3 +310,27 @@ def test_the_forms_of_a_prompt(folder):
 def test_a_wrong_sampling_parameter_is_named(params):
     with pytest.raises(ValueError, match=next(iter(params))):
         SamplingParams(**params)
+
+
+def test_min_tokens_holds_back_the_end_and_leaves_logprobs_alone(model_folder):
+    llm = LLM(model_folder("llama"))
+    [free] = llm.generate([PROMPT], SamplingParams(1))
+    params = SamplingParams(5, stop_token_ids=[*free.token_ids, 10**6], min_tokens=2, logprobs=True)
+    held, ended = llm.generate([PROMPT] * 2, [params, replace(params, min_tokens=0)])
+    logits = llm.logits(PROMPT)[-1]
+    assert ended.token_ids == free.token_ids and len(held.token_ids) > 2
+    assert held.token_ids[0] == np.argsort(logits)[-2]
+    assert held.logprobs[0] == pytest.approx(log_softmax(logits)[held.token_ids[0]], abs=1e-5)
+
+
+def test_completions_and_tokens_as_they_come(model_folder):
+    llm = LLM(model_folder("granite"))
+    prompts = [PROMPT, [], PROMPT[:3]]
+    params = [SamplingParams(count, ignore_eos=True) for count in (9, 1, 2)]
+    order, completions = zip(*llm.as_completed(prompts, params), strict=True)
+    assert order == (1, 2, 0) and completions[0].error == "the prompt is empty"
+    expected = [answer.token_ids for answer in llm.generate(prompts[::2], params[::2])]
+    assert [completions[2].token_ids, completions[1].token_ids] == expected
+    tokens = list(llm.stream_tokens(prompts[::2], params[::2]))
+    assert [[token.id for token in tokens if token.prompt_index == i] for i in (0, 1)] == expected
+    assert [token.prompt_index for token in tokens if token.finish_reason] == [1, 0]

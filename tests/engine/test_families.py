@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from paddle_moe import LLM, SamplingParams
-from paddle_moe.checkpoint.config import Config
+from paddle_moe.checkpoint.config import CheckpointError, Config
 from paddle_moe.checkpoint.rope import read_rope
+from paddle_moe.engine.zoo import describe, families
 from paddle_moe.ops.native import paddle
 from tests.support import tiny_models
 from tests.support.tensors import run
@@ -37,6 +38,7 @@ def test_logits_and_greedy_answer_in_float32(model_folder, backend, name):
         ("llama", {"dtype": "bfloat16"}, 2e-3, 5e-2),
         ("llama_biased", {"dtype": "bfloat16", "kv_cache_dtype": "float32"}, 0, 1e-5),
         ("granite", {"quant_type": "a8w8"}, 2e-3, 8e-2),
+        ("deepseek_v2_lite", {}, 1e-5, 2e-3),
     ],
 )
 @pytest.mark.cpu_only
@@ -68,3 +70,53 @@ def test_rope_at_position_131071(name):
     np.testing.assert_array_max_ulp(np.float32(rope.frequencies), frequencies, 1)
     table = run("rope_table", np.array([131071]), frequencies, rope.scale)
     np.testing.assert_allclose(table[0], EXPECTED[f"rope.{name}"], atol=1e-6)
+
+
+@pytest.mark.parametrize("name", tiny_models.CONFIGS)
+def test_decode_gives_the_bits_of_prefill(model_folder, name):
+    """Prefill is compared with transformers above, element by element."""
+    llm = LLM(model_folder(name), max_step_tokens=1)
+    np.testing.assert_array_equal(llm.logits(PROMPT), LLM(model_folder(name)).logits(PROMPT))
+
+
+def test_every_family_has_a_tiny_model():
+    assert {config["model_type"] for config in tiny_models.CONFIGS.values()} == set(families())
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe", "deepseek_v3", "ernie4_5_moe"])
+def test_stacked_experts_and_prediction_layers(model_folder, tmp_path, name):
+    tensors = tiny_models.weights(name)
+    experts = "model.layers.1.mlp.experts."
+    count = sum(key.startswith(experts) for key in tensors) // 3
+    gate, up, down = (
+        np.stack([tensors.pop(f"{experts}{index}.{part}_proj.weight") for index in range(count)])
+        for part in ("gate", "up", "down")
+    )
+    tensors |= {f"{experts}gate_up_proj": np.hstack([gate, up]), f"{experts}down_proj": down}
+    extra = {"deepseek_v3": "model.layers.2.eh_proj.weight", "ernie4_5_moe": "model.mtp_block.0.x"}
+    if name in extra:
+        tensors[extra[name]] = down
+    stacked = LLM(tiny_models.write(name, tmp_path, tensors=tensors))
+    np.testing.assert_array_equal(stacked.logits(PROMPT), LLM(model_folder(name)).logits(PROMPT))
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("olmoe", {"clip_qkv": 8.0}),
+        ("qwen2", {"dual_chunk_attention_config": {"chunk_size": 8}}),
+        ("qwen3", {"layer_types": ["linear_attention"] * 3}),
+        ("qwen3", {"partial_rotary_factor": 0.5}),
+        ("mistral", {"sliding_window": 0}),
+        ("deepseek_v2", {"norm_topk_prob": True}),
+        ("deepseek_v2", {"moe_layer_freq": 2}),
+        ("deepseek_v3", {"scoring_func": "tanh"}),
+        ("deepseek_v3", {"topk_method": "sinkhorn"}),
+        ("deepseek_v3", {"n_group": 5}),
+        ("ernie4_5", {"compression_ratio": 2.0}),
+        ("ernie4_5_moe", {"moe_gate_act": "sigmoid"}),
+    ],
+)
+def test_an_option_that_is_not_implemented_is_refused(name, change):
+    with pytest.raises(CheckpointError, match=next(iter(change))):
+        describe(Config(tiny_models.CONFIGS[name] | change, name))

@@ -9,6 +9,7 @@ from paddle_moe import LLM, SamplingParams, ops
 from paddle_moe.ops.native import library
 from tests.emulator import build as emulator
 from tests.support import tiny_models
+from tests.support.op_calls import valid_calls
 from tests.support.real_models import log_softmax
 from tests.support.tensors import run, tensor
 from tests.support.tiny_models import PROMPT, STORED_POSITIONS
@@ -20,7 +21,9 @@ PARAMS = SamplingParams(6, temperature=0.9, top_p=0.9, seed=5, ignore_eos=True, 
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-@pytest.mark.parametrize("name", ["llama_aligned", "granite_aligned", "llama_biased"])
+@pytest.mark.parametrize(
+    "name", ["llama_aligned", "granite_aligned", "llama_biased", "deepseek_v2_lite", "qwen3"]
+)
 def test_16_bit_models_lose_no_more_than_transformers_does_in_that_type(
     model_folder, backend, name, dtype
 ):
@@ -29,7 +32,7 @@ def test_16_bit_models_lose_no_more_than_transformers_does_in_that_type(
     assert 0 < np.median(np.abs(error)) < 1.5 * EXPECTED[f"{name}.{dtype}_error"]
 
 
-@pytest.mark.parametrize("name", ["llama_aligned", "granite_aligned"])
+@pytest.mark.parametrize("name", ["llama_aligned", "granite_aligned", "deepseek_v2_lite"])
 def test_decode_agrees_with_prefill_in_float16(model_folder, backend, name):
     llm = LLM(model_folder(name), dtype="float16")
     for prompt, answer in zip(
@@ -90,6 +93,13 @@ def test_what_a_gpu_lacks_is_refused(model_folder, backend):
     wide = np.zeros((1, 1, 1, 264), np.float16)
     with pytest.raises(ValueError, match="at most 256 channels"):
         run("attention", wide, wide, wide)
+    call = valid_calls(1)["latent_attention"]
+    shapes = {"q_latent": (1, 3 * 520), "latent": (1, 520), "cache": (3, 1, 64, 524)}
+    with pytest.raises(ValueError, match="a latent has at most 512 channels"):
+        run(
+            "latent_attention",
+            **call | {name: np.zeros(s, np.float32) for name, s in shapes.items()},
+        )
 
 
 def test_a_weight_packed_for_the_gpu_is_not_misread_on_cpu(backend):

@@ -57,7 +57,7 @@ _DEEPSEEK = {
     "qk_rope_head_dim": 10,
     "v_head_dim": 18,
     "attention_bias": True,
-    "rope_scaling": {**_YARN_ROPE, "mscale": 1.0, "mscale_all_dim": 0.707},
+    "rope_scaling": {**_YARN_ROPE, "type": "yarn", "mscale": 1.0, "mscale_all_dim": 0.707},
 }
 _GLM = {
     **_LLAMA,

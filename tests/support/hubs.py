@@ -1,0 +1,72 @@
+"""Stand-ins on loopback for Hugging Face and for PaddleNLP's hub."""
+
+import hashlib
+import json
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+REVISION = "a" * 40
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def _content(self):
+        path = self.path.partition("?")[0]
+        for name, folder in self.server.hugging_face.items():
+            files = sorted(folder.iterdir())
+            if path.startswith(f"/api/models/{name}/tree"):
+                entries = [
+                    {"type": "file", "path": f.name, "size": f.stat().st_size, "oid": "0"}
+                    for f in files
+                ]
+                return json.dumps(entries).encode()
+            if path.startswith(f"/api/models/{name}/revision"):
+                siblings = [{"rfilename": file.name} for file in files]
+                return json.dumps({"id": name, "sha": REVISION, "siblings": siblings}).encode()
+        for hub, form in (
+            (self.server.hugging_face, f"/{{}}/resolve/{REVISION}/{{}}"),
+            (self.server.paddlenlp, "/paddlenlp/models/community/{}/{}"),
+        ):
+            for name, folder in hub.items():
+                for file in folder.iterdir():
+                    if path == form.format(name, file.name):
+                        return file.read_bytes()
+        return None
+
+    def do_HEAD(self):
+        content = self._content()
+        self.send_response(404 if content is None else 200)
+        self.send_header("Content-Length", str(len(content or b"")))
+        if content is not None:
+            self.send_header("ETag", f'"{hashlib.sha1(content).hexdigest()}"')
+            self.send_header("X-Repo-Commit", REVISION)
+        self.end_headers()
+        return content
+
+    def do_GET(self):
+        self.server.fetched.append(self.path.rpartition("/")[2])
+        self.wfile.write(self.do_HEAD() or b"")
+
+    def log_message(self, *_):
+        pass
+
+
+@contextmanager
+def serve(home, *, hugging_face=None, paddlenlp=None):
+    """Each hub is {name: folder}. Gives the environment for a process, and the files fetched."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
+        server.hugging_face, server.paddlenlp = hugging_face or {}, paddlenlp or {}
+        server.fetched = []
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        address = f"http://127.0.0.1:{server.server_port}"
+        environment = {
+            "HF_ENDPOINT": address,
+            "HF_HUB_CACHE": str(home / "hugging_face"),
+            "HF_HUB_DISABLE_XET": "1",
+            "PPNLP_ENDPOINT": f"{address}/paddlenlp",
+            "PPNLP_HOME": str(home / "paddlenlp"),
+            "NO_PROXY": "127.0.0.1",
+            "no_proxy": "127.0.0.1",
+        }
+        yield environment, server.fetched
+        server.shutdown()

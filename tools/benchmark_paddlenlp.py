@@ -1,0 +1,111 @@
+"""Times the three ways in from PaddleNLP on SmolLM2-135M, and prints a Markdown table.
+
+python -m tools.benchmark_paddlenlp
+"""
+
+import copy
+import json
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
+from paddlenlp.transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
+from safetensors.numpy import load_file
+
+from paddle_moe import LLM, SamplingParams, cli, ops
+from paddle_moe.engine.locate import locate
+from paddle_moe.ops.native import paddle
+from paddle_moe.paddlenlp import accelerate, enable
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_PASSAGE = Path(__file__).parents[1] / "tests/data/passage.txt"
+_ROUNDS = 5
+
+
+def stock_model(folder: Path) -> Any:
+    """In float32, as Paddle's products on CPU take nothing narrower."""
+    config = json.loads((folder / "config.json").read_text()) | {"torch_dtype": "float32"}
+    model = LlamaForCausalLM(LlamaConfig(**config))
+    state = {
+        name.replace("model.", "llama."): np.ascontiguousarray(
+            values.T if "_proj" in name else values, np.float32
+        )
+        for name, values in load_file(folder / "model.safetensors").items()
+    }
+    model.set_state_dict(state | {"lm_head.weight": state["llama.embed_tokens.weight"]})
+    model.eval()
+    return model
+
+
+def seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def rate(model: Any, prompt_tokens: int, new_tokens: int) -> float:
+    """Of the prompt's tokens if one token is new, and else of the new tokens after the first."""
+    ids = paddle.randint(100, 40_000, [1, prompt_tokens])
+    times = [time.perf_counter()]
+    clock = mock.Mock(put=lambda _: times.append(time.perf_counter()))
+    model.generate(
+        ids,
+        attention_mask=paddle.ones_like(ids),
+        max_new_tokens=new_tokens,
+        eos_token_id=model.config.vocab_size - 1,
+        decode_strategy="greedy_search",
+        streamer=clock,
+    )
+    if new_tokens == 1:
+        return prompt_tokens / (times[1] - times[0])
+    return (len(times) - 2) / (times[-1] - times[1])
+
+
+def beside_stock(folder: Path) -> None:
+    stock = stock_model(folder)
+    enable()
+    models = [stock, AutoModelForCausalLM.from_pretrained(folder), accelerate(copy.deepcopy(stock))]
+    print("| Work | PaddleNLP | `enable` | `accelerate` |\n| --- | ---: | ---: | ---: |")
+    for work, sizes in {
+        "prefill 512": (512, 1),
+        "decode after 32": (32, 33),
+        "decode after 512": (512, 33),
+    }.items():
+        rounds = [[rate(model, *sizes) for model in models] for _ in range(_ROUNDS)]
+        first, *others = map(statistics.median, zip(*rounds, strict=True))
+        cells = " | ".join(f"{ours:,.1f} ({ours / first:.2f}×)" for ours in others)
+        print(f"| {work} | {first:,.1f} | {cells} |", flush=True)
+
+
+def predict_beside_generate(folder: Path, scratch: Path) -> None:
+    """Both times include loading the model."""
+    words, rng = _PASSAGE.read_text().split(), np.random.default_rng(0)
+    texts = [
+        " ".join(rng.choice(words, int(size)))
+        for size in rng.permutation(np.geomspace(4, 300, 200))
+    ]
+    data = scratch / "data.json"
+    data.write_text("".join(json.dumps({"src": text}) + "\n" for text in texts))
+    files = ["--data_file", str(data), "--output_file", os.devnull]
+    flags = ["--chat_template", "none", "--max_length", "64", "--decode_strategy", "greedy_search"]
+    ways: list[Callable[[], object]] = [
+        partial(cli.main, ["predict", "--model_name_or_path", str(folder), *files, *flags]),
+        lambda: LLM(folder).generate(texts, SamplingParams(64, min_tokens=1)),
+    ]
+    rounds = [[seconds(way) for way in ways] for _ in range(3)]
+    predict, generate = map(statistics.median, zip(*rounds, strict=True))
+    print(f"\n200 prompts: predict {predict:.1f} s, LLM.generate {generate:.1f} s")
+
+
+if __name__ == "__main__":
+    paddle.base.core.set_num_threads(ops.get_num_threads())
+    beside_stock(locate(MODEL))
+    with tempfile.TemporaryDirectory() as temporary:
+        predict_beside_generate(locate(MODEL), Path(temporary))

@@ -1,0 +1,79 @@
+"""Memory and speed at the shapes of large models, with random weights, as Markdown tables.
+
+    python -m tools.benchmark_shapes [memory] [layers]
+
+It needs 15 GB of memory, and as much in the temporary folder.
+"""
+
+import multiprocessing
+import resource
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from paddle_moe import LLM, SamplingParams, ops
+from paddle_moe.engine.speed import Workload, tokens_per_second
+from paddle_moe.engine.zoo import read_spec
+from tools import ceilings, random_checkpoint
+
+# Few tokens and no dense layer, so that nearly all of a step is the layers in question.
+_ONLY_LAYERS = {"num_hidden_layers": 6, "vocab_size": 2048, "first_k_dense_replace": 0}
+_ROUNDS = 7
+
+
+def _load_and_generate(folder: Path, quant_type: str | None) -> tuple[float, float, float]:
+    """In a new process: (bytes of weights, peak bytes, seconds to load)."""
+    start = time.perf_counter()
+    llm = LLM(folder, quant_type=quant_type)
+    seconds = time.perf_counter() - start
+    llm.generate([list(range(32))], SamplingParams(16, ignore_eos=True))
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    return llm.weight_bytes, peak, seconds
+
+
+def memory() -> None:
+    print("| Llama-2-7B | Weights | Peak memory | Bound | Seconds to load |")
+    print("| --- | ---: | ---: | ---: | ---: |")
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = random_checkpoint.write(random_checkpoint.LLAMA_2_7B, "float16", Path(scratch))
+        for quant_type in (None, "a8w8"):
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                weights, peak, seconds = pool.apply(_load_and_generate, (folder, quant_type))
+            sizes = " | ".join(
+                f"{size / 1e9:.2f} GB" for size in (weights, peak, 1.15 * weights + 0.7e9)
+            )
+            print(f"| {quant_type or 'float16'} | {sizes} | {seconds:.0f} |", flush=True)
+
+
+def layers() -> None:
+    probe, work = ceilings.build_probe(ops.get_isa()), Workload(1, 64)
+    print("| Six layers of | Weights | Decode | Ceiling | Share |")
+    print("| --- | --- | ---: | ---: | ---: |")
+    for name, config in {
+        "Qwen3-30B-A3B": random_checkpoint.QWEN3_30B_A3B,
+        "DeepSeek-V2-Lite": random_checkpoint.DEEPSEEK_V2_LITE,
+    }.items():
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = random_checkpoint.write(config | _ONLY_LAYERS, "bfloat16", Path(scratch))
+            for quant_type in (None, "a8w8"):
+                with LLM(folder, quant_type=quant_type) as llm:
+                    experts, rounds = ceilings.count_experts_read(llm, 1), []
+                    for _ in range(_ROUNDS):
+                        machine = ceilings.measure(probe, ops.get_num_threads())
+                        limit = ceilings.ceiling(
+                            machine, read_spec(folder), bool(quant_type), work, experts
+                        )
+                        rounds.append((tokens_per_second(llm, work), limit))
+                ours, limit = map(statistics.median, zip(*rounds, strict=True))
+                cells = f"{ours:.1f} | {limit:.1f} | {ours / limit:.0%}"
+                print(
+                    f"| {name} | {quant_type or '16-bit'} | {cells} |",
+                    flush=True,
+                )
+
+
+if __name__ == "__main__":
+    for part in sys.argv[1:] or ["memory", "layers"]:
+        {"memory": memory, "layers": layers}[part]()
