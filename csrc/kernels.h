@@ -106,11 +106,13 @@ struct AddSharedArgs {
   void* out;
 };
 
+// The table holds the ids from `first_id` on. The other ids of the vocabulary give zeros.
 struct EmbeddingArgs {
   DType dtype;
   const int32_t* ids;
   int64_t tokens;
   Weight table;  // one group, not quantised
+  int64_t first_id, vocabulary;
   float scale;
   void* out;  // [tokens, table.inputs]
 };
@@ -143,6 +145,14 @@ struct DispatchArgs {
   int32_t* offsets;     // [experts + 1]
   int32_t* row_tokens;  // [tokens * top_k]; -1 past the last offset
   int32_t* token_rows;  // [tokens, top_k]; -1 where the expert is not local
+};
+
+// out[t, r] is r if rank r holds any of token t's experts, and else `ranks`.
+struct TokenRanksArgs {
+  const int32_t* expert_ids;     // [tokens, top_k]
+  const int32_t* expert_ranges;  // [ranks, 2]: each rank's first expert, and one past its last
+  int64_t tokens, top_k, ranks;
+  int32_t* out;  // [tokens, ranks]
 };
 
 struct CombineArgs {
@@ -291,6 +301,7 @@ struct Backend {
   Kernel<EmbeddingArgs> embedding;
   Kernel<RouteArgs> route;
   Kernel<DispatchArgs> dispatch;
+  Kernel<TokenRanksArgs> token_ranks;
   Kernel<CombineArgs> combine;
   Kernel<FusedMoeArgs> fused_moe;
   Kernel<RopeTableArgs> rope_table;

@@ -50,6 +50,7 @@ constexpr Backend make_backend(const DeviceRuntime* runtime) {
           kernel<EmbeddingArgs, kAfter>(),
           kernel<RouteArgs, kAfter>(),
           kernel<DispatchArgs, kAfter>(),
+          kernel<TokenRanksArgs, kAfter>(),
           kernel<CombineArgs, kAfter>(),
           kernel<FusedMoeArgs, kAfter>(),
           kernel<RopeTableArgs, kAfter>(),

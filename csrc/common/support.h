@@ -105,6 +105,16 @@ struct RowSettings {
   int32_t top_k;
 };
 
+// One element of the result.
+PM_ANYWHERE inline int32_t token_rank(const TokenRanksArgs& a, int64_t token, int64_t rank) {
+  const int32_t first = a.expert_ranges[2 * rank], end = a.expert_ranges[2 * rank + 1];
+  bool holds = false;
+  for (int64_t pair = token * a.top_k; pair < (token + 1) * a.top_k; ++pair) {
+    holds |= a.expert_ids[pair] >= first && a.expert_ids[pair] < end;
+  }
+  return holds ? rank : a.ranks;
+}
+
 // Cuts arrays out of one buffer. On a null buffer it only adds up their sizes, so one constructor
 // both sizes a workspace and lays it out.
 class Carver {

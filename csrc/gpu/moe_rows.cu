@@ -1,4 +1,4 @@
-// The two index kernels around the experts: rows sorted by expert, and their weighted sum.
+// The index kernels around the experts: rows sorted by expert or rank, and their weighted sum.
 #include "common/entry_points.h"
 #include "gpu/launch.h"
 #include "gpu/moe_rows.h"
@@ -58,6 +58,11 @@ PM_KERNEL(kMaxThreads) void dispatch_kernel(const Dispatch d) {
   }
 }
 
+PM_KERNEL(kMaxThreads) void token_ranks_kernel(const TokenRanksArgs a) {
+  const int64_t item = int64_t{block_index()} * kMaxThreads + thread_index();
+  if (item < a.tokens * a.ranks) a.out[item] = token_rank(a, item / a.ranks, item % a.ranks);
+}
+
 struct Combine {
   CombineArgs args;
   DType rows_dtype;
@@ -85,6 +90,10 @@ PM_KERNEL(kMaxThreads) void combine_kernel(const Combine c) {
 void run(const DispatchArgs& a, void*, void* stream) {
   launch(dispatch_kernel, a.experts + 1, kMaxThreads, kReduceBytes + kMaxWarps * sizeof(int32_t),
          stream, Dispatch{a, fault_flag()});
+}
+
+void run(const TokenRanksArgs& a, void*, void* stream) {
+  launch(token_ranks_kernel, ceil_div(a.tokens * a.ranks, kMaxThreads), kMaxThreads, 0, stream, a);
 }
 
 void launch_combine(const CombineArgs& a, DType rows_dtype, void* stream) {

@@ -68,8 +68,8 @@ PM_KERNEL(kMaxThreads) void add_shared_kernel(const AddSharedArgs a) {
 
 PM_KERNEL(kMaxThreads) void embedding_kernel(const Checked<EmbeddingArgs> p) {
   const EmbeddingArgs& a = p.args;
-  const int64_t width = a.table.inputs, id = a.ids[block_index()];
-  const bool valid = p.faults.check(id >= 0 && id < a.table.outputs, Fault::kIds);
+  const int64_t width = a.table.inputs, given = a.ids[block_index()], id = given - a.first_id;
+  const bool valid = p.faults.check(given >= 0 && given < a.vocabulary, Fault::kIds) && id >= 0 && id < a.table.outputs;
   for (int64_t i = thread_index() * kRun; i < width; i += kMaxThreads * kRun) {
     Run run = valid ? load_run(a.table.data, id * width + i, float_type(a.table.format), width - i) : Run{};
     PM_UNROLL for (float& value : run.value) value *= a.scale;

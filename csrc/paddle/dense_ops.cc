@@ -186,8 +186,10 @@ DataType type_named(const std::string& name) {
                               : DataType::FLOAT32;
 }
 
-Tensors embedding(const Tensor& ids, const Tensor& table, const std::string& format,
-                  int64_t outputs, int64_t inputs, float scale, const std::string& dtype) {
+// A `vocabulary` of 0 ends with the table.
+Tensors embedding_shard(const Tensor& ids, const Tensor& table, const std::string& format,
+                        int64_t outputs, int64_t inputs, float scale, const std::string& dtype,
+                        int64_t first_id, int64_t vocabulary) {
   Call call("embedding", "ids", ids);
   EmbeddingArgs a{};
   a.dtype = call.choose<DType>(
@@ -196,6 +198,12 @@ Tensors embedding(const Tensor& ids, const Tensor& table, const std::string& for
   if (!call.backend().runtime) a.dtype = DType::kFloat32;
   a.table = call.weight({"table", table, format, outputs, inputs}, 2);
   call.require(a.table.format != WeightFormat::kA8W8, "table must not be quantised");
+  call.require(first_id >= 0 && first_id <= INT32_MAX, "first_id must be 0 to ", INT32_MAX,
+               ", got ", first_id);
+  call.require(vocabulary >= 0 && vocabulary <= INT32_MAX, "vocabulary must be 1 to ", INT32_MAX,
+               ", got ", vocabulary);
+  a.first_id = first_id;
+  a.vocabulary = vocabulary ? vocabulary : first_id + a.table.outputs;
   a.ids = call.indices("ids", ids);
   a.tokens = ids.numel();
   a.scale = scale;
@@ -203,6 +211,11 @@ Tensors embedding(const Tensor& ids, const Tensor& table, const std::string& for
   shape.push_back(a.table.inputs);
   a.out = call.activation_output(shape, type_named(dtype));
   return call.launch(&Backend::embedding, a);
+}
+
+Tensors embedding(const Tensor& ids, const Tensor& table, const std::string& format,
+                  int64_t outputs, int64_t inputs, float scale, const std::string& dtype) {
+  return embedding_shard(ids, table, format, outputs, inputs, scale, dtype, 0, 0);
 }
 
 Shapes embedding_shapes(const Shapes& inputs, const Attributes& attributes) {
@@ -218,6 +231,12 @@ DataTypes embedding_types(const DataTypes&, const Attributes& attributes) {
 
 const Registration<embedding, embedding_shapes, embedding_types> embedding_op(
     {"embedding", {"ids", "table", "format", "outputs", "inputs", "scale", "dtype"}, {"out"}});
+
+// An op of its own, as exported programs store each op's list of attributes.
+const Registration<embedding_shard, embedding_shapes, embedding_types> embedding_shard_op(
+    {"embedding_shard",
+     {"ids", "table", "format", "outputs", "inputs", "scale", "dtype", "first_id", "vocabulary"},
+     {"out"}});
 
 }  // namespace
 }  // namespace pm::binding

@@ -63,13 +63,23 @@ py::object call_eagerly(const Op& op, const py::args& given) {
   return std::move(list);
 }
 
-py::object record(Recording& recording, const py::function& function) {
-  if (Recording::active()) throw std::runtime_error("recordings cannot be nested");
-  Recording::active() = &recording;
+// In C++, as Ctrl-C could keep a `finally` in Python from putting back what was active.
+py::object call_recording_into(Recording* recording, const py::function& function) {
+  Recording* before = std::exchange(Recording::active(), recording);
   PyObject* result = PyObject_CallNoArgs(function.ptr());
-  Recording::active() = nullptr;
+  Recording::active() = before;
   if (!result) throw py::error_already_set();
   return py::reinterpret_steal<py::object>(result);
+}
+
+py::object record(Recording& recording, const py::function& function) {
+  if (Recording::active()) throw std::runtime_error("recordings cannot be nested");
+  return call_recording_into(&recording, function);
+}
+
+void interrupt(Recording& recording, const py::function& function) {
+  recording.cut();
+  call_recording_into(nullptr, function);
 }
 
 }  // namespace
@@ -87,12 +97,17 @@ PYBIND11_MODULE(_native, module) {
   }
   module.attr("CACHE_BLOCK_TOKENS") = kCacheBlockTokens;
   define_device_functions(module);
-  py::class_<Recording>(module, "Recording", py::module_local())
+  py::class_<Recording>(module, "Recording", py::module_local(), py::dynamic_attr())
       .def(py::init<const Recording*>())
+      .def_static(
+          "active", [] { return Recording::active(); }, py::return_value_policy::reference)
       .def("record", record)
+      .def("interrupt", interrupt)
       .def("borrow", &Recording::borrow)
       .def("capture", &Recording::capture)
-      .def("replay", [](const Recording& recording) { without_gil([&] { recording.replay(); }); });
+      .def("replay", [](const Recording& recording, size_t stretch) {
+        without_gil([&] { recording.replay(stretch); });
+      });
   module.def("available_isas", cpu::available_isas);
   module.def("current_isa", cpu::current_isa);
   module.def("select_isa", cpu::select_isa);

@@ -1,4 +1,4 @@
-// route, dispatch, grouped_matmul, combine, fused_moe and add_shared.
+// route, dispatch, token_ranks, grouped_matmul, combine, fused_moe and add_shared.
 #include "call.h"
 #include "registry.h"
 
@@ -92,6 +92,28 @@ const Registration<dispatch, dispatch_shapes, dispatch_types> dispatch_op(
      {"offsets", "row_tokens", "token_rows"},
      {},
      /*has_float_result=*/false});
+
+Tensors token_ranks(const Tensor& expert_ids, const Tensor& expert_ranges) {
+  Call call("token_ranks", "expert_ids", expert_ids);
+  const ExpertChoice choice = expert_choice(call, expert_ids, {}, kAnySize);
+  call.expect_shape("expert_ranges", expert_ranges, "[ranks, 2]", {kAnySize, 2});
+  const int64_t ranks = expert_ranges.dims()[0];
+  call.require(ranks >= 1 && ranks <= kMaxExperts, "expert_ranges must have 1 to ", kMaxExperts,
+               " ranks, got ", ranks);
+  return call.launch(
+      &Backend::token_ranks,
+      {choice.expert_ids, call.indices("expert_ranges", expert_ranges), choice.tokens, choice.top_k,
+       ranks, call.output<int32_t>({choice.tokens, ranks}, DataType::INT32)});
+}
+
+Shapes token_ranks_shapes(const Shapes& inputs, const Attributes&) {
+  return {{size_of(inputs[0], 0), size_of(inputs[1], 0)}};
+}
+
+DataTypes token_ranks_types(const DataTypes&, const Attributes&) { return {DataType::INT32}; }
+
+const Registration<token_ranks, token_ranks_shapes, token_ranks_types> token_ranks_op(
+    {"token_ranks", {"expert_ids", "expert_ranges"}, {"out"}, {}, /*has_float_result=*/false});
 
 Tensors grouped_matmul(const Tensor& x, const Tensor& weight, const Tensor& offsets,
                        const OptionalTensor& row_tokens, const std::string& format, int64_t outputs,

@@ -23,17 +23,17 @@ void Recording::retain(const Tensor& input) {
 
 void Recording::add(const char* op, const Tensor& lead, const Backend& backend,
                     std::function<const char*(void*)> launch) {
-  if (launches_.empty()) {
+  if (!on_device_.defined()) {
     on_device_ = lead;
     runtime_ = backend.runtime;
   }
   if (lead.place() != on_device_.place())
     throw std::invalid_argument("a recording is for one device");
-  launches_.push_back({op, std::move(launch)});
+  stretches_.back().launches.push_back({op, std::move(launch)});
 }
 
-const char* Recording::enqueue(void* stream) const {
-  for (const Launch& launch : launches_) {
+const char* Recording::Stretch::enqueue(void* stream) const {
+  for (const Launch& launch : launches) {
     if (const char* error = launch.run(stream)) {
       thread_local std::string message;
       return (message = std::string(launch.op) + ": " + error).c_str();
@@ -45,17 +45,22 @@ const char* Recording::enqueue(void* stream) const {
 void Recording::capture() {
   if (!runtime_) return;
   open_device(on_device_);
-  const auto enqueue_self = [](const void* self, void* stream) {
-    return static_cast<const Recording*>(self)->enqueue(stream);
+  const auto enqueue = [](const void* stretch, void* stream) {
+    return static_cast<const Stretch*>(stretch)->enqueue(stream);
   };
-  void* graph = nullptr;
-  Device::check(runtime_->capture(enqueue_self, this, &graph));
-  graph_.reset(graph, runtime_->destroy_graph);
+  for (Stretch& stretch : stretches_) {
+    if (stretch.launches.empty()) continue;
+    void* graph = nullptr;
+    Device::check(runtime_->capture(enqueue, &stretch, &graph));
+    stretch.graph.reset(graph, runtime_->destroy_graph);
+  }
 }
 
-void Recording::replay() const {
+void Recording::replay(size_t index) const {
+  const Stretch& stretch = stretches_.at(index);
   void* stream = runtime_ ? open_device(on_device_).stream : nullptr;
-  Device::check(graph_ ? runtime_->launch_graph(graph_.get(), stream) : enqueue(stream));
+  Device::check(stretch.graph ? runtime_->launch_graph(stretch.graph.get(), stream)
+                              : stretch.enqueue(stream));
 }
 
 }  // namespace pm::binding

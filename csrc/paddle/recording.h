@@ -34,10 +34,13 @@ class Recording {
   void add(const char* op, const Tensor& lead, const Backend& backend,
            std::function<const char*(void*)> launch);
 
-  // On a GPU, has later replays launch one graph.
+  // Ends a stretch of launches. What is to happen between two stretches is the caller's to repeat.
+  void cut() { stretches_.emplace_back(); }
+
+  // On a GPU, has later replays launch one graph for each stretch.
   void capture();
 
-  void replay() const;
+  void replay(size_t stretch) const;
 
  private:
   struct Launch {
@@ -45,14 +48,18 @@ class Recording {
     std::function<const char*(void*)> run;
   };
 
-  const char* enqueue(void* stream) const;
+  struct Stretch {
+    const char* enqueue(void* stream) const;
+
+    std::vector<Launch> launches;
+    std::shared_ptr<void> graph;
+  };
 
   std::shared_ptr<BufferPool> buffers_;
   std::vector<Memory> inputs_;
-  std::vector<Launch> launches_;
+  std::vector<Stretch> stretches_{1};
   Tensor on_device_;
   const DeviceRuntime* runtime_ = nullptr;
-  std::shared_ptr<void> graph_;
 };
 
 }  // namespace pm::binding

@@ -42,6 +42,7 @@ class StoredTensor:
     transposed: bool = False
     rows: np.ndarray | range | None = None
     """Those that this view keeps."""
+    first_column: int = 0
 
     @property
     def nbytes(self) -> int:
@@ -59,8 +60,12 @@ class StoredTensor:
         return replace(self, shape=self.shape[::-1], transposed=True)
 
     def select(self, rows: np.ndarray | range) -> "StoredTensor":
-        kept = rows if self.rows is None else np.asarray(self.rows)[rows]
+        kept = rows if self.rows is None else np.asarray(self.rows)[np.asarray(rows, int)]
         return replace(self, shape=(len(rows), *self.shape[1:][-1:]), rows=kept)
+
+    def select_columns(self, columns: range) -> "StoredTensor":
+        first = self.first_column + columns.start
+        return replace(self, shape=(*self.shape[:-1], len(columns)), first_column=first)
 
     def pieces(self) -> Iterator[tuple[int, np.ndarray]]:
         """(first row, matrix) for parts of bounded size, in order."""
@@ -69,9 +74,9 @@ class StoredTensor:
         budget = _PIECE_BYTES * (_TRANSPOSED_PIECES if self.transposed else 1)
         step = max(1, budget // (width * np.dtype(self.dtype).itemsize))
         step = step // 64 * 64 or step  # whole panels pack fastest
-        start = 0
+        start, columns = 0, range(self.first_column, self.first_column + width)
         for part in np.split(rows, np.flatnonzero(np.diff((rows - rows[0]) // step)) + 1):
-            span, columns = range(part.min(), part.max() + 1), range(width)
+            span = range(part.min(), part.max() + 1)
             if self.transposed:
                 block = _transpose(self.read_block(columns, span))
             else:

@@ -8,10 +8,12 @@ from collections.abc import Sequence
 
 def main(argv: Sequence[str] | None = None) -> int:
     try:
+        from paddle_moe.cli.loading import runs_command
         from paddle_moe.cli.parser import build_parser
 
         arguments = build_parser().parse_args(argv)
-        arguments.command(arguments)
+        if runs_command(arguments):
+            arguments.command(arguments)
     except KeyboardInterrupt:
         print(file=sys.stderr)
         return 128 + signal.SIGINT

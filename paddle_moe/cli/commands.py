@@ -126,7 +126,7 @@ def bench(arguments: Namespace) -> None:
     llm = load_llm(arguments)
     from paddle_moe.engine.speed import Workload, tokens_per_second
 
-    print(llm.device, file=sys.stderr)
+    print(llm.device if llm.layout.size == 1 else llm.layout, file=sys.stderr)
     batches = sorted({1, arguments.batch_size})
     for workload in [
         Workload(arguments.src_length),
@@ -138,9 +138,9 @@ def bench(arguments: Namespace) -> None:
 
 
 def doctor(arguments: Namespace) -> None:
-    """Describe the installation, and check every op on this device."""
+    """Describe the installation, and check every op on each device, and each collective."""
     import_paddle()
     from paddle_moe.cli.doctor import examine
 
-    for line in examine(arguments.device):
+    for line in examine(Options(**given_options(arguments))):
         print(line, flush=True)

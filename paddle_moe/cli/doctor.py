@@ -8,10 +8,17 @@ from typing import Any
 import numpy as np
 
 from paddle_moe import __version__, ops
+from paddle_moe.cli.doctor_collectives import check_collectives
+from paddle_moe.engine.options import Options
 from paddle_moe.ops.cases import all_cases
 from paddle_moe.ops.device import Device
 from paddle_moe.ops.native import library, paddle
 from paddle_moe.ops.recording import Recording
+from paddle_moe.parallel.layout import choose_layout
+from paddle_moe.parallel.team import gather_team
+
+# The references take seconds, but many ranks may share a core.
+_DEVICE_SECONDS = 600
 
 
 class PaddleTarget:
@@ -46,23 +53,42 @@ def _paddle_build() -> str:
     return f"CUDA {paddle.version.cuda()}" if paddle.is_compiled_with_cuda() else "CPU"
 
 
-def examine(device_name: str | None) -> Iterator[str]:
-    """The report, line by line. Raises at the end if any op is wrong."""
-    yield f"Python      {platform.python_version()} on {platform.machine()}"
-    yield f"Paddle      {paddle.__version__}, built for {_paddle_build()}"
-    back_ends = ", ".join([*ops.available_isas(), *([] if library.NO_GPU_KERNELS else ["gpu"])])
-    yield f"paddle_moe  {__version__}, with kernels for {back_ends}"
-    device = Device.named(device_name)
-    yield f"Device      {device}; {device.free_memory() / 1e9:.1f} GB free"
+def _check_device(name: str | None) -> tuple[str, int, list[str]]:
+    """The device, the number of checks, and those that failed."""
+    device = Device.named(name)
+    description = f"{device}; {device.free_memory() / 1e9:.1f} GB free"
     cases = {str(case): partial(case.run, PaddleTarget(device)) for case in all_cases()}
     cases["replay"] = partial(_check_replay, device)
-    failures = 0
+    failures = []
     for case, check in cases.items():
         try:
             check()
         except (AssertionError, ValueError) as error:
-            failures += 1
-            yield f"FAILED      {case}: {error}"
-    if failures:
-        raise RuntimeError(f"{failures} of {len(cases)} checks failed on this device")
-    yield f"Ops         all {len(cases)} checks match their references"
+            failures.append(f"{case}: {error}")
+    return description, len(cases), failures
+
+
+def _report_devices(results: list[tuple[str, int, list[str]]]) -> Iterator[str]:
+    for rank, (description, _, failures) in enumerate(results):
+        yield f"{'Device' if len(results) == 1 else f'Rank {rank}':12}{description}"
+        yield from (f"FAILED      {failure}" for failure in failures)
+    checks = sum(count for _, count, _ in results)
+    if failed := sum(len(failures) for _, _, failures in results):
+        where = "this device" if len(results) == 1 else "these devices"
+        raise RuntimeError(f"{failed} of {checks} checks failed on {where}")
+    yield f"Ops         all {checks} checks match their references"
+
+
+def examine(options: Options) -> Iterator[str]:
+    """The report, line by line. Raises once an op or a collective has been found wrong."""
+    yield f"Python      {platform.python_version()} on {platform.machine()}"
+    yield f"Paddle      {paddle.__version__}, built for {_paddle_build()}"
+    back_ends = ", ".join([*ops.available_isas(), *([] if library.NO_GPU_KERNELS else ["gpu"])])
+    yield f"paddle_moe  {__version__}, with kernels for {back_ends}"
+    layout = choose_layout(options.rank_count, *options.degrees)
+    if layout.size == 1:
+        yield from _report_devices([_check_device(options.device)])
+        return
+    team = gather_team(layout.size, options.device)
+    yield from _report_devices(team.call(_check_device, options.device, timeout=_DEVICE_SECONDS))
+    yield from check_collectives(team, layout, options.device)

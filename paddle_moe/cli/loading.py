@@ -6,6 +6,7 @@ from argparse import Namespace
 from typing import TYPE_CHECKING, Any
 
 from paddle_moe.engine.options import Options
+from paddle_moe.parallel.launcher import launcher
 
 if TYPE_CHECKING:
     from paddle_moe.engine.llm import LLM
@@ -25,8 +26,28 @@ def import_paddle() -> None:
 
 def given_options(arguments: Namespace) -> dict[str, Any]:
     """The options of `LLM` that differ from their defaults."""
-    values = {option: getattr(arguments, option.name) for option in dataclasses.fields(Options)}
+    values = {
+        option: getattr(arguments, option.name, option.default)
+        for option in dataclasses.fields(Options)
+    }
     return {option.name: value for option, value in values.items() if value != option.default}
+
+
+def runs_command(arguments: Namespace) -> bool:
+    """Under a launcher, rank 0 runs the command and the others work for it until it has ended.
+
+    Only a user's script runs on every rank, as it would without us.
+    """
+    if (
+        not launcher()[0]
+        or "script" in arguments
+        or Options(**given_options(arguments)).rank_count == 1
+    ):
+        return True
+    import_paddle()
+    from paddle_moe.parallel import world
+
+    return world.enter().follow_rank_zero()
 
 
 def load_llm(arguments: Namespace, chat_template: str | None = None) -> "LLM":

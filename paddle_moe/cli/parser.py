@@ -18,6 +18,22 @@ def _add_count(group: Any, name: str, default: int, help: str) -> None:
     )
 
 
+def _add_option(group: Any, name: str) -> None:
+    option = Options.__dataclass_fields__[name]
+    help, choices = option.metadata["help"], option.metadata["choices"]
+    help += "" if option.default is None else " (default: %(default)s)"
+    if option.type is bool:
+        add_boolean(group, name, default=bool(option.default), help=help)
+        return
+    group.add_argument(
+        f"--{name}",
+        type=partial(one_of, choices) if choices else count,
+        default=option.default,
+        metavar="|".join(choices) if choices else "N",
+        help=help,
+    )
+
+
 def _add_engine_options(parser: argparse.ArgumentParser, *, with_model: bool = True) -> None:
     group = parser.add_argument_group("model")
     if with_model:
@@ -28,18 +44,7 @@ def _add_engine_options(parser: argparse.ArgumentParser, *, with_model: bool = T
             help="a folder, or a name on Hugging Face or PaddleNLP's hub",
         )
     for option in dataclasses.fields(Options):
-        help, choices = option.metadata["help"], option.metadata["choices"]
-        help += "" if option.default is None else " (default: %(default)s)"
-        if option.type is bool:
-            add_boolean(group, option.name, default=bool(option.default), help=help)
-            continue
-        group.add_argument(
-            f"--{option.name}",
-            type=partial(one_of, choices) if choices else count,
-            default=option.default,
-            metavar="|".join(choices) if choices else "N",
-            help=help,
-        )
+        _add_option(group, option.name)
 
 
 def _add_sampling_options(group: Any, *, temperature: float, top_p: float) -> None:
@@ -150,7 +155,7 @@ def build_parser() -> argparse.ArgumentParser:
     _add_count(work, "batch_size", 16, "sequences to decode together")
     _add_count(work, "repeats", 3, "runs to take the median of")
 
-    add_command(commands.doctor).add_argument(
-        "--device", **Options.__dataclass_fields__["device"].metadata
-    )
+    doctor = add_command(commands.doctor)
+    for name in ("device", *(f"{kind}_parallel_degree" for kind in ("tensor", "data", "expert"))):
+        _add_option(doctor, name)
     return parser

@@ -14,14 +14,17 @@ from contextlib import contextmanager
 
 from paddle_moe.engine.engine import Engine
 from paddle_moe.engine.jobs import Job
+from paddle_moe.engine.ranked import RankedEngine
+
+AnyEngine = Engine | RankedEngine
 
 # How often a caller looks at its result while another one runs the steps.
 _POLL_SECONDS = 0.005
 
 
 class Driver:
-    def __init__(self, engine: Engine) -> None:
-        self.engine: Engine | None = engine
+    def __init__(self, engine: AnyEngine) -> None:
+        self.engine: AnyEngine | None = engine
         self._lock = threading.Lock()
         self._jobs: dict[int, Job] = {}
         # Filled without the lock: the garbage collector can close a stream while it is held.
@@ -54,7 +57,9 @@ class Driver:
                 self._work(step_unless=ready)
 
     def close(self) -> None:
-        self.engine = None
+        engine, self.engine = self.engine, None
+        if isinstance(engine, RankedEngine):
+            engine.close()
 
     def _work(self, step_unless: Callable[[], bool]) -> None:
         # Not acquire(timeout): Ctrl-C between that and a `try` would leave the lock held for good.
@@ -62,7 +67,7 @@ class Driver:
             if engine := self.engine:
                 self._advance(engine, step=not step_unless())
 
-    def _advance(self, engine: Engine, step: bool) -> None:
+    def _advance(self, engine: AnyEngine, step: bool) -> None:
         # Ctrl-C can land between any two lines below, so nothing that they left behind is trusted.
         if not self._consistent:
             engine.reset()
@@ -87,7 +92,7 @@ class Driver:
                 self._drop(engine, job)
         self._consistent = True
 
-    def _drop(self, engine: Engine, job: Job) -> None:
+    def _drop(self, engine: AnyEngine, job: Job) -> None:
         engine.abort(job.request.id)
         self._jobs.pop(job.request.id, None)
 

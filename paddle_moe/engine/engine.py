@@ -1,6 +1,6 @@
 """The engine: add, abort and step, on plain data. It knows nothing of text or of threads."""
 
-import secrets
+import random
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,6 +25,7 @@ from paddle_moe.engine.scheduler import Chunk, Scheduler, Sequence
 from paddle_moe.engine.zoo import read_spec
 from paddle_moe.layers.weights import Precision
 from paddle_moe.ops.device import Device
+from paddle_moe.parallel.ranks import Ranks
 
 _NOT_FINITE = (
     "the model's logits are not finite; "
@@ -68,14 +69,18 @@ class _Active:
 
 
 class Engine:
-    def __init__(self, folder: Path, options: Options, eos_token_ids: Collection[int]) -> None:
+    """On several ranks, those of a replica get the same calls, and all of them step together."""
+
+    def __init__(
+        self, folder: Path, options: Options, eos_token_ids: Collection[int], ranks: Ranks
+    ) -> None:
         spec = read_spec(folder)
         max_length, reason = spec.rope.max_positions, "the model"
         if options.total_max_length:
             max_length, reason = options.total_max_length, "total_max_length"
         self._device = device = Device.named(options.device)
         precision = Precision(device, options.quant_type, options.dtype)
-        decoder = load_decoder(folder, spec, precision, options.progress)
+        self._decoder = decoder = load_decoder(folder, spec, precision, options.progress, ranks)
         self.weight_bytes = decoder.nbytes
         self._step_tokens = options.max_step_tokens or (8192 if device.is_gpu else 1024)
         self._cache = KvCache(decoder, options, max_length, self._step_tokens)
@@ -87,6 +92,10 @@ class Engine:
         self.limits = Limits(spec.vocabulary, max_length, reason)
         self._runner = Runner(decoder, self._cache, max_length, options.use_graphs)
         self._options, self._eos_token_ids = options, frozenset(eos_token_ids)
+        self._random: random.Random = random.SystemRandom()
+        if ranks.tensor.size > 1:
+            secret = ranks.share(self._random.getrandbits(128))[ranks.tensor.ranks[0]]
+            self._random = random.Random(secret)
         self.reset()
 
     def reset(self) -> None:
@@ -104,7 +113,7 @@ class Engine:
         sequence = Sequence(request.id, list(request.prompt), use_prefix_cache)
         if params is None:
             sequence.max_chunk = SCORED_TOKENS_PER_STEP
-        seed = params.seed if params and params.seed is not None else secrets.randbits(63)
+        seed = params.seed if params and params.seed is not None else self._random.getrandbits(63)
         final_length = self.limits.max_length
         if params and params.max_tokens:
             final_length = min(final_length, len(request.prompt) + int(params.max_tokens))
@@ -126,6 +135,7 @@ class Engine:
     def step(self) -> list[StepOutput]:
         chunks = self.scheduler.schedule()
         if not chunks:
+            self._decoder.serve_other_replicas()
             return []
         sampled: list[tuple[_Active, SamplingParams]] = []
         scored: list[Chunk] = []

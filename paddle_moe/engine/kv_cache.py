@@ -37,13 +37,13 @@ class KvCache:
     def __init__(
         self, decoder: Decoder, options: Options, max_length: int, step_tokens: int
     ) -> None:
-        spec, device = decoder.spec, decoder.precision.device
+        spec, device, ranks = decoder.spec, decoder.precision.device, decoder.ranks
         cache_heads = decoder.layers[0].attention.cache_heads
         dtype = options.kv_cache_dtype or ("float32" if options.dtype == "float32" else "float16")
         tokens = ops.CACHE_BLOCK_TOKENS
         channels = spec.layers * sum(heads * width for heads, width in cache_heads)
         block_bytes = tokens * channels * np.dtype(dtype).itemsize
-        free = device.free_memory()
+        free = ranks.free_memory(device)
         if options.kv_cache_tokens:
             self.blocks = -(-options.kv_cache_tokens // tokens)
         else:
@@ -56,7 +56,9 @@ class KvCache:
             )
             useful = options.max_batch_size * -(-max_length // tokens) + _IDLE_BYTES // block_bytes
             self.blocks = max(1, min(useful, budget // block_bytes))
-        self.idle_blocks = self.blocks if device.is_gpu else _IDLE_BYTES // block_bytes
+        idle_blocks = self.blocks if device.is_gpu else _IDLE_BYTES // ranks.on_host // block_bytes
+        # The ranks of a replica must schedule alike, and any replica must take any request.
+        self.blocks, self.idle_blocks = min(ranks.share(self.blocks)), min(ranks.share(idle_blocks))
         self.nbytes: int = self.blocks * block_bytes
         host.require_memory(self.nbytes, free, f"a KV cache of {self.blocks * tokens} tokens")
         self.layers = [

@@ -3,11 +3,13 @@
 import itertools
 import operator
 import os
+import sys
 import warnings
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from functools import partial
+from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +22,7 @@ from paddle_moe.engine.engine import Engine
 from paddle_moe.engine.jobs import GenerationJob, Job, LogitsJob
 from paddle_moe.engine.locate import locate
 from paddle_moe.engine.options import Options
+from paddle_moe.engine.ranked import RankedEngine
 from paddle_moe.engine.requests import (
     SCORED_TOKENS_PER_STEP,
     Completion,
@@ -28,7 +31,11 @@ from paddle_moe.engine.requests import (
     StepOutput,
     Token,
 )
-from paddle_moe.ops.device import Device
+from paddle_moe.engine.zoo import read_spec
+from paddle_moe.ops.device import Device, means_gpu
+from paddle_moe.parallel.layout import Layout, choose_layout
+from paddle_moe.parallel.ranks import Ranks
+from paddle_moe.parallel.team import gather_team
 from paddle_moe.text.chat_template import Messages
 from paddle_moe.text.stream import TextStream
 from paddle_moe.text.tokenizer import Tokenizer, has_tokenizer
@@ -47,6 +54,16 @@ def _eos_token_ids(folder: Path, tokenizer: Tokenizer | None) -> set[int]:
     if tokenizer and tokenizer.eos_token_id is not None:
         ids.add(tokenizer.eos_token_id)
     return ids
+
+
+def _layout(model: str | os.PathLike[str], options: Options) -> Layout:
+    size = options.rank_count
+    heads = read_spec(locate(model, weights=False)).heads if size > 1 else None
+    return choose_layout(size, *options.degrees, heads)
+
+
+def _has_terminal() -> bool:
+    return sys.stderr is not None and sys.stderr.isatty()
 
 
 def _pair_up(prompts: Any, params: Params) -> list[tuple[Any, SamplingParams | None]]:
@@ -74,8 +91,8 @@ class LLM:
         dtype: str | None = None,
         quant_type: str | None = None,
         kv_cache_dtype: str | None = None,
-        tensor_parallel_degree: int = 1,
-        data_parallel_degree: int = 1,
+        tensor_parallel_degree: int | None = None,
+        data_parallel_degree: int | None = None,
         expert_parallel_degree: int | None = None,
         *,
         chat_template: str | os.PathLike[str] | None = None,
@@ -83,16 +100,30 @@ class LLM:
     ) -> None:
         degrees = (tensor_parallel_degree, data_parallel_degree, expert_parallel_degree)
         self.options = Options(device, dtype, quant_type, kv_cache_dtype, *degrees, **options)
-        self.device = Device.named(device)  # fails before any download
+        # These fail before the weights are downloaded.
+        means_gpu(device)
+        self.layout = _layout(model_name_or_path, self.options)
         folder = locate(model_name_or_path)
         self._folder = folder
         self.tokenizer: Tokenizer | None = None
         if chat_template or has_tokenizer(folder):
             self.tokenizer = Tokenizer(folder, Path(chat_template) if chat_template else None)
-        engine = Engine(folder, self.options, _eos_token_ids(folder, self.tokenizer))
+        eos_token_ids = _eos_token_ids(folder, self.tokenizer)
+        loading = replace(self.options, progress=self.options.progress and _has_terminal())
+        engine: Engine | RankedEngine
+        if self.layout.size == 1:
+            engine = Engine(folder, loading, eos_token_ids, Ranks())
+        else:
+            team, name = gather_team(self.layout.size, device), os.fspath(model_name_or_path)
+            engine = RankedEngine(team, self.layout, name, folder, loading, eos_token_ids)
         self.limits, self.weight_bytes = engine.limits, engine.weight_bytes
         self._driver = Driver(engine)
         self._request_ids = itertools.count()
+
+    @cached_property
+    def device(self) -> Device:
+        """This process's own. It opens no card until asked, as started ranks need all of theirs."""
+        return Device.named(self.options.device)
 
     def generate(
         self,
@@ -180,7 +211,7 @@ class LLM:
         return job.logits
 
     def close(self) -> None:
-        """Frees the weights and the cache."""
+        """Frees the weights and the cache, and ends the ranks that it started."""
         self._driver.close()
 
     def __enter__(self) -> "LLM":

@@ -14,6 +14,7 @@ from paddle_moe.engine.tensor_names import TensorNames
 from paddle_moe.layers.decoder import HEAD_NAME, Decoder
 from paddle_moe.layers.spec import DecoderSpec
 from paddle_moe.layers.weights import Matrix, Precision, Source
+from paddle_moe.parallel.ranks import Ranks
 
 # A step's activations and the start of a cache.
 _WORKING_BYTES = 256 << 20
@@ -33,30 +34,40 @@ def _match(decoder: Decoder, names: TensorNames, folder: Path) -> list[tuple[Sou
                 f"{tensor.path}: {tensor.name} has no place in the model of config.json"
             )
     return [
-        (source, tensor if source.rows is None else tensor.select(source.rows))
+        (source, _shard(tensor, source))
         for name, tensor in names.tensors.items()
         for source in sources[name]
     ]
 
 
-def load_decoder(folder: Path, spec: DecoderSpec, precision: Precision, progress: bool) -> Decoder:
+def _shard(tensor: StoredTensor, source: Source) -> StoredTensor:
+    if source.rows is not None:
+        tensor = tensor.select(source.rows)
+    return tensor if source.columns is None else tensor.select_columns(source.columns)
+
+
+def load_decoder(
+    folder: Path, spec: DecoderSpec, precision: Precision, progress: bool, ranks: Ranks
+) -> Decoder:
     with open_tensors(folder) as stored:
         names = TensorNames(stored, spec, Config.read(folder / "config.json").get("model_type"))
         # A stored head is used even if the config ties it, as transformers does.
         decoder = Decoder(
             replace(spec, tied_embeddings=spec.tied_embeddings and HEAD_NAME not in names.tensors),
             precision,
+            ranks,
         )
         reads = _match(decoder, names, folder)
 
         for source, tensor in reads:
             if isinstance(source.parameter, Matrix):
                 source.parameter.stored_types.add(tensor.dtype)
+        reads = [(source, tensor) for source, tensor in reads if tensor.nbytes]
         device = precision.device
         can_shrink = not (precision.quant_type or device.is_gpu)
         advice = "; quant_type a8w8 takes about one byte a weight" if can_shrink else ""
         host.require_memory(
-            decoder.nbytes + _WORKING_BYTES, device.free_memory(), "the model", advice
+            decoder.nbytes + _WORKING_BYTES, ranks.free_memory(device), "the model", advice
         )
         # All are reserved before any is written, so that neighbours can share a huge page.
         for parameter in decoder.parameters():
@@ -68,7 +79,7 @@ def load_decoder(folder: Path, spec: DecoderSpec, precision: Precision, progress
             unit="B",
             unit_scale=True,
             leave=False,
-            disable=None if progress else True,
+            disable=not progress,
         ) as bar:
             for source, tensor in reads:
                 for start, piece in (

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from paddle_moe.engine.requests import check_integer
+from paddle_moe.parallel.launcher import launcher
+from paddle_moe.parallel.layout import rank_count
 
 
 def _option(default: Any, help: str, choices: tuple[str, ...] | None = None) -> Any:
@@ -24,10 +26,14 @@ class Options:
     )
     quant_type: str | None = _option(None, "quantise the weights while loading", ("a8w8",))
     kv_cache_dtype: str | None = _option(None, "the KV cache's type", ("float16", "float32"))
-    tensor_parallel_degree: int = _option(1, "ranks that share each matrix; only 1 is supported")
-    data_parallel_degree: int = _option(1, "ranks that share the requests; only 1 is supported")
+    tensor_parallel_degree: int | None = _option(
+        None, "ranks that share each matrix (default: 1, or what a launcher's ranks leave)"
+    )
+    data_parallel_degree: int | None = _option(
+        None, "replicas that share the requests (default: 1, or what a launcher's ranks leave)"
+    )
     expert_parallel_degree: int | None = _option(
-        None, "ranks that share the experts; only 1 is supported"
+        None, "ways to divide the experts; each is sharded over the ranks left (default: all ranks)"
     )
     total_max_length: int | None = _option(
         None, "tokens of a prompt and its answer together (default: the model's limit)"
@@ -56,5 +62,11 @@ class Options:
             if option.type in (int, int | None):
                 check_integer(name, value, 1)
                 object.__setattr__(self, name, int(value))
-            if name.endswith("_parallel_degree") and value != 1:
-                raise ValueError(f"{name} must be 1, as models run on one rank; got {value}")
+
+    @property
+    def degrees(self) -> tuple[int | None, int | None, int | None]:
+        return self.tensor_parallel_degree, self.data_parallel_degree, self.expert_parallel_degree
+
+    @property
+    def rank_count(self) -> int:
+        return rank_count(*self.degrees, launched=launcher()[1])

@@ -61,6 +61,9 @@ class Runner:
 
     def run(self, chunks: list[Chunk], logit_rows: list[int]) -> paddle.Tensor:
         """The logits of the given rows of the step, valid until the next one."""
+        return self._decoder.gather_logits(self._own_logits(chunks, logit_rows))
+
+    def _own_logits(self, chunks: list[Chunk], logit_rows: list[int]) -> paddle.Tensor:
         tokens = sum(end - start for _, start, end in chunks)
         if tokens == len(chunks) == len(logit_rows):
             buffers = self._decode_buffers(tokens, ops.get_isa())

@@ -1,1 +1,20 @@
-"""The one decoder stack that every family runs on."""
+"""Public layers, and the one decoder stack that every family runs on."""
+
+from typing import TYPE_CHECKING
+
+from paddle_moe._lazy import lazy_names
+
+if TYPE_CHECKING:
+    from paddle_moe.layers.sharded import *  # noqa: F403
+
+__all__, __getattr__ = lazy_names(
+    __name__,
+    {
+        "sharded": [
+            "ColumnParallelLinear",
+            "RowParallelLinear",
+            "VocabParallelEmbedding",
+            "VocabParallelHead",
+        ]
+    },
+)

@@ -8,8 +8,11 @@ from paddle_moe import ops
 from paddle_moe.layers.linear import Linear
 from paddle_moe.layers.plan import LayerCache, StepPlan
 from paddle_moe.layers.spec import DecoderSpec
-from paddle_moe.layers.weights import Part, Precision, Source, Vector, stacked
+from paddle_moe.layers.weights import Columns, Part, Precision, Source, Vector, stacked
 from paddle_moe.ops.native import paddle
+from paddle_moe.ops.recording import unrecorded
+from paddle_moe.parallel.group import Group
+from paddle_moe.parallel.layout import split_heads
 
 
 def rotated_channels(spec: DecoderSpec) -> np.ndarray:
@@ -22,39 +25,52 @@ def rotated_channels(spec: DecoderSpec) -> np.ndarray:
     return channels.reshape(-1, 2).T.ravel() if spec.interleaved_rope else channels
 
 
-def head_rows(name: str, heads: int, width: int, channels: np.ndarray) -> Part:
-    """The given channels of each head of a projection."""
-    return Part(name, heads * width, (np.arange(heads)[:, None] * width + channels).ravel())
+def head_rows(name: str, heads: int, kept: range, width: int, channels: np.ndarray) -> Part:
+    """The given channels of some heads of a projection."""
+    return Part(name, heads * width, (np.array(kept)[:, None] * width + channels).ravel())
+
+
+def output_projection(
+    spec: DecoderSpec, heads: range, precision: Precision, group: Group
+) -> Linear:
+    width = spec.value_width
+    columns = Columns(spec.heads * width, range(heads.start * width, heads.stop * width))
+    parts = [Part("o_proj", spec.hidden)]
+    return Linear(columns, parts, precision, bias=spec.output_bias, summed_over=group)
 
 
 class Attention:
-    def __init__(self, spec: DecoderSpec, index: int, precision: Precision) -> None:
+    """This rank's heads. The results of a group's ranks add up to the layer's."""
+
+    def __init__(self, spec: DecoderSpec, index: int, precision: Precision, group: Group) -> None:
+        shards = split_heads(spec.heads, spec.kv_heads, group.size)
+        heads, kv_heads = shards[group.index]
         rotated = rotated_channels(spec)
         channels = np.concatenate([rotated, np.arange(len(rotated), spec.key_width)])
         parts = [
-            head_rows("q_proj", spec.heads, spec.key_width, channels),
-            head_rows("k_proj", spec.kv_heads, spec.key_width, channels),
-            Part("v_proj", spec.kv_heads * spec.value_width),
+            head_rows("q_proj", spec.heads, heads, spec.key_width, channels),
+            head_rows("k_proj", spec.kv_heads, kv_heads, spec.key_width, channels),
+            head_rows(
+                "v_proj", spec.kv_heads, kv_heads, spec.value_width, np.arange(spec.value_width)
+            ),
         ]
         self.qkv = Linear(spec.hidden, parts, precision, bias=spec.qkv_bias)
-        self.out = Linear(
-            spec.heads * spec.value_width,
-            [Part("o_proj", spec.hidden)],
-            precision,
-            bias=spec.output_bias,
-        )
-        self.cache_heads = [(spec.kv_heads, spec.key_width), (spec.kv_heads, spec.value_width)]
-        self._spec, self._window = spec, spec.windows.get(index)
+        self.out = output_projection(spec, heads, precision, group)
+        self.cache_heads = [(len(kv_heads), spec.key_width), (len(kv_heads), spec.value_width)]
+        self._spec, self._window, self._group = spec, spec.windows.get(index), group
 
         self._norms: list[tuple[Part, Vector]] = []
-        self._normed_heads: list[int] = []
-        for name, heads in (
-            (("q_norm", spec.heads), ("k_norm", spec.kv_heads)) if spec.qk_norm else ()
+        for name, projection in zip(
+            ("q_norm", "k_norm") if spec.qk_norm else (), parts, strict=False
         ):
-            together = heads if spec.qk_norm == "all heads" else 1
-            part = head_rows(name, together, spec.key_width, channels)
+            part = projection._replace(name=name)
+            if spec.qk_norm == "each head":
+                part = Part(name, spec.key_width, channels)
             self._norms.append((part, Vector(part.size, precision.device)))
-            self._normed_heads.append(heads // together)
+        self._normed_heads = (len(heads), len(kv_heads)) if spec.qk_norm == "each head" else (1, 1)
+        self._widths = [part.size for part in parts]
+        kv_copies = sum(other == kv_heads for _, other in shards)
+        self._mean_weights = 1 / parts[0].outputs, 1 / (parts[1].outputs * kv_copies)
 
     def sources(self, prefix: str) -> Iterator[Source]:
         yield from self.qkv.sources(prefix)
@@ -66,11 +82,12 @@ class Attention:
         self, x: paddle.Tensor, plan: StepPlan, rope: paddle.Tensor, cache: LayerCache
     ) -> paddle.Tensor:
         qkv = self.qkv(x)
-        if self._norms:
+        if self._spec.qk_norm == "all heads" and self._group.size > 1:
+            qkv = unrecorded(self._norm_across_ranks, qkv)
+        elif self._norms:
             (_, q_norm), (_, k_norm) = self._norms
-            heads, kv_heads = self._normed_heads
             qkv = ops.qk_norm(
-                qkv, q_norm.value, k_norm.value, heads, kv_heads, self._spec.norm_epsilon
+                qkv, q_norm.value, k_norm.value, *self._normed_heads, self._spec.norm_epsilon
             )
         keys, values = cache
         attended = ops.paged_attention(
@@ -85,3 +102,17 @@ class Attention:
             window=self._window,
         )
         return self.out(attended)
+
+    def _norm_across_ranks(self, qkv: paddle.Tensor) -> paddle.Tensor:
+        """Only the means of the squares travel."""
+        q, k, v = paddle.split(qkv.astype("float32"), self._widths, axis=1)
+        shares = [
+            x.square().sum(1, keepdim=True) * weight
+            for x, weight in zip((q, k), self._mean_weights, strict=True)
+        ]
+        scales = paddle.rsqrt(
+            self._group.all_reduce(paddle.concat(shares, 1)) + self._spec.norm_epsilon
+        )
+        (_, q_norm), (_, k_norm) = self._norms
+        q, k = q * scales[:, :1] * q_norm.value, k * scales[:, 1:] * k_norm.value
+        return paddle.concat([q, k, v], 1).astype(qkv.dtype)

@@ -1,4 +1,7 @@
-"""The second half of a decoder layer: a gated MLP, or a mixture of them."""
+"""The second half of a decoder layer: a gated MLP, or a mixture of them.
+
+The results of the ranks of a replica add up to the layer's.
+"""
 
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -6,21 +9,41 @@ from dataclasses import asdict
 from paddle_moe import ops
 from paddle_moe.layers.linear import Linear
 from paddle_moe.layers.spec import DecoderSpec, ExpertsSpec
-from paddle_moe.layers.weights import Matrix, Part, Precision, Source, Vector, stacked, whole
+from paddle_moe.layers.weights import (
+    Columns,
+    Matrix,
+    Part,
+    Precision,
+    Source,
+    Vector,
+    stacked,
+    whole,
+)
 from paddle_moe.ops.native import paddle
+from paddle_moe.parallel.exchange import Exchange
+from paddle_moe.parallel.group import Group
+from paddle_moe.parallel.layout import CHANNEL_BLOCK
+from paddle_moe.parallel.ranks import Ranks
 
 
 class Mlp:
-    def __init__(self, spec: DecoderSpec, width: int, precision: Precision) -> None:
+    def __init__(self, spec: DecoderSpec, width: int, precision: Precision, group: Group) -> None:
+        kept = group.shard(width, CHANNEL_BLOCK)
         self.gate_up = Linear(
             spec.hidden,
-            [Part("gate_proj", width), Part("up_proj", width)],
+            [Part("gate_proj", width, kept), Part("up_proj", width, kept)],
             precision,
             bias=spec.mlp_bias,
             activation=spec.activation,
             gated=True,
         )
-        self.down = Linear(width, [Part("down_proj", spec.hidden)], precision, bias=spec.mlp_bias)
+        self.down = Linear(
+            Columns(width, kept),
+            [Part("down_proj", spec.hidden)],
+            precision,
+            bias=spec.mlp_bias,
+            summed_over=group,
+        )
 
     def sources(self, prefix: str) -> Iterator[Source]:
         yield from self.gate_up.sources(prefix)
@@ -31,42 +54,68 @@ class Mlp:
 
 
 class RoutedExperts:
-    def __init__(self, spec: DecoderSpec, experts: ExpertsSpec, precision: Precision) -> None:
+    def __init__(
+        self, spec: DecoderSpec, experts: ExpertsSpec, precision: Precision, ranks: Ranks
+    ) -> None:
         # The router is not quantised: it is small, and an error there changes which experts run.
         exact = precision.unquantized()
         self.router = Linear(spec.hidden, [Part("gate", experts.count)], exact)
         self.bias = Vector(experts.count, precision.device) if experts.routing_bias else None
-        self.gate_up = Matrix((experts.count, 2 * experts.width, spec.hidden), precision)
-        self.down = Matrix((experts.count, spec.hidden, experts.width), precision)
-        self.shared = Mlp(spec, experts.shared_width, precision) if experts.shared_width else None
+        self.exchange = Exchange(ranks, experts.count, precision.device)
+        self._own = ranks.layout.experts(ranks.rank, experts.count)
+        self._channels = ranks.layout.expert_channels(ranks.rank, experts.width)
+        width = max(len(self._channels), 1) if self._own else 1
+        self.gate_up = Matrix((len(self._own), 2 * width, spec.hidden), precision)
+        self.down = Matrix((len(self._own), spec.hidden, width), precision)
+        self.shared = None
+        if experts.shared_width:
+            self.shared = Mlp(spec, experts.shared_width, precision, ranks.tensor)
         self.shared_gate = None
         if experts.shared_gate:
             self.shared_gate = Linear(spec.hidden, [Part("shared_expert_gate", 1)], exact)
-        self._routing, self._activation = asdict(experts.routing), spec.activation
+        self._spec, self._experts, self._routing = spec, experts, asdict(experts.routing)
 
     def sources(self, prefix: str) -> Iterator[Source]:
         yield from self.router.sources(prefix)
         if self.bias:
             yield whole(f"{prefix}gate.e_score_correction_bias", self.bias)
-        count, hidden, width = self.down.shape
-        for matrix, names, rows in (
-            (self.gate_up, ("gate_proj", "up_proj"), width),
-            (self.down, ("down_proj",), hidden),
+        hidden, width = self._spec.hidden, self._experts.width
+        for matrix, names, outputs, rows, columns in (
+            (self.gate_up, ("gate_proj", "up_proj"), width, self._channels, None),
+            (self.down, ("down_proj",), hidden, None, Columns(width, self._channels)),
         ):
-            parts = [Part(f"{expert}.{name}", rows) for expert in range(count) for name in names]
-            yield from stacked(f"{prefix}experts.", parts, ".weight", matrix)
+            parts = [
+                Part(f"{expert}.{name}", outputs, rows if expert in self._own else range(0))
+                for expert in range(self._experts.count)
+                for name in names
+            ]
+            yield from stacked(f"{prefix}experts.", parts, ".weight", matrix, columns)
         if self.shared:
             yield from self.shared.sources(f"{prefix}shared_experts.")
         if self.shared_gate:
             yield from self.shared_gate.sources(prefix)
 
     def __call__(self, x: paddle.Tensor) -> paddle.Tensor:
+        if x.shape[0] == 0:
+            self.exchange.serve_others(self.own_experts, x, self._experts.routing.top_k)
+            return x
         logits = self.router(x, float32_output=True)
         weights, expert_ids = ops.route(logits, bias=self.bias and self.bias.value, **self._routing)
-        routed = ops.fused_moe(
-            x, weights, expert_ids, self.gate_up.value, self.down.value, activation=self._activation
-        )
         if not self.shared:
-            return routed
+            return self.exchange(self.own_experts, x, weights, expert_ids)
+        shared = self.shared(x)  # first, as the exchange may overwrite x
         gate = self.shared_gate and self.shared_gate(x, float32_output=True)
-        return ops.add_shared(routed, self.shared(x), gate)
+        return ops.add_shared(self.exchange(self.own_experts, x, weights, expert_ids), shared, gate)
+
+    def own_experts(
+        self, x: paddle.Tensor, weights: paddle.Tensor, expert_ids: paddle.Tensor
+    ) -> paddle.Tensor:
+        return ops.fused_moe(
+            x,
+            weights,
+            expert_ids,
+            self.gate_up.value,
+            self.down.value,
+            self.exchange.expert_map,
+            activation=self._spec.activation,
+        )

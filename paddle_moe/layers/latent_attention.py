@@ -9,12 +9,13 @@ from collections.abc import Iterator
 import numpy as np
 
 from paddle_moe import ops
-from paddle_moe.layers.attention import head_rows, rotated_channels
+from paddle_moe.layers.attention import head_rows, output_projection, rotated_channels
 from paddle_moe.layers.linear import Linear
 from paddle_moe.layers.plan import LayerCache, StepPlan
 from paddle_moe.layers.spec import DecoderSpec, LatentSpec
 from paddle_moe.layers.weights import Matrix, Part, Precision, Source, Vector, whole
 from paddle_moe.ops.native import paddle
+from paddle_moe.parallel.group import Group
 
 
 class _Bottleneck:
@@ -36,8 +37,16 @@ class _Bottleneck:
 
 
 class LatentAttention:
-    def __init__(self, spec: DecoderSpec, latent: LatentSpec, precision: Precision) -> None:
-        rotated, heads, epsilon = rotated_channels(spec), spec.heads, latent.norm_epsilon
+    """This rank's heads. Every rank of a group computes and caches the whole latent."""
+
+    def __init__(
+        self, spec: DecoderSpec, latent: LatentSpec, precision: Precision, group: Group
+    ) -> None:
+        rotated, heads, epsilon = (
+            rotated_channels(spec),
+            group.shard(spec.heads),
+            latent.norm_epsilon,
+        )
         self.q_down, q_name = None, "q_proj"
         if latent.query_width:
             part, q_name = Part("q_a_proj", latent.query_width), "q_b_proj"
@@ -45,7 +54,7 @@ class LatentAttention:
         self.q_plain, self.q_rope = (
             Linear(
                 latent.query_width or spec.hidden,
-                [head_rows(q_name, heads, spec.key_width + len(rotated), channels)],
+                [head_rows(q_name, spec.heads, heads, spec.key_width + len(rotated), channels)],
                 precision,
             )
             for channels in (np.arange(spec.key_width), spec.key_width + rotated)
@@ -57,16 +66,11 @@ class LatentAttention:
         )
         self.kv_down = _Bottleneck(spec, latent_part, "kv_a_layernorm", epsilon, precision)
         self.k_rope = Linear(spec.hidden, [rope_part], precision, bias=spec.qkv_bias)
-        self.key_up = Matrix((heads, latent.width, spec.key_width), precision)
-        self.value_up = Matrix((heads, spec.value_width, latent.width), precision)
-        self.out = Linear(
-            heads * spec.value_width,
-            [Part("o_proj", spec.hidden)],
-            precision,
-            bias=spec.output_bias,
-        )
+        self.key_up = Matrix((len(heads), latent.width, spec.key_width), precision)
+        self.value_up = Matrix((len(heads), spec.value_width, latent.width), precision)
+        self.out = output_projection(spec, heads, precision, group)
         self.cache_heads = [(1, cached)]
-        self._spec, self._width = spec, latent.width
+        self._spec, self._width, self._heads = spec, latent.width, heads
 
     def sources(self, prefix: str) -> Iterator[Source]:
         for part in (self.q_down, self.q_plain, self.q_rope, self.kv_down, self.k_rope, self.out):
@@ -75,7 +79,7 @@ class LatentAttention:
         spec, name = self._spec, f"{prefix}kv_b_proj.weight"
         rows = np.arange(spec.heads * (spec.key_width + spec.value_width))
         shape = (len(rows), self._width)
-        keys, values = np.hsplit(rows.reshape(spec.heads, -1), [spec.key_width])
+        keys, values = np.hsplit(rows.reshape(spec.heads, -1)[self._heads], [spec.key_width])
         yield Source(name, shape, self.value_up, rows=values.ravel())
         for head, head_keys in enumerate(keys):
             yield Source(name, shape, self.key_up, head * self._width, head_keys, transposed=True)

@@ -31,12 +31,15 @@ class Precision:
 
 
 class Matrix:
-    """A packed matrix [outputs, inputs], or a stack of them."""
+    """A packed matrix [outputs, inputs], or a stack of them.
+
+    A rank whose shard is empty gets one channel of zeros, and so runs the same steps as the others.
+    """
 
     value: ops.PackedWeight
 
     def __init__(self, shape: tuple[int, ...], precision: Precision) -> None:
-        self.shape = shape
+        self.shape = tuple(max(size, 1) for size in shape)
         self.precision = precision
         self.stored_types: set[str] = set()
 
@@ -64,7 +67,7 @@ class Vector:
     value: paddle.Tensor
 
     def __init__(self, size: int, device: Device, scale: float = 1.0) -> None:
-        self.shape, self.nbytes = (size,), 4 * size
+        self.shape, self.nbytes = (max(size, 1),), 4 * size
         self._device, self._scale = device, scale
 
     def allocate(self) -> None:
@@ -84,9 +87,10 @@ class Source:
     shape: tuple[int, ...]
     parameter: Matrix | Vector
     start: int = 0
-    rows: np.ndarray | None = None
+    rows: np.ndarray | range | None = None
     """Those of the tensor that are wanted, in order; by default all."""
     transposed: bool = False
+    columns: range | None = None
 
 
 def whole(name: str, parameter: Matrix | Vector) -> Source:
@@ -98,19 +102,32 @@ class Part(NamedTuple):
 
     name: str
     outputs: int
-    rows: np.ndarray | None = None
+    rows: np.ndarray | range | None = None
 
     @property
     def size(self) -> int:
         return self.outputs if self.rows is None else len(self.rows)
 
 
+class Columns(NamedTuple):
+    """Some of a projection's inputs."""
+
+    inputs: int
+    kept: range
+
+
 def stacked(
-    prefix: str, parts: Iterable[Part], suffix: str, parameter: Matrix | Vector
+    prefix: str,
+    parts: Iterable[Part],
+    suffix: str,
+    parameter: Matrix | Vector,
+    columns: Columns | None = None,
 ) -> Iterator[Source]:
     """Tensors that follow one another in the parameter's rows."""
-    start = 0
+    start, inputs = 0, (columns.inputs,) if columns else parameter.shape[1:][-1:]
     for part in parts:
-        shape = (part.outputs, *parameter.shape[1:][-1:])
-        yield Source(f"{prefix}{part.name}{suffix}", shape, parameter, start, part.rows)
+        name, shape = f"{prefix}{part.name}{suffix}", (part.outputs, *inputs)
+        yield Source(
+            name, shape, parameter, start, part.rows, columns=columns.kept if columns else None
+        )
         start += part.size

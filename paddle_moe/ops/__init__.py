@@ -36,6 +36,7 @@ __all__, __getattr__ = lazy_names(
             "fused_moe",
             "grouped_matmul",
             "route",
+            "token_ranks",
         ],
         "packing": ["PackedWeight", "pack"],
         "reference": [],

@@ -122,6 +122,7 @@ def _rowwise(check: Check) -> None:
         check("rms_norm", x, weight)
         check("rms_norm", x, weight, residual=check.normal(3, width), x_scale=0.22)
         check("embedding", np.array([2, 0, 2], np.int32), x, scale=12.0)
+        check("embedding", np.array([4, 5, 7, 8], np.int32), x, first_id=5, vocabulary=9)
         head_weights = (check.normal(width // parts, dtype="float32") for parts in (6, 7))
         check("qk_norm", x, *head_weights, 3, 2)
         check("add_shared", x, check.normal(3, width), check.normal(3, 1, dtype="float32"))
@@ -152,6 +153,7 @@ def _moe(tokens: int, experts: int, hidden: int, width: int, check: Check) -> No
     expert_map = (np.arange(experts + 1, dtype=np.int32) + 2) % (experts + 1) - 1
     check("fused_moe", x, weights, ids, gate_up, down, expert_map)
     offsets, row_tokens, token_rows = check("dispatch", ids, experts, expert_map)
+    check("token_ranks", ids, np.array([[0, 2], [2, 2], [2, 3], [2, experts + 1]], np.int32))
     [rows] = check("grouped_matmul", x, gate_up, offsets, row_tokens)
     check("combine", Typed(rows, check.dtype), weights, token_rows)
 

@@ -78,8 +78,19 @@ def qk_norm(
 
 
 def embedding(
-    ids: paddle.Tensor, table: Weight, *, scale: float = 1.0, dtype: str = "float32"
+    ids: paddle.Tensor,
+    table: Weight,
+    *,
+    scale: float = 1.0,
+    dtype: str = "float32",
+    first_id: int = 0,
+    vocabulary: int | None = None,
 ) -> paddle.Tensor:
-    """`table[ids] * scale` for a table [rows, width] that is plain or packed, but not quantised."""
+    """`table[ids] * scale` for a table [rows, width] that is plain or packed, but not quantised.
+
+    The table may be the shard from `first_id` on of a `vocabulary`, whose other ids give zeros.
+    """
     data, layout = split_weight(table)
-    return call("embedding", ids, data, *layout, scale, dtype)[0]
+    if first_id == 0 and vocabulary is None:
+        return call("embedding", ids, data, *layout, scale, dtype)[0]
+    return call("embedding_shard", ids, data, *layout, scale, dtype, first_id, vocabulary or 0)[0]

@@ -7,14 +7,29 @@ from paddle_moe.ops import memory
 from paddle_moe.ops.native import library, paddle
 
 
-def _gpu_count() -> int:
+def gpu_count() -> int:
     # Paddle's DCU build says that it is compiled with CUDA too.
     return paddle.device.cuda.device_count() if paddle.is_compiled_with_cuda() else 0
 
 
+def means_gpu(name: str | None) -> bool:
+    """Whether a device's name stands for a card, without opening one. Raises if none is usable."""
+    if name == "cpu" or (name is None and not gpu_count()):
+        return False
+    if not paddle.is_compiled_with_cuda():
+        raise ValueError(
+            "device gpu needs paddlepaddle-gpu or paddlepaddle-dcu; this Paddle is for CPU"
+        )
+    if not gpu_count():
+        raise ValueError("device gpu: Paddle sees no card; check the driver and *_VISIBLE_DEVICES")
+    if library.NO_GPU_KERNELS:
+        raise ValueError(f"{library.NO_GPU_KERNELS}. To run on the CPU instead, set device to cpu")
+    return True
+
+
 class Device:
     def __init__(self, place: paddle.base.core.Place) -> None:
-        self._place = place
+        self.place = place
         self.handle = memory.from_numpy(np.zeros(1, np.uint8))._copy_to(place, True)
         """A tensor here, by which the library knows the device."""
         self.is_gpu: bool = library.has_runtime(self.handle)
@@ -22,20 +37,8 @@ class Device:
     @classmethod
     def named(cls, name: str | None) -> "Device":
         """`name` is "cpu", "gpu" for Paddle's current card, or None for a card if there is one."""
-        if name == "cpu" or (name is None and not _gpu_count()):
+        if not means_gpu(name):
             return cls(paddle.CPUPlace())
-        if not paddle.is_compiled_with_cuda():
-            raise ValueError(
-                "device gpu needs paddlepaddle-gpu or paddlepaddle-dcu; this Paddle is for CPU"
-            )
-        if not _gpu_count():
-            raise ValueError(
-                "device gpu: Paddle sees no card; check the driver and *_VISIBLE_DEVICES"
-            )
-        if library.NO_GPU_KERNELS:
-            raise ValueError(
-                f"{library.NO_GPU_KERNELS}. To run on the CPU instead, set device to cpu"
-            )
         current = paddle.get_device()
         return cls(paddle.CUDAPlace(int(current.partition(":")[2] or 0)))
 
@@ -59,12 +62,12 @@ class Device:
         """On CPU, it takes memory only as it is written."""
         if not self.is_gpu:
             return memory.reserve(shape, dtype)
-        return paddle.zeros(shape, dtype, device=self._place)
+        return paddle.zeros(shape, dtype, device=self.place)
 
     def tensor(self, array: np.ndarray) -> paddle.Tensor:
         """The array on this device. After changing it, call `refresh`."""
         shared = memory.from_numpy(np.ascontiguousarray(array))
-        return shared._copy_to(self._place, True) if self.is_gpu else shared
+        return shared._copy_to(self.place, True) if self.is_gpu else shared
 
     def refresh(self, tensor: paddle.Tensor, array: np.ndarray) -> None:
         """Brings `tensor(array)` up to date at the same address. On CPU they share their memory."""

@@ -53,6 +53,15 @@ def dispatch(
     return Dispatch(offsets, row_tokens, token_rows)
 
 
+def token_ranks(expert_ids: paddle.Tensor, expert_ranges: paddle.Tensor) -> paddle.Tensor:
+    """[tokens, ranks]: r where rank r holds any of the token's experts, and else `ranks`.
+
+    Rank r holds the experts from expert_ranges[r, 0] up to, but without, expert_ranges[r, 1].
+    `dispatch` turns the result into one row for each token and rank, however many experts meet.
+    """
+    return call("token_ranks", expert_ids, expert_ranges)[0]
+
+
 def grouped_matmul(
     x: paddle.Tensor,
     weight: Weight,

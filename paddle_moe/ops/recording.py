@@ -11,7 +11,7 @@ class Recording:
     """Calls `function` once, recording the kernels that it launches.
 
     `replay` launches them again on whatever their input tensors then hold, and refreshes `output`.
-    Only paddle_moe's ops are recorded, so the function must compute with nothing else.
+    Only paddle_moe's ops are recorded, so any other work must go through `unrecorded`.
     """
 
     def __init__(
@@ -24,6 +24,7 @@ class Recording:
         """With `use_graph`, a GPU replays all the kernels as one graph. Recordings that are
         `sharing` use the same buffers, so running one may overwrite another's output."""
         self._launches: Any = library.Recording(sharing and sharing._launches)
+        self._launches.interludes = []
         self.output: paddle.Tensor = self._launches.borrow(self._launches.record(function))
         self._wants_graph = use_graph
 
@@ -38,5 +39,31 @@ class Recording:
                     RuntimeWarning,
                     stacklevel=2,
                 )
-        self._launches.replay()
+        self._launches.replay(0)
+        for stretch, interlude in enumerate(self._launches.interludes, 1):
+            interlude()
+            self._launches.replay(stretch)
         return self.output
+
+
+def unrecorded(
+    function: Callable[..., paddle.Tensor], x: paddle.Tensor, *others: paddle.Tensor
+) -> paddle.Tensor:
+    """`function(x, *others)`, for work that a replay has to call again, such as a collective.
+
+    The result must have the shape and type of `x`, and may overwrite it.
+    """
+    launches = library.Recording.active()
+    if launches is None:
+        return function(x, *others)
+    # Borrowed, so that the layers still share a few buffers.
+    target, *inputs = map(launches.borrow, (x, *others))
+
+    def interlude() -> None:
+        result = function(target, *inputs)
+        if result is not target:
+            paddle.assign(result, target)
+
+    launches.interludes.append(interlude)
+    launches.interrupt(interlude)
+    return x

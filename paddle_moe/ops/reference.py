@@ -93,8 +93,16 @@ def qk_norm(
     return np.concatenate([*normed, rest], axis=-1)
 
 
-def embedding(ids: Array, table: Array, *, scale: float = 1.0) -> Array:
-    return _wide(table[ids]) * scale
+def embedding(
+    ids: Array,
+    table: Array,
+    *,
+    scale: float = 1.0,
+    first_id: int = 0,
+    vocabulary: int | None = None,
+) -> Array:
+    held = (ids >= first_id) & (ids < first_id + len(table))
+    return np.where(held[..., None], _wide(table[np.where(held, ids - first_id, 0)]) * scale, 0)
 
 
 def route(
@@ -130,6 +138,11 @@ def dispatch(
     token_rows[pairs] = np.arange(len(pairs))
     offsets = np.searchsorted(local[pairs], np.arange(num_experts + 1))
     return offsets, row_tokens, token_rows.reshape(expert_ids.shape)
+
+
+def token_ranks(expert_ids: Array, expert_ranges: Array) -> Array:
+    ids, (first, end) = expert_ids[:, :, None], expert_ranges.T
+    return np.where(((ids >= first) & (ids < end)).any(1), np.arange(len(first)), len(first))
 
 
 def grouped_matmul(

@@ -69,10 +69,10 @@ def _load_model(
     dtype = options.get("dtype")
     change_config(config, {key: value for key, value in options.items() if value is not None})
     require_same_model(config, folder)
-    settings = {
+    settings: dict[str, Any] = {
         "device": "cpu" if paddle.get_device() == "cpu" else "gpu",
         "dtype": dtype and str(dtype).removeprefix("paddle."),
-        "tensor_parallel_degree": max(config.tensor_parallel_degree, 1),
+        "tensor_parallel_degree": degree if (degree := config.tensor_parallel_degree) > 1 else None,
     }
     llm = LLM(folder if subfolder else name, **(settings | llm_options))
     return ZooModelForCausalLM(llm, config, folder)

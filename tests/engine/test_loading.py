@@ -212,7 +212,7 @@ def test_what_cannot_fit_is_refused_before_it_is_allocated(model_folder, monkeyp
         {"device": "tpu"},
         {"dtype": "int8"},
         {"quant_type": "a4w4"},
-        {"tensor_parallel_degree": 2},
+        {"tensor_parallel_degree": 0},
         {"max_batch_size": 0},
         {"prefix_cache": "no"},
     ],

@@ -41,6 +41,7 @@ def valid_calls(tokens=5):
         "embedding": {"ids": ids, "table": weight},
         "route": {"logits": x, "top_k": 3, "bias": norm},
         "dispatch": {"expert_ids": ids, "num_experts": 4, "expert_map": np.arange(4)},
+        "token_ranks": {"expert_ids": ids, "expert_ranges": np.array([[0, 1], [1, 1], [1, 4]])},
         "grouped_matmul": {"x": x, "weight": gate_up, "offsets": offsets, "row_tokens": row_tokens},
         "combine": {
             "rows": normal(rng, 2 * tokens, 8),

@@ -142,9 +142,18 @@ class RawOps:
         self._launch("add_shared", _dtype(routed), routed, shared, gate, *routed.shape, out)
         return out
 
-    def embedding(self, ids: Array, table: Array, *, scale: float = 1.0) -> Array:
+    def embedding(
+        self,
+        ids: Array,
+        table: Array,
+        *,
+        scale: float = 1.0,
+        first_id: int = 0,
+        vocabulary: int | None = None,
+    ) -> Array:
         out = self._empty((*ids.shape, table.shape[1]), "float32")
-        self._launch("embedding", _dtype(out), ids, *ids.shape, _weight(table), scale, out)
+        shard = first_id, vocabulary or first_id + table.shape[0]
+        self._launch("embedding", _dtype(out), ids, *ids.shape, _weight(table), *shard, scale, out)
         return out
 
     def route(
@@ -177,6 +186,11 @@ class RawOps:
         shapes = [(experts + 1,), (ids.shape[0] * ids.shape[1],), ids.shape]
         out = [self._empty(shape, "int32") for shape in shapes]
         self._launch("dispatch", _choice(ids, expert_map), experts, *out)
+        return out
+
+    def token_ranks(self, ids: Array, expert_ranges: Array) -> Array:
+        out = self._empty((ids.shape[0], expert_ranges.shape[0]), "int32")
+        self._launch("token_ranks", ids, expert_ranges, *ids.shape, out.shape[1], out)
         return out
 
     def combine(self, rows: Array, weights: Array, token_rows: Array) -> Array:

@@ -1,4 +1,4 @@
-// The two index kernels around the experts: rows sorted by expert, and their weighted sum.
+// The index kernels around the experts: rows sorted by expert or rank, and their weighted sum.
 #include "common/entry_points.h"
 #include "cpu/kernels/vector.h"
 
@@ -27,6 +27,14 @@ void run(const DispatchArgs& a, void*, void*) {
     }
   }
   for (int64_t row = a.offsets[a.experts]; row < pairs; ++row) a.row_tokens[row] = -1;
+}
+
+void run(const TokenRanksArgs& a, void*, void*) {
+  parallel_rows(a.tokens, a.ranks * a.top_k, 0, [a](int64_t token, char*) {
+    for (int64_t rank = 0; rank < a.ranks; ++rank) {
+      a.out[token * a.ranks + rank] = token_rank(a, token, rank);
+    }
+  });
 }
 
 void run(const CombineArgs& a, void*, void*) {

@@ -83,14 +83,18 @@ void run(const AddSharedArgs& a, void*, void*) {
 
 void run(const EmbeddingArgs& a, void*, void*) {
   const Weight& table = a.table;
-  check_indices("ids", a.ids, a.tokens, 0, table.outputs);
+  check_indices("ids", a.ids, a.tokens, 0, a.vocabulary);
   const DType dtype = float_type(table.format);
   const int64_t width = table.inputs, bytes = row_bytes(table.format, width);
   parallel_rows(a.tokens, width, round_up(bytes, 4), [&](int64_t token, char* scratch) {
-    if (table.packed) unpack_row(table, a.ids[token], scratch);
-    const char* row =
-        table.packed ? scratch : static_cast<const char*>(table.data) + a.ids[token] * bytes;
+    const int64_t id = a.ids[token] - a.first_id;
     float* out = static_cast<float*>(a.out) + token * width;
+    if (id < 0 || id >= table.outputs) {
+      std::memset(out, 0, width * sizeof(float));
+      return;
+    }
+    if (table.packed) unpack_row(table, id, scratch);
+    const char* row = table.packed ? scratch : static_cast<const char*>(table.data) + id * bytes;
     for (int64_t i = 0; i < width; i += kLanes) {
       const Floats v = widen_first(row + i * element_bytes(dtype), dtype, width - i);
       store_first(out + i, v * a.scale, width - i);

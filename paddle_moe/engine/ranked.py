@@ -1,0 +1,113 @@
+"""An engine whose model is spread over ranks, each of which runs an `Engine` of its own."""
+
+import itertools
+import weakref
+from collections.abc import Collection
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from paddle_moe.engine.engine import Engine, Limits
+from paddle_moe.engine.locate import locate
+from paddle_moe.engine.options import Options
+from paddle_moe.engine.requests import Request, StepOutput
+from paddle_moe.parallel.layout import Layout
+from paddle_moe.parallel.ranks import Ranks, join
+from paddle_moe.parallel.team import Team
+
+
+class _Command(NamedTuple):
+    replica: int
+    method: str
+    arguments: tuple[Any, ...] = ()
+
+
+# What a rank holds, by the key that the caller's side gave it.
+_engines: dict[int, tuple[Engine, Ranks]] = {}
+_keys = itertools.count()
+
+
+def _load(
+    name: str,
+    folder: Path,
+    progress: bool,
+    key: int,
+    options: Options,
+    layout: Layout,
+    eos_token_ids: list[int],
+) -> tuple[Limits, int]:
+    ranks = join(layout.tensor, layout.data, layout.expert, options.device)
+    options = replace(options, progress=progress and ranks.rank == 0)
+    # Another host keeps a model from a hub in a cache of its own.
+    engine = Engine(folder if folder.exists() else locate(name), options, eos_token_ids, ranks)
+    _engines[key] = engine, ranks
+    return engine.limits, engine.weight_bytes
+
+
+def _step(key: int, commands: list[_Command]) -> list[StepOutput]:
+    engine, ranks = _engines[key]
+    for replica, method, arguments in commands:
+        if replica == ranks.data.index:
+            getattr(engine, method)(*arguments)
+    outputs = engine.step()
+    return outputs if ranks.tensor.index == 0 else []
+
+
+def _unload(key: int) -> None:
+    _engines.pop(key, None)
+
+
+class RankedEngine:
+    """Gives each request to the replica with the least to do. Changes travel with the next step."""
+
+    def __init__(
+        self,
+        team: Team,
+        layout: Layout,
+        name: str,
+        folder: Path,
+        options: Options,
+        eos_token_ids: Collection[int],
+    ) -> None:
+        self._team, self._replicas, self._key = team, range(layout.data), next(_keys)
+        self.close = weakref.finalize(self, team.release, partial(_unload, self._key))
+        # Bound to the function is what may differ between the ranks of a launcher.
+        load = partial(_load, name, folder.absolute(), options.progress)
+        try:
+            loaded = team.call(
+                load, self._key, replace(options, progress=False), layout, sorted(eos_token_ids)
+            )
+        except BaseException:
+            self.close()
+            raise
+        self.limits = loaded[0][0]
+        self.weight_bytes = max(weight_bytes for _, weight_bytes in loaded)
+        self.reset()
+
+    @property
+    def failure(self) -> Exception | None:
+        return self._team.failure
+
+    def reset(self) -> None:
+        self._commands = [_Command(replica, "reset") for replica in self._replicas]
+        self._tokens = [0 for _ in self._replicas]
+        self._placed: dict[int, tuple[int, int]] = {}
+
+    def add(self, request: Request) -> None:
+        replica = min(self._replicas, key=self._tokens.__getitem__)
+        answer = request.params and (request.params.max_tokens or self.limits.max_length)
+        tokens = len(request.prompt) + (answer or 0)
+        self._tokens[replica] += tokens
+        self._placed[request.id] = replica, tokens
+        self._commands.append(_Command(replica, "add", (request,)))
+
+    def abort(self, request_id: int) -> None:
+        if request_id in self._placed:
+            replica, tokens = self._placed.pop(request_id)
+            self._tokens[replica] -= tokens
+            self._commands.append(_Command(replica, "abort", (request_id,)))
+
+    def step(self) -> list[StepOutput]:
+        commands, self._commands = self._commands, []
+        return list(itertools.chain(*self._team.call(_step, self._key, commands)))

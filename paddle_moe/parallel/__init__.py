@@ -1,0 +1,22 @@
+"""Several processes as ranks: their layout, their collectives, and starting and watching them."""
+
+from typing import TYPE_CHECKING
+
+from paddle_moe._lazy import lazy_names
+
+if TYPE_CHECKING:
+    from paddle_moe.parallel.channel import RankError as RankError
+    from paddle_moe.parallel.group import Group as Group
+    from paddle_moe.parallel.layout import Layout as Layout
+    from paddle_moe.parallel.ranks import Ranks as Ranks
+    from paddle_moe.parallel.ranks import join as join
+
+__all__, __getattr__ = lazy_names(
+    __name__,
+    {
+        "channel": ["RankError"],
+        "group": ["Group"],
+        "layout": ["Layout"],
+        "ranks": ["Ranks", "join"],
+    },
+)

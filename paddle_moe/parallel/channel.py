@@ -1,0 +1,116 @@
+"""A connection for control messages, with a heartbeat. No tensor travels here."""
+
+import math
+import os
+import pickle
+import socket
+import threading
+import weakref
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from itertools import repeat
+from multiprocessing.connection import Connection
+from queue import Empty, SimpleQueue
+from typing import Any
+
+BEAT_SECONDS = 0.5
+_DEFAULT_TIMEOUT = "60"
+Message = tuple[Any, ...]
+
+
+class RankError(RuntimeError):
+    """A rank raised, died or fell silent, and with that all of them have ended."""
+
+
+def timeout_seconds() -> float:
+    """How long a rank may go without a heartbeat."""
+    text = os.environ.get("PADDLE_MOE_RANK_TIMEOUT") or _DEFAULT_TIMEOUT
+    if not text.isdecimal() or int(text) < 2:
+        raise ValueError(f"PADDLE_MOE_RANK_TIMEOUT must be 2 or more seconds, got {text!r}")
+    return int(text)
+
+
+def rank_error(summary: str, trace: str) -> RankError:
+    error = RankError(summary)
+    error.__cause__ = RuntimeError(f"on that rank:\n{trace}") if trace else None
+    return error
+
+
+def start_thread(function: Callable[..., object], *arguments: Any) -> threading.Thread:
+    thread = threading.Thread(target=function, args=arguments, daemon=True, name="paddle_moe")
+    thread.start()
+    return thread
+
+
+class Channel:
+    """Threads do the reading and the writing, so Ctrl-C cannot cut a message in two."""
+
+    def __init__(self, peer: socket.socket) -> None:
+        peer.settimeout(None)
+        peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._socket = peer
+        self.connection = Connection(os.dup(peer.fileno()))
+        self._outbox: SimpleQueue[bytes | None] = SimpleQueue()
+        _channels.add(self)
+
+    def listen(
+        self, receive: Callable[[Message], None], lost: Callable[[str], None], timeout: float
+    ) -> None:
+        """Starts the heartbeat. Messages are unpickled, so the peer must have proved its key."""
+        start_thread(self._write)
+        start_thread(self._read, receive, lost, timeout)
+
+    def send(self, *message: Any) -> None:
+        broadcast([self], *message)
+
+    def close(self) -> None:
+        self._outbox.put(None)
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+        self._socket.close()
+
+    def _write(self) -> None:
+        with suppress(OSError):  # the reader reports it
+            while True:
+                try:
+                    data = self._outbox.get(timeout=BEAT_SECONDS)
+                except Empty:
+                    data = b""
+                if data is None:
+                    return
+                self.connection.send_bytes(data)
+
+    def _read(
+        self, receive: Callable[[Message], None], lost: Callable[[str], None], timeout: float
+    ) -> None:
+        # Beats are counted instead of seconds, so that a job that was suspended as a whole goes on.
+        missed = 0
+        try:
+            while missed * BEAT_SECONDS < timeout:
+                if timeout < math.inf and not self.connection.poll(BEAT_SECONDS):
+                    missed += 1
+                    continue
+                missed = 0
+                if data := self.connection.recv_bytes():
+                    receive(pickle.loads(data))
+        except (EOFError, OSError):
+            lost("died")
+        else:
+            lost(f"gave no heartbeat for {timeout} s (PADDLE_MOE_RANK_TIMEOUT)")
+
+
+def broadcast(channels: Iterable[Channel], *message: Any) -> None:
+    """To all or to none: Python handles no signal inside a `map` of a built-in."""
+    outboxes = [channel._outbox for channel in channels]
+    list(map(SimpleQueue.put, outboxes, repeat(pickle.dumps(message))))
+
+
+def _close_after_fork() -> None:
+    """A child that kept a socket open would hide its parent's death."""
+    for channel in _channels:
+        channel._socket.close()
+        channel.connection.close()
+
+
+_channels: weakref.WeakSet[Channel] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_close_after_fork)

@@ -1,0 +1,174 @@
+"""Starts ranks on this host, and stops them."""
+
+import importlib.util
+import json
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import time
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import psutil
+
+import paddle_moe
+from paddle_moe import host, ops
+from paddle_moe.ops.device import gpu_count
+from paddle_moe.parallel.channel import RankError, timeout_seconds
+from paddle_moe.parallel.hub import Hub
+from paddle_moe.parallel.launcher import LAUNCHER_VARIABLES
+from paddle_moe.parallel.processes import LOOPBACK, SHARED_MEMORY, free_port, unlink_shared_memory
+
+# A rank imports what its parent would, and nothing of the user's script.
+_PROGRAM = """
+import json, sys
+sys.path[:], places = json.loads(sys.argv[1])
+import paddle_moe
+paddle_moe.__path__[:] = places
+from paddle_moe.parallel.worker import main
+main()
+"""
+# Of a process that has imported Paddle, and of MPICH's queues for one rank.
+_RANK_BYTES, _MPI_SHARED_BYTES = 250 << 20, 5_400_000
+_ENDING_SECONDS = 3
+_COMMON = {
+    "GLOG_minloglevel": "1",
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "UCX_NET_DEVICES": "lo",
+    "FI_TCP_IFACE": "lo",
+    "FI_SOCKETS_IFACE": "lo",
+}
+
+
+def _mpiexec() -> str | None:
+    """The one for a single host comes first: the general one listens on every interface."""
+    wanted = os.environ.get("PADDLE_MOE_TRANSPORT")
+    if wanted not in (None, "", "mpi", "paddle"):
+        raise ValueError(f"PADDLE_MOE_TRANSPORT must be mpi or paddle, got {wanted!r}")
+    path = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
+    found = shutil.which("mpiexec.gforker", path=path) or shutil.which("mpiexec", path=path)
+    if found and wanted != "paddle" and importlib.util.find_spec("mpi4py"):
+        return found
+    if wanted == "mpi":
+        raise ImportError('PADDLE_MOE_TRANSPORT=mpi needs paddle_moe\'s "mpi" extra')
+    return None
+
+
+def _paddle_variables(size: int, on_gpu: bool) -> list[dict[str, str]]:
+    """What Paddle's launcher would give each rank."""
+    master = f"{LOOPBACK}:{free_port()}"
+    return [
+        {
+            "PADDLE_MASTER": master,
+            "PADDLE_CURRENT_ENDPOINT": master,
+            "PADDLE_TRAINER_ENDPOINTS": ",".join([master] * size),
+            "PADDLE_TRAINERS_NUM": str(size),
+            "PADDLE_TRAINER_ID": str(rank),
+            "PADDLE_DISTRI_BACKEND": "nccl" if on_gpu else "gloo",
+            **({"FLAGS_selected_gpus": str(rank)} if on_gpu else {}),
+        }
+        for rank in range(size)
+    ]
+
+
+def _commands(size: int, on_gpu: bool) -> list[tuple[list[str], dict[str, str]]]:
+    places = [[str(place) for place in path] for path in (sys.path, paddle_moe.__path__)]
+    program = [sys.executable, "-c", _PROGRAM, json.dumps(places)]
+    mpiexec = None if on_gpu else _mpiexec()
+    if not mpiexec:
+        return [(program, variables) for variables in _paddle_variables(size, on_gpu)]
+    host.require_memory(
+        size * _MPI_SHARED_BYTES,
+        shutil.disk_usage(SHARED_MEMORY).free,
+        f"in {SHARED_MEMORY}, MPI for {size} ranks",
+        "; enlarge it (Docker's --shm-size), or set PADDLE_MOE_TRANSPORT=paddle",
+    )
+    return [([mpiexec, "-n", str(size), *program], {})]
+
+
+def _kill(children: list[subprocess.Popen[bytes]]) -> None:
+    for child in children:
+        ranks: list[psutil.Process] = []
+        if child.poll() is None:
+            with suppress(psutil.Error):
+                ranks = psutil.Process(child.pid).children(recursive=True)
+        for rank in ranks:
+            with suppress(psutil.Error):
+                unlink_shared_memory(rank.pid)
+                rank.kill()
+        with suppress(subprocess.TimeoutExpired):
+            child.wait(_ENDING_SECONDS if ranks else 0)  # for mpiexec to collect them
+        child.kill()
+        child.wait()
+
+
+def _stop(hub: Hub, children: list[subprocess.Popen[bytes]], owner: int) -> None:
+    if os.getpid() == owner:
+        hub.close()
+        _kill(children)
+
+
+class StartedRanks:
+    """Processes that run functions for this one, and end with it however it ends."""
+
+    def __init__(self, size: int, on_gpu: bool) -> None:
+        if on_gpu and size > gpu_count():
+            raise ValueError(f"{size} ranks need a card each, and Paddle sees {gpu_count()}")
+        host.require_memory(size * _RANK_BYTES, host.available_memory(), f"starting {size} ranks")
+        commands = _commands(size, on_gpu)
+        self._hub = hub = Hub(size)
+        children: list[subprocess.Popen[bytes]] = []
+        self.close = weakref.finalize(self, _stop, hub, children, os.getpid())
+        inherited = {
+            name: value
+            for name, value in os.environ.items()
+            if name not in (*LAUNCHER_VARIABLES, "MASTER_ADDR", "MASTER_PORT")
+        }
+        ours = {
+            "PADDLE_MOE_HUB": f"{hub.port} {hub.key.hex()}",
+            "PADDLE_MOE_NUM_THREADS": str(max(ops.get_num_threads() // size, 1)),
+            "PADDLE_MOE_ISA": ops.get_isa(),
+        }
+        try:
+            for command, variables in commands:
+                # In a session of its own, so that Ctrl-C reaches only this process.
+                child = subprocess.Popen(
+                    command,
+                    env=_COMMON | inherited | ours | variables,
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.DEVNULL,
+                    start_new_session=True,
+                )
+                children.append(child)
+            self._wait_for_ranks(children)
+        except BaseException:
+            self.close()
+            raise
+        hub.on_failure = lambda: _kill(children)
+
+    def call(
+        self, function: Callable[..., Any], *arguments: Any, timeout: float | None = None
+    ) -> list[Any]:
+        return self._hub.call(function, *arguments, timeout=timeout)
+
+    @property
+    def failure(self) -> Exception | None:
+        return self._hub.failure
+
+    def release(self, tidy: Callable[[], None]) -> None:
+        self.close()
+
+    def _wait_for_ranks(self, children: list[subprocess.Popen[bytes]]) -> None:
+        deadline = time.monotonic() + max(timeout_seconds(), 60)
+        while not self._hub.all_joined.wait(0.05):
+            if codes := [code for child in children if (code := child.poll()) is not None]:
+                raise RankError(f"a rank ended as it started, with exit status {codes[0]}")
+            if time.monotonic() > deadline:
+                raise RankError("the ranks did not start in time (PADDLE_MOE_RANK_TIMEOUT)")

@@ -1,0 +1,98 @@
+"""Functions that the tests have every rank run."""
+
+import numpy as np
+
+from paddle_moe import layers, ops, parallel
+from paddle_moe.ops.device import Device
+from paddle_moe.ops.native import library, paddle
+from paddle_moe.parallel import world
+from paddle_moe.parallel.exchange import Exchange
+
+
+def transport_name():
+    return world.enter().transport.name
+
+
+def use_backend(path):
+    library.override_cpu_backend(path)
+
+
+class CountingReads:
+    def __init__(self, array):
+        self.array, self.shape, self.read = array, array.shape, 0
+
+    def __getitem__(self, index):
+        self.read += self.array[index].size
+        return self.array[index]
+
+
+def load(layer, **tensors):
+    """The number of elements that were read."""
+    sources = {name: CountingReads(tensor) for name, tensor in tensors.items()}
+    for name, param in layer.named_parameters():
+        param.weight_loader(param, sources[name])
+    return sum(source.read for source in sources.values())
+
+
+@paddle.no_grad()
+def embed_and_score(table, ids, x):
+    embedding, head = (
+        layers.VocabParallelEmbedding(*table.shape),
+        layers.VocabParallelHead(*table.shape),
+    )
+    read = load(embedding, weight=table)
+    head.weight = embedding.weight
+    held = embedding.weight.numpy()[: len(embedding.shard)]
+    return read, held, embedding(paddle.to_tensor(ids)).numpy(), head(paddle.to_tensor(x)).numpy()
+
+
+def embedding_error(rows, token):
+    try:
+        layers.VocabParallelEmbedding(rows, 4)(paddle.to_tensor([token]))
+    except ValueError as error:
+        return str(error)
+
+
+@paddle.no_grad()
+def linears(x, up, up_bias, down, down_bias, dtype):
+    width, hidden = up.shape
+    column = layers.ColumnParallelLinear(hidden, width, dtype=dtype)
+    gathering = layers.ColumnParallelLinear(hidden, width, gather_output=True, dtype=dtype)
+    row = layers.RowParallelLinear(width, hidden, dtype=dtype)
+    splitting = layers.RowParallelLinear(width, hidden, input_is_parallel=False, dtype=dtype)
+    for layer in (column, gathering):
+        load(layer, weight=up, bias=up_bias)
+    for layer in (row, splitting):
+        load(layer, weight=down, bias=down_bias)
+    x = paddle.to_tensor(x).astype(dtype)
+    results = gathering(x), row(column(x)), splitting(gathering(x))
+    return [result.astype("float32").numpy() for result in results]
+
+
+def exchange(layout, steps, gate_up, down):
+    """`steps` hold each replica's (x, weights, ids). Gives each step's result and bytes sent."""
+    ranks = parallel.join(layout.tensor, layout.data, layout.expert)
+    count, _, width = down.shape
+    own, channels = layout.experts(ranks.rank, count), layout.expert_channels(ranks.rank, width)
+    halves = gate_up.reshape(count, 2, width, -1)[own][:, :, channels]
+    shards = (
+        halves.reshape(len(own), 2 * len(channels), halves.shape[-1]),
+        down[own][:, :, channels],
+    )
+    link = Exchange(ranks, count, Device.named("cpu"))
+
+    def local(x, weights, ids):
+        if not own:
+            return paddle.zeros_like(x)
+        return ops.fused_moe(x, weights, ids, *map(paddle.to_tensor, shards), link.expert_map)
+
+    results = []
+    for step in steps:
+        before = ranks.data.bytes_sent
+        x, weights, ids = map(paddle.to_tensor, step[ranks.data.index])
+        if len(x):
+            x = ranks.tensor.all_reduce(link(local, x, weights, ids))
+        else:
+            link.serve_others(local, x, ids.shape[1])
+        results.append((np.array(x.numpy()), ranks.data.bytes_sent - before))
+    return results

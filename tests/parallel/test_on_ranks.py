@@ -1,0 +1,213 @@
+"""Real processes, on both transports, against NumPy, transformers' logits and one rank."""
+
+import math
+
+import numpy as np
+import pytest
+
+from paddle_moe import LLM, SamplingParams
+from paddle_moe.ops import reference
+from paddle_moe.parallel import Layout
+from tests.emulator import build as emulator
+from tests.parallel import on_ranks
+from tests.support import tiny_models
+from tests.support.tensors import matrices, normal
+from tests.support.tiny_models import PROMPT, STORED_POSITIONS
+
+TEAMS = [(transport, size) for transport in ("mpi", "paddle") for size in (2, 3, 4)] + [("mpi", 8)]
+pytestmark = pytest.mark.parametrize("started", TEAMS, indirect=True, ids=lambda t: f"{t[0]}{t[1]}")
+
+FAMILIES = list(
+    {config["model_type"]: name for name, config in tiny_models.CONFIGS.items()}.values()
+)
+# Between them: biases everywhere, both QK norms, MLA, and both kinds of shared expert.
+AWKWARD = ["llama_biased", "qwen3", "olmoe", "qwen2_moe", "deepseek_v3", "granite"]
+PROMPTS = [PROMPT[:70], PROMPT[:1], PROMPT[5:9], PROMPT[:66], PROMPT[30:50]]
+PARAMS = [
+    SamplingParams(max_tokens=2 + 2 * n, ignore_eos=True, logprobs=True, temperature=n % 2, seed=n)
+    for n in range(len(PROMPTS))
+]
+
+
+def layouts(size, heads=math.inf):
+    divisors = [n for n in range(1, size + 1) if size % n == 0]
+    return [Layout(tp, size // tp, ep) for tp in divisors if tp <= heads for ep in divisors]
+
+
+def load(folder, layout=Layout(), **options):  # noqa: B008
+    return LLM(folder, None, options.pop("dtype", "float32"), options.pop("quant_type", None), None,
+               layout.tensor, layout.data, layout.expert, kv_cache_tokens=2048, **options)  # fmt: skip
+
+
+def assert_close(actual, expected, share=1e-3):
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=share * np.abs(expected).max())
+
+
+def assert_like_one_rank(folder, some_layouts):
+    alone = load(folder)
+    logits, answers = alone.logits(PROMPT), alone.generate(PROMPTS, PARAMS)
+    for layout in some_layouts:
+        with load(folder, layout, max_step_tokens=60) as llm:
+            assert_close(llm.logits(PROMPT), logits)
+            for actual, expected in zip(llm.generate(PROMPTS, PARAMS), answers, strict=True):
+                assert actual.token_ids == expected.token_ids, layout
+                np.testing.assert_allclose(actual.logprobs, expected.logprobs, atol=1e-3)
+
+
+def model_layouts(team, name):
+    config = tiny_models.CONFIGS[name]
+    has_experts = "num_experts_per_tok" in config
+    found = layouts(team.size, config["num_attention_heads"])
+    return [layout for layout in found if has_experts or layout.expert == 1]
+
+
+def test_the_transport_is_the_one_asked_for(team):
+    expected = {"mpi": "MPI", "paddle": "gloo"}[team.transport]
+    assert team.call(on_ranks.transport_name) == [expected] * team.size
+
+
+@pytest.mark.parametrize("vocabulary", [101, 3])
+def test_embedding_and_head(team, rng, vocabulary):
+    table, x = np.abs(matrices(rng, vocabulary, 24)), -np.abs(normal(rng, 5, 24))
+    ids = rng.permutation(vocabulary).reshape(1, -1)  # those on every shard's edges too
+    results = team.call(on_ranks.embed_and_score, table, ids, x)
+    np.testing.assert_array_equal(np.concatenate([held for _, held, _, _ in results]), table)
+    for read, held, rows, logits in results:
+        assert read == held.size <= -(-vocabulary // team.size) * 24
+        np.testing.assert_array_equal(rows, table[ids], strict=True)
+        assert logits.max() < 0
+        np.testing.assert_allclose(logits, x.astype(float) @ table.T, rtol=1e-5)
+
+
+def test_every_rank_refuses_an_id_outside_the_vocabulary(team):
+    assert all("ids" in error for error in team.call(on_ranks.embedding_error, 101, 101))
+
+
+@pytest.mark.parametrize(("width", "dtype"), [(37, "float32"), (2, "float32"), (48, "bfloat16")])
+def test_linear_layers(team, rng, width, dtype):
+    x, up, down = normal(rng, 2, 3, 20), matrices(rng, width, 20), matrices(rng, 20, width)
+    up_bias, down_bias = normal(rng, width), normal(rng, 20)
+    hidden = x.astype(float) @ up.T + up_bias
+    share = 1e-5 if dtype == "float32" else 2e-2
+    for gathered, *outputs in team.call(on_ranks.linears, x, up, up_bias, down, down_bias, dtype):
+        assert_close(gathered, hidden, share)
+        for output in outputs:
+            assert_close(output, hidden @ down.T + down_bias, share)
+
+
+def routed_tokens(rng, tokens, experts, top_k, hidden):
+    weights, ids = reference.route(normal(rng, tokens, experts), top_k)
+    return normal(rng, tokens, hidden), weights.astype(np.float32), ids.astype(np.int32)
+
+
+@pytest.mark.parametrize("experts", [7, 2])
+def test_exchange_with_ranks_that_have_no_tokens(team, rng, experts):
+    gate_up, down = matrices(rng, experts, 2 * 11, 16), matrices(rng, experts, 16, 11)
+    for layout in layouts(team.size):
+        counts = [[5, 0, 1, 0] * 2, [0] * 8, [9, 17, 3, 4] * 2]
+        steps = [
+            [routed_tokens(rng, n, experts, 2, 16) for n in step[: layout.data]] for step in counts
+        ]
+        for rank, results in enumerate(team.call(on_ranks.exchange, layout, steps, gate_up, down)):
+            for step, (actual, sent) in zip(steps, results, strict=True):
+                expected = reference.fused_moe(*step[rank // layout.tensor], gate_up, down)
+                np.testing.assert_allclose(actual, expected, atol=2e-5, err_msg=str(layout))
+                assert layout.data > 1 or sent == 0
+
+
+def test_a_token_crosses_to_a_rank_once(team, rng):
+    experts, top_k, hidden, size = 24, 6, 16, team.size
+    gate_up, down = matrices(rng, experts, 8, hidden), matrices(rng, experts, hidden, 4)
+    step = [routed_tokens(rng, 200, experts, top_k, hidden) for _ in range(size)]
+    results = team.call(on_ranks.exchange, Layout(1, size, size), [step], gate_up, down)
+    copies = sum(
+        len(set(token // (experts // size)) - {rank})
+        for rank in range(size)
+        for token in step[rank][2]
+    )
+    counts = size * (size - 1) * 4
+    assert sum(sent for [(_, sent)] in results) == copies * 4 * (2 * hidden + 2 * top_k) + counts
+
+
+@pytest.mark.parametrize("name", AWKWARD)
+def test_layouts_equal_one_rank(team, model_folder, name):
+    found = model_layouts(team, name)
+    if team.size == 8 or team.transport == "paddle":  # slow to run: the models take turns
+        found = found[AWKWARD.index(name) % 3 :: 3] or found[-1:]
+    assert_like_one_rank(model_folder(name), found)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FAMILIES)
+def test_every_family_in_every_layout(team, model_folder, name):
+    found = model_layouts(team, name)
+    if team.size == 8 or team.transport == "paddle":
+        found = found[FAMILIES.index(name) % 3 :: 3] or found[-1:]
+    assert_like_one_rank(model_folder(name), found)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_every_family_equals_transformers(team, model_folder, name):
+    found = model_layouts(team, name)
+    with load(model_folder(name), found[-1 - FAMILIES.index(name) % 2]) as llm:
+        expected = tiny_models.expectations()[f"{name}.logits"]
+        assert_close(llm.logits(PROMPT)[STORED_POSITIONS], expected)
+
+
+def test_two_experts_and_widths_below_the_rank_count(team, tmp_path, monkeypatch):
+    narrow = {
+        "num_experts": 2,
+        "num_experts_per_tok": 1,
+        "moe_intermediate_size": 2,
+        "intermediate_size": 1,
+        "shared_expert_intermediate_size": 2,
+    }
+    monkeypatch.setitem(tiny_models.CONFIGS, "qwen2_moe", tiny_models.CONFIGS["qwen2_moe"] | narrow)
+    found = model_layouts(team, "qwen2_moe")
+    assert_like_one_rank(tiny_models.write("qwen2_moe", tmp_path), {found[0], *found[-2:]})
+
+
+@pytest.mark.parametrize("options", [{"quant_type": "a8w8"}, {"dtype": "float16"}], ids=str)
+def test_a_lossy_format_loses_no_more_than_on_one_rank(team, model_folder, options):
+    folder = model_folder("ernie4_5_moe")
+    exact = load(folder).logits(PROMPT)
+
+    def error(llm):  # a median, as a token whose routing flips is far off
+        return np.median(np.abs(llm.logits(PROMPT) - exact))
+
+    limit = 1.3 * error(load(folder, **options))
+    for layout in model_layouts(team, "ernie4_5_moe")[::2]:
+        with load(folder, layout, **options) as llm:
+            assert 0 < error(llm) < limit
+
+
+def test_ranks_draw_the_same_tokens_without_a_seed(team, model_folder):
+    params = SamplingParams(max_tokens=20, temperature=5, ignore_eos=True, logprobs=True)
+    with load(model_folder("mixtral"), model_layouts(team, "mixtral")[-1]) as llm:
+        first, second = llm.generate([PROMPT[:4]] * 2, params)
+    assert first.token_ids != second.token_ids
+    logits = load(model_folder("mixtral")).logits(PROMPT[:4] + first.token_ids)[3:-1].astype(float)
+    expected = logits[np.arange(20), first.token_ids] - np.log(np.exp(logits).sum(1))
+    np.testing.assert_allclose(first.logprobs, expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["granite_aligned", "olmoe"])
+def test_on_an_emulated_gpu_in_16_bits(team, model_folder, name):
+    folder, params = (
+        model_folder(name),
+        SamplingParams(max_tokens=4, ignore_eos=True, logprobs=True),
+    )
+    if (team.transport, team.size) not in (("mpi", 4), ("paddle", 2)):
+        pytest.skip("emulation is slow")
+    expected = load(folder).generate(PROMPTS[1:3], params)
+    team.call(on_ranks.use_backend, str(emulator.library(emulator.QUICK_TARGETS[0])))
+    try:
+        for layout in {Layout(2, team.size // 2, team.size), Layout(team.size // 2, 2, 2)}:
+            with load(folder, layout, dtype="float16") as llm:
+                for actual, wanted in zip(
+                    llm.generate(PROMPTS[1:3], params), expected, strict=True
+                ):
+                    assert actual.token_ids == wanted.token_ids
+                    np.testing.assert_allclose(actual.logprobs, wanted.logprobs, atol=0.03)
+    finally:
+        team.call(on_ranks.use_backend, "")
