@@ -11,6 +11,7 @@ import statistics
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from paddle_moe import LLM, SamplingParams, ops
@@ -39,8 +40,10 @@ def memory() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = random_checkpoint.write(random_checkpoint.LLAMA_2_7B, "float16", Path(scratch))
         for quant_type in (None, "a8w8"):
-            with multiprocessing.get_context("spawn").Pool(1) as pool:
-                weights, peak, seconds = pool.apply(_load_and_generate, (folder, quant_type))
+            # A Pool ends its worker with SIGTERM, which Paddle answers with a C++ traceback.
+            with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool:
+                job = pool.submit(_load_and_generate, folder, quant_type)
+                weights, peak, seconds = job.result()
             sizes = " | ".join(
                 f"{size / 1e9:.2f} GB" for size in (weights, peak, 1.15 * weights + 0.7e9)
             )
