@@ -125,6 +125,7 @@ def test_a_file_saved_on_windows(predict):
     ("line", "message"),
     [
         (b'{"src": "a"', "not JSON"),
+        (b'[\n{"src": "a"}\n]', "column 2. Each line must be one whole object"),
         (b'{"tgt": "a"}', '"src"'),
         (b'["a"]', '"src"'),
         (b'{"src": 5}', '"src" must be'),

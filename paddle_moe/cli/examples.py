@@ -49,7 +49,7 @@ def _are_texts(value: Any) -> bool:
 
 
 def _example(line: bytes, place: str) -> Example:
-    fields = json.loads(line.decode("utf-8-sig"))
+    fields = json.loads(line.decode("utf-8-sig").rstrip("\r\n"))
     if not isinstance(fields, dict) or "src" not in fields:
         raise ValueError('it must be a JSON object with "src"')
     source, target = fields["src"], fields.get("tgt")
@@ -75,7 +75,8 @@ def read_examples(path: Path) -> Iterator[Example]:
                     yield _example(line, place)
             except json.JSONDecodeError as error:
                 raise ValueError(
-                    f"{place}: not JSON: {error.msg} at column {error.colno}"
+                    f"{place}: not JSON: {error.msg} at column {error.colno}. "
+                    'Each line must be one whole object, such as {"src": "Hello"}'
                 ) from None
             except UnicodeError as error:
                 raise ValueError(f"{place}: not valid UTF-8 text: {error}") from None
