@@ -7,6 +7,7 @@ from paddle_moe._lazy import lazy_names
 
 if TYPE_CHECKING:
     from paddle_moe import ops as ops
+    from paddle_moe import paddlenlp as paddlenlp
     from paddle_moe.engine.llm import LLM as LLM
     from paddle_moe.engine.requests import Completion as Completion
     from paddle_moe.engine.requests import SamplingParams as SamplingParams
@@ -18,5 +19,11 @@ warnings.filterwarnings("ignore", message="No ccache found")
 
 __all__, __getattr__ = lazy_names(
     __name__,
-    {"engine.llm": ["LLM"], "engine.requests": ["Completion", "SamplingParams"], "ops": []},
+    {
+        "engine.llm": ["LLM"],
+        "engine.requests": ["Completion", "SamplingParams"],
+        "ops": [],
+        "paddlenlp": [],
+    },
 )
+__all__.remove("paddlenlp")  # a star import would hide PaddleNLP itself

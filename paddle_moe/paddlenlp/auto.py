@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import paddlenlp.transformers as stock
+from paddlenlp.generation import GenerationConfig
 
 from paddle_moe.checkpoint.config import CheckpointError, Config
 from paddle_moe.engine.llm import LLM
@@ -51,6 +52,13 @@ def _load_config(name: Any, **options: Any) -> Any:
     for key, value in options.items():
         setattr(config, key, value)
     return config
+
+
+def _load_generation_config(name: Any, *arguments: Any, **options: Any) -> GenerationConfig:
+    """PaddleNLP would look on its own hub only, and a script then misses some of the EOS ids."""
+    if arguments or options:
+        raise _NotOurs("the caller says where to look")
+    return _stock_loaders[GenerationConfig].__func__(GenerationConfig, str(_zoo_folder(name, {})))
 
 
 def _load_tokenizer(name: Any, config: Any = None, **options: Any) -> ZooTokenizer:
@@ -99,10 +107,11 @@ def _ours_or_stock(ours: Callable[..., Any], stock_loader: Any) -> Any:
 
 def enable(**options: Any) -> None:
     """From now on, `AutoModelForCausalLM`, `AutoConfig` and `AutoTokenizer` load the zoo's families
-    through paddle_moe, and all else as before. `options` are those of `LLM`."""
+    through paddle_moe, and all else as before. `options` are those of `Options`."""
     Options(**options)
     loaders: dict[Any, Callable[..., Any]] = {
         stock.AutoConfig: _load_config,
+        GenerationConfig: _load_generation_config,
         stock.AutoTokenizer: _load_tokenizer,
         stock.AutoModelForCausalLM: partial(_load_model, options),
     }

@@ -70,3 +70,17 @@ def test_each_place_in_turn(tmp_path):
         _, *again = look_up(environment, "hide PaddleNLP", "acme/both", "acme/only")
         assert again == [both, only] and not fetched
         assert "PaddleNLP is not installed" in look_up(environment, "hide PaddleNLP", "acme/x")[1]
+
+
+def test_the_predictor_gets_every_eos_id_of_a_model_on_hugging_face(tmp_path):
+    folder = tiny_models.write("llama", tmp_path / "a")
+    (folder / "generation_config.json").write_text('{"eos_token_id": [2, 7]}')
+    script = """
+        import paddle_moe
+        from paddlenlp.generation import GenerationConfig
+
+        paddle_moe.paddlenlp.enable()
+        print(GenerationConfig.from_pretrained("acme/chat").eos_token_id)
+    """
+    with hubs.serve(tmp_path, hugging_face={"acme/chat": folder}) as (environment, _):
+        assert python(script, env=environment).stdout.splitlines()[-1] == "[2, 7]"
