@@ -69,3 +69,13 @@ def test_a_hundred_thousand_queued_prompts(model_folder):
     print(memory("VmHWM:") - before)
     """
     assert int(python(MEMORY + code, model_folder("granite")).stdout) < 0.4e9
+
+
+@pytest.mark.parametrize("expert_parallel_degree", [1, 2])
+def test_granite_on_two_ranks(expert_parallel_degree):
+    degrees = {"tensor_parallel_degree": 2, "expert_parallel_degree": expert_parallel_degree}
+    with LLM(MODELS["granite"], dtype="float32", **degrees) as llm:
+        assert llm.weight_bytes <= 0.6 * 2.67e9
+        for index, messages in enumerate(real_models.CHATS):
+            answer = llm.chat(messages, SamplingParams(real_models.ANSWER_TOKENS, ignore_eos=True))
+            assert answer.token_ids == EXPECTED[f"granite.answer{index}"].tolist()

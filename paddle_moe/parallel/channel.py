@@ -57,11 +57,15 @@ class Channel:
         self, receive: Callable[[Message], None], lost: Callable[[str], None], timeout: float
     ) -> None:
         """Starts the heartbeat. Messages are unpickled, so the peer must have proved its key."""
-        start_thread(self._write)
+        self._writer = start_thread(self._write)
         start_thread(self._read, receive, lost, timeout)
 
     def send(self, *message: Any) -> None:
         broadcast([self], *message)
+
+    def finish_sending(self) -> None:
+        self._outbox.put(None)
+        self._writer.join()
 
     def close(self) -> None:
         self._outbox.put(None)

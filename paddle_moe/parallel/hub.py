@@ -86,6 +86,10 @@ class Hub:
         """Has the ranks that wait for calls return."""
         broadcast(self._channels.values(), "dismissed")
 
+    def finish_sending(self) -> None:
+        for channel in self._channels.values():
+            channel.finish_sending()
+
     def close(self) -> None:
         self.failure = self.failure or RankError("the ranks have been stopped")
         self._finished.put((0, {}))

@@ -111,6 +111,10 @@ class World:
     def _leave(self) -> None:
         if os.getpid() == self._process:
             self.member.leave(None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
+            if (
+                self.hub
+            ):  # MPI's ending holds the GIL until the others have heard that all have left
+                self.hub.finish_sending()
             self.transport.close()
 
 

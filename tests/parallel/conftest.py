@@ -1,5 +1,8 @@
+from pathlib import Path
+
 import pytest
 
+from paddle_moe import LLM, SamplingParams
 from paddle_moe.engine import llm
 from paddle_moe.parallel.started import StartedRanks
 
@@ -27,3 +30,19 @@ def started(request):
 def team(started, monkeypatch):
     monkeypatch.setattr(llm, "gather_team", lambda size, device: started)
     return started
+
+
+@pytest.fixture
+def jobs():
+    """A list for a test's jobs, which must leave no shared memory behind."""
+    before, running = set(Path("/dev/shm").iterdir()), []
+    yield running
+    for job in running:
+        job.kill()
+    assert set(Path("/dev/shm").iterdir()) <= before
+
+
+@pytest.fixture(scope="session")
+def one_rank_answer(model_folder):
+    alone = LLM(model_folder("mixtral"))
+    return alone.generate([5, 6, 7], SamplingParams(8, ignore_eos=True))[0].token_ids

@@ -1,5 +1,8 @@
 """Functions that the tests have every rank run."""
 
+import os
+import time
+
 import numpy as np
 
 from paddle_moe import layers, ops, parallel
@@ -96,3 +99,20 @@ def exchange(layout, steps, gate_up, down):
             link.serve_others(local, x, ids.shape[1])
         results.append((np.array(x.numpy()), ranks.data.bytes_sent - before))
     return results
+
+
+def process_id():
+    return os.getpid()
+
+
+def sum_after_a_slow_rank(seconds):
+    ranks = parallel.join()
+    time.sleep(seconds * ranks.rank)
+    return int(ranks.tensor.all_reduce(paddle.ones([1])))
+
+
+def fail_on_rank_one():
+    ranks = parallel.join()
+    if ranks.rank == 1:
+        raise OSError("no such shard")
+    ranks.tensor.all_reduce(paddle.ones([1]))

@@ -35,8 +35,8 @@ def layouts(size, heads=math.inf):
 
 
 def load(folder, layout=Layout(), **options):  # noqa: B008
-    return LLM(folder, None, options.pop("dtype", "float32"), options.pop("quant_type", None), None,
-               layout.tensor, layout.data, layout.expert, kv_cache_tokens=2048, **options)  # fmt: skip
+    degrees = {f"{name}_parallel_degree": degree for name, degree in vars(layout).items()}
+    return LLM(folder, kv_cache_tokens=2048, **{"dtype": "float32"} | degrees | options)
 
 
 def assert_close(actual, expected, share=1e-3):
@@ -211,3 +211,16 @@ def test_on_an_emulated_gpu_in_16_bits(team, model_folder, name):
                     np.testing.assert_allclose(actual.logprobs, wanted.logprobs, atol=0.03)
     finally:
         team.call(on_ranks.use_backend, "")
+
+
+def test_paddlenlps_transposed_and_fused_checkpoint(team, tmp_path):
+    from tests.paddlenlp_plugin import stock_models
+
+    fused = {"fuse_attention_qkv": True, "fuse_attention_ffn": True}
+    model = stock_models.build("Qwen2Moe", **fused)
+    model.save_pretrained(str(tmp_path), safe_serialization=team.size % 2 == 0)
+    ids = [1, 7, 52, 9, 9, 30]
+    expected = load(tmp_path).logits(ids)
+    for layout in layouts(team.size, model.config.num_attention_heads)[-2:]:
+        with load(tmp_path, layout) as llm:
+            assert_close(llm.logits(ids), expected)

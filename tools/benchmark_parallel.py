@@ -1,0 +1,84 @@
+"""Measures running on several ranks, and prints Markdown tables.
+
+    python -m tools.benchmark_parallel layouts traffic link
+
+`layouts` sets 2 ranks against one rank with all the threads. `traffic` counts the bytes of the
+exchange. `link` times one layer between two network namespaces, and needs root.
+"""
+
+import argparse
+import math
+import statistics
+
+from paddle_moe import LLM
+from paddle_moe.engine.speed import Workload, tokens_per_second
+from paddle_moe.parallel import Layout
+from paddle_moe.parallel.started import StartedRanks
+from tools.parallel import on_ranks, slow_link
+
+_WORKLOADS = [Workload(512), Workload(512, 0, 2), Workload(1, 64), Workload(1, 32, 16)]
+_ROUNDS = 5
+
+
+def layouts() -> None:
+    print("| Tensor, data, expert |", " | ".join(map(str, _WORKLOADS)), "|")
+    print("| --- |" + " ---: |" * len(_WORKLOADS))
+    alone = LLM(on_ranks.GRANITE, quant_type="a8w8")
+    for layout in (Layout(2, 1, 1), Layout(2, 1, 2), Layout(1, 2, 1), Layout(1, 2, 2)):
+        degrees, cells = (layout.tensor, layout.data, layout.expert), []
+        with LLM(on_ranks.GRANITE, None, None, "a8w8", None, *degrees) as ranked:
+            for work in _WORKLOADS:
+                rounds = [
+                    [tokens_per_second(llm, work) for llm in (ranked, alone)]
+                    for _ in range(1 + _ROUNDS)
+                ]
+                ours, base = map(statistics.median, zip(*rounds[1:], strict=True))
+                cells.append(f"{ours:,.0f} ({ours / base:.0%})")
+        print(f"| {', '.join(map(str, degrees))} |", " | ".join(cells), "|", flush=True)
+
+
+def copies(ranks: int, experts: int, top_k: int) -> float:
+    """The ranks that hold any of a token's experts, on average."""
+    return ranks * (1 - math.comb(experts - experts // ranks, top_k) / math.comb(experts, top_k))
+
+
+def traffic(tokens: int = 2048, hidden: int = 2048, experts: int = 128, top_k: int = 8) -> None:
+    print("| Ranks | Copies of a token | Formula, MB | Sent, MB | Difference |")
+    print("| ---: | ---: | ---: | ---: | ---: |")
+    for size in (2, 4, 8):
+        team = StartedRanks(size, on_gpu=False)
+        sent = statistics.mean(team.call(on_ranks.bytes_sent, tokens, hidden, experts, top_k))
+        team.close()
+        each = copies(size, experts, top_k)
+        expected = tokens * each * (size - 1) / size * 2 * hidden * 4
+        print(
+            f"| {size} | {each:.2f} | {expected / 1e6:.2f} | {sent / 1e6:.2f} "
+            f"| {sent / expected - 1:+.1%} |"
+        )
+
+
+def print_link_table(results: dict[str, tuple[float, float]]) -> None:
+    print("| Exchange | MB a rank | ms | Speed |")
+    print("| --- | ---: | ---: | ---: |")
+    baseline = next(iter(results.values()))[0]
+    for name, (seconds, sent) in results.items():
+        print(f"| {name} | {sent / 1e6:.2f} | {seconds * 1e3:.1f} | {baseline / seconds:.2f}× |")
+
+
+def link() -> None:
+    print_link_table(slow_link.run_on_both(on_ranks.granite_layer))
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (layouts, traffic, link)}
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("parts", nargs="+", choices=parts)
+    for name in parser.parse_args().parts:
+        parts[name]()
+        print()
+
+
+if __name__ == "__main__":
+    main()

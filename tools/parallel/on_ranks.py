@@ -1,0 +1,62 @@
+"""What each rank runs for tools/benchmark_parallel.py."""
+
+import statistics
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+from paddle_moe import ops, parallel
+from paddle_moe.engine.loader import load_decoder
+from paddle_moe.engine.locate import locate
+from paddle_moe.engine.zoo import read_spec
+from paddle_moe.layers.feed_forward import RoutedExperts
+from paddle_moe.layers.weights import Precision
+from paddle_moe.ops.device import Device
+from paddle_moe.ops.native import paddle
+from paddle_moe.parallel.exchange import Exchange
+from tools.parallel.per_expert import PerExpertExchange
+from tools.parallel.slow_link import bytes_on_link
+
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+_ROUNDS = 9
+
+
+def _noise(rank: int, *shape: int) -> paddle.Tensor:
+    return paddle.to_tensor(np.random.default_rng(rank).standard_normal(shape, np.float32))
+
+
+def bytes_sent(tokens: int, hidden: int, experts: int, top_k: int) -> int:
+    """By one exchange, there and back, under uniform routing."""
+    ranks = parallel.join(tensor_parallel_degree=1)
+    exchange = Exchange(ranks, experts, Device.named("cpu"))
+    routing = ops.route(_noise(ranks.rank, tokens, experts), top_k)
+    exchange(lambda x, *_: x, _noise(ranks.rank, tokens, hidden), *routing)
+    return ranks.data.bytes_sent
+
+
+def time_on_link(ranks: parallel.Ranks, step: Callable[[], object]) -> tuple[float, float]:
+    """The median seconds of the slower rank, and the mean bytes that a rank put on the link."""
+    step()
+    seconds, before = [], bytes_on_link()
+    for _ in range(_ROUNDS):
+        ranks.share(None)
+        start = time.perf_counter()
+        step()
+        seconds.append(max(ranks.share(time.perf_counter() - start)))
+    sent = statistics.mean(ranks.share(bytes_on_link() - before)) / _ROUNDS
+    return statistics.median(seconds), sent
+
+
+def granite_layer() -> dict[str, tuple[float, float]]:
+    ranks, device, folder = parallel.join(1, 2), Device.named("cpu"), locate(GRANITE)
+    decoder = load_decoder(folder, read_spec(folder), Precision(device, "a8w8"), False, ranks)
+    layer, experts = decoder.layers[decoder.spec.layers // 2].mlp, decoder.spec.experts
+    assert isinstance(layer, RoutedExperts) and experts
+    x, results, outputs = _noise(ranks.rank, 512, decoder.spec.hidden), {}, []
+    for name, kind in (("per expert", PerExpertExchange), ("no redundancy", Exchange)):
+        layer.exchange = kind(ranks, experts.count, device)
+        outputs.append(layer(x).numpy())
+        results[name] = time_on_link(ranks, lambda: layer(x))
+    np.testing.assert_allclose(*outputs, atol=1e-4 * np.abs(outputs[0]).max())
+    return results
