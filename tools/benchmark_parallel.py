@@ -16,8 +16,8 @@ from paddle_moe.parallel import Layout
 from paddle_moe.parallel.started import StartedRanks
 from tools.parallel import on_ranks, slow_link
 
-_WORKLOADS = [Workload(512), Workload(512, 0, 2), Workload(1, 64), Workload(1, 32, 16)]
-_ROUNDS = 5
+_WORKLOADS = [Workload(512), Workload(1, 64), Workload(1, 16, 16)]
+_ROUNDS = 3
 
 
 def layouts() -> None:
@@ -30,9 +30,9 @@ def layouts() -> None:
             for work in _WORKLOADS:
                 rounds = [
                     [tokens_per_second(llm, work) for llm in (ranked, alone)]
-                    for _ in range(1 + _ROUNDS)
+                    for _ in range(_ROUNDS)
                 ]
-                ours, base = map(statistics.median, zip(*rounds[1:], strict=True))
+                ours, base = map(statistics.median, zip(*rounds, strict=True))
                 cells.append(f"{ours:,.0f} ({ours / base:.0%})")
         print(f"| {', '.join(map(str, degrees))} |", " | ".join(cells), "|", flush=True)
 

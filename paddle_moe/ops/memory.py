@@ -21,6 +21,11 @@ def from_numpy(array: np.ndarray) -> paddle.Tensor:
     return paddle.Tensor(value=array, place=paddle.CPUPlace(), zero_copy=True)
 
 
+def byte_count(x: paddle.Tensor) -> int:
+    """`x.size` goes through NumPy, and takes longer than a collective."""
+    return math.prod(x.shape) * x.element_size()
+
+
 def reserve(shape: tuple[int, ...], dtype: str) -> paddle.Tensor:
     """A zeroed CPU tensor that takes memory only as it is written.
 

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from paddle_moe.ops.native import library, paddle
@@ -46,6 +47,19 @@ class Recording:
         return self.output
 
 
+def run_unrecorded(prepare: Callable[..., Callable[[], None]], *tensors: paddle.Tensor) -> None:
+    """Calls `prepare(*tensors)()`. A replay repeats only the second call."""
+    launches = library.Recording.active()
+    if launches is None:
+        prepare(*tensors)()
+        return
+    # Borrowed, so that the layers still share a few buffers.
+    borrowed = [launches.borrow(tensor) for tensor in tensors]
+    work = prepare(*borrowed)
+    launches.interludes.append(work)
+    launches.interrupt(work)
+
+
 def unrecorded(
     function: Callable[..., paddle.Tensor], x: paddle.Tensor, *others: paddle.Tensor
 ) -> paddle.Tensor:
@@ -53,17 +67,13 @@ def unrecorded(
 
     The result must have the shape and type of `x`, and may overwrite it.
     """
-    launches = library.Recording.active()
-    if launches is None:
+    if library.Recording.active() is None:
         return function(x, *others)
-    # Borrowed, so that the layers still share a few buffers.
-    target, *inputs = map(launches.borrow, (x, *others))
 
-    def interlude() -> None:
+    def overwrite(target: paddle.Tensor, *inputs: paddle.Tensor) -> None:
         result = function(target, *inputs)
         if result is not target:
             paddle.assign(result, target)
 
-    launches.interludes.append(interlude)
-    launches.interrupt(interlude)
+    run_unrecorded(lambda *tensors: partial(overwrite, *tensors), x, *others)
     return x

@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
+from paddle_moe.ops.memory import byte_count
 from paddle_moe.ops.native import paddle
-from paddle_moe.ops.recording import unrecorded
+from paddle_moe.ops.recording import run_unrecorded, unrecorded
 from paddle_moe.parallel.channel import timeout_seconds
 from paddle_moe.parallel.layout import split
 from paddle_moe.parallel.member import Member
@@ -55,11 +57,14 @@ class LinkedGroup(Group):
         self.ranks, self.index, self.size = ranks, ranks.index(member.rank), len(ranks)
         self._member, self._link, self._wire, self._home = member, link, wire, home
         self._staged = type(wire) is not type(home)
-        # MPI has no 16-bit sum, and gloo's is wrong.
-        self._sums_in_float32 = isinstance(wire, paddle.CPUPlace)
 
     def all_reduce(self, x: paddle.Tensor) -> paddle.Tensor:
-        return unrecorded(self._sum, x) if x.size else x
+        if 0 in x.shape:
+            return x
+        if self._staged or self._widens(x) or not x.is_contiguous():
+            return unrecorded(self._sum_a_copy, x)
+        run_unrecorded(self._summing, x)
+        return x
 
     def gather_columns(self, x: paddle.Tensor, count: int) -> paddle.Tensor:
         *leading, own = x.shape
@@ -72,7 +77,7 @@ class LinkedGroup(Group):
             padding = paddle.zeros([rows, widest - own], x.dtype, device=self._wire)
             part = paddle.concat([part, padding], 1)
         parts = paddle.empty([self.size * rows, widest], x.dtype, device=self._wire)
-        self._run(self._link.all_gather, (self.size - 1) * _bytes(part), part, parts)
+        self._run(self._link.all_gather, (self.size - 1) * byte_count(part), part, parts)
         if rows > 1 or min(widths) < widest:
             starts = range(0, self.size * rows, rows)
             pieces = zip(starts, widths, strict=True)
@@ -89,12 +94,18 @@ class LinkedGroup(Group):
         self._run(self._link.all_to_all, leaving, self._to_wire(rows), sent, out, received)
         return self._to_home(out)
 
-    def _sum(self, x: paddle.Tensor) -> paddle.Tensor:
-        widened = self._sums_in_float32 and x.dtype != paddle.float32
-        total = self._to_wire(x.astype("float32") if widened else x)
-        self._run(self._link.all_reduce, 2 * _bytes(total) * (self.size - 1) // self.size, total)
-        total = self._to_home(total)
-        return total.astype(x.dtype) if widened else total
+    def _widens(self, x: paddle.Tensor) -> bool:
+        """MPI has no 16-bit sum, and gloo's is wrong."""
+        return isinstance(self._wire, paddle.CPUPlace) and x.dtype != paddle.float32
+
+    def _summing(self, x: paddle.Tensor) -> Callable[[], None]:
+        sent = 2 * byte_count(x) * (self.size - 1) // self.size
+        return partial(self._run, self._link.summing(x), sent)
+
+    def _sum_a_copy(self, x: paddle.Tensor) -> paddle.Tensor:
+        total = self._to_wire(x.astype("float32") if self._widens(x) else x)
+        self._summing(total)()
+        return self._to_home(total).astype(x.dtype)
 
     def _to_wire(self, x: paddle.Tensor) -> paddle.Tensor:
         x = x if x.is_contiguous() else x.contiguous()
@@ -103,7 +114,7 @@ class LinkedGroup(Group):
     def _to_home(self, x: paddle.Tensor) -> paddle.Tensor:
         return x._copy_to(self._home, True) if self._staged else x
 
-    def _run(self, collective: Callable[..., None], sent: int, *arguments: Any) -> None:
+    def _run(self, collective: Callable[..., object], sent: int, *arguments: Any) -> None:
         self.bytes_sent += sent
         self._member.collective = (self.ranks,)
         try:
@@ -114,7 +125,3 @@ class LinkedGroup(Group):
             raise
         finally:
             self._member.collective = None
-
-
-def _bytes(x: paddle.Tensor) -> int:
-    return x.size * x.element_size()

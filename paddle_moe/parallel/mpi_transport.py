@@ -2,9 +2,10 @@
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from paddle_moe.ops.memory import byte_count
 from paddle_moe.ops.native import paddle
 from paddle_moe.parallel.member import Member
 
@@ -22,7 +23,7 @@ _NAP_SHARE, _LONGEST_NAP_SECONDS = 1e-3, 5e-3
 
 
 def _memory(x: paddle.Tensor) -> MPI.buffer:
-    size = x.size * x.element_size()
+    size = byte_count(x)
     return MPI.buffer.fromaddress(x.data_ptr() if size else 0, size)
 
 
@@ -30,8 +31,9 @@ class _MpiLink:
     def __init__(self, communicator: MPI.Comm, member: Member) -> None:
         self._communicator, self._member = communicator, member
 
-    def all_reduce(self, x: paddle.Tensor) -> None:
-        self._wait(self._communicator.Iallreduce(MPI.IN_PLACE, (_memory(x), MPI.FLOAT)))
+    def summing(self, x: paddle.Tensor) -> Callable[[], None]:
+        start, message = self._communicator.Iallreduce, (_memory(x), MPI.FLOAT)
+        return lambda: self._wait(start(MPI.IN_PLACE, message))
 
     def all_gather(self, x: paddle.Tensor, out: paddle.Tensor) -> None:
         self._wait(self._communicator.Iallgather(_memory(x), _memory(out)))

@@ -1,6 +1,7 @@
 """`paddle.distributed`: NCCL on NVIDIA, RCCL on DCU and gloo on CPU."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import accumulate, combinations
 from typing import Any
 
@@ -21,8 +22,8 @@ class _CardLink:
     def __init__(self, group: Any) -> None:
         self._options = {"group": group, "use_calc_stream": True}
 
-    def all_reduce(self, x: paddle.Tensor) -> None:
-        distributed.stream.all_reduce(x, **self._options)
+    def summing(self, x: paddle.Tensor) -> Callable[[], object]:
+        return partial(distributed.stream.all_reduce, x, **self._options)
 
     def all_gather(self, x: paddle.Tensor, out: paddle.Tensor) -> None:
         distributed.stream.all_gather(out, x, **self._options)
@@ -38,8 +39,8 @@ class _GlooLink:
         """Process groups: that of all the ranks, and one with each other rank, by its index."""
         self._whole, self._pairs = whole, pairs
 
-    def all_reduce(self, x: paddle.Tensor) -> None:
-        self._whole.all_reduce(x, paddle.base.core.ReduceOp.SUM, True)
+    def summing(self, x: paddle.Tensor) -> Callable[[], object]:
+        return partial(self._whole.all_reduce, x, paddle.base.core.ReduceOp.SUM, True)
 
     def all_gather(self, x: paddle.Tensor, out: paddle.Tensor) -> None:
         self._whole.all_gather_into_tensor(out, x, True)

@@ -111,8 +111,14 @@ def _kill(children: list[subprocess.Popen[bytes]]) -> None:
 
 def _stop(hub: Hub, children: list[subprocess.Popen[bytes]], owner: int) -> None:
     if os.getpid() == owner:
-        hub.close()
-        _kill(children)
+        try:
+            if hub.all_joined.is_set() and not hub.failure:  # mpiexec reports ranks that are killed
+                hub.dismiss()
+                with suppress(subprocess.TimeoutExpired):
+                    children[0].wait(_ENDING_SECONDS)
+        finally:
+            hub.close()
+            _kill(children)
 
 
 class StartedRanks:

@@ -1,6 +1,6 @@
 """What carries tensors between ranks."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from paddle_moe.ops.native import paddle
@@ -10,8 +10,8 @@ from paddle_moe.parallel.member import Member
 class Link(Protocol):
     """Collectives among some ranks, on contiguous tensors that are at the transport's `place`."""
 
-    def all_reduce(self, x: paddle.Tensor) -> None:
-        """Sums in place. On the CPU, `x` is float32."""
+    def summing(self, x: paddle.Tensor) -> Callable[[], object]:
+        """A function that sums `x` in place, at each call. On the CPU, `x` is float32."""
 
     def all_gather(self, x: paddle.Tensor, out: paddle.Tensor) -> None: ...
 

@@ -58,5 +58,9 @@ def granite_layer() -> dict[str, tuple[float, float]]:
         layer.exchange = kind(ranks, experts.count, device)
         outputs.append(layer(x).numpy())
         results[name] = time_on_link(ranks, lambda: layer(x))
-    np.testing.assert_allclose(*outputs, atol=1e-4 * np.abs(outputs[0]).max())
+    layer.exchange = Exchange(parallel.Ranks(), experts.count, device)
+    own = paddle.to_tensor(np.arange(experts.count, dtype=np.int32) % layer.down.shape[0])
+    layer.exchange.expert_map = own
+    results["none: as much arithmetic alone"] = time_on_link(ranks, lambda: layer(x))
+    np.testing.assert_allclose(outputs[0], outputs[1], atol=1e-4 * np.abs(outputs[0]).max())
     return results

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import sysconfig
+import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
@@ -14,8 +15,15 @@ import psutil
 
 RATE = "1gbit"
 _DEVICE = "link0"
-# MPI would otherwise use shared memory, as the ranks are on one host.
-_OVER_TCP = {"MPIR_CVAR_NOLOCAL": "1", "UCX_TLS": "tcp,self", "UCX_NET_DEVICES": _DEVICE}
+# Linux marks a new link as running up to a second late, and until then MPI passes it over.
+_CARRIER_SECONDS = 1.5
+# MPI would otherwise use shared memory, as the ranks are on one host. UCX cannot leave a namespace.
+_OVER_TCP = {
+    "MPIR_CVAR_NOLOCAL": "1",
+    "MPIR_CVAR_CH4_NETMOD": "ofi",
+    "FI_PROVIDER": "tcp",
+    "FI_TCP_IFACE": _DEVICE,
+}
 
 
 def bytes_on_link() -> int:
@@ -48,5 +56,6 @@ def run_on_both(function: Callable[[], Any]) -> Any:
                 f"tc -n {name} qdisc add dev {_DEVICE} root tbf rate {RATE} burst 64k latency 50ms"
             )
             command += ["-n", "1", "ip", "netns", "exec", name, sys.executable, "-c", code, ":"]
+        time.sleep(_CARRIER_SECONDS)
         output = subprocess.check_output(command[:-1], env=os.environ | _OVER_TCP)
     return json.loads(output.splitlines()[-1])
