@@ -21,7 +21,21 @@ constexpr int64_t kMaxExpertGroups = 1024;
 constexpr int64_t kMaxWidth = int64_t{1} << 24;
 
 enum class DType : int32_t { kFloat32, kFloat16, kBFloat16 };
-enum class WeightFormat : int32_t { kFloat32, kFloat16, kBFloat16, kA8W8 };
+// kFp8 is E4M3 with a scale for every 128 inputs of a row, and kFp8By64 with one for every 64.
+enum class WeightFormat : int32_t {
+  kFloat32,
+  kFloat16,
+  kBFloat16,
+  kA8W8,
+  kA8W4,
+  kWeightOnlyInt8,
+  kWeightOnlyInt4,
+  kFp8,
+  kFp8By64,
+};
+enum class Fp8Format : int32_t { kE4M3, kE5M2 };
+// Of a cache that has one byte a channel.
+enum class Coding : int32_t { kNone, kInt8, kE4M3 };
 enum class Nonlinearity : int32_t { kNone, kSilu, kGelu, kGeluTanh, kRelu, kRelu2 };
 enum class Scoring : int32_t { kSoftmax, kSigmoid };
 
@@ -45,10 +59,31 @@ struct Weight {
 struct PackArgs {
   const void* source;  // [rows, inputs]; of the weight's own type unless that is quantised
   DType source_dtype;
+  const float* scales;  // for an FP8 format, whose source is codes: [rows, groups of inputs]
   int64_t first_row, rows;
   void* packed;
   WeightFormat format;
   int64_t groups, outputs, inputs;
+};
+
+// codes = x / scale, rounded to nearest even and saturated.
+struct ToFp8Args {
+  DType dtype;
+  const void* x;
+  const float* given_scales;  // [rows], or null to bring each row's peak to the largest code
+  int64_t rows, width;
+  Fp8Format format;
+  uint8_t* codes;
+  float* scales;  // [rows]
+};
+
+struct FromFp8Args {
+  const uint8_t* codes;
+  const float* scales;  // [rows]
+  int64_t rows, width;
+  Fp8Format format;
+  DType dtype;
+  void* out;
 };
 
 // out[r] = activation(x[gather[r]] * weight[g]^T + bias) for offsets[g] <= r < offsets[g + 1].
@@ -111,7 +146,7 @@ struct EmbeddingArgs {
   DType dtype;
   const int32_t* ids;
   int64_t tokens;
-  Weight table;  // one group, not quantised
+  Weight table;  // one group of floats, kA8W8 or kWeightOnlyInt8
   int64_t first_id, vocabulary;
   float scale;
   void* out;  // [tokens, table.inputs]
@@ -184,10 +219,13 @@ struct RopeTableArgs {
 };
 
 // [blocks, kv_heads, kCacheBlockTokens * width]; the order within a block is the back end's own.
+// With a coding, a head's bytes in a block are followed by a float32 scale for each token. Keys in
+// kInt8 are rotated first.
 struct Cache {
   void* data;
-  DType dtype;
+  DType dtype;  // kFloat16 with a coding
   int64_t width;
+  Coding coding;
 };
 
 // Sequence s owns rows [query_starts[s], query_starts[s + 1]), the last of its lengths[s] tokens.
@@ -294,6 +332,8 @@ struct Backend {
   // weight that was packed for another is noticed.
   size_t (*packed_bytes)(WeightFormat format, int64_t outputs, int64_t inputs);
   Kernel<PackArgs> pack;
+  Kernel<ToFp8Args> to_fp8;
+  Kernel<FromFp8Args> from_fp8;
   Kernel<MatmulArgs> matmul;
   Kernel<RmsNormArgs> rms_norm;
   Kernel<QkNormArgs> qk_norm;

@@ -16,6 +16,7 @@ _KERNEL_FLAGS = [
 _AVX2_FLAGS = ["-mavx2", "-mfma", "-mf16c"]
 _ISA_FLAGS = {
     "portable": [],
+    "neon": ["-march=armv8.2-a+dotprod"],
     "avx2": _AVX2_FLAGS,
     "avx512": [*_AVX2_FLAGS, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni"],
 }

@@ -3,7 +3,8 @@
     python -m tools.benchmark --llama_cpp BIN_FOLDER --gguf GGUF_FOLDER
 
 BIN_FOLDER has llama-bench and llama-batched-bench, built for this processor. GGUF_FOLDER has
-NAME-F16.gguf and NAME-Q8_0.gguf for each model, where NAME is the last part of its id.
+NAME-F16.gguf, NAME-Q8_0.gguf and NAME-Q4_0.gguf for each model, where NAME is the last part of its
+id. --chart needs matplotlib.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import json
 import statistics
 import subprocess
 from pathlib import Path
+from typing import NamedTuple
 
 from paddle_moe import LLM, ops
 from paddle_moe.engine.locate import locate
@@ -18,10 +20,26 @@ from paddle_moe.engine.speed import Workload, tokens_per_second
 from paddle_moe.engine.zoo import read_spec
 from tools import ceilings
 
-MODELS = ["ibm-granite/granite-3.1-1b-a400m-instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+GRANITE, SMOL = "ibm-granite/granite-3.1-1b-a400m-instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Our quant_type, and llama.cpp's format of the same width.
-FORMATS = {"a8w8": "Q8_0", None: "F16"}
-WORKLOADS = [Workload(512), Workload(1, 64), Workload(1, 64, 16)]
+FORMATS = {"a8w8": "Q8_0", "a8w4": "Q4_0", None: "F16"}
+_USUAL = [Workload(512), Workload(1, 64), Workload(1, 16, 16)]
+RUNS = {
+    (GRANITE, "a8w8"): _USUAL,
+    (GRANITE, "a8w4"): _USUAL,
+    (GRANITE, None): _USUAL[:2],
+    (SMOL, "a8w8"): _USUAL,
+}
+LONG_RUNS = {(GRANITE, "a8w8"): [Workload(4096), Workload(4096, 64)]}
+
+
+class Row(NamedTuple):
+    model: str
+    weights: str
+    work: Workload
+    ours: float
+    peer: float
+    ceiling: float
 
 
 def llama_cpp_rate(programs: Path, gguf: Path, work: Workload) -> float:
@@ -43,12 +61,32 @@ def llama_cpp_rate(programs: Path, gguf: Path, work: Workload) -> float:
 
     if work.sequences == 1:
         prompt = 0 if work.new_tokens else work.prompt_tokens
-        return run("llama-bench", "-p", prompt, "-n", work.new_tokens, "-r", 1, "-o", "jsonl")[
-            "avg_ts"
-        ]
+        sizes = ["-p", prompt, "-n", work.new_tokens, "-d", work.context]
+        return run("llama-bench", *sizes, "-r", 1, "--no-warmup", "-o", "jsonl")["avg_ts"]
     sizes = ["-npp", work.prompt_tokens, "-ntg", work.new_tokens, "-npl", work.sequences]
     context = work.sequences * max(256, work.prompt_tokens + work.new_tokens)
     return run("llama-batched-bench", *sizes, "-c", context, "--output-format", "jsonl")["speed_tg"]
+
+
+def draw_chart(rows: list[Row], path: Path) -> None:
+    from matplotlib import pyplot
+
+    pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9})
+    figure, axes = pyplot.subplots(figsize=(8, 0.9 + 0.42 * len(rows)), layout="constrained")
+    for name, shift, color in (("paddle_moe", -0.2, "#1f6fb4"), ("llama.cpp", 0.2, "#a0a0a0")):
+        rates = [row.ours if shift < 0 else row.peer for row in rows]
+        shares = [100 * rate / row.ceiling for rate, row in zip(rates, rows, strict=True)]
+        bars = axes.barh(
+            [i + shift for i in range(len(rows))], shares, 0.4, color=color, label=name
+        )
+        axes.bar_label(bars, [f"{rate:,.0f}" for rate in rates], padding=2)
+    axes.axvline(100, color="black", linestyle="--", linewidth=1, label="ceiling")
+    axes.set_yticks(range(len(rows)), [f"{row.model} {row.weights}, {row.work}" for row in rows])
+    axes.invert_yaxis()
+    axes.set_xlabel("% of the machine's ceiling; labels are tokens a second")
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside upper center", ncols=3, frameon=False)
+    figure.savefig(path, metadata={"Date": None, "Creator": None})
 
 
 def main() -> None:
@@ -57,41 +95,39 @@ def main() -> None:
     )
     parser.add_argument("--llama_cpp", type=Path, required=True, metavar="BIN_FOLDER")
     parser.add_argument("--gguf", type=Path, required=True, metavar="GGUF_FOLDER")
-    parser.add_argument("--models", nargs="+", default=MODELS)
-    parser.add_argument("--rounds", type=int, default=5, help="to take the median of")
+    parser.add_argument("--rounds", type=int, default=3, help="to take the median of")
+    parser.add_argument("--long", action="store_true", help="contexts of 4,096 tokens instead")
+    parser.add_argument("--chart", type=Path, metavar="SVG_FILE")
     arguments = parser.parse_args()
 
-    probe, machines = ceilings.build_probe(ops.get_isa()), []
+    probe, machines, rows = ceilings.build_probe(ops.get_isa()), [], []
     print("| Model | Weights | Work | paddle_moe | llama.cpp | Ratio | Ceiling | Share |")
     print("| --- | --- | --- | ---: | ---: | ---: | ---: | ---: |")
-    for model in arguments.models:
-        name, spec = model.rstrip("/").rpartition("/")[2], read_spec(locate(model))
-        for quant_type, gguf_format in FORMATS.items():
-            gguf = arguments.gguf / f"{name}-{gguf_format}.gguf"
-            with LLM(model, quant_type=quant_type) as llm:
-                for work in WORKLOADS:
-                    experts = ceilings.count_experts_read(llm, work.sequences)
-                    tokens_per_second(llm, work)  # warms up, as llama.cpp's programs do
-                    rounds = []
-                    for _ in range(arguments.rounds):
-                        # A shared machine's speed drifts, so the ceiling is measured every round.
-                        machines.append(ceilings.measure(probe, ops.get_num_threads()))
-                        limit = ceilings.ceiling(
-                            machines[-1], spec, bool(quant_type), work, experts
-                        )
-                        ours = tokens_per_second(llm, work)
-                        rounds.append(
-                            (ours, llama_cpp_rate(arguments.llama_cpp, gguf, work), limit)
-                        )
-                    ours, peer, limit = map(statistics.median, zip(*rounds, strict=True))
-                    print(
-                        f"| {name} | {quant_type or '16-bit'} | {work} | {ours:,.1f} | {peer:,.1f} "
-                        f"| {ours / peer:.2f}× | {limit:,.0f} | {ours / limit:.0%} |",
-                        flush=True,
-                    )
+    for (model, quant_type), workloads in (LONG_RUNS if arguments.long else RUNS).items():
+        spec = read_spec(locate(model))
+        gguf = arguments.gguf / f"{model.rpartition('/')[2]}-{FORMATS[quant_type]}.gguf"
+        with LLM(model, quant_type=quant_type) as llm:
+            for work in workloads:
+                experts, rounds = ceilings.count_experts_read(llm, work.sequences), []
+                for _ in range(arguments.rounds):
+                    # A shared machine's speed drifts, so the ceiling is measured every round.
+                    machines.append(ceilings.measure(probe, ops.get_num_threads()))
+                    limit = ceilings.ceiling(machines[-1], spec, quant_type, work, experts)
+                    peer = llama_cpp_rate(arguments.llama_cpp, gguf, work)
+                    rounds.append((tokens_per_second(llm, work), peer, limit))
+                ours, peer, limit = map(statistics.median, zip(*rounds, strict=True))
+                name, weights = "Granite" if model == GRANITE else "SmolLM2", quant_type or "16-bit"
+                rows.append(Row(name, weights, work, ours, peer, limit))
+                print(
+                    f"| {name} | {weights} | {work} | {ours:,.1f} | {peer:,.1f} "
+                    f"| {ours / peer:.2f}× | {limit:,.0f} | {ours / limit:.0%} |",
+                    flush=True,
+                )
     machines.sort(key=lambda machine: machine.bytes)
     print(f"\nTokens a second; {ops.get_isa()} kernels on {ops.get_num_threads()} threads.")
     print(f"Ceilings from {machines[0]} to {machines[-1]}.")
+    if arguments.chart:
+        draw_chart(rows, arguments.chart)
 
 
 if __name__ == "__main__":

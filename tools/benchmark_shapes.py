@@ -66,7 +66,7 @@ def layers() -> None:
                     for _ in range(_ROUNDS):
                         machine = ceilings.measure(probe, ops.get_num_threads())
                         limit = ceilings.ceiling(
-                            machine, read_spec(folder), bool(quant_type), work, experts
+                            machine, read_spec(folder), quant_type, work, experts
                         )
                         rounds.append((tokens_per_second(llm, work), limit))
                 ours, limit = map(statistics.median, zip(*rounds, strict=True))

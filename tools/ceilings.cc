@@ -88,5 +88,6 @@ int main(int, char** arguments) {
       arithmetic<Ints>(threads, 8, [](Ints sum, Ints a, Ints) {
         return dot4(sum, a, kInt8ActivationOffset ? a : sum);
       });
-  std::printf("{\"bytes\": %g, \"float32\": %g, \"int8\": %g}\n", bytes, floats, int8s);
+  const double int4s = arithmetic<Ints>(threads, 8, [](Ints sum, Ints a, Ints) { return dot4_nibbles(sum, a, kInt8ActivationOffset ? a : sum); });
+  std::printf("{\"bytes\": %g, \"float32\": %g, \"int8\": %g, \"int4\": %g}\n", bytes, floats, int8s, int4s);
 }

@@ -15,6 +15,7 @@ import numpy as np
 from native_build import cpu, units
 from paddle_moe import LLM, ops
 from paddle_moe.engine.speed import Workload
+from paddle_moe.formats import EIGHT_BIT_TWINS
 from paddle_moe.layers.decoder import Decoder
 from paddle_moe.layers.spec import DecoderSpec
 from paddle_moe.layers.weights import Precision
@@ -30,11 +31,12 @@ class Machine:
     bytes: float
     float32: float
     int8: float
+    int4: float
 
     def __str__(self) -> str:
         return (
             f"{self.bytes / 1e9:.1f} GB/s, {self.float32 / 1e9:.0f} GFLOP/s float32, "
-            f"{self.int8 / 1e9:.0f} GOP/s int8"
+            f"{self.int8 / 1e9:.0f} GOP/s int8, {self.int4 / 1e9:.0f} with 4-bit weights"
         )
 
 
@@ -74,7 +76,7 @@ def count_experts_read(llm: LLM, sequences: int) -> float:
 
 
 def ceiling(
-    machine: Machine, spec: DecoderSpec, quantized: bool, work: Workload, experts_read: float
+    machine: Machine, spec: DecoderSpec, quant_type: str | None, work: Workload, experts_read: float
 ) -> float:
     """Prefill: operations over rate. Decode: that, or bytes read over bandwidth if it is slower."""
     decoder = Decoder(spec, Precision(Device.named("cpu")))
@@ -83,7 +85,7 @@ def ceiling(
     head_channels = (
         cached_channels + spec.latent.width if spec.latent else spec.key_width + spec.value_width
     )
-    rate = machine.int8 if quantized else machine.float32
+    rate = {"a8w8": machine.int8, "a8w4": machine.int4}.get(quant_type or "", machine.float32)
 
     def weights(parts: Iterable[Any], experts: float) -> float:
         sources = [source for part in parts for source in part.sources("")]
@@ -106,7 +108,9 @@ def ceiling(
         # The last layer's MLP and the head run for one token only.
         return 1 / arithmetic(weights(parts[:-1], top_k), work.prompt_tokens / 2)
     keys, head = work.prompt_tokens + work.new_tokens / 2, spec.hidden * spec.vocabulary
-    weight_bytes = (weights(parts, experts_read) + head) * (1 if quantized else 2)
+    head_size = 1 if quant_type else 2
+    size = 4.5 / 8 if quant_type in EIGHT_BIT_TWINS else head_size
+    weight_bytes = weights(parts, experts_read) * size + head * head_size
     reading = (
         weight_bytes / work.sequences + 2 * spec.layers * cached_channels * keys
     ) / machine.bytes

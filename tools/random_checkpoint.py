@@ -52,6 +52,20 @@ DEEPSEEK_V2_LITE = {
     "moe_intermediate_size": 1408,
     "first_k_dense_replace": 1,
 }
+DEEPSEEK_V3 = {
+    "model_type": "deepseek_v3",
+    "vocab_size": 129280,
+    "hidden_size": 7168,
+    "intermediate_size": 18432,
+    "num_hidden_layers": 61,
+    "num_attention_heads": 128,
+    "q_lora_rank": 1536,
+    "n_routed_experts": 256,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 2048,
+    "first_k_dense_replace": 3,
+    "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+}
 # A prime, so that tensors cut from it one after another never repeat a row.
 _POOL_VALUES = 16_777_259
 _TENSORS_IN_A_SHARD = 24

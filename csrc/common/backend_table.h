@@ -43,6 +43,8 @@ constexpr Backend make_backend(const DeviceRuntime* runtime) {
   return {runtime,
           packed_bytes,
           kernel<PackArgs, kAfter>(),
+          kernel<ToFp8Args, kAfter>(),
+          kernel<FromFp8Args, kAfter>(),
           kernel<MatmulArgs, kAfter>(),
           kernel<RmsNormArgs, kAfter>(),
           kernel<QkNormArgs, kAfter>(),

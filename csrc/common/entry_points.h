@@ -19,6 +19,8 @@ size_t workspace_bytes(const AttentionArgs& args);
 size_t workspace_bytes(const SampleArgs& args);
 
 void run(const PackArgs& args, void* workspace, void* stream);
+void run(const ToFp8Args& args, void* workspace, void* stream);
+void run(const FromFp8Args& args, void* workspace, void* stream);
 void run(const MatmulArgs& args, void* workspace, void* stream);
 void run(const RmsNormArgs& args, void* workspace, void* stream);
 void run(const QkNormArgs& args, void* workspace, void* stream);

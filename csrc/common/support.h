@@ -11,8 +11,10 @@
 #if defined(__CUDACC__) || defined(__HIPCC__)
 #define PM_ANYWHERE __host__ __device__
 #define PM_UNROLL _Pragma("unroll")
+#define PM_NO_UNROLL _Pragma("unroll 1")
 #else
 #define PM_ANYWHERE
+#define PM_NO_UNROLL
 #if !defined(PM_UNROLL) && (defined(__clang__) || __GNUC__ >= 8)
 #define PM_UNROLL _Pragma("GCC unroll 16")
 #elif !defined(PM_UNROLL)
@@ -38,8 +40,12 @@ PM_ANYWHERE constexpr int64_t element_bytes(DType dtype) {
   return dtype == DType::kFloat32 ? 4 : 2;
 }
 
-PM_ANYWHERE constexpr bool is_quantized(WeightFormat format) {
-  return format == WeightFormat::kA8W8;
+template <class To, class From>
+PM_ANYWHERE inline __attribute__((always_inline)) To reinterpret_bits(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  __builtin_memcpy(&to, &from, sizeof to);
+  return to;
 }
 
 PM_ANYWHERE constexpr DType float_type(WeightFormat format) {

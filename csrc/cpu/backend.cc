@@ -1,6 +1,8 @@
 // Picks among the per-ISA builds of the kernels. This file is compiled for the baseline.
 #include "cpu/backend.h"
 
+#include <sys/auxv.h>
+
 #include <atomic>
 #include <stdexcept>
 
@@ -9,6 +11,9 @@
 namespace pm::cpu {
 
 namespace portable {
+extern const Backend kBackend;
+}
+namespace neon {
 extern const Backend kBackend;
 }
 namespace avx2 {
@@ -27,6 +32,9 @@ struct Variant {
 
 std::vector<Variant> runnable_variants() {
   std::vector<Variant> variants{{"portable", &portable::kBackend}};
+#ifdef PM_HAS_NEON
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) variants.push_back({"neon", &neon::kBackend});
+#endif
 #ifdef PM_HAS_AVX2
   __builtin_cpu_init();
   // Every processor with AVX2 and FMA has F16C, which older compilers cannot ask about.

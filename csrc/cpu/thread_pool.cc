@@ -35,6 +35,8 @@ bool spin_until(Ready ready) {
       if (ready()) return true;
 #if defined(__x86_64__)
       __builtin_ia32_pause();
+#elif defined(__aarch64__)
+      asm volatile("yield");
 #endif
     }
     std::this_thread::yield();

@@ -5,13 +5,17 @@
 namespace pm::gpu {
 namespace {
 
+struct Target {
+  bool cached;  // or else laid out as [rows, heads, width]
+  Cache to;
+};
+
 // Heads that lie side by side in an input, on their way to a cache or to the queries' buffer.
 struct HeadCopy {
   const void* from;
   int64_t first, row_stride;  // in elements
   int32_t heads, width, pairs;
-  bool cached;
-  Cache to;
+  Target target;
   int32_t to_channel;
 
   // A head is cut into runs: first those that turn, each with its partners, and then the rest.
@@ -27,6 +31,11 @@ struct CacheWrite {
   HeadCopy copies[4];  // unused ones have no heads
   int32_t token_blocks;
 };
+
+// As infinity, an overflowing key could score -inf and drop out of the softmax unnoticed.
+PM_DEVICE float storable(float value, DType dtype) {
+  return dtype == DType::kFloat16 && !(fabsf(value) < kFloat16Overflow) ? kNan : value;
+}
 
 // A thread for each run.
 PM_KERNEL(kMaxThreads) void rotate_and_cache_kernel(const CacheWrite w) {
@@ -46,15 +55,12 @@ PM_KERNEL(kMaxThreads) void rotate_and_cache_kernel(const CacheWrite w) {
   const int width = copy.width, pairs = copy.pairs;
   const int head = index / copy.head_runs(), run = index % copy.head_runs();
   const int64_t from = copy.first + row * copy.row_stride + head * width;
-  const Cache to = copy.to;
-  const int64_t place = copy.cached ? p.key_index(s, sequence, sequence.length - sequence.queries + query, head)
-                                    : int64_t{row} * p.heads + head;
+  const Cache to = copy.target.to;
+  const int64_t place = copy.target.cached ? p.key_index(s, sequence, sequence.length - sequence.queries + query, head)
+                                    : int64_t{row} * copy.heads + head;
   if (place < 0) return;
   const auto store = [&](int channel, int count, Run values) {
-    // As infinity, an overflowing key could score -inf and drop out of the softmax unnoticed.
-  PM_UNROLL for (float& value : values.value) {
-      if (to.dtype == DType::kFloat16 && !(fabsf(value) < kFloat16Overflow)) value = kNan;
-    }
+    PM_UNROLL for (float& value : values.value) value = storable(value, to.dtype);
     store_run(to.data, place * to.width + copy.to_channel + channel, to.dtype, count, values);
   };
 
@@ -75,6 +81,73 @@ PM_KERNEL(kMaxThreads) void rotate_and_cache_kernel(const CacheWrite w) {
   }
   store(channel, count, low);
   store(pairs + channel, count, high);
+}
+
+// Heads [rows, heads, to.width] that need all their channels at once: to be rotated, to be scaled
+// into a coded cache, or both.
+struct HeadFinish {
+  Source from;
+  int32_t heads, rotation;
+  Cache to;  // laid out like `from` unless it has a coding
+};
+
+struct Finish {
+  AttentionProblem problem;
+  HeadFinish parts[3];
+  int32_t row_heads;
+};
+
+// A warp for each head.
+PM_KERNEL(kLanes) void finish_heads_kernel(const Finish f) {
+  const AttentionProblem& p = f.problem;
+  const int row = block_index() / f.row_heads, s = p.sequence_of(row);
+  const Sequence sequence = p.sequence(s);
+  const int64_t query = row - sequence.first_query;
+  if (query < 0 || query >= sequence.queries) return;
+  int head = block_index() % f.row_heads;
+  HeadFinish part = f.parts[0];
+  PM_UNROLL for (int next = 1; next < 3; ++next) {
+    if (head < part.heads) continue;
+    head -= part.heads;
+    part = f.parts[next];
+  }
+  const int width = part.to.width;
+  const int64_t start = (int64_t{row} * part.heads + head) * width;
+  float* x = reinterpret_cast<float*>(shared_memory());
+  const float norm = 1 / sqrtf(part.rotation);
+  for (int i = lane_index(); i < width; i += kLanes) x[i] = load_element(part.from.data, start + i, part.from.dtype) * norm;
+  for (int half = 1; half < part.rotation; half *= 2) {
+    barrier();
+    for (int pair = lane_index(); pair < width / 2; pair += kLanes) {
+      float* low = x + 2 * pair - (pair & (half - 1));
+      const float sum = low[0] + low[half];
+      low[half] = low[0] - low[half];
+      low[0] = sum;
+    }
+  }
+  barrier();
+  if (part.to.coding == Coding::kNone) {
+    for (int i = lane_index(); i < width; i += kLanes) store_element(part.to.data, start + i, part.to.dtype, storable(x[i], part.to.dtype));
+    return;
+  }
+
+  float peak = 0;
+  for (int i = lane_index(); i < width; i += kLanes) peak = Peak{}(peak, fabsf(x[i]));
+  const Fp8 e4m3(Fp8Format::kE4M3);
+  const bool is_int8 = part.to.coding == Coding::kInt8;
+  const RowScale scale(storable(warp_reduce(peak, Peak{}), p.operand_dtype), is_int8 ? 127 : e4m3.largest());
+  const int64_t place = p.key_index(s, sequence, sequence.length - sequence.queries + query, head);
+  if (place < 0) return;
+  const CodedKey key(part.to.data, width, place);
+  if (lane_index() == 0) *key.scale = scale.scale;
+  for (int i = lane_index(); i < width; i += kLanes) {
+    key.codes[i] = is_int8 ? low_bits(x[i] * scale.to_code, 0xff) : e4m3.encode<int32_t>(x[i] * scale.to_code);
+  }
+}
+
+void finish_heads(Finish f, void* stream) {
+  for (const HeadFinish& part : f.parts) f.row_heads += part.heads;
+  launch(finish_heads_kernel, int64_t{f.problem.rows} * f.row_heads, kLanes, kMaxLatentKeyWidth * sizeof(float), stream, f);
 }
 
 // The 16-bit kernels need keys and values that are alike and come in aligned chunks. float32
@@ -103,8 +176,8 @@ template <class Args>
 AttentionProblem paged_fields(const Args& a, int64_t kv_heads, Cache keys, Cache values, int64_t window) {
   AttentionProblem p = common_fields(a, kv_heads, keys.width, values.width);
   const PagedBatch& b = a.batch;
-  p.k = {keys.data, keys.dtype};
-  p.v = {values.data, values.dtype};
+  p.k = {keys.data, keys.dtype, keys.coding};
+  p.v = {values.data, values.dtype, values.coding};
   p.q.dtype = p.operand_dtype = operand_type(p, nullptr);
   p.sequences = b.sequences;
   p.rows = b.tokens;
@@ -124,7 +197,7 @@ AttentionProblem describe(const PagedAttentionArgs& a) {
 }
 
 AttentionProblem describe(const LatentAttentionArgs& a) {
-  AttentionProblem p = paged_fields(a, 1, a.cache, {a.cache.data, a.cache.dtype, a.latent_width}, 0);
+  AttentionProblem p = paged_fields(a, 1, a.cache, {a.cache.data, a.cache.dtype, a.latent_width, a.cache.coding}, 0);
   p.latent = true;
   return p;
 }
@@ -149,9 +222,15 @@ AttentionProblem describe(const AttentionArgs& a) {
 struct Workspace {
   Workspace(Carver& carver, const AttentionProblem& p)
       : queries(carver.take<char>(p.paged() ? int64_t{p.rows} * p.heads * p.key_width * element_bytes(p.q.dtype) : 0)),
-        partial_states(carver.take<float>(partial_state_floats(p))) {}
+        partial_states(carver.take<float>(partial_state_floats(p))) {
+    const int64_t keys = p.k.coding == Coding::kNone ? 0 : int64_t{p.rows} * p.kv_heads * p.key_width;
+    staged[0] = carver.take<float>(keys * p.group_size());
+    staged[1] = carver.take<float>(keys);
+    staged[2] = carver.take<float>(p.v.coding == Coding::kNone || p.latent ? 0 : int64_t{p.rows} * p.kv_heads * p.value_width);
+  }
   char* queries;
   float* partial_states;
+  float* staged[3];  // queries, keys and values on their way to finish_heads
 };
 
 void check_size(int64_t query_heads, int64_t keys) {
@@ -162,9 +241,9 @@ void check_width(const char* what, int64_t width, int most) {
   if (width > most) fail("on a GPU %s has at most %d channels, got %" PRId64, what, most, width);
 }
 
-// `list_copies(w, queries)` fills in w.copies.
+// `list_copies(w, queries, keys, values)` fills in w.copies.
 template <class Args, class ListCopies>
-void attend_paged(const Args& a, void* memory, void* stream, ListCopies list_copies) {
+void attend_paged(const Args& a, Cache keys, Cache values, void* memory, void* stream, ListCopies list_copies) {
   const PagedBatch& b = a.batch;
   check_size(b.tokens * a.heads, 0);
   if (b.tokens == 0) return;
@@ -173,12 +252,25 @@ void attend_paged(const Args& a, void* memory, void* stream, ListCopies list_cop
   AttentionProblem& p = w.problem;
   const auto workspace = lay_out<Workspace>(memory, p);
   p.q.data = workspace.queries;
-  list_copies(w, Cache{workspace.queries, p.q.dtype, p.key_width});
+  Target targets[] = {{false, {workspace.queries, p.q.dtype, p.key_width, Coding::kNone}}, {true, keys}, {true, values}};
+  const int rotation = key_rotation(p.key_width, p.latent ? p.value_width : 0);
+  Finish finish{p, {}, 0};
+  for (int part = 0; part < 3; ++part) {
+    if ((part < 2 ? keys : values).coding == Coding::kNone) continue;
+    const Cache to = targets[part].to;
+    finish.parts[part] = {{workspace.staged[part], DType::kFloat32}, part == 0 ? p.heads : p.kv_heads, part < 2 ? rotation : 1, to};
+    targets[part] = {false, {workspace.staged[part], DType::kFloat32, to.width, Coding::kNone}};
+  }
+  list_copies(w, targets[0], targets[1], targets[2]);
   int64_t runs = 0;
   for (const HeadCopy& copy : w.copies) runs += copy.runs();
   w.token_blocks = ceil_div(runs, kMaxThreads);
   launch(rotate_and_cache_kernel, b.tokens * w.token_blocks, kMaxThreads, 0, stream, w);
+  finish_heads(finish, stream);
   launch_attention(p, workspace.partial_states, stream);
+  if (p.latent && keys.coding != Coding::kNone) {  // its values are the rotated keys
+    finish_heads({p, {{{p.out, p.out_dtype}, p.heads, rotation, {p.out, p.out_dtype, p.value_width, Coding::kNone}}}, 0}, stream);
+  }
 }
 
 }  // namespace
@@ -187,13 +279,13 @@ size_t workspace_bytes(const PagedAttentionArgs& a) { return bytes_of<Workspace>
 
 void run(const PagedAttentionArgs& a, void* memory, void* stream) {
   check_width("a head", greater(a.keys.width, a.values.width), kMaxHeadWidth);
-  attend_paged(a, memory, stream, [&](CacheWrite& w, Cache queries) {
+  attend_paged(a, a.keys, a.values, memory, stream, [&](CacheWrite& w, Target queries, Target keys, Target values) {
     const AttentionProblem& p = w.problem;
     const int32_t pairs = a.batch.rope_pairs;
     const int64_t k = a.heads * p.key_width, v = k + a.kv_heads * p.key_width, stride = v + a.kv_heads * p.value_width;
-    w.copies[0] = {a.qkv, 0, stride, p.heads, p.key_width, pairs, false, queries, 0};
-    w.copies[1] = {a.qkv, k, stride, p.kv_heads, p.key_width, pairs, true, a.keys, 0};
-    w.copies[2] = {a.qkv, v, stride, p.kv_heads, p.value_width, 0, true, a.values, 0};
+    w.copies[0] = {a.qkv, 0, stride, p.heads, p.key_width, pairs, queries, 0};
+    w.copies[1] = {a.qkv, k, stride, p.kv_heads, p.key_width, pairs, keys, 0};
+    w.copies[2] = {a.qkv, v, stride, p.kv_heads, p.value_width, 0, values, 0};
   });
 }
 
@@ -202,12 +294,12 @@ size_t workspace_bytes(const LatentAttentionArgs& a) { return bytes_of<Workspace
 void run(const LatentAttentionArgs& a, void* memory, void* stream) {
   check_width("a latent", a.latent_width, kMaxLatentWidth);
   check_width("a latent with its rotated part", a.cache.width, kMaxLatentKeyWidth);
-  attend_paged(a, memory, stream, [&](CacheWrite& w, Cache queries) {
+  attend_paged(a, a.cache, Cache{}, memory, stream, [&](CacheWrite& w, Target queries, Target keys, Target) {
     const int32_t heads = a.heads, latent = a.latent_width, rest = a.cache.width - latent, pairs = a.batch.rope_pairs;
-    w.copies[0] = {a.q_latent, 0, a.heads * latent, heads, latent, 0, false, queries, 0};
-    w.copies[1] = {a.q_rope, 0, a.heads * rest, heads, rest, pairs, false, queries, latent};
-    w.copies[2] = {a.latent, 0, latent, 1, latent, 0, true, a.cache, 0};
-    w.copies[3] = {a.k_rope, 0, rest, 1, rest, pairs, true, a.cache, latent};
+    w.copies[0] = {a.q_latent, 0, a.heads * latent, heads, latent, 0, queries, 0};
+    w.copies[1] = {a.q_rope, 0, a.heads * rest, heads, rest, pairs, queries, latent};
+    w.copies[2] = {a.latent, 0, latent, 1, latent, 0, keys, 0};
+    w.copies[3] = {a.k_rope, 0, rest, 1, rest, pairs, keys, latent};
   });
 }
 

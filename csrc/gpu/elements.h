@@ -4,7 +4,7 @@
 #include PM_GPU_PLATFORM_HEADER
 #include <math.h>
 
-#include "common/support.h"
+#include "common/number_formats.h"
 
 namespace pm::gpu {
 
@@ -28,14 +28,6 @@ struct alignas(kCount < 4 ? 4 * kCount : 16) Words {
   uint32_t word[kCount];
 };
 using Chunk = Words<4>;
-
-template <class To, class From>
-PM_DEVICE To reinterpret_bits(From from) {
-  static_assert(sizeof(To) == sizeof(From));
-  To to;
-  __builtin_memcpy(&to, &from, sizeof to);
-  return to;
-}
 
 template <class T>
 PM_DEVICE T minimum(T a, T b) {
@@ -99,22 +91,31 @@ PM_DEVICE Run load_run(const void* array, int64_t index, DType dtype, int64_t co
   return run;
 }
 
+template <class T>
+PM_DEVICE void store_aligned_run(T* to, const Run& run) {
+  Words<kRun * sizeof(T) / 4> words;
+  PM_UNROLL for (int i = 0; i < int(kRun * sizeof(T) / 4); ++i) {
+    if constexpr (sizeof(T) == 4) {
+      words.word[i] = reinterpret_bits<uint32_t>(run.value[i]);
+    } else {
+      words.word[i] = pack_pair(run.value[2 * i], run.value[2 * i + 1], kDType<T>);
+    }
+  }
+  *reinterpret_cast<decltype(words)*>(to) = words;
+}
+
 PM_DEVICE void store_run(void* array, int64_t index, DType dtype, int64_t count, const Run& run) {
-  char* to = static_cast<char*>(array) + index * element_bytes(dtype);
+  void* to = static_cast<char*>(array) + index * element_bytes(dtype);
   if (count < kRun || !is_aligned(to)) {
     PM_UNROLL for (int i = 0; i < kRun; ++i) {
       if (i < count) store_element(to, i, dtype, run.value[i]);
     }
   } else if (dtype == DType::kFloat32) {
-    Words<kRun> words;
-    PM_UNROLL for (int i = 0; i < kRun; ++i) words.word[i] = reinterpret_bits<uint32_t>(run.value[i]);
-    *reinterpret_cast<Words<kRun>*>(to) = words;
+    store_aligned_run(static_cast<float*>(to), run);
+  } else if (dtype == DType::kFloat16) {
+    store_aligned_run(static_cast<Float16*>(to), run);
   } else {
-    Chunk chunk;
-    PM_UNROLL for (int i = 0; i < kRun / 2; ++i) {
-      chunk.word[i] = pack_pair(run.value[2 * i], run.value[2 * i + 1], dtype);
-    }
-    *reinterpret_cast<Chunk*>(to) = chunk;
+    store_aligned_run(static_cast<BFloat16*>(to), run);
   }
 }
 

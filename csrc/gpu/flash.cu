@@ -99,6 +99,7 @@ void flash_kernel(const Flash f) {
   using QueryCopy = TileCopy<T, Shape::kRows, Shape::kWidth, Shape::kThreads>;
   using KeyCopy = TileCopy<T, Shape::kKeys, Shape::kWidth, Shape::kThreads>;
   constexpr int kM = Shape::kM, kN = Shape::kN;
+  constexpr bool kMayBeCoded = kDType<T> != DType::kBFloat16;  // no cache is
   constexpr int kStride = KeyCopy::kStride, kSlots = Tile::kRowSlots;
   const AttentionProblem& p = f.problem;
   const int group = p.group_size(), kv_head = block_index() % p.kv_heads;
@@ -188,16 +189,22 @@ void flash_kernel(const Flash f) {
           const int key = KeyCopy::row(pass);
           return base >= 0 && key < end_key - first ? (base + key * p.key_step()) * width : -1;
         };
-        key_copy.start(key_tile(stage), p.k, p.key_width,
-                       [&](int pass) { return start(pass, p.key_width); });
-        if constexpr (!Shape::kLatent) {
-          value_copy.start(value_tile(stage), p.v, width,
-                           [&](int pass) { return start(pass, width); });
-        }
+        const auto fetch = [&](KeyCopy& copy, T* tile, Source source, int width) {
+          if (kMayBeCoded && source.coding != Coding::kNone) {
+            expand_keys<T, Shape::kKeys, Shape::kWidth, Shape::kThreads>(tile, source, width, base,
+                                                                         end_key - first);
+          } else {
+            copy.start(tile, source, width, [&](int pass) { return start(pass, width); });
+          }
+        };
+        fetch(key_copy, key_tile(stage), p.k, p.key_width);
+        if constexpr (!Shape::kLatent) fetch(value_copy, value_tile(stage), p.v, width);
       },
       [&](int stage) {
-        key_copy.finish(key_tile(stage));
-        if constexpr (!Shape::kLatent) value_copy.finish(value_tile(stage));
+        if (!kMayBeCoded || p.k.coding == Coding::kNone) key_copy.finish(key_tile(stage));
+        if constexpr (!Shape::kLatent) {
+          if (!kMayBeCoded || p.v.coding == Coding::kNone) value_copy.finish(value_tile(stage));
+        }
       },
       [&](int step, int stage) {
         const int first = (first_tile + step) * Shape::kKeys + warp_key;

@@ -1,6 +1,7 @@
 // The host's side of a kernel: checked launches, bad indices, and the choice of arithmetic.
 #pragma once
 
+#include "gpu/codes.h"
 #include "gpu/tile.h"
 
 namespace pm::gpu {
@@ -78,11 +79,13 @@ void with_arithmetic(DType dtype, Body body) {
   half ? body(Arithmetic<Float16, true>{}) : body(Arithmetic<BFloat16, true>{});
 }
 
-// The bytes from one group of a weight to the next. Packing only copies, and pads to a size that
-// the CPU's panels never have.
+// The bytes from one group of a weight to the next. Packing pads to a size that the CPU's panels
+// never have.
 PM_ANYWHERE constexpr int64_t group_bytes(const Weight& w) {
-  const int64_t bytes = w.outputs * w.inputs * element_bytes(float_type(w.format));
-  return w.packed ? round_up(bytes, 256) + 128 : bytes;
+  const int64_t bytes =
+      w.outputs * (is_quantized(w.format) ? CodedRow(w.format, w.inputs).bytes
+                                          : w.inputs * element_bytes(float_type(w.format)));
+  return w.packed ? round_up(bytes, 256) + (is_quantized(w.format) ? 64 : 128) : bytes;
 }
 
 }  // namespace pm::gpu

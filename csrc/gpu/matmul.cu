@@ -1,9 +1,10 @@
 // The grouped product, with the row gather in its loads and the activation in its stores. A dense
 // product is the one-group case.
+#include <type_traits>
+
 #include "common/entry_points.h"
 #include "gpu/launch.h"
 #include "gpu/matmul.h"
-#include "gpu/pipeline.h"
 
 namespace pm::gpu {
 namespace {
@@ -37,13 +38,15 @@ struct Product {
   FaultFlag faults;
 };
 
-template <class T, class Shape>
+template <class T, class Shape, bool kCoded>
 struct Layout {
   static constexpr int kDepth = Shape::kDepthBytes / sizeof(T);
   using XCopy = TileCopy<T, Shape::kRows, kDepth, kThreads>;
-  using WeightCopy = TileCopy<T, Shape::kColumns, kDepth, kThreads>;
+  using WeightCopy = std::conditional_t<kCoded, CodedTileCopy<T, Shape::kColumns, kDepth, kThreads>,
+                                        TileCopy<T, Shape::kColumns, kDepth, kThreads>>;
   static constexpr int kStageElements = XCopy::kElements + WeightCopy::kElements;
-  static constexpr int kStages = stage_count(kStageElements * sizeof(T));
+  // Codes are only ever one tile ahead, so the memory is better spent on more blocks.
+  static constexpr int kStages = lesser(stage_count(kStageElements * sizeof(T)), kCoded ? 2 : 4);
   static constexpr int kBytes = kStages * kStageElements * sizeof(T);
   // Sums leave through the same memory, one 16-row tile of each warp at a time.
   static constexpr int kSliceRows = Shape::kRowWarps * kTileSide, kSumStride = Shape::kColumns + 4;
@@ -123,11 +126,11 @@ PM_DEVICE void write_slice(const Product& p, int slice, int group, RowRange rows
   }
 }
 
-template <class Math, class Shape>
+template <class Math, class Shape, bool kCoded>
 PM_KERNEL(kThreads) void matmul_kernel(const Product p) {
   using T = typename Math::T;
   using Tile = typename Math::Tile;
-  using L = Layout<T, Shape>;
+  using L = Layout<T, Shape, kCoded>;
   using XCopy = typename L::XCopy;
   using WeightCopy = typename L::WeightCopy;
   constexpr int kM = Shape::kRows / Shape::kRowWarps / kTileSide;
@@ -183,8 +186,11 @@ PM_KERNEL(kThreads) void matmul_kernel(const Product p) {
       [&](int step, int stage) {
         const int depth = step * L::kDepth;
         const auto start = [&](int32_t row) { return row < 0 ? -1 : int64_t{row} * inputs + depth; };
-        weight_copy.start(weight_tile(stage), weight, inputs - depth,
-                          [&](int pass) { return start(weight_rows[pass]); });
+        if constexpr (kCoded) {
+          weight_copy.start(static_cast<const char*>(weight.data), CodedRow(a.weight.format, inputs), weight_rows, depth, inputs);
+        } else {
+          weight_copy.start(weight_tile(stage), weight, inputs - depth, [&](int pass) { return start(weight_rows[pass]); });
+        }
         x_copy.start(x_tile(stage), x, inputs - depth, [&](int pass) { return start(x_rows[pass]); });
       },
       [&](int stage) {
@@ -230,15 +236,19 @@ void launch_as(Product p, void* stream) {
   const int64_t row_tiles = row_tile_bound(p.args, Shape::kRows);
   p.band_tiles = lesser(row_tiles, kBandTiles);
   p.column_tiles = ceil_div(p.args.weight.outputs, Shape::kColumns);
-  launch(matmul_kernel<Math, Shape>, round_up(row_tiles, p.band_tiles) * p.column_tiles, kThreads,
-         Layout<typename Math::T, Shape>::kBytes, stream, p);
+  using T = typename Math::T;
+  const bool coded = is_quantized(p.args.weight.format);
+  launch(coded ? matmul_kernel<Math, Shape, true> : matmul_kernel<Math, Shape, false>,
+         round_up(row_tiles, p.band_tiles) * p.column_tiles, kThreads,
+         coded ? Layout<T, Shape, true>::kBytes : Layout<T, Shape, false>::kBytes, stream, p);
 }
 
 }  // namespace
 
 DType operand_type(const void* x, DType dtype, const Weight& weight) {
   const bool whole_chunks = weight.inputs % kRun == 0 && is_aligned(x) && is_aligned(weight.data);
-  return dtype == float_type(weight.format) && whole_chunks ? dtype : DType::kFloat32;
+  const bool alike = is_quantized(weight.format) || dtype == float_type(weight.format);
+  return alike && whole_chunks ? dtype : DType::kFloat32;
 }
 
 void launch_matmul(const MatmulArgs& a, bool zero_rest, void* stream) {

@@ -23,6 +23,7 @@ PM_ANYWHERE constexpr int stage_count(int stage_bytes, int other_bytes = 0) {
 struct Source {
   const void* data;
   DType dtype;
+  Coding coding = Coding::kNone;
 };
 
 // One thread's share of a [kRows][kColumns] tile on its way to shared memory. Rows are padded by 16

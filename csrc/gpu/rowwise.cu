@@ -66,12 +66,18 @@ PM_KERNEL(kMaxThreads) void add_shared_kernel(const AddSharedArgs a) {
   }
 }
 
+PM_DEVICE Run load_weights(const Weight& w, int64_t row, int64_t column) {
+  if (!is_quantized(w.format)) return load_run(w.data, row * w.inputs + column, float_type(w.format), w.inputs - column);
+  const CodedRow layout(w.format, w.inputs);
+  return expand(fetch_codes(static_cast<const char*>(w.data) + row * layout.bytes, layout, column), w.format);
+}
+
 PM_KERNEL(kMaxThreads) void embedding_kernel(const Checked<EmbeddingArgs> p) {
   const EmbeddingArgs& a = p.args;
   const int64_t width = a.table.inputs, given = a.ids[block_index()], id = given - a.first_id;
   const bool valid = p.faults.check(given >= 0 && given < a.vocabulary, Fault::kIds) && id >= 0 && id < a.table.outputs;
   for (int64_t i = thread_index() * kRun; i < width; i += kMaxThreads * kRun) {
-    Run run = valid ? load_run(a.table.data, id * width + i, float_type(a.table.format), width - i) : Run{};
+    Run run = valid ? load_weights(a.table, id, i) : Run{};
     PM_UNROLL for (float& value : run.value) value *= a.scale;
     store_run(a.out, block_index() * width + i, a.dtype, width - i, run);
   }

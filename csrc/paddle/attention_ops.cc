@@ -39,9 +39,22 @@ Cache cache_of(Call& call, const char* name, const Tensor& tensor, int64_t block
   call.expect_shape(name, tensor, "[blocks, kv_heads, block tokens, width]",
                     {blocks, kv_heads, kCacheBlockTokens, kAnySize});
   call.require(tensor.numel() > 0, name, " must not be empty");
+  const int64_t width = tensor.dims()[3];
+  if (tensor.dtype() == DataType::INT8 || tensor.dtype() == DataType::UINT8) {
+    constexpr int64_t kScaleBytes = sizeof(float);
+    const Cache cache{call.in_place(name, tensor), DType::kFloat16, width - kScaleBytes,
+                      tensor.dtype() == DataType::INT8 ? Coding::kInt8 : Coding::kE4M3};
+    call.require(cache.width > 0, name,
+                 "'s last axis must be a head's width and 4 bytes for its scale");
+    call.require(cache.coding == Coding::kInt8 || std::string(name) == "value_cache", name,
+                 " must not be uint8: E4M3 is for values only");
+    call.require(reinterpret_cast<uintptr_t>(cache.data) % 16 == 0, name, " is not aligned");
+    return cache;
+  }
   const DType dtype = call.float_type(name, tensor);
-  call.require(dtype != DType::kBFloat16, name, " must be float16 or float32, got bfloat16");
-  return {call.in_place(name, tensor), dtype, tensor.dims()[3]};
+  call.require(dtype != DType::kBFloat16, name,
+               " must be float16, float32 or 8 bits, got bfloat16");
+  return {call.in_place(name, tensor), dtype, width, Coding::kNone};
 }
 
 PagedBatch paged_batch(Call& call, int64_t tokens, const Tensor& cache, const Tensor& block_tables,
@@ -102,12 +115,23 @@ Tensors paged_attention(const Tensor& qkv, const Tensor& key_cache, const Tensor
                             scale, 0);
 }
 
+// Shape inference is not told the caches' types, on which their widths depend. So the size is left
+// open unless only one reading of them fits.
 Shapes paged_attention_shapes(const Shapes& inputs, const Attributes&) {
   const int64_t channels = size_of(inputs[0], 1), kv_heads = size_of(inputs[1], 1);
-  const int64_t key_width = size_of(inputs[1], 3), value_width = size_of(inputs[2], 3);
-  const int64_t query_channels = channels - kv_heads * (key_width + value_width);
-  const bool known = kv_heads > 0 && key_width > 0 && value_width > 0 && query_channels > 0;
-  return {{size_of(inputs[0], 0), known ? query_channels / key_width * value_width : -1}};
+  int64_t result = -1;
+  for (int coded = 0; coded < 4; ++coded) {
+    const int64_t key_width = size_of(inputs[1], 3) - coded / 2 * 4,
+                  value_width = size_of(inputs[2], 3) - coded % 2 * 4;
+    const int64_t query_channels = channels - kv_heads * (key_width + value_width);
+    if (kv_heads <= 0 || key_width <= 0 || value_width <= 0 || query_channels <= 0 ||
+        query_channels % (kv_heads * key_width))
+      continue;
+    const int64_t size = query_channels / key_width * value_width;
+    if (result >= 0 && result != size) return {{size_of(inputs[0], 0), -1}};
+    result = size;
+  }
+  return {{size_of(inputs[0], 0), result}};
 }
 
 const Registration<paged_attention, paged_attention_shapes> paged_attention_op(

@@ -30,6 +30,12 @@ std::string describe(const Shape& shape) {
   return "[" + text + "]";
 }
 
+DataType type_named(const std::string& name) {
+  return name == "float16"    ? DataType::FLOAT16
+         : name == "bfloat16" ? DataType::BFLOAT16
+                              : DataType::FLOAT32;
+}
+
 Call::Call(const char* op, const char* lead_name, const Tensor& lead)
     : op_(op), lead_name_(lead_name), lead_(lead) {
   require(is_dense(lead), lead_name, " must be a dense tensor that holds data");
@@ -81,6 +87,13 @@ DType Call::float_type(const char* name, const Tensor& tensor) const {
 
 DType Call::dtype() const {
   const DType given = float_type(lead_name_, lead_);
+  return backend().runtime ? given : DType::kFloat32;
+}
+
+DType Call::output_type(const std::string& name) const {
+  const DType given = choose<DType>(
+      "dtype", name,
+      {{"float32", DType::kFloat32}, {"float16", DType::kFloat16}, {"bfloat16", DType::kBFloat16}});
   return backend().runtime ? given : DType::kFloat32;
 }
 
@@ -149,7 +162,12 @@ WeightFormat Call::weight_format(const std::string& name) const {
                               {{"float32", WeightFormat::kFloat32},
                                {"float16", WeightFormat::kFloat16},
                                {"bfloat16", WeightFormat::kBFloat16},
-                               {"a8w8", WeightFormat::kA8W8}});
+                               {"a8w8", WeightFormat::kA8W8},
+                               {"a8w4", WeightFormat::kA8W4},
+                               {"weight_only_int8", WeightFormat::kWeightOnlyInt8},
+                               {"weight_only_int4", WeightFormat::kWeightOnlyInt4},
+                               {"fp8", WeightFormat::kFp8},
+                               {"fp8_by_64", WeightFormat::kFp8By64}});
 }
 
 Weight Call::weight(const WeightArgument& argument, int plain_rank) {

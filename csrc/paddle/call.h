@@ -25,6 +25,7 @@ struct WeightArgument {
 };
 
 std::string describe(const Shape& shape);
+DataType type_named(const std::string& name);
 
 class Call {
  public:
@@ -60,6 +61,8 @@ class Call {
   DType float_type(const char* name, const Tensor& tensor) const;
   // The type in which the kernel sees activations.
   DType dtype() const;
+  // The type in which the kernel writes an output that is asked for by name.
+  DType output_type(const std::string& name) const;
 
   // Pointers to checked, dense inputs, valid for the length of the call.
   const void* activations(const char* name, const Tensor& tensor);

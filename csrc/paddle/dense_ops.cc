@@ -1,4 +1,4 @@
-// pack, the dense products, the norms and embedding.
+// The dense products, the norms and embedding.
 #include "call.h"
 #include "registry.h"
 
@@ -9,34 +9,6 @@ Shape with_last(Shape shape, int64_t size) {
   if (!shape.empty()) shape.back() = size;
   return shape;
 }
-
-Tensors pack_rows(const Tensor& packed, const Tensor& rows, const std::string& format,
-                  int64_t outputs, int64_t inputs, int64_t first_row) {
-  Call call("pack", "weight", rows);
-  call.require(format != "plain", "the target must be a packed weight");
-  const Weight w = call.weight({"weight", packed, format, outputs, inputs}, 3);
-  call.expect_shape("weight", rows, "[rows, inputs]", {kAnySize, w.inputs});
-  const int64_t count = rows.dims()[0];
-  call.require(first_row >= 0 && first_row <= w.groups * w.outputs - count, count,
-               " rows from row ", first_row, " do not fit a weight of ", w.groups * w.outputs,
-               " rows");
-  const DType dtype = call.float_type("weight", rows);
-  call.require(w.format == WeightFormat::kA8W8 || format == phi::DataTypeToString(rows.dtype()),
-               "the rows of a ", format, " weight must be ", format);
-  return call.launch(&Backend::pack,
-                     {call.exact("weight", rows, rows.dtype()), dtype, first_row, count,
-                      call.in_place("weight", packed), w.format, w.groups, w.outputs, w.inputs});
-}
-
-Shapes pack_shapes(const Shapes&, const Attributes&) { return {}; }
-DataTypes pack_types(const DataTypes&, const Attributes&) { return {}; }
-
-const Registration<pack_rows, pack_shapes, pack_types> pack_op({"pack_rows",
-                                                                {"packed", "rows", "format",
-                                                                 "outputs", "inputs", "first_row"},
-                                                                {},
-                                                                {"packed"},
-                                                                /*has_float_result=*/false});
 
 Tensors linear(const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
                const std::string& format, int64_t outputs, int64_t inputs,
@@ -180,24 +152,17 @@ Tensors qk_norm(const Tensor& qkv, const Tensor& q_weight, const Tensor& k_weigh
 const Registration<qk_norm, shape_of_first_input> qk_norm_op(
     {"qk_norm", {"qkv", "q_weight", "k_weight", "heads", "kv_heads", "epsilon"}, {"out"}});
 
-DataType type_named(const std::string& name) {
-  return name == "float16"    ? DataType::FLOAT16
-         : name == "bfloat16" ? DataType::BFLOAT16
-                              : DataType::FLOAT32;
-}
-
 // A `vocabulary` of 0 ends with the table.
 Tensors embedding_shard(const Tensor& ids, const Tensor& table, const std::string& format,
                         int64_t outputs, int64_t inputs, float scale, const std::string& dtype,
                         int64_t first_id, int64_t vocabulary) {
   Call call("embedding", "ids", ids);
   EmbeddingArgs a{};
-  a.dtype = call.choose<DType>(
-      "dtype", dtype,
-      {{"float32", DType::kFloat32}, {"float16", DType::kFloat16}, {"bfloat16", DType::kBFloat16}});
-  if (!call.backend().runtime) a.dtype = DType::kFloat32;
+  a.dtype = call.output_type(dtype);
   a.table = call.weight({"table", table, format, outputs, inputs}, 2);
-  call.require(a.table.format != WeightFormat::kA8W8, "table must not be quantised");
+  call.require(
+      a.table.format <= WeightFormat::kA8W8 || a.table.format == WeightFormat::kWeightOnlyInt8,
+      "table must be floats, a8w8 or weight_only_int8, got ", format);
   call.require(first_id >= 0 && first_id <= INT32_MAX, "first_id must be 0 to ", INT32_MAX,
                ", got ", first_id);
   call.require(vocabulary >= 0 && vocabulary <= INT32_MAX, "vocabulary must be 1 to ", INT32_MAX,

@@ -12,7 +12,8 @@ size_t packed_bytes(const Tensor& on_device, const std::string& format, int64_t 
                "each side of weight must be 1 to ", kMaxWidth, ", got ",
                describe({outputs, inputs}));
   const size_t bytes = call.backend().packed_bytes(call.weight_format(format), outputs, inputs);
-  call.require(bytes > 0, "quant_type ", format, " is for CPU only; on a GPU, use 16-bit weights");
+  call.require(bytes > 0, "quant_type ", format,
+               " is for CPU only; the nearest on a GPU is weight_only_int", format.back());
   return bytes;
 }
 

@@ -15,7 +15,7 @@ from safetensors import SafetensorError, safe_open
 from paddle_moe.checkpoint.config import CheckpointError
 from paddle_moe.checkpoint.stored import StoredTensor, as_matrix
 
-_FLOAT_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+_FLOAT_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16", "F8_E4M3": "float8_e4m3fn"}
 # Reading this much costs about as long as a further system call.
 _WORTH_SKIPPING_BYTES = 4096
 
@@ -58,7 +58,7 @@ def list_tensors(path: Path, file: BufferedReader) -> Iterator[StoredTensor]:
     for name, entry in entries.items():
         if entry.get_dtype() not in types:
             raise CheckpointError(
-                f"{path}: {name} is {entry.get_dtype()}; only F32, F16 and BF16 are supported"
+                f"{path}: {name} is {entry.get_dtype()}; supported are {', '.join(_FLOAT_TYPES)}"
             )
         shape, dtype = tuple(entry.get_shape()), types[entry.get_dtype()]
         tensor = _tensor(name, path, file, offset, shape, dtype)

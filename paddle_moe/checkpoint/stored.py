@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
 import numpy as np
@@ -31,6 +32,14 @@ def as_matrix(shape: tuple[int, ...]) -> tuple[int, int]:
     return (math.prod(shape[:-1]), shape[-1]) if len(shape) > 1 else (math.prod(shape), 1)
 
 
+class BlockScales(NamedTuple):
+    """What the blocks of an FP8 tensor are multiplied by."""
+
+    table: "StoredTensor"
+    block: tuple[int, int]
+    matrix_rows: int
+
+
 @dataclass(frozen=True, eq=False)
 class StoredTensor:
     name: str
@@ -43,6 +52,7 @@ class StoredTensor:
     rows: np.ndarray | range | None = None
     """Those that this view keeps."""
     first_column: int = 0
+    block_scales: "BlockScales | None" = None
 
     @property
     def nbytes(self) -> int:
@@ -66,6 +76,18 @@ class StoredTensor:
     def select_columns(self, columns: range) -> "StoredTensor":
         first = self.first_column + columns.start
         return replace(self, shape=(*self.shape[:-1], len(columns)), first_column=first)
+
+    def scale_indices(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each row and each column, its place in the table of scales, seen `as_matrix`."""
+        assert self.block_scales
+        table, (height, width), matrix_rows = self.block_scales
+        count, columns = as_matrix(self.shape)
+        matrices, rows = np.divmod(
+            np.arange(count) if self.rows is None else self.rows, matrix_rows
+        )
+        return matrices * table.shape[-2] + rows // height, (
+            self.first_column + np.arange(columns)
+        ) // width
 
     def pieces(self) -> Iterator[tuple[int, np.ndarray]]:
         """(first row, matrix) for parts of bounded size, in order."""

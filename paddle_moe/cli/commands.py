@@ -137,6 +137,39 @@ def bench(arguments: Namespace) -> None:
         print(f"{workload!s:32}{rate:10.1f} tokens/s", flush=True)
 
 
+def accuracy(arguments: Namespace) -> None:
+    """Measure a setting's KL divergence from the exact model, and its perplexity, on a text."""
+    from paddle_moe.engine.locate import locate
+    from paddle_moe.text.tokenizer import MAX_CHARACTERS_PER_TOKEN, Tokenizer
+
+    try:
+        text = arguments.text_file.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{arguments.text_file} is not UTF-8: {error}") from None
+    folder = locate(arguments.model_name_or_path, weights=False)
+    # The start of a huge file is enough, as no text averages more characters a token than this.
+    start = text[: MAX_CHARACTERS_PER_TOKEN * arguments.tokens]
+    ids = Tokenizer(folder, None).encode(start, add_special_tokens=True)[: arguments.tokens]
+    window = min(arguments.src_length, len(ids))
+    if window < 3:
+        raise ValueError(
+            f"accuracy needs 3 tokens or more, and {arguments.text_file} gives {window}"
+        )
+    arguments.kv_cache_tokens = arguments.kv_cache_tokens or window
+    exactly = {"dtype": "float32", "quant_type": None, "kv_cache_dtype": None}
+    llm, exact = load_llm(arguments), load_llm(Namespace(**vars(arguments) | exactly))
+    from paddle_moe.engine.accuracy import measure
+
+    result = measure(llm, exact, ids, window)
+    print(f"Tokens scored   {result.tokens}")
+    print(f"KL divergence   {result.divergence:.3g}")
+    print(f"Perplexity      {result.perplexity:.3f} (exact: {result.exact_perplexity:.3f})")
+    print(f"Same top token  {result.same_top_token:.1%}")
+    print(
+        f"Weights         {llm.weight_bytes / 1e9:.3f} GB (exact: {exact.weight_bytes / 1e9:.3f})"
+    )
+
+
 def doctor(arguments: Namespace) -> None:
     """Describe the installation, and check every op on each device, and each collective."""
     import_paddle()

@@ -5,6 +5,7 @@ import signal
 from argparse import Namespace
 from typing import TYPE_CHECKING, Any
 
+from paddle_moe.cli.predictor_flags import implied_options
 from paddle_moe.engine.options import Options
 from paddle_moe.parallel.launcher import launcher
 
@@ -30,7 +31,8 @@ def given_options(arguments: Namespace) -> dict[str, Any]:
         option: getattr(arguments, option.name, option.default)
         for option in dataclasses.fields(Options)
     }
-    return {option.name: value for option, value in values.items() if value != option.default}
+    given = {option.name: value for option, value in values.items() if value != option.default}
+    return given | implied_options(arguments)
 
 
 def runs_command(arguments: Namespace) -> bool:

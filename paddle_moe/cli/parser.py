@@ -155,6 +155,11 @@ def build_parser() -> argparse.ArgumentParser:
     _add_count(work, "batch_size", 16, "sequences to decode together")
     _add_count(work, "repeats", 3, "runs to take the median of")
 
+    text = add_command(commands.accuracy).add_argument_group("text")
+    text.add_argument("--text_file", type=Path, required=True, metavar="FILE", help="in UTF-8")
+    _add_count(text, "tokens", 4096, "from the start of the text")
+    _add_count(text, "src_length", 512, "tokens of a window, whose second half is scored")
+
     doctor = add_command(commands.doctor)
     for name in ("device", *(f"{kind}_parallel_degree" for kind in ("tensor", "data", "expert"))):
         _add_option(doctor, name)

@@ -20,12 +20,14 @@ def count(text: str) -> int:
 
 
 def one_of(choices: Sequence[str], text: str) -> str | None:
-    """Scripts pass an empty string for a setting that is off."""
-    if text and text not in choices:
+    """Scripts pass an empty string, or none, for a setting that is off."""
+    if text.lower() in ("", "none"):
+        return None
+    if text not in choices:
         raise argparse.ArgumentTypeError(
             f"{text!r} is not supported (supported: {', '.join(choices)})"
         )
-    return text or None
+    return text
 
 
 def add_boolean(parser: Any, name: str, *, default: bool, help: str) -> None:

@@ -86,10 +86,11 @@ class Driver:
         for _ in range(leaving):
             self._drop(engine, self._leaving.popleft())
         for output in engine.step() if step else ():
-            job = self._jobs[output.request_id]
-            job.receive(output)
-            if job.finish_reason:
-                self._drop(engine, job)
+            # A stop string can end a job before the last of a step's tokens for it.
+            if receiver := self._jobs.get(output.request_id):
+                receiver.receive(output)
+                if receiver.finish_reason:
+                    self._drop(engine, receiver)
         self._consistent = True
 
     def _drop(self, engine: AnyEngine, job: Job) -> None:

@@ -1,7 +1,8 @@
 """The engine: add, abort and step, on plain data. It knows nothing of text or of threads."""
 
+import itertools
 import random
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,7 +11,8 @@ import numpy as np
 from paddle_moe import ops
 from paddle_moe.engine import sampler
 from paddle_moe.engine.block_pool import BlockPool
-from paddle_moe.engine.kv_cache import KvCache
+from paddle_moe.engine.drafts import Drafter
+from paddle_moe.engine.kv_cache import KvCache, cache_types
 from paddle_moe.engine.loader import load_decoder
 from paddle_moe.engine.options import Options
 from paddle_moe.engine.requests import (
@@ -25,8 +27,11 @@ from paddle_moe.engine.scheduler import Chunk, Scheduler, Sequence
 from paddle_moe.engine.zoo import read_spec
 from paddle_moe.layers.weights import Precision
 from paddle_moe.ops.device import Device
+from paddle_moe.ops.native import paddle
 from paddle_moe.parallel.ranks import Ranks
 
+# Guesses are nearly free only while a step is bound by reading the weights.
+_ROWS_WITH_DRAFTS = 16
 _NOT_FINITE = (
     "the model's logits are not finite; "
     "if its keys or values exceed float16, kv_cache_dtype float32 holds them"
@@ -62,10 +67,15 @@ class _Active:
     prompt_length: int
     final_length: int
     stop_token_ids: frozenset[int]
+    drafter: Drafter | None
 
-    def banned(self, params: SamplingParams) -> Collection[int]:
-        too_short = len(self.sequence.tokens) - self.prompt_length < params.min_tokens
-        return self.stop_token_ids if too_short else ()
+    def draw(self, drafts: tuple[int, ...]) -> sampler.Draw:
+        """For the token after these guesses."""
+        assert self.params
+        tokens = self.sequence.tokens
+        too_short = len(tokens) + len(drafts) - self.prompt_length < self.params.min_tokens
+        banned = self.stop_token_ids if too_short else ()
+        return sampler.Draw(self.params, self.seed, tokens, drafts, banned)
 
 
 class Engine:
@@ -75,10 +85,12 @@ class Engine:
         self, folder: Path, options: Options, eos_token_ids: Collection[int], ranks: Ranks
     ) -> None:
         spec = read_spec(folder)
+        cache_types(spec, options)  # refused before the weights are read
         max_length, reason = spec.rope.max_positions, "the model"
         if options.total_max_length:
             max_length, reason = options.total_max_length, "total_max_length"
         self._device = device = Device.named(options.device)
+        options.check_device(device.is_gpu)
         precision = Precision(device, options.quant_type, options.dtype)
         self._decoder = decoder = load_decoder(folder, spec, precision, options.progress, ranks)
         self.weight_bytes = decoder.nbytes
@@ -123,8 +135,13 @@ class Engine:
             else set()
         )
         known_stops = frozenset(token for token in stops if 0 <= token < self.limits.vocabulary)
+        options, drafter = self._options, None
+        if params and options.speculate_method:
+            drafter = Drafter(
+                options.speculate_max_ngram_size, options.speculate_max_draft_token_num
+            )
         self._active[request.id] = _Active(
-            sequence, params, seed, len(request.prompt), final_length, known_stops
+            sequence, params, seed, len(request.prompt), final_length, known_stops, drafter
         )
         self.scheduler.add(sequence)
 
@@ -137,21 +154,23 @@ class Engine:
         if not chunks:
             self._decoder.serve_other_replicas()
             return []
-        sampled: list[tuple[_Active, SamplingParams]] = []
+        if self._options.speculate_method:
+            chunks = self._with_drafts(chunks)
+        sampled: list[Chunk] = []
         scored: list[Chunk] = []
         logit_rows: list[int] = []
         sampled_rows: list[int] = []  # among the logits
         end_row = 0
         for chunk in chunks:
             active = self._active[chunk.sequence.id]
-            first_row, end_row = end_row, end_row + chunk.end - chunk.start
+            first_row, end_row = end_row, end_row + chunk.rows
             if active.params is None:
                 scored.append(chunk)
                 logit_rows += range(first_row, end_row)
             elif chunk.end == len(chunk.sequence.tokens):
-                sampled.append((active, active.params))
-                sampled_rows.append(len(logit_rows))
-                logit_rows.append(end_row - 1)
+                sampled.append(chunk)
+                sampled_rows += range(len(logit_rows), len(logit_rows) + 1 + len(chunk.drafts))
+                logit_rows += range(end_row - 1 - len(chunk.drafts), end_row)
         logits = self._runner.run(chunks, logit_rows)
 
         outputs = []
@@ -162,23 +181,46 @@ class Engine:
             )
             logits = self._device.tensor(rows[sampled_rows])
         if sampled:
-            draws = [
-                sampler.Draw(params, active.seed, active.sequence.tokens, active.banned(params))
-                for active, params in sampled
-            ]
-            for (active, _), drawn in zip(
-                sampled, sampler.sample(logits, draws, self._device), strict=True
-            ):
-                outputs.append(self._extend(active, *drawn))
+            outputs += self._sample(sampled, logits)
         for output in outputs:
             if output.finish_reason:
                 self.abort(output.request_id)
         return outputs
 
+    def _with_drafts(self, chunks: list[Chunk]) -> list[Chunk]:
+        spare = min(_ROWS_WITH_DRAFTS, self._step_tokens) - sum(chunk.rows for chunk in chunks)
+        drafted = []
+        for index, chunk in enumerate(chunks):
+            active, tokens = self._active[chunk.sequence.id], chunk.sequence.tokens
+            most = min(-(-spare // (len(chunks) - index)), active.final_length - len(tokens) - 1)
+            if active.drafter and most > 0 and chunk.end == len(tokens):
+                drafts = active.drafter.propose(tokens)[:most]
+                count = self.scheduler.room_after(chunk.sequence, len(drafts))
+                chunk, spare = chunk._replace(drafts=tuple(drafts[:count])), spare - count
+            drafted.append(chunk)
+        return drafted
+
+    def _sample(self, chunks: list[Chunk], logits: paddle.Tensor) -> Iterator[StepOutput]:
+        """Each position is drawn as it would be alone, and counts if the guesses before it held."""
+        draws = [
+            self._active[chunk.sequence.id].draw(chunk.drafts[:count])
+            for chunk in chunks
+            for count in range(1 + len(chunk.drafts))
+        ]
+        drawn = iter(sampler.sample(logits, draws, self._device))
+        for sequence, _, _, drafts in chunks:
+            results = list(itertools.islice(drawn, 1 + len(drafts)))
+            for guess, result in zip((*drafts, None), results, strict=True):
+                output = self._extend(self._active[sequence.id], *result)
+                yield output
+                if output.finish_reason or output.token_id != guess:
+                    break
+                sequence.cached += 1
+
     @staticmethod
     def _report_logits(chunks: list[Chunk], rows: np.ndarray) -> list[StepOutput]:
         outputs = []
-        for sequence, start, end in chunks:
+        for sequence, start, end, _ in chunks:
             logits, rows = rows[: end - start], rows[end - start :]
             if not np.isfinite(logits).all():
                 outputs.append(StepOutput(sequence.id, finish_reason="error", error=_NOT_FINITE))

@@ -1,5 +1,6 @@
 """The memory behind the block pool."""
 
+import math
 import weakref
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from paddle_moe import host, ops
 from paddle_moe.engine.options import Options
 from paddle_moe.engine.requests import SCORED_TOKENS_PER_STEP
+from paddle_moe.formats import KV_CACHE_TYPES, cache_row_width
 from paddle_moe.layers.decoder import Decoder
 from paddle_moe.layers.spec import DecoderSpec
 
@@ -31,6 +33,16 @@ def _step_bytes(spec: DecoderSpec, options: Options, tokens: int) -> int:
     return 4 * (tokens * (5 * spec.hidden + attention + mlp) + logit_rows * spec.vocabulary)
 
 
+def cache_types(spec: DecoderSpec, options: Options) -> tuple[str, str]:
+    """Of the keys and of the values."""
+    name = options.kv_cache_dtype or ("float32" if options.dtype == "float32" else "float16")
+    if spec.latent and name == "fp8_hybrid":
+        raise ValueError(
+            "kv_cache_dtype fp8_hybrid needs keys apart from values; with MLA use int8"
+        )
+    return KV_CACHE_TYPES[name]
+
+
 class KvCache:
     """Every layer's keys and values. On CPU the room takes memory only as it is written."""
 
@@ -38,11 +50,16 @@ class KvCache:
         self, decoder: Decoder, options: Options, max_length: int, step_tokens: int
     ) -> None:
         spec, device, ranks = decoder.spec, decoder.precision.device, decoder.ranks
-        cache_heads = decoder.layers[0].attention.cache_heads
-        dtype = options.kv_cache_dtype or ("float32" if options.dtype == "float32" else "float16")
         tokens = ops.CACHE_BLOCK_TOKENS
-        channels = spec.layers * sum(heads * width for heads, width in cache_heads)
-        block_bytes = tokens * channels * np.dtype(dtype).itemsize
+        parts = [
+            ((heads, tokens, cache_row_width(width, dtype)), dtype)
+            for (heads, width), dtype in zip(
+                decoder.layers[0].attention.cache_heads, cache_types(spec, options), strict=False
+            )
+        ]
+        block_bytes = spec.layers * sum(
+            math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in parts
+        )
         free = ranks.free_memory(device)
         if options.kv_cache_tokens:
             self.blocks = -(-options.kv_cache_tokens // tokens)
@@ -62,10 +79,7 @@ class KvCache:
         self.nbytes: int = self.blocks * block_bytes
         host.require_memory(self.nbytes, free, f"a KV cache of {self.blocks * tokens} tokens")
         self.layers = [
-            [
-                device.zeros((self.blocks, heads, tokens, width), dtype)
-                for heads, width in cache_heads
-            ]
+            [device.zeros((self.blocks, *shape), dtype) for shape, dtype in parts]
             for _ in range(spec.layers)
         ]
         if not device.is_gpu:

@@ -19,6 +19,7 @@ from paddle_moe import host
 from paddle_moe.checkpoint.config import Config
 from paddle_moe.engine.driver import Driver
 from paddle_moe.engine.engine import Engine
+from paddle_moe.engine.footprint import Footprint
 from paddle_moe.engine.jobs import GenerationJob, Job, LogitsJob
 from paddle_moe.engine.locate import locate
 from paddle_moe.engine.options import Options
@@ -32,19 +33,17 @@ from paddle_moe.engine.requests import (
     Token,
 )
 from paddle_moe.engine.zoo import read_spec
-from paddle_moe.ops.device import Device, means_gpu
+from paddle_moe.ops.device import Device, card_bytes, means_gpu
+from paddle_moe.parallel.launcher import launcher
 from paddle_moe.parallel.layout import Layout, choose_layout
 from paddle_moe.parallel.ranks import Ranks
 from paddle_moe.parallel.team import gather_team
 from paddle_moe.text.chat_template import Messages
 from paddle_moe.text.stream import TextStream
-from paddle_moe.text.tokenizer import Tokenizer, has_tokenizer
+from paddle_moe.text.tokenizer import MAX_CHARACTERS_PER_TOKEN, Tokenizer, has_tokenizer
 
 Prompt = str | Sequence[int] | np.ndarray
 Params = SamplingParams | Sequence[SamplingParams] | None
-
-# Far above any real text's average. Longer strings are refused without tokenising them.
-_MAX_CHARACTERS_PER_TOKEN = 32
 
 
 def _eos_token_ids(folder: Path, tokenizer: Tokenizer | None) -> set[int]:
@@ -60,6 +59,15 @@ def _layout(model: str | os.PathLike[str], options: Options) -> Layout:
     size = options.rank_count
     heads = read_spec(locate(model, weights=False)).heads if size > 1 else None
     return choose_layout(size, *options.degrees, heads)
+
+
+def _check_fit(options: Options, layout: Layout, folder: Path) -> None:
+    config, on_gpu = Config.read(folder / "config.json"), means_gpu(options.device)
+    # How many of a launcher's ranks share this host is known only once they have met.
+    on_host = 1 if launcher()[0] else layout.size
+    available = card_bytes() if on_gpu else host.available_memory() // on_host
+    footprint = Footprint(config, options.quant_type, options.dtype, layout)
+    footprint.require(footprint.weight_bytes(), available, on_gpu)
 
 
 def _has_terminal() -> bool:
@@ -101,9 +109,9 @@ class LLM:
         degrees = (tensor_parallel_degree, data_parallel_degree, expert_parallel_degree)
         self.options = Options(device, dtype, quant_type, kv_cache_dtype, *degrees, **options)
         # These fail before the weights are downloaded.
-        means_gpu(device)
+        self.options.check_device(means_gpu(device))
         self.layout = _layout(model_name_or_path, self.options)
-        folder = locate(model_name_or_path)
+        folder = locate(model_name_or_path, check=partial(_check_fit, self.options, self.layout))
         self._folder = folder
         self.tokenizer: Tokenizer | None = None
         if chat_template or has_tokenizer(folder):
@@ -228,7 +236,7 @@ class LLM:
         return self.tokenizer
 
     def _encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        if len(text) > _MAX_CHARACTERS_PER_TOKEN * self.limits.max_length:
+        if len(text) > MAX_CHARACTERS_PER_TOKEN * self.limits.max_length:
             raise ValueError(
                 f"the prompt has {len(text)} characters, but {self.limits.max_length_reason} "
                 f"allows {self.limits.max_length} tokens"

@@ -1,23 +1,24 @@
 """From a checkpoint folder to a decoder with its weights."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 from tqdm import tqdm
 
-from paddle_moe import host
 from paddle_moe.checkpoint.config import CheckpointError, Config
+from paddle_moe.checkpoint.fp8 import attach_scales
 from paddle_moe.checkpoint.stored import StoredTensor
 from paddle_moe.checkpoint.tensors import open_tensors
+from paddle_moe.engine.footprint import Footprint
 from paddle_moe.engine.tensor_names import TensorNames
-from paddle_moe.layers.decoder import HEAD_NAME, Decoder
+from paddle_moe.formats import FP8_FORMATS
+from paddle_moe.layers.decoder import EMBEDDING_NAME, HEAD_NAME, Decoder
 from paddle_moe.layers.spec import DecoderSpec
-from paddle_moe.layers.weights import Matrix, Precision, Source
+from paddle_moe.layers.weights import Fp8Rows, Matrix, Precision, Source, inputs_per_scale
 from paddle_moe.parallel.ranks import Ranks
-
-# A step's activations and the start of a cache.
-_WORKING_BYTES = 256 << 20
 
 
 def _match(decoder: Decoder, names: TensorNames, folder: Path) -> list[tuple[Source, StoredTensor]]:
@@ -46,11 +47,38 @@ def _shard(tensor: StoredTensor, source: Source) -> StoredTensor:
     return tensor if source.columns is None else tensor.select_columns(source.columns)
 
 
+def _stored_type(source: Source, tensor: StoredTensor) -> str:
+    """FP8 that no packed format can hold exactly becomes floats."""
+    if not tensor.block_scales:
+        return tensor.dtype
+    group = inputs_per_scale(tensor.scale_indices()[not source.transposed])
+    return "float32" if source.name == EMBEDDING_NAME else FP8_FORMATS.get(group, "float32")
+
+
+def _load(source: Source, tensor: StoredTensor, advance: Callable[[int], object]) -> None:
+    pieces = [(0, tensor.read().T)] if source.transposed else tensor.pieces()
+    if not tensor.block_scales:
+        for start, piece in pieces:
+            source.parameter.write_rows(piece, source.start + start)
+            advance(piece.nbytes)
+        return
+    assert isinstance(source.parameter, Matrix)
+    table, (rows, columns) = tensor.block_scales.table.read(), tensor.scale_indices()
+    table = table.reshape(-1, table.shape[-1]).astype(np.float32)
+    if source.transposed:
+        table, rows, columns = table.T, columns, rows
+    for start, piece in pieces:
+        scaled = Fp8Rows(piece.view(np.uint8), table[rows[start : start + len(piece)]], columns)
+        source.parameter.write_fp8_rows(scaled, source.start + start)
+        advance(piece.nbytes)
+
+
 def load_decoder(
     folder: Path, spec: DecoderSpec, precision: Precision, progress: bool, ranks: Ranks
 ) -> Decoder:
     with open_tensors(folder) as stored:
-        names = TensorNames(stored, spec, Config.read(folder / "config.json").get("model_type"))
+        config = Config.read(folder / "config.json")
+        names = TensorNames(attach_scales(stored, config), spec, config.get("model_type"))
         # A stored head is used even if the config ties it, as transformers does.
         decoder = Decoder(
             replace(spec, tied_embeddings=spec.tied_embeddings and HEAD_NAME not in names.tensors),
@@ -61,14 +89,11 @@ def load_decoder(
 
         for source, tensor in reads:
             if isinstance(source.parameter, Matrix):
-                source.parameter.stored_types.add(tensor.dtype)
+                source.parameter.stored_types.add(_stored_type(source, tensor))
         reads = [(source, tensor) for source, tensor in reads if tensor.nbytes]
         device = precision.device
-        can_shrink = not (precision.quant_type or device.is_gpu)
-        advice = "; quant_type a8w8 takes about one byte a weight" if can_shrink else ""
-        host.require_memory(
-            decoder.nbytes + _WORKING_BYTES, ranks.free_memory(device), "the model", advice
-        )
+        footprint = Footprint(config, precision.quant_type, precision.dtype, ranks.layout)
+        footprint.require(decoder.nbytes, ranks.free_memory(device), device.is_gpu)
         # All are reserved before any is written, so that neighbours can share a huge page.
         for parameter in decoder.parameters():
             parameter.allocate()
@@ -82,9 +107,5 @@ def load_decoder(
             disable=not progress,
         ) as bar:
             for source, tensor in reads:
-                for start, piece in (
-                    [(0, tensor.read().T)] if source.transposed else tensor.pieces()
-                ):
-                    source.parameter.write_rows(piece, source.start + start)
-                    bar.update(piece.nbytes)
+                _load(source, tensor, bar.update)
     return decoder

@@ -15,6 +15,7 @@ from paddle_moe.text.tokenizer import TOKENIZER_FILES, has_tokenizer
 _SMALL_FILES = ["config.json", "generation_config.json", *TOKENIZER_FILES, *INDEX_FILES]
 # Found at run time, as the core does not import the plug-in.
 _PADDLENLP_DOWNLOADER = "paddle_moe.paddlenlp.hub"
+Check = Callable[[Path], object]
 
 
 def _lacking(folder: Path, weights: bool) -> str | None:
@@ -26,14 +27,14 @@ def _lacking(folder: Path, weights: bool) -> str | None:
     return missing or (None if has_tokenizer(folder) else "tokenizer")
 
 
-def _download(fetch: Callable[[Sequence[str]], Path], weights: bool) -> Path:
+def _download(fetch: Callable[[Sequence[str]], Path], weights: bool, check: Check) -> Path:
     """`fetch` gets those of the given files that the hub has, and says where they are."""
     folder = fetch(_SMALL_FILES)
     if not (folder / "config.json").exists():
         raise LookupError("it has no config.json")
     if not weights:
         return folder
-    read_spec(folder)  # refuses what we cannot run before its weights are downloaded
+    check(folder)
     for single in SINGLE_FILES:
         if not weight_files(folder):
             fetch([single])
@@ -48,7 +49,7 @@ def _from_paddlenlp_cache(folder: Path, weights: bool) -> Path:
     return folder
 
 
-def _from_hugging_face(name: str, weights: bool) -> Path:
+def _from_hugging_face(name: str, weights: bool, check: Check) -> Path:
     import huggingface_hub as hub  # slow to import, and a folder does not need it
 
     cached = hub.try_to_load_from_cache(name, "config.json")
@@ -62,17 +63,24 @@ def _from_hugging_face(name: str, weights: bool) -> Path:
         revision = folder.name
         return folder
 
-    return _download(fetch, weights)
+    return _download(fetch, weights, check)
 
 
-def _from_paddlenlp_hub(name: str, weights: bool) -> Path:
+def _from_paddlenlp_hub(name: str, weights: bool, check: Check) -> Path:
     if not importlib.util.find_spec("paddlenlp"):
         raise LookupError("PaddleNLP is not installed")
-    return _download(partial(importlib.import_module(_PADDLENLP_DOWNLOADER).fetch, name), weights)
+    return _download(
+        partial(importlib.import_module(_PADDLENLP_DOWNLOADER).fetch, name), weights, check
+    )
 
 
-def locate(model_name_or_path: str | os.PathLike[str], *, weights: bool = True) -> Path:
-    """The model's folder. A cached model is used without asking the network."""
+def locate(
+    model_name_or_path: str | os.PathLike[str], *, weights: bool = True, check: Check = read_spec
+) -> Path:
+    """The model's folder. A cached model is used without asking the network.
+
+    `check` sees the folder before any weights are downloaded, and raises to refuse the model.
+    """
     name = os.fspath(model_name_or_path)
     path = Path(name).expanduser()
     if name and path.is_dir():
@@ -85,14 +93,14 @@ def locate(model_name_or_path: str | os.PathLike[str], *, weights: bool = True) 
     cache = Path(os.environ.get("PPNLP_HOME", "~/.paddlenlp"), "models", name).expanduser()
     places = {
         f"PaddleNLP's cache, {cache}": partial(_from_paddlenlp_cache, cache),
-        "Hugging Face": partial(_from_hugging_face, name),
-        "PaddleNLP's hub": partial(_from_paddlenlp_hub, name),
+        "Hugging Face": partial(_from_hugging_face, name, check=check),
+        "PaddleNLP's hub": partial(_from_paddlenlp_hub, name, check=check),
     }
     reasons = []
     for place, look in places.items():
         try:
             return look(weights)
-        except CheckpointError:
+        except (CheckpointError, MemoryError):
             raise
         except (
             Exception

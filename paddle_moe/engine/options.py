@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from paddle_moe.engine.requests import check_integer
+from paddle_moe.formats import CPU_ONLY_QUANT_TYPES, KV_CACHE_TYPES, QUANT_TYPES
 from paddle_moe.parallel.launcher import launcher
 from paddle_moe.parallel.layout import rank_count
 
@@ -24,8 +25,10 @@ class Options:
         "(default: the checkpoint's weights exactly, and a float16 cache)",
         ("float32", "float16", "bfloat16"),
     )
-    quant_type: str | None = _option(None, "quantise the weights while loading", ("a8w8",))
-    kv_cache_dtype: str | None = _option(None, "the KV cache's type", ("float16", "float32"))
+    quant_type: str | None = _option(
+        None, "quantise the weights while loading; a8w8 and a8w4 are for CPU", QUANT_TYPES
+    )
+    kv_cache_dtype: str | None = _option(None, "the KV cache's type", tuple(KV_CACHE_TYPES))
     tensor_parallel_degree: int | None = _option(
         None, "ranks that share each matrix (default: 1, or what a launcher's ranks leave)"
     )
@@ -46,6 +49,13 @@ class Options:
     max_step_tokens: int | None = _option(
         None, "tokens in one step; longer prompts go in chunks (default: 1024, or 8192 on a GPU)"
     )
+    speculate_method: str | None = _option(
+        None,
+        "guess tokens from repeats in the context; answers do not change",
+        ("inference_with_reference",),
+    )
+    speculate_max_draft_token_num: int = _option(7, "tokens of one guess at most")
+    speculate_max_ngram_size: int = _option(3, "tokens that must repeat before a guess is made")
     use_graphs: bool = _option(True, "on a GPU, launch each decode step as one graph")
     prefix_cache: bool = _option(True, "reuse the keys and values of a prompt's start")
     progress: bool = _option(True, "show a progress bar on a terminal while loading")
@@ -62,6 +72,13 @@ class Options:
             if option.type in (int, int | None):
                 check_integer(name, value, 1)
                 object.__setattr__(self, name, int(value))
+
+    def check_device(self, on_gpu: bool) -> None:
+        if on_gpu and (name := self.quant_type) in CPU_ONLY_QUANT_TYPES:
+            raise ValueError(
+                f"quant_type {name} is for CPU only; "
+                f"the nearest on a GPU is weight_only_int{name[-1]}"
+            )
 
     @property
     def degrees(self) -> tuple[int | None, int | None, int | None]:

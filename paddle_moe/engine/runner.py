@@ -36,11 +36,12 @@ class _PlanBuffers:
         token_ids, positions, query_starts, lengths, block_tables = self._arrays
         all_tokens: list[int] = []
         all_positions: list[int] = []
-        for index, (sequence, start, end) in enumerate(chunks):
+        for index, (sequence, start, end, drafts) in enumerate(chunks):
             all_tokens += sequence.tokens[start:end]
-            all_positions += range(start, end)
+            all_tokens += drafts
+            all_positions += range(start, end + len(drafts))
             query_starts[index + 1] = len(all_tokens)
-            lengths[index] = end
+            lengths[index] = end + len(drafts)
             block_tables[index, : len(sequence.blocks)] = sequence.blocks
         token_ids[:], positions[:] = all_tokens, all_positions
         for tensor, array in zip(self.plan, self._arrays, strict=False):
@@ -55,7 +56,7 @@ class Runner:
         self._device = device = decoder.precision.device
         width = -(-max_length // ops.CACHE_BLOCK_TOKENS)
         self._decode_buffers = cache(
-            lambda size, isa: _PlanBuffers(device, size, size, width, None)
+            lambda tokens, sequences, isa: _PlanBuffers(device, tokens, sequences, width, None)
         )
         self._latest: Recording | None = None
 
@@ -64,9 +65,9 @@ class Runner:
         return self._decoder.gather_logits(self._own_logits(chunks, logit_rows))
 
     def _own_logits(self, chunks: list[Chunk], logit_rows: list[int]) -> paddle.Tensor:
-        tokens = sum(end - start for _, start, end in chunks)
-        if tokens == len(chunks) == len(logit_rows):
-            buffers = self._decode_buffers(tokens, ops.get_isa())
+        tokens = sum(chunk.rows for chunk in chunks)
+        if tokens == len(logit_rows) and all(chunk.end - chunk.start == 1 for chunk in chunks):
+            buffers = self._decode_buffers(tokens, len(chunks), ops.get_isa())
             buffers.fill(chunks)
             if buffers.recording:
                 return buffers.recording.replay()

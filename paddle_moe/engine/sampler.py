@@ -15,8 +15,13 @@ class Draw(NamedTuple):
     params: SamplingParams
     seed: int
     tokens: list[int]
-    """All so far. Their count numbers the draw, so batching and pre-emption cannot change it."""
+    drafts: tuple[int, ...]
     banned: Collection[int]
+
+    @property
+    def number(self) -> int:
+        """The token's position, which batching, pre-emption and speculation cannot change."""
+        return len(self.tokens) + len(self.drafts)
 
 
 def sample(
@@ -28,8 +33,11 @@ def sample(
         settings["temperature"] = np.array([draw.params.temperature for draw in draws], np.float32)
         settings["top_k"] = np.array([draw.params.top_k for draw in draws], np.int32)
         settings["top_p"] = np.array([draw.params.top_p for draw in draws], np.float32)
-        settings["seeds"] = np.array([(draw.seed, len(draw.tokens)) for draw in draws], np.int64)
-    histories = [draw.tokens if draw.params.repetition_penalty != 1 else [] for draw in draws]
+        settings["seeds"] = np.array([(draw.seed, draw.number) for draw in draws], np.int64)
+    histories = [
+        [*draw.tokens, *draw.drafts] if draw.params.repetition_penalty != 1 else []
+        for draw in draws
+    ]
     if any(histories):
         settings["repetition_penalty"] = np.array(
             [draw.params.repetition_penalty for draw in draws], np.float32
@@ -52,5 +60,6 @@ def sample(
         picked = paddle.index_sample(logits, device.tensor(np.maximum(tokens, 0)[:, None]))[:, 0]
         chosen = picked.numpy()
         if banned:
-            logprobs = picked - paddle.logsumexp(logits, axis=1)
+            changed = device.tensor(np.array([bool(draw.banned) for draw in draws]))
+            logprobs = paddle.where(changed, picked - paddle.logsumexp(logits, axis=1), logprobs)
     return list(zip(tokens.tolist(), logprobs.numpy().tolist(), chosen.tolist(), strict=True))

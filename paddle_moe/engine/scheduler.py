@@ -29,6 +29,12 @@ class Chunk(NamedTuple):
     sequence: Sequence
     start: int
     end: int
+    drafts: tuple[int, ...] = ()
+    """Guesses that follow them in the step, and are not part of the sequence."""
+
+    @property
+    def rows(self) -> int:
+        return self.end - self.start + len(self.drafts)
 
 
 class Scheduler:
@@ -72,6 +78,13 @@ class Scheduler:
             budget -= end - sequence.cached
             sequence.cached = end
         return chunks
+
+    def room_after(self, sequence: Sequence, wanted: int) -> int:
+        """How many more tokens, up to `wanted`, its blocks hold once it has taken free ones."""
+        needed = len(sequence.tokens) + wanted
+        while len(sequence.blocks) * self._block_tokens < needed and self.pool.available:
+            sequence.blocks.append(self.pool.take())
+        return min(wanted, len(sequence.blocks) * self._block_tokens - len(sequence.tokens))
 
     def publish(self, sequence: Sequence) -> None:
         """Offers the sequence's full blocks to later prompts. Call it once they are known good."""

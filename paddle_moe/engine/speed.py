@@ -1,5 +1,6 @@
 """Times `LLM.generate`, for `paddle-moe bench` and the benchmark beside llama.cpp."""
 
+import itertools
 import time
 from dataclasses import dataclass
 
@@ -21,14 +22,20 @@ class Workload:
     new_tokens: int = 0
     sequences: int = 1
 
+    @property
+    def context(self) -> int:
+        """The tokens that are cached before the timing starts."""
+        return self.prompt_tokens if self.new_tokens and self.prompt_tokens > 1 else 0
+
     def __str__(self) -> str:
         work = f"decode {self.new_tokens}" if self.new_tokens else f"prefill {self.prompt_tokens}"
+        work += f" after {self.context}" if self.context else ""
         return work + (f" x {self.sequences} sequences" if self.sequences > 1 else "")
 
 
 def tokens_per_second(llm: LLM, workload: Workload) -> float:
     """One run on new random prompts, so that the prefix cache cannot help."""
-    answer = workload.new_tokens or 1
+    answer = (workload.new_tokens or 1) + bool(workload.context)
     if workload.prompt_tokens + answer > llm.limits.max_length:
         raise ValueError(
             f"{workload} does not fit the {llm.limits.max_length} tokens of the context"
@@ -37,7 +44,13 @@ def tokens_per_second(llm: LLM, workload: Workload) -> float:
     prompts = np.random.default_rng().integers(llm.limits.vocabulary, size=shape).tolist()
     params = SamplingParams(max_tokens=answer, temperature=_SCATTERING_TEMPERATURE, ignore_eos=True)
     start = time.perf_counter()
-    llm.generate(prompts, params)
+    if workload.context:
+        tokens = llm.stream_tokens(prompts, params)
+        list(itertools.islice(tokens, workload.sequences))
+        start = time.perf_counter()
+        list(tokens)
+    else:
+        llm.generate(prompts, params)
     return (
         workload.sequences
         * (workload.new_tokens or workload.prompt_tokens)

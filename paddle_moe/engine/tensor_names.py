@@ -58,6 +58,8 @@ class TensorNames:
             name = self._stack_name(stored_name)
             if _ROTARY_TABLES in name or name.startswith(spec.unused):
                 continue
+            if from_paddlenlp and tensor.block_scales:
+                raise CheckpointError(f"{tensor.path}: FP8 is read in Hugging Face's layout only")
             if from_paddlenlp and len(tensor.shape) == 2 and name != EMBEDDING_NAME:
                 is_embedding = tensor.shape == (spec.vocabulary, spec.hidden)
                 if name == HEAD_NAME and spec.tied_embeddings and is_embedding:

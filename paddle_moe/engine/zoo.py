@@ -5,11 +5,10 @@ import pkgutil
 from pathlib import Path
 
 from paddle_moe.checkpoint.config import Config
+from paddle_moe.checkpoint.fp8 import fp8_block
 from paddle_moe.layers.spec import DecoderSpec
 
 _ZOO = "paddle_moe.models"
-# Hugging Face's name for the method, and PaddleNLP's two.
-_QUANTIZATION_KEYS = ("quant_method", "weight_quantize_algo", "quant_type")
 
 
 def families() -> list[str]:
@@ -19,12 +18,7 @@ def families() -> list[str]:
 
 def describe(config: Config) -> DecoderSpec:
     family = importlib.import_module(f"{_ZOO}.{config.choice('model_type', families())}")
-    for key in _QUANTIZATION_KEYS:
-        if method := config.section("quantization_config").get(key):
-            raise config.refuse(
-                "quantization_config",
-                f"(method {method!r}) is not supported; use quant_type on the original model",
-            )
+    fp8_block(config)
     return family.describe(config)
 
 

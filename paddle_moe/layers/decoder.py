@@ -47,11 +47,13 @@ class Decoder:
         self.spec, self.precision = spec, precision
         self.ranks = ranks = ranks or Ranks()
         self._words = words = ranks.tensor.shard(spec.vocabulary)
-        self.embedding = Matrix((len(words), spec.hidden), precision.unquantized())
+        for_head = precision.at_least_8_bits()
+        for_embedding = precision.unquantized() if for_head == precision else for_head
+        self.embedding = Matrix((len(words), spec.hidden), for_embedding)
         self.layers = [DecoderLayer(spec, index, precision, ranks) for index in range(spec.layers)]
         self.final_norm = Vector(spec.hidden, precision.device, spec.logit_scale)
-        shared = spec.tied_embeddings and not precision.quant_type
-        self.head = self.embedding if shared else Matrix(self.embedding.shape, precision)
+        shared = spec.tied_embeddings and for_head == for_embedding
+        self.head = self.embedding if shared else Matrix(self.embedding.shape, for_head)
         self.head_bias = None
         if spec.head_bias:
             self.head_bias = Vector(len(words), precision.device, spec.logit_scale)
@@ -80,7 +82,8 @@ class Decoder:
     def _dtype(self) -> str:
         if not self.precision.device.is_gpu:
             return "float32"
-        return self.precision.dtype or self.embedding.value.format
+        stored = self.precision.unquantized().format_for(self.embedding.stored_types)
+        return self.precision.dtype or stored
 
     def serve_other_replicas(self) -> None:
         """A step of a replica that has no tokens. Its experts are needed all the same."""

@@ -1,5 +1,6 @@
 """Parameters that know their shape before they have memory, and are filled piece by piece."""
 
+import math
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -7,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from paddle_moe import ops
+from paddle_moe.formats import EIGHT_BIT_TWINS, FP8_FORMATS
 from paddle_moe.ops.device import Device
 from paddle_moe.ops.native import paddle
 
@@ -24,10 +26,38 @@ class Precision:
     def unquantized(self) -> "Precision":
         return replace(self, quant_type=None)
 
+    def at_least_8_bits(self) -> "Precision":
+        return replace(self, quant_type=EIGHT_BIT_TWINS.get(self.quant_type or "", self.quant_type))
+
     def format_for(self, stored_types: Collection[str]) -> str:
+        if stored_types and set(stored_types) <= set(FP8_FORMATS.values()):
+            return self.quant_type or FP8_FORMATS[64 if FP8_FORMATS[64] in stored_types else 128]
         common = next(iter(stored_types)) if len(stored_types) == 1 else "float32"
         converts = common == "float32" or (self.device.is_gpu and self.dtype != "float32")
         return self.quant_type or (converts and self.dtype) or common
+
+
+def inputs_per_scale(column_blocks: np.ndarray) -> int:
+    """The largest group of FP8_FORMATS that no edge of a stored block cuts, or else 1."""
+    edges = np.flatnonzero(np.diff(column_blocks)) + 1
+    return next((group for group in FP8_FORMATS if not (edges % group).any()), 1)
+
+
+class Fp8Rows(NamedTuple):
+    codes: np.ndarray
+    block_scales: np.ndarray
+    """[rows, blocks]"""
+    column_blocks: np.ndarray
+
+    def scales(self, group: int) -> np.ndarray:
+        return self.block_scales[:, self.column_blocks[::group]]
+
+    def values(self, device: Device, dtype: str) -> paddle.Tensor:
+        group = math.gcd(inputs_per_scale(self.column_blocks), len(self.column_blocks))
+        group = group if group in FP8_FORMATS else 1
+        codes, scales = self.codes.reshape(len(self.codes), -1, group), self.scales(group)
+        values = ops.dequantize_fp8(device.tensor(codes), device.tensor(scales), dtype=dtype)
+        return values.reshape(self.codes.shape)
 
 
 class Matrix:
@@ -59,6 +89,15 @@ class Matrix:
         if not self.precision.quant_type:
             rows = rows.astype(self.value.format, copy=False)
         self.value.write_rows(self.precision.device.tensor(rows), start)
+
+    def write_fp8_rows(self, rows: Fp8Rows, start: int) -> None:
+        device, format = self.precision.device, self.value.format
+        for group, name in FP8_FORMATS.items():
+            if format == name:
+                scales = device.tensor(rows.scales(group))
+                return self.value.write_rows(device.tensor(rows.codes), start, scales)
+        dtype = "float32" if self.precision.quant_type else format
+        self.value.write_rows(rows.values(device, dtype), start)
 
 
 class Vector:

@@ -54,6 +54,7 @@ def paged_attention(
     Sequence s owns rows query_starts[s] to query_starts[s + 1], the last of its lengths[s] tokens,
     and the cache blocks in block_tables[s]. The caches are [blocks, kv_heads, CACHE_BLOCK_TOKENS,
     width], and only this op knows the order within a block. Returns [tokens, heads * value width].
+    An 8-bit cache (int8, or for values uint8, which is E4M3) is 4 wider, for its scales.
     With a `window`, a query sees at most that many keys, its own included.
     """
     tensors = (qkv, key_cache, value_cache, block_tables, query_starts, lengths, rope)

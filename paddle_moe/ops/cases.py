@@ -3,18 +3,26 @@
 Between them they reach every GPU kernel and tile shape. They need NumPy alone.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from paddle_moe.formats import cache_row_width
 from paddle_moe.ops import reference
 
 _BLOCK_TOKENS = 64
 _EPSILON = {"float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}
 # A GPU's matrix instructions take 16-bit operands, so these ops round on the way too.
-ROUNDS_INSIDE = ("attention", "paged_attention", "latent_attention", "fused_moe")
+ROUNDS_INSIDE = (
+    "attention",
+    "paged_attention",
+    "latent_attention",
+    "fused_moe",
+    "quantized linear",
+)
 
 
 class Target(Protocol):
@@ -75,7 +83,10 @@ class Check:
                 if dtype in _EPSILON
                 else {"rtol": 0, "atol": 0}
             )
-            wrong = ~(np.abs(values - wanted) <= limits["atol"] + limits["rtol"] * np.abs(wanted))
+            wrong = ~(
+                np.abs(values - wanted.astype(float))
+                <= limits["atol"] + limits["rtol"] * np.abs(wanted)
+            )
             if wrong.any():
                 first = tuple(map(int, np.argwhere(wrong)[0]))
                 raise AssertionError(
@@ -105,6 +116,26 @@ def _linear(rows: int, outputs: int, inputs: int, check: Check) -> None:
     check(
         "linear", x, weight, check.normal(outputs, dtype="float32"), activation="silu", gated=True
     )
+
+
+def _quantized_linear(quant_type: str, check: Check) -> None:
+    """The product is checked against what packing made of the weights, and that against them."""
+    for rows, outputs, inputs in ((3, 76, 328), (140, 76, 72), (1290, 1160, 40), (20, 30, 35)):
+        x, weight = check.normal(rows, inputs), check.weight(outputs, inputs)
+        packed = check.target.ops.pack(check.upload(weight), quant_type)
+        identity = check.upload(np.eye(inputs, dtype=np.float32))
+        kept = check.target.download(check.target.ops.linear(identity, packed))[0].T
+        loss = np.std(kept - weight.values) * inputs**0.5
+        if not loss < (0.08 if quant_type.endswith("4") else 0.01):
+            raise AssertionError(f"packing changed the weights by {loss:.1%}")
+        actual = check.target.ops.linear(check.upload(x), packed)
+        check.compare("quantized linear", actual, reference.linear(x.values, kept))
+
+
+def _fp8(check: Check) -> None:
+    for format, width in (("e4m3", 264), ("e5m2", 37)):
+        codes, scales = check("quantize_fp8", check.normal(9, width), None, format)
+        check("dequantize_fp8", codes, scales, format)
 
 
 def _head_linear(check: Check) -> None:
@@ -158,15 +189,37 @@ def _moe(tokens: int, experts: int, hidden: int, width: int, check: Check) -> No
     check("combine", Typed(rows, check.dtype), weights, token_rows)
 
 
+def _round_as_cached(
+    rows: list[Typed], caches: list[tuple[int, int]], coded: tuple[str, ...]
+) -> None:
+    """The keys and values are the last channels of `rows`, taken side by side."""
+    whole = np.hstack([row.values for row in rows])
+    end = whole.shape[1]
+    for index, (heads, width) in reversed(list(enumerate(caches))):
+        part, end = whole[:, end - heads * width : end], end - heads * width
+        if coded[index].endswith("int8"):
+            rotation = 1 if index else math.gcd(width, 64)
+            kept = reference.as_cached(part.reshape(-1, width), coded[index], rotation)
+            part[:] = kept.reshape(part.shape)
+    if rows[0].dtype == "bfloat16":
+        whole = ((whole.view(np.uint32) + 0x8000) & 0xFFFF0000).view(np.float32)
+    for row, part in zip(rows, np.hsplit(whole, [rows[0].values.shape[1]]), strict=False):
+        row.values[:] = part
+
+
 def _paged(
     op: str,
     inputs: list[int],
     caches: list[tuple[int, int]],
     rotated: int,
     check: Check,
+    coded: tuple[str, ...] = (),
     **options: Any,
 ) -> None:
-    """`inputs` are the widths of the op's first tensors, and `caches` (heads, width) pairs."""
+    """`inputs` are the widths of the op's first tensors, and `caches` (heads, width) pairs.
+
+    With `coded` types for the caches, nothing is turned, and the inputs are such as those hold.
+    """
     steps = np.array([[63, 150, 1, 0], [1, 130, 1, 2], [1, 1, 1, 1]], np.int32)
     tables = check.rng.permutation(20).reshape(4, 5).astype(np.int32)
     cache_type = "float32" if check.dtype == "float32" else "float16"
@@ -174,14 +227,19 @@ def _paged(
         np.full((20, heads, _BLOCK_TOKENS, width), np.nan, cache_type) for heads, width in caches
     ]
     actual_caches = [check.upload(cache) for cache in expected_caches]
+    for index, dtype in enumerate(coded):
+        *shape, width = expected_caches[index].shape
+        filled = np.full((*shape, cache_row_width(width, dtype)), -1).astype(dtype)
+        actual_caches[index] = check.upload(filled)
+    frequencies = np.geomspace(1, 1e-4, rotated // 2) * (not coded)
     for counts, lengths in zip(steps, steps.cumsum(0, np.int32), strict=True):
         rows = [check.normal(counts.sum(), width) for width in inputs]
+        if coded:
+            _round_as_cached(rows[2:] or rows, caches, coded)
         positions = np.concatenate(
             [np.arange(end - n, end) for n, end in zip(counts, lengths, strict=True)]
         )
-        rope = reference.rope_table(positions, np.geomspace(1, 1e-4, rotated // 2)).astype(
-            np.float32
-        )
+        rope = reference.rope_table(positions, frequencies).astype(np.float32)
         plan = (tables, np.cumsum([0, *counts], dtype=np.int32), lengths)
         actual = getattr(check.target.ops, op)(
             *map(check.upload, rows),
@@ -205,6 +263,13 @@ def _paged_attention(
 
 def _latent_attention(check: Check) -> None:
     _paged("latent_attention", [2 * 512, 2 * 64, 512, 64], [(1, 576)], 64, check)
+
+
+def _coded_caches(check: Check) -> None:
+    first = "float32" if check.dtype == "float32" else "float16"
+    for width, coded in ((80, ("int8", "int8")), (128, (first, "uint8"))):
+        _paged("paged_attention", [4 * width], [(1, width)] * 2, width, check, coded)
+    _paged("latent_attention", [128, 64, 128, 64], [(1, 192)], 64, check, ("int8",))
 
 
 def _attention(heads: int, width: int, check: Check) -> None:
@@ -261,5 +326,9 @@ def all_cases() -> Iterator[Case]:
                 partial(_paged_attention, *heads),
             )
         yield Case("latent_attention", dtype, _latent_attention)
+        yield Case("8-bit caches", dtype, _coded_caches)
+        yield Case("FP8", dtype, _fp8)
+        for quant_type in ("weight_only_int8", "weight_only_int4"):
+            yield Case(quant_type, dtype, partial(_quantized_linear, quant_type))
         for head in ((18, 32), (3, 128), (1, 200)):
             yield Case("attention, {} heads of {}".format(*head), dtype, partial(_attention, *head))

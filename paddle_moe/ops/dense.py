@@ -86,7 +86,7 @@ def embedding(
     first_id: int = 0,
     vocabulary: int | None = None,
 ) -> paddle.Tensor:
-    """`table[ids] * scale` for a table [rows, width] that is plain or packed, but not quantised.
+    """`table[ids] * scale` for a table [rows, width] of floats, or packed in 8-bit integers.
 
     The table may be the shard from `first_id` on of a `vocabulary`, whose other ids give zeros.
     """

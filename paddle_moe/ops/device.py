@@ -12,6 +12,11 @@ def gpu_count() -> int:
     return paddle.device.cuda.device_count() if paddle.is_compiled_with_cuda() else 0
 
 
+def card_bytes() -> int:
+    """All the memory of the current card, without opening it."""
+    return paddle.device.cuda.get_device_properties().total_memory
+
+
 def means_gpu(name: str | None) -> bool:
     """Whether a device's name stands for a card, without opening one. Raises if none is usable."""
     if name == "cpu" or (name is None and not gpu_count()):

@@ -4,10 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import TypeAlias
 
+from paddle_moe.formats import QUANT_TYPES
 from paddle_moe.ops.device import Device
 from paddle_moe.ops.native import call, library, paddle
-
-QUANT_TYPES = ("a8w8",)
 
 
 class PackedWeight(paddle.nn.Layer):
@@ -17,7 +16,8 @@ class PackedWeight(paddle.nn.Layer):
     """
 
     def __init__(self, shape: Sequence[int], format: str, device: Device | None = None) -> None:
-        """Reserves an all-zero weight; `format` is a floating-point type or a quant_type."""
+        """Reserves an all-zero weight; `format` is a floating-point type, a quant_type, or for
+        E4M3 codes with a scale for every 128 or 64 inputs, fp8 or fp8_by_64."""
         super().__init__()
         self.shape = tuple(shape)
         self.format = format
@@ -34,9 +34,15 @@ class PackedWeight(paddle.nn.Layer):
             raise ValueError(f"pack: weight must have 2 or 3 axes, got shape {list(shape)}")
         return math.prod(shape[:-2]) * library.packed_bytes(device.handle, format, *shape[-2:])
 
-    def write_rows(self, rows: paddle.Tensor, first_row: int = 0) -> None:
-        """Packs `rows` [count, inputs] in place. Rows are counted through all experts."""
-        call("pack_rows", self.data, rows, self.format, *self.shape[-2:], first_row)
+    def write_rows(
+        self, rows: paddle.Tensor, first_row: int = 0, scales: paddle.Tensor | None = None
+    ) -> None:
+        """Packs `rows` [count, inputs] in place. Rows are counted through all experts.
+
+        For an FP8 format the rows are uint8 codes, and `scales` is [count, groups of inputs].
+        """
+        op, tensors = ("pack_rows", [rows]) if scales is None else ("pack_fp8_rows", [rows, scales])
+        call(op, self.data, *tensors, self.format, *self.shape[-2:], first_row)
 
     def extra_repr(self) -> str:
         return f"shape={list(self.shape)}, format={self.format}"

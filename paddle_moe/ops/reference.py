@@ -33,18 +33,70 @@ def _best_first(values: Array) -> Array:
     return np.argsort(-values, axis=-1, kind="stable")
 
 
+def hadamard_rotation(rows: Array, block: int = 64) -> Array:
+    """Every `block` channels times the orthogonal Hadamard matrix, which is its own inverse."""
+    matrix: Array = np.ones((1, 1))
+    while len(matrix) < block:
+        matrix = np.kron(matrix, [[1, 1], [1, -1]])
+    return (_wide(rows).reshape(-1, block) @ matrix / math.sqrt(block)).reshape(rows.shape)
+
+
+def _scaled_to(largest: float, rows: Array) -> tuple[Array, Array]:
+    scales = np.abs(rows).max(-1, keepdims=True) / largest
+    return rows / np.where(scales > 0, scales, 1), scales
+
+
 def quantize_a8w8(rows: Array) -> tuple[Array, Array]:
     """(codes, scales) of rows after a Hadamard rotation of every 64 channels, padded to fit.
 
     The codes are left unrounded, so that a test can tell which of them lie near a tie.
     """
-    hadamard: Array = np.ones((1, 1))
-    for _ in range(6):
-        hadamard = np.kron(hadamard, [[1, 1], [1, -1]])
     padded = np.pad(_wide(rows), [(0, 0)] * (rows.ndim - 1) + [(0, -rows.shape[-1] % 64)])
-    rotated = (padded.reshape(-1, 64) @ hadamard / 8).reshape(padded.shape)
-    scales = np.abs(rotated).max(-1, keepdims=True) / 127
-    return rotated / np.where(scales > 0, scales, 1), scales
+    return _scaled_to(127, hadamard_rotation(padded))
+
+
+def _fp8_sizes(format: str) -> Array:
+    """The values of the codes 0 to 127."""
+    bits, bias = {"e4m3": (3, 7), "e5m2": (2, 15)}[format]
+    exponents, mantissas = np.divmod(np.arange(128), 2**bits)
+    sizes = ((exponents > 0) + mantissas / 2**bits) * 2.0 ** (np.maximum(exponents, 1) - bias)
+    special = [np.nan] if format == "e4m3" else [np.inf, np.nan, np.nan, np.nan]
+    return np.concatenate([sizes[: -len(special)], special])
+
+
+def _nearest_fp8(x: Array, format: str) -> Array:
+    sizes = _fp8_sizes(format)
+    sizes = sizes[np.isfinite(sizes)]
+    # Between two codes this is linear, so rounding it breaks a tie towards the even one.
+    codes = np.rint(np.interp(np.abs(x), sizes, np.arange(len(sizes))))
+    codes = np.where(np.isnan(x), 0x7F if format == "e4m3" else 0x7E, codes)
+    return (codes + 128 * np.signbit(x)).astype(np.uint8)
+
+
+def quantize_fp8(
+    x: Array, scales: Array | None = None, format: str = "e4m3"
+) -> tuple[Array, Array]:
+    """In float32, as the quotient's last bit can decide a code."""
+    x, largest = x.astype(np.float32), np.float32(448 if format == "e4m3" else 57344)
+    if scales is None:
+        peaks = np.where(np.isfinite(x), np.abs(x), 0).max(-1)
+        scales = np.where(peaks > 1e-30, peaks / largest, 1).astype(np.float32)
+    return _nearest_fp8(_wide(x / scales[..., None]), format), scales
+
+
+def dequantize_fp8(codes: Array, scales: Array, format: str = "e4m3") -> Array:
+    return np.where(codes < 128, 1, -1) * _fp8_sizes(format)[codes % 128] * scales[..., None]
+
+
+def as_cached(heads: Array, dtype: str, rotation: int = 1) -> Array:
+    """What an int8 cache, or a uint8 one of E4M3, keeps of heads [..., width]."""
+    codes, scales = _scaled_to(127 if dtype == "int8" else 448, hadamard_rotation(heads, rotation))
+    codes = (
+        np.rint(codes)
+        if dtype == "int8"
+        else dequantize_fp8(_nearest_fp8(codes, "e4m3"), np.ones(()))
+    )
+    return hadamard_rotation(codes * scales, rotation)
 
 
 def linear(

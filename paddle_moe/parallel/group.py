@@ -20,10 +20,10 @@ _VERDICT_SECONDS = 2
 class Group:
     """A rank by itself. Every member of a group must make the same calls in the same order."""
 
-    ranks = range(1)
-    index, size = 0, 1
-    bytes_sent = 0
-    """To other ranks so far. A sum counts as a ring would send it."""
+    def __init__(self, ranks: range = range(1), index: int = 0) -> None:
+        self.ranks, self.index, self.size = ranks, index, len(ranks)
+        self.bytes_sent = 0
+        """To other ranks so far. A sum counts as a ring would send it."""
 
     def shard(self, count: int, unit: int = 1) -> range:
         """This rank's part of `count` things."""
@@ -54,7 +54,7 @@ class LinkedGroup(Group):
         home: paddle.base.core.Place,
     ) -> None:
         """The link's tensors are at `wire`, and the caller's at `home`."""
-        self.ranks, self.index, self.size = ranks, ranks.index(member.rank), len(ranks)
+        super().__init__(ranks, ranks.index(member.rank))
         self._member, self._link, self._wire, self._home = member, link, wire, home
         self._staged = type(wire) is not type(home)
 

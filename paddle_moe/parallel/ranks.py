@@ -25,6 +25,11 @@ class Ranks:
     """Gives every rank's value."""
     on_host: int = 1
 
+    @classmethod
+    def first_of(cls, layout: Layout) -> "Ranks":
+        """Rank 0 with no connection to the others, for working out sizes."""
+        return cls(layout, 0, Group(layout.tensor_groups()[0]), Group(layout.data_groups()[0]))
+
     def free_memory(self, device: Device) -> int:
         """This rank's part. All ranks look at the same time, before any has taken its own."""
         self.share(None)

@@ -59,9 +59,7 @@ class World:
         """This rank's among `groups`. Every rank must ask."""
         own = next(group for group in groups if self.member.rank in group)
         if len(own) == 1:
-            alone = Group()
-            alone.ranks = own
-            return alone
+            return Group(own)
         key = tuple(groups)
         if key not in self._links:
             self.member.share(None)  # a transport would spin, or time out, for a late rank

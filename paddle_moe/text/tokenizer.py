@@ -18,6 +18,9 @@ TOKENIZER_FILES: tuple[str, ...] = (
     TURNS_FILE,
 )
 
+# Far above any real text's average.
+MAX_CHARACTERS_PER_TOKEN = 32
+
 
 def has_tokenizer(folder: Path) -> bool:
     return bool(vocabulary_files(Settings(folder)))

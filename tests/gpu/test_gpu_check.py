@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from paddle_moe.ops.cases import all_cases
 from tests.emulator import build as emulator
 from tests.support.processes import ROOT, execute
 
@@ -24,7 +25,7 @@ def gpu_check(*arguments, **options):
 def test_every_op_through_the_c_table_without_paddle(tmp_path):
     (tmp_path / "paddle.py").write_text("raise ImportError")
     output = gpu_check("cases", env={"PYTHONPATH": str(tmp_path)}).stdout
-    assert "mma.sync" in output and "53 passed, 0 failed" in output
+    assert "mma.sync" in output and f"{len(list(all_cases()))} passed, 0 failed" in output
 
 
 @pytest.mark.parametrize("racecheck_status", [0, 1])

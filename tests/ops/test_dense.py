@@ -4,6 +4,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from paddle_moe import ops
+from paddle_moe.formats import QUANT_TYPES
 from paddle_moe.ops import reference
 from paddle_moe.ops.device import Device
 from tests.support.tensors import (
@@ -69,7 +70,7 @@ def test_a8w8_sums_do_not_overflow_at_the_widest_input():
 
 
 @pytest.mark.cpu_only
-@pytest.mark.parametrize("quant_type", [None, "a8w8"])
+@pytest.mark.parametrize("quant_type", [None, *QUANT_TYPES])
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
 def test_a_row_that_is_not_finite_stays_so_and_spares_the_others(rng, quant_type, poison):
     x, weight = normal(rng, 5, 70), ops.pack(tensor(matrices(rng, 20, 70)), quant_type)
@@ -108,21 +109,21 @@ def test_linear_of_any_size(rows, outputs, inputs, dtype):
     )
 
 
-@pytest.mark.parametrize("form", [*FLOAT_TYPES, "a8w8"])
+@pytest.mark.parametrize("form", [*FLOAT_TYPES, *QUANT_TYPES])
 def test_packing_in_pieces_gives_the_same_bytes(rng, form):
-    if form == "a8w8" and Device.named(None).is_gpu:
-        with pytest.raises(ValueError, match="for CPU only"):
+    if form.startswith("a8") and Device.named(None).is_gpu:
+        with pytest.raises(ValueError, match=f"for CPU only.*weight_only_int{form[-1]}"):
             ops.PackedWeight((4, 4), form)
         return
-    weight = matrices(rng, 3, 70, 45, dtype="float32" if form == "a8w8" else form)
+    weight = matrices(rng, 3, 70, 45, dtype="float32" if form in QUANT_TYPES else form)
     pieces, rows = ops.PackedWeight(weight.shape, form), weight.reshape(-1, 45)
     for start, end in [(150, 210), (0, 3), (3, 150)]:
         pieces.write_rows(tensor(rows[start:end]), start)
-    whole = ops.pack(tensor(weight), "a8w8" if form == "a8w8" else None)
+    whole = ops.pack(tensor(weight), form if form in QUANT_TYPES else None)
     np.testing.assert_array_equal(pieces.data.numpy(), whole.data.numpy())
 
 
-@pytest.mark.parametrize("quant_type", [None, "a8w8"])
+@pytest.mark.parametrize("quant_type", [None, *QUANT_TYPES])
 @pytest.mark.cpu_only
 def test_packed_bytes_do_not_depend_on_the_isa(rng, quant_type):
     weight = tensor(matrices(rng, 70, 133, dtype="float16"))

@@ -115,7 +115,7 @@ def test_a_strided_cache_is_refused_instead_of_copied():
 
 def test_packed_weights_that_do_not_fit():
     matrix = tensor(CALLS["linear"]["weight"])
-    refused("embedding", "table", ops.pack(matrix, "a8w8"))
+    refused("embedding", "table", ops.pack(matrix, "a8w4"))
     refused("linear", "weight", ops.pack(tensor(CALLS["fused_moe"]["gate_up"])))
     tampered = ops.pack(matrix)
     tampered.shape = (120, 8)

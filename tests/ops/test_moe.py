@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from paddle_moe import ops
+from paddle_moe.formats import QUANT_TYPES
 from paddle_moe.ops import reference
 from tests.support.tensors import (
     FLOAT_TYPES,
@@ -130,7 +131,7 @@ def test_float16_is_narrowed_only_after_weighting():
     assert out.dtype == np.float16
 
 
-@pytest.mark.parametrize("quant_type", [None, "a8w8"])
+@pytest.mark.parametrize("quant_type", [None, *QUANT_TYPES])
 @pytest.mark.cpu_only
 def test_a_token_gets_the_same_bits_in_any_batch_on_any_threads(rng, set_threads, quant_type):
     x, weights, ids, *plain = layer(rng, 230, 5, 3, 100, 70, "bfloat16")

@@ -10,7 +10,7 @@ from paddle_moe.ops import reference
 from paddle_moe.parallel import Layout
 from tests.emulator import build as emulator
 from tests.parallel import on_ranks
-from tests.support import tiny_models
+from tests.support import fp8_models, tiny_models
 from tests.support.tensors import matrices, normal
 from tests.support.tiny_models import PROMPT, STORED_POSITIONS
 
@@ -167,7 +167,11 @@ def test_two_experts_and_widths_below_the_rank_count(team, tmp_path, monkeypatch
     assert_like_one_rank(tiny_models.write("qwen2_moe", tmp_path), {found[0], *found[-2:]})
 
 
-@pytest.mark.parametrize("options", [{"quant_type": "a8w8"}, {"dtype": "float16"}], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [{"quant_type": "a8w8"}, {"quant_type": "weight_only_int4"}, {"dtype": "float16"}],
+    ids=str,
+)
 def test_a_lossy_format_loses_no_more_than_on_one_rank(team, model_folder, options):
     folder = model_folder("ernie4_5_moe")
     exact = load(folder).logits(PROMPT)
@@ -224,3 +228,15 @@ def test_paddlenlps_transposed_and_fused_checkpoint(team, tmp_path):
     for layout in layouts(team.size, model.config.num_attention_heads)[-2:]:
         with load(tmp_path, layout) as llm:
             assert_close(llm.logits(ids), expected)
+
+
+def test_shards_that_cut_the_blocks_of_an_fp8_checkpoint(team, tmp_path, monkeypatch):
+    coded, exact = fp8_models.write("deepseek_v3", tmp_path, [128, 128], monkeypatch)
+    expected, layout = load(exact).logits(PROMPT), model_layouts(team, "deepseek_v3")[0]
+    with load(coded, layout) as llm:
+        assert_close(llm.logits(PROMPT), expected)
+    quantized = []
+    for folder in (coded, exact):
+        with load(folder, layout, quant_type="weight_only_int4") as llm:
+            quantized.append(llm.logits(PROMPT))
+    np.testing.assert_array_equal(*quantized)

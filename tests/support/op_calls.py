@@ -38,6 +38,8 @@ def valid_calls(tokens=5):
             "kv_heads": 1,
         },
         "add_shared": {"routed": x, "shared": x * x, "gate": normal(rng, tokens, 1)},
+        "quantize_fp8": {"x": x, "scales": ones / 8},
+        "dequantize_fp8": {"codes": ids.astype(np.uint8), "scales": ones * 64},
         "embedding": {"ids": ids, "table": weight},
         "route": {"logits": x, "top_k": 3, "bias": norm},
         "dispatch": {"expert_ids": ids, "num_experts": 4, "expert_map": np.arange(4)},

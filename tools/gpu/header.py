@@ -69,7 +69,7 @@ Backend = _struct(
     "Backend",
     [
         ("runtime", ctypes.POINTER(_Runtime)),
-        ("packed_bytes", _Pointer),
+        ("packed_bytes", ctypes.CFUNCTYPE(ctypes.c_size_t, ctypes.c_int32, *[ctypes.c_int64] * 2)),
         *((name, _Kernel) for name in KERNELS),
     ],
 )

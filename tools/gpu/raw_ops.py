@@ -4,6 +4,8 @@ import ctypes
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+
 from tools.gpu.header import ENUMS, KERNELS, TYPES, Backend
 
 
@@ -16,6 +18,7 @@ class Array(NamedTuple):
 
 class Memory(Protocol):
     def empty(self, shape: tuple[int, ...], dtype: str) -> Array: ...
+    def upload(self, array: np.ndarray, dtype: str) -> Array: ...
     def stream(self) -> int | None: ...
 
 
@@ -24,8 +27,10 @@ def _dtype(array: Array) -> int:
 
 
 def _weight(array: Array) -> Any:
+    """A packed one has its format for a dtype."""
+    format, packed = array.dtype.replace("_", ""), array.dtype not in ENUMS["DType"]
     return TYPES["Weight"](
-        array.address, ENUMS["WeightFormat"][array.dtype], False, *(1, *array.shape)[-3:]
+        array.address, ENUMS["WeightFormat"][format], packed, *(1, *array.shape)[-3:]
     )
 
 
@@ -39,7 +44,11 @@ def _choice(ids: Array, expert_map: Array | None) -> Any:
 
 
 def _cache(cache: Array) -> Any:
-    return TYPES["Cache"](cache.address, _dtype(cache), cache.shape[3])
+    coding = {"int8": "int8", "uint8": "e4m3"}.get(cache.dtype)
+    dtype, width = ("float16", cache.shape[3] - 4) if coding else (cache.dtype, cache.shape[3])
+    return TYPES["Cache"](
+        cache.address, ENUMS["DType"][dtype], width, ENUMS["Coding"][coding or "none"]
+    )
 
 
 def _batch(cache: Array, tables: Array, starts: Array, lengths: Array, rope: Array) -> Any:
@@ -74,12 +83,35 @@ class RawOps:
         """`fields` are in the order of the kernel's struct."""
         if len(fields) != len(KERNELS[name]._fields_):
             raise TypeError(f"{name} is out of step with kernels.h")
-        args = ctypes.byref(
-            KERNELS[name](*(f.address if isinstance(f, Array) else f for f in fields))
-        )
+        self._run(name, KERNELS[name](*(f.address if isinstance(f, Array) else f for f in fields)))
+
+    def _run(self, name: str, args: Any) -> None:
         kernel = getattr(self._backend, name)
-        workspace = self._empty((kernel.workspace_bytes(args),), "uint8")
-        _check(kernel.run(args, workspace.address, self._memory.stream()))
+        workspace = self._empty((kernel.workspace_bytes(ctypes.byref(args)),), "uint8")
+        _check(kernel.run(ctypes.byref(args), workspace.address, self._memory.stream()))
+
+    def _packed_bytes(self, format: int, outputs: int, inputs: int) -> int:
+        return self._backend.packed_bytes(format, outputs, inputs)
+
+    def pack(self, weight: Array, quant_type: str) -> Array:
+        w = _weight(weight._replace(dtype=quant_type))
+        size = w.groups * self._packed_bytes(w.format, w.outputs, w.inputs)
+        data = self._memory.upload(np.zeros(size, np.uint8), "uint8")
+        rows = (weight, _dtype(weight), None, 0, w.groups * w.outputs)
+        self._launch("pack", *rows, data, w.format, w.groups, w.outputs, w.inputs)
+        return data._replace(shape=weight.shape, dtype=quant_type)
+
+    def quantize_fp8(self, x: Array, scales: Array | None, format: str) -> list[Array]:
+        out = [self._empty(x.shape, "uint8"), self._empty(x.shape[:1], "float32")]
+        self._launch("to_fp8", _dtype(x), x, scales, *x.shape, ENUMS["Fp8Format"][format], *out)
+        return out
+
+    def dequantize_fp8(self, codes: Array, scales: Array, format: str) -> Array:
+        out = self._empty(codes.shape, "float32")
+        self._launch(
+            "from_fp8", codes, scales, *codes.shape, ENUMS["Fp8Format"][format], _dtype(out), out
+        )
+        return out
 
     def grouped_matmul(
         self,
@@ -230,7 +262,7 @@ class RawOps:
         rope: Array,
         window: int | None = None,
     ) -> Array:
-        _, kv_heads, _, width = keys.shape
+        kv_heads, width = keys.shape[1], _cache(keys).width
         heads = qkv.shape[1] // width - 2 * kv_heads
         out = self._empty((qkv.shape[0], heads * width), qkv.dtype)
         paging = (_cache(keys), _cache(values), _batch(keys, *(*plan, rope)), window or 0)
@@ -252,7 +284,9 @@ class RawOps:
         out, width = self._empty(q.shape, q.dtype), latent.shape[1]
         inputs = (q, q_rope, latent, k_rope, q.shape[1] // width, width)
         paging = (_cache(cache), _batch(cache, *(*plan, rope)))
-        self._launch("latent_attention", _dtype(q), *inputs, *paging, cache.shape[3] ** -0.5, out)
+        self._launch(
+            "latent_attention", _dtype(q), *inputs, *paging, _cache(cache).width ** -0.5, out
+        )
         return out
 
     def attention(

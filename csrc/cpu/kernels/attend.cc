@@ -3,7 +3,7 @@
 // what several threads made; the arithmetic is the same, so the bits are.
 #include "cpu/kernels/attend.h"
 
-#include "cpu/kernels/panels.h"
+#include "cpu/kernels/cache_blocks.h"
 
 namespace pm::cpu::PM_ISA {
 
@@ -54,12 +54,6 @@ struct StateLayout {
     into[peak] = new_peak;
   }
 
-  void write_output(const float* state, float* out) const {
-    const float scale = 1 / state[total];
-    for (int64_t i = 0; i < width; i += kLanes)
-      store_first(out + i, load(state + i) * scale, width - i);
-  }
-
   int64_t width, peak, total, size;
 };
 
@@ -80,11 +74,6 @@ struct Scratch {
   char* span_keys;  // of a latent cache, transposed
 };
 
-constexpr int64_t token_bytes(const Cache& cache) {
-  return cache.width * element_bytes(cache.dtype);
-}
-constexpr int64_t block_bytes(const Cache& cache) { return kCacheBlockTokens * token_bytes(cache); }
-
 char* block_of(const AttentionProblem& p, const Cache& cache, const Sequence& sequence,
                int64_t position, int64_t kv_head) {
   const int64_t block = sequence.blocks[position / kCacheBlockTokens];
@@ -95,6 +84,17 @@ void copy_scaled(const float* x, int64_t width, float scale, float* out) {
   for (int64_t i = 0; i < width; i += kLanes) {
     store_first(out + i, load_first(x + i, width - i) * scale, width - i);
   }
+}
+
+void rotate_if_int8(const AttentionProblem& p, float* x, int64_t width) {
+  if (p.keys.coding == Coding::kInt8)
+    rotate_in_place(x, width, key_rotation(p.keys.width, p.latent_width));
+}
+
+void write_output(const AttentionProblem& p, const float* state, float* out) {
+  const StateLayout layout(p);
+  copy_scaled(state, layout.width, 1 / state[layout.total], out);
+  rotate_if_int8(p, out, p.latent_width);
 }
 
 // Writes a query or a key as the scores take it: its latent, and then its channels, rotated.
@@ -114,28 +114,7 @@ void assemble_head(const AttentionProblem& p, Rows latents, Rows heads, int64_t 
     store_first(out + pairs + i, (b * cosine + a * sine) * scale, n);
   }
   copy_scaled(x + 2 * pairs, width - 2 * pairs, scale, out + 2 * pairs);
-}
-
-void write_row(const float* row, const Cache& cache, char* to) {
-  if (cache.dtype == DType::kFloat32) return void(std::memcpy(to, row, cache.width * 4));
-  for (int64_t i = 0; i < cache.width; i += kLanes) {
-    // As infinity, an overflowing key could score -inf and drop out of the softmax unnoticed.
-    const Floats v = load_first(row + i, cache.width - i);
-    const Floats storable = abs(v) < kFloat16Overflow ? v : splat(kNan);
-    if (i + kLanes <= cache.width) {
-      store_float16(to + i * 2, storable);
-    } else {
-      uint16_t tail[kLanes];
-      store_float16(tail, storable);
-      std::memcpy(to + i * 2, tail, (cache.width - i) * 2);
-    }
-  }
-}
-
-void transpose_keys(const Cache& keys, const char* rows, int64_t count, int64_t slot, char* block) {
-  const auto format =
-      keys.dtype == DType::kFloat16 ? WeightFormat::kFloat16 : WeightFormat::kFloat32;
-  write_slabs(rows, token_bytes(keys), count, token_bytes(keys), format, slot, block);
+  rotate_if_int8(p, out - p.latent_width, p.keys.width);
 }
 
 // The job's tokens lie in one block.
@@ -147,14 +126,14 @@ void write_cache(const AttentionProblem& p, const Job& job, int64_t kv_head, con
   char* key_rows = p.latent_width ? keys + slot * token_bytes(p.keys) : s.block;
   for (int64_t i = 0; i < job.count; ++i) {
     assemble_head(p, p.k_latent, p.k, first_row + i, kv_head, 1, s.queries);
-    write_row(s.queries, p.keys, key_rows + i * token_bytes(p.keys));
+    write_row(s.queries, p.keys, key_rows + i * token_bytes(p.keys), keys, slot + i);
   }
   if (p.latent_width) return;
   transpose_keys(p.keys, key_rows, job.count, slot, keys);
   char* values = block_of(p, p.values, sequence, position, kv_head);
   for (int64_t i = 0; i < job.count; ++i) {
     write_row(p.v.data + (first_row + i) * p.v.stride + kv_head * p.values.width, p.values,
-              values + (slot + i) * token_bytes(p.values));
+              values + (slot + i) * token_bytes(p.values), values, slot + i);
   }
 }
 
@@ -193,8 +172,8 @@ class HeadPass {
       }
     }
     for (int64_t r = 0; r < rows_ && !split; ++r) {
-      layout_.write_output(states + r * layout_.size,
-                           p_.out + (token_row(r) * p_.heads + head(r)) * layout_.width);
+      write_output(p_, states + r * layout_.size,
+                   p_.out + (token_row(r) * p_.heads + head(r)) * layout_.width);
     }
   }
 
@@ -220,8 +199,22 @@ class HeadPass {
       // Whole vectors of keys, which transpose fastest. The scores of those past the end are
       // masked.
       const int64_t count = round_up(lesser(kCacheBlockTokens, end_ - start - key), kLanes);
-      transpose_keys(p_.keys, block(p_.keys, start + key), count, 0,
-                     s_.span_keys + key * token_bytes(p_.keys));
+      transpose_latents(p_.keys, block(p_.keys, start + key), count, s_.block, span_keys(key));
+    }
+  }
+
+  char* span_keys(int64_t key) const {
+    return s_.span_keys + key * p_.keys.width * element_bytes(p_.keys.dtype);
+  }
+
+  // Multiplies each row's scores, or weights, by the scales of one block's tokens.
+  void apply_scales(const Cache& cache, int rows, int64_t start, int64_t key, int64_t keys) const {
+    if (cache.coding == Coding::kNone) return;
+    const float* scales = scales_of(cache, block(cache, start + key));
+    for (int r = 0; r < rows; ++r) {
+      float* scores = s_.scores + r * kSpanKeys + key;
+      for (int64_t i = 0; i < lesser(kCacheBlockTokens, keys - key); i += kLanes)
+        store(scores + i, load(scores + i) * load(scales + i));
     }
   }
 
@@ -229,13 +222,9 @@ class HeadPass {
     return position < end_ ? block_of(p_, cache, sequence_, position, kv_head_) : nullptr;
   }
 
-  static void multiply_block(const Cache& cache, const Product& product, const char* next,
-                             const Cache& next_cache) {
-    const int64_t bursts =
-        tile_bursts<Float32Steps>(product.rows, kPanelColumns, kCacheBlockTokens);
-    Prefetcher prefetcher = Prefetcher::over(next, block_bytes(next_cache), bursts);
-    if (cache.dtype == DType::kFloat16) return multiply<Float16Steps>(product, prefetcher);
-    multiply<Float32Steps>(product, prefetcher);
+  static Prefetcher prefetcher(int rows, const char* next, const Cache& next_cache) {
+    const int64_t bursts = tile_bursts<Float32Steps>(rows, kPanelColumns, kCacheBlockTokens);
+    return Prefetcher::over(next, block_bytes(next_cache), bursts);
   }
 
   void attend_span(int64_t first, int rows, int64_t start, float* states) const {
@@ -267,12 +256,13 @@ class HeadPass {
     for (int r = 0; r < rows; ++r) {
       product.x[r] = reinterpret_cast<const char*>(s_.queries + (first + r) * p_.keys.width);
     }
-    product.step_bytes = kCacheBlockTokens * element_bytes(p_.keys.dtype);
+    const Coding coding = p_.latent_width ? Coding::kNone : p_.keys.coding;
+    product.step_bytes =
+        kCacheBlockTokens * (coding == Coding::kNone ? element_bytes(p_.keys.dtype) : 1);
     product.words = p_.keys.width;
     product.out_stride = kSpanKeys;
     for (int64_t key = skipped; key < keys; key += kCacheBlockTokens) {
-      product.panel =
-          p_.latent_width ? s_.span_keys + key * token_bytes(p_.keys) : block(p_.keys, start + key);
+      product.panel = p_.latent_width ? span_keys(key) : block(p_.keys, start + key);
       product.columns = lesser(kCacheBlockTokens, keys - key);
       product.out = s_.scores + key;
       const bool last = key + kCacheBlockTokens >= keys;
@@ -280,14 +270,16 @@ class HeadPass {
       const int64_t next_position = start + (p_.latent_width ? kSpanKeys + key
                                              : last          ? skipped
                                                              : key + kCacheBlockTokens);
-      multiply_block(p_.keys, product, first == 0 ? block(next, next_position) : nullptr, next);
+      multiply_block(coding, p_.keys.dtype, product,
+                     prefetcher(rows, first == 0 ? block(next, next_position) : nullptr, next));
+      apply_scales(p_.keys, rows, start, key, keys);
     }
   }
 
   void weigh_values(int64_t first, int rows, int64_t start, int64_t skipped, int64_t keys,
                     float* states) const {
     const Cache& cache = value_cache();
-    const int64_t element = element_bytes(cache.dtype);
+    const int64_t element = token_bytes(cache) / cache.width;
     const bool padded = layout_.width % kLanes;  // the tile reads whole vectors
     Product product{};
     product.rows = rows;
@@ -313,7 +305,9 @@ class HeadPass {
       const bool last = key + kCacheBlockTokens >= keys;
       const Cache& next = last ? p_.keys : cache;
       const int64_t next_position = start + (last ? kSpanKeys : key + kCacheBlockTokens);
-      multiply_block(cache, product, first == 0 ? block(next, next_position) : nullptr, next);
+      apply_scales(cache, rows, start, key, keys);
+      multiply_block(cache.coding, cache.dtype, product,
+                     prefetcher(rows, first == 0 ? block(next, next_position) : nullptr, next));
     }
   }
 
@@ -334,7 +328,7 @@ void merge_split_spans(const AttentionProblem& p, const Job& first_span, int64_t
   for (int64_t span = 1; span < first_span.merged_spans; ++span) {
     layout.merge(state, state + span * p.heads * layout.size);
   }
-  layout.write_output(state, p.out + (sequence.first_query * p.heads + head) * layout.width);
+  write_output(p, state, p.out + (sequence.first_query * p.heads + head) * layout.width);
 }
 
 }  // namespace

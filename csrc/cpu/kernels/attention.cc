@@ -26,7 +26,7 @@ AttentionProblem describe(const LatentAttentionArgs& a) {
           a.heads,
           /*kv_heads=*/1,
           a.cache,
-          {nullptr, a.cache.dtype, a.latent_width},
+          {nullptr, a.cache.dtype, a.latent_width, a.cache.coding},
           a.batch.rope,
           a.batch.rope_pairs,
           a.scale,
@@ -84,7 +84,7 @@ struct PlainWorkspace {
 
   static Cache cache(Carver& carver, const AttentionArgs& a, int64_t width) {
     const int64_t tokens = a.batch * round_up(a.keys, kCacheBlockTokens);
-    return {carver.take<float>(tokens * a.kv_heads * width), DType::kFloat32, width};
+    return {carver.take<float>(tokens * a.kv_heads * width), DType::kFloat32, width, Coding::kNone};
   }
 
   int64_t table_width;

@@ -8,6 +8,8 @@ namespace {
 
 // Longer inputs go through in passes, which bounds the workspace and keeps a strip in the cache.
 constexpr int64_t kPassTokens = 2048;
+// Up to this many tokens are never divided into strips, as every strip reads the weights again.
+constexpr int64_t kMinStripTokens = 32;
 
 struct Workspace {
   Workspace(Carver& carver, const FusedMoeArgs& a)
@@ -18,12 +20,13 @@ struct Workspace {
         token_rows(carver.take<int32_t>(rows)),
         row_weights(carver.take<float>(rows)),
         hidden(carver.take<float>(rows * a.down.inputs)),
+        outputs(carver.take<float>(tokens <= kMinStripTokens ? rows * a.down.outputs : 0)),
         x_operand(carver, a.gate_up, tokens),
         hidden_operand(carver, a.down, rows),
         blocks(carver, a.down.groups, rows) {}
   int64_t tokens, rows;
   int32_t *offsets, *row_tokens, *token_rows;
-  float *row_weights, *hidden;
+  float *row_weights, *hidden, *outputs;
   Operand x_operand, hidden_operand;
   RowBlocks blocks;
 };
@@ -44,10 +47,25 @@ RowBlock rows_of_tokens(RowBlock block, const int32_t* row_tokens, int64_t begin
   return block;
 }
 
+// For more threads than there are strips: each expert's panel is a task. The rows are added in the
+// same order as in a strip, so the bits are the same.
+void project_down_by_expert(const Workspace& w, const Weight& down, int64_t tokens, float* out) {
+  multiply_blocks(w.hidden_operand, w.blocks, down, nullptr, Activation{}, w.outputs);
+  const int64_t rows = w.offsets[down.groups], width = down.outputs;
+  parallel_rows(tokens, rows / tokens * width, 0, [&](int64_t token, char*) {
+    float* total = out + token * width;
+    std::memset(total, 0, width * sizeof(float));
+    for (int64_t row = 0; row < rows; ++row) {
+      if (w.row_tokens[row] == token)
+        add_scaled(total, w.outputs + row * width, splat(w.row_weights[row]), width, total);
+    }
+  });
+}
+
 void project_down(const Workspace& w, const Weight& down, int64_t tokens, float* out) {
-  // Tokens are divided too only if there are not enough panels for the threads, as every division
-  // reads the weights again.
-  constexpr int64_t kMinStripTokens = 32;
+  if (w.tokens <= kMinStripTokens && panel_count(down.outputs) < 4 * thread_count()) {
+    return project_down_by_expert(w, down, tokens, out);
+  }
   const int64_t panels = panel_count(down.outputs);
   const int64_t divisions = ceil_div(2 * thread_count(), panels);
   const int64_t strip_tokens = greater(ceil_div(tokens, divisions), kMinStripTokens);

@@ -13,7 +13,9 @@ constexpr int64_t kStreamDistance = 8192;
 // What to prefetch of the next panel if the hardware is left to follow it from there.
 constexpr int64_t kStreamHead = 1024;
 // Float rows are four times the size of int8 rows, and compete with the panel for the cache.
-constexpr int64_t kMinBlockRows = kMaxBlockRows / 2;
+constexpr int64_t kFloatBlockRows = kMaxBlockRows / 2;
+// Blocks shrink to this many rows to give every thread work.
+constexpr int64_t kMinBlockRows = 4 * kMaxTileRows;
 
 // A panel that is read once is followed closely. One that is read many times is already cached, and
 // its reads are the time in which to fetch the whole of the next.
@@ -31,66 +33,69 @@ Prefetcher plan_prefetch(const Product& p, int64_t tiles, int64_t bytes, const c
   return prefetcher;
 }
 
-void scale_int8_sums(const Product& p, const Int8Trailer& trailer, const Operand& x,
-                     int64_t first_row) {
+void scale_sums(const Product& p, WeightFormat format, const char* trailer, const Operand& x,
+                int64_t first_row) {
   for (int r = 0; r < p.rows; ++r) {
-    const float row_scale = x.scale(first_row + r);
+    const float row_scale = is_rotated(format) ? x.scale(first_row + r) : 1;
     float* out = p.out + r * p.out_stride;
     for (int64_t c = 0; c < p.columns; c += kLanes) {
-      // Unsigned, as sums of offset activations may wrap before the offset is taken out.
-      const Bits sums =
-          load<Bits>(out + c) - load<Bits>(trailer.code_sums + c) * kInt8ActivationOffset;
-      store(out + c, to_floats(Ints(sums)) * (load(trailer.scales + c) * row_scale));
+      Floats sums = load(out + c);
+      if (format == WeightFormat::kA8W8) {
+        // Unsigned, as sums of offset activations may wrap before the offset is taken out.
+        const Bits code_sums = load<Bits>(trailer + offsetof(Trailer, code_sums) + 4 * c);
+        sums = to_floats(Ints(Bits(sums) - code_sums * kInt8ActivationOffset));
+      }
+      store(out + c, sums * (load(trailer + 4 * c) * row_scale));
     }
   }
 }
 
-template <class Steps>
+template <WeightFormat kFormat, class Steps>
 void multiply_panel_as(const Operand& x, const RowBlock& block, const Weight& w, int64_t output,
                        const char* next, char* panel_scratch, float* out, int64_t out_stride) {
-  constexpr int64_t kStepBytes = kPanelColumns * Steps::kColumnBytes;
-  constexpr int64_t kSlabWords = kSlabBytes / kStepBytes * Steps::kParts;
+  constexpr int64_t kUnitBytes = unit_bytes(kFormat);
+  constexpr int64_t kUnitWords = unit_inputs(kFormat) / (is_rotated(kFormat) ? 4 : 1);
   const char* start = panel_start(w, block.group, output);
-  const int64_t slabs = slab_count(w.format, w.inputs);
-  const int64_t words = is_quantized(w.format) ? slabs : w.inputs;
+  const int64_t units = unit_count(kFormat, w.inputs);
+  const int64_t words = is_rotated(kFormat) ? units * kUnitWords : w.inputs;
   const int64_t tiles = ceil_div(block.rows, Steps::kRows);
-  const int64_t pass_slabs = round_up(ceil_div(slabs, ceil_div(slabs, kPassSlabs)), 16);
+  const int64_t passes = ceil_div(units, kPassSlabs * kSlabBytes / kUnitBytes);
+  const int64_t pass_units = round_up(ceil_div(units, passes), Steps::kGroupWords ? 1 : 16);
   Product p;
-  p.step_bytes = kStepBytes;
+  p.step_bytes = kPanelColumns * Steps::kColumnBytes;
   p.columns = lesser(kPanelColumns, w.outputs - output / kPanelColumns * kPanelColumns);
   p.out_stride = out_stride;
-  for (int64_t slab = 0; slab < slabs; slab += pass_slabs) {
-    const int64_t bytes = lesser(pass_slabs, slabs - slab) * kSlabBytes;
-    const bool last = slab + pass_slabs >= slabs;
-    p.words = lesser(pass_slabs * kSlabWords, words - slab * kSlabWords);
-    p.accumulate = slab > 0;
+  for (int64_t unit = 0; unit < units; unit += pass_units) {
+    const int64_t bytes = lesser(pass_units, units - unit) * kUnitBytes;
+    const bool last = unit + pass_units >= units;
+    p.words = lesser(pass_units * kUnitWords, words - unit * kUnitWords);
+    p.accumulate = unit > 0;
     p.rows = ceil_div(block.rows, tiles);
     Prefetcher prefetcher;
     if (w.packed) {
-      p.panel = start + slab * kSlabBytes;
+      p.panel = start + unit * kUnitBytes;
       prefetcher = plan_prefetch<Steps>(p, tiles, bytes, last ? next : p.panel + bytes);
     } else {
-      const int64_t stride = row_bytes(w.format, w.inputs);
+      const int64_t stride = row_bytes(kFormat, w.inputs);
       if (p.columns % kLanes) std::memset(panel_scratch, 0, bytes);
-      write_slabs(start + slab * 4, stride, p.columns, lesser(pass_slabs * 4, stride - slab * 4),
-                  w.format, 0, panel_scratch);
+      write_slabs(start + unit * 4, stride, p.columns, lesser(pass_units * 4, stride - unit * 4),
+                  kFormat, 0, panel_scratch);
       p.panel = panel_scratch;
     }
-    const auto* trailer = last && is_quantized(w.format) ? p.panel + bytes : nullptr;
-    for (int64_t at = 0; trailer && at < int64_t{sizeof(Int8Trailer)}; at += kCacheLine) {
+    const char* trailer = last && trailer_bytes(kFormat) ? p.panel + bytes : nullptr;
+    for (int64_t at = 0; trailer && at < trailer_bytes(kFormat); at += kCacheLine)
       __builtin_prefetch(trailer + at);
-    }
     // Tiles of nearly equal height: 4 + 3 rows keep the multipliers busier than 6 + 1.
     const int64_t short_rows = block.rows / tiles, tall_tiles = block.rows % tiles;
     for (int64_t t = 0, row = 0; t < tiles; ++t, row += p.rows) {
       p.rows = short_rows + (t < tall_tiles);
-      for (int r = 0; r < p.rows; ++r)
-        p.x[r] = x.row(block.first + row + r) + slab * kSlabWords * 4;
+      for (int r = 0; r < p.rows; ++r) {
+        p.x[r] = x.row(block.first + row + r) + unit * kUnitWords * 4;
+        if (is_int4(kFormat)) p.x_sums[r] = x.group_sums(block.first + row + r) + unit;
+      }
       p.out = out + row * out_stride;
       multiply<Steps>(p, prefetcher);
-      if (trailer) {
-        scale_int8_sums(p, *reinterpret_cast<const Int8Trailer*>(trailer), x, block.first + row);
-      }
+      if (trailer) scale_sums(p, kFormat, trailer, x, block.first + row);
     }
   }
 }
@@ -167,20 +172,42 @@ struct MatmulWorkspace {
 }  // namespace
 
 Operand::Operand(Carver& carver, const Weight& weight, int64_t max_rows)
-    : quantized_(is_quantized(weight.format)),
+    : format_(weight.format),
       width_(weight.inputs),
-      stride_(quantized_ ? quantized_width(width_) : width_ * 4),
-      codes_(carver.take<char>(quantized_ ? max_rows * stride_ : 0)),
-      scales_(carver.take<float>(quantized_ ? max_rows : 0)) {}
+      stride_(is_rotated(format_) ? quantized_width(width_) : width_ * 4),
+      groups_(is_int4(format_) ? unit_count(format_, width_) : 0),
+      codes_(carver.take<char>(is_rotated(format_) ? max_rows * stride_ : 0)),
+      scales_(carver.take<float>(is_rotated(format_) ? max_rows : 0)),
+      group_sums_(carver.take<float>(max_rows * groups_)) {}
+
+void Operand::add_up_groups(int64_t row) const {
+  const char* start = data_ + row * stride_;
+  for (int64_t group = 0; group < groups_; ++group) {
+    Floats sum{};
+    for (int64_t i = group * kInt4Group; i < (group + 1) * kInt4Group; i += kLanes) {
+      if (is_rotated(format_)) {
+        sum += to_floats(load_int8(start + i));
+      } else if (i < width_) {
+        sum += load_first(reinterpret_cast<const float*>(start) + i, width_ - i);
+      }
+    }
+    group_sums_[row * groups_ + group] = sum_lanes(sum) / kInt4ZeroSteps;
+  }
+}
 
 void Operand::prepare(const float* x, int64_t rows, const int32_t* gather) {
+  const bool rotated = is_rotated(format_);
   gather_ = gather;
-  data_ = quantized_ ? codes_ : reinterpret_cast<const char*>(x);
-  if (!quantized_) return;
-  parallel_rows(rows, width_, stride_ * sizeof(float), [&](int64_t r, char* scratch) {
-    scales_[r] = quantize_row(reinterpret_cast<const char*>(x + r * width_), DType::kFloat32,
-                              width_, kInt8ActivationOffset, reinterpret_cast<float*>(scratch),
-                              codes_ + r * stride_);
+  data_ = rotated ? codes_ : reinterpret_cast<const char*>(x);
+  if (!rotated && groups_ == 0) return;
+  const int offset = format_ == WeightFormat::kA8W8 ? kInt8ActivationOffset : 0;
+  parallel_rows(rows, width_, rotated ? stride_ * sizeof(float) : 0, [&](int64_t r, char* scratch) {
+    if (rotated) {
+      scales_[r] =
+          quantize_row(reinterpret_cast<const char*>(x + r * width_), DType::kFloat32, width_,
+                       offset, reinterpret_cast<float*>(scratch), codes_ + r * stride_);
+    }
+    add_up_groups(r);
   });
 }
 
@@ -188,7 +215,12 @@ RowBlocks::RowBlocks(Carver& carver, int64_t groups, int64_t max_rows)
     : blocks_(carver.take<RowBlock>(groups + max_rows / kMinBlockRows)) {}
 
 void RowBlocks::cut(const int32_t* offsets, const Weight& weight) {
-  const int64_t limit = is_quantized(weight.format) ? kMaxBlockRows : kMinBlockRows;
+  constexpr int64_t kTasksPerThread = 4;
+  const int64_t wanted_blocks =
+      ceil_div(kTasksPerThread * thread_count(), panel_count(weight.outputs / 2 + 1));
+  const int64_t limit = lesser(
+      is_rotated(weight.format) ? kMaxBlockRows : kFloatBlockRows,
+      greater(round_up(offsets[weight.groups] / wanted_blocks, kMaxTileRows), kMinBlockRows));
   count_ = 0;
   for (int64_t group = 0; group < weight.groups; ++group) {
     const int64_t end = offsets[group + 1], rows = end - offsets[group];
@@ -206,11 +238,19 @@ char* take_panel_scratch(Carver& carver, const Weight& weight) {
 
 void multiply_panel(const Operand& x, const RowBlock& block, const Weight& weight, int64_t output,
                     const char* next, char* panel_scratch, float* out, int64_t out_stride) {
-  const auto as = weight.format == WeightFormat::kA8W8       ? multiply_panel_as<Int8Steps>
-                  : weight.format == WeightFormat::kBFloat16 ? multiply_panel_as<BFloat16Steps>
-                  : weight.format == WeightFormat::kFloat16  ? multiply_panel_as<Float16Steps>
-                                                             : multiply_panel_as<Float32Steps>;
-  as(x, block, weight, output, next, panel_scratch, out, out_stride);
+  using F = WeightFormat;
+  // In the order of WeightFormat.
+  static constexpr decltype(&multiply_panel) kByFormat[] = {
+      multiply_panel_as<F::kFloat32, Float32Steps>,
+      multiply_panel_as<F::kFloat16, Float16Steps>,
+      multiply_panel_as<F::kBFloat16, BFloat16Steps>,
+      multiply_panel_as<F::kA8W8, Int8Steps>,
+      multiply_panel_as<F::kA8W4, A8W4Steps>,
+      multiply_panel_as<F::kWeightOnlyInt8, ByteSteps>,
+      multiply_panel_as<F::kWeightOnlyInt4, Int4Steps>,
+      multiply_panel_as<F::kFp8, Fp8Steps<128>>,
+      multiply_panel_as<F::kFp8By64, Fp8Steps<64>>};
+  kByFormat[int(weight.format)](x, block, weight, output, next, panel_scratch, out, out_stride);
 }
 
 void multiply_blocks(const Operand& x, const RowBlocks& blocks, const Weight& weight,

@@ -23,13 +23,17 @@ class Operand {
 
   const char* row(int64_t r) const { return data_ + source(r) * stride_; }
   float scale(int64_t r) const { return scales_[source(r)]; }
+  // See Product::x_sums.
+  const float* group_sums(int64_t r) const { return group_sums_ + source(r) * groups_; }
   int64_t source(int64_t r) const { return gather_ ? gather_[r] : r; }
 
  private:
-  bool quantized_;
-  int64_t width_, stride_;
+  void add_up_groups(int64_t row) const;
+
+  WeightFormat format_;
+  int64_t width_, stride_, groups_;
   char* codes_;
-  float* scales_;
+  float *scales_, *group_sums_;
   const char* data_ = nullptr;
   const int32_t* gather_ = nullptr;
 };

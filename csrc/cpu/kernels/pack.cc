@@ -54,11 +54,24 @@ void write_words(const char* row, int64_t first_byte, int64_t bytes, bool split_
 
 struct QuantizeScratch {
   QuantizeScratch(Carver& carver, const PackArgs& a)
-      : rotated(carver.take<float>(quantized_width(a.inputs))),
+      : rows(carver.take<float>(kLanes * quantized_width(a.inputs))),
         codes(carver.take<char>(kLanes * quantized_width(a.inputs))) {}
-  float* rotated;
+  float* rows;
   char* codes;
 };
+
+// At most kLanes rows of the source, and where they go.
+struct Band {
+  const char* source;
+  const float* scales;
+  int64_t stride, rows, column;
+  char* panel;
+};
+
+float* row_scales(const PackArgs& a, const Band& band) {
+  char* trailer = band.panel + unit_count(a.format, a.inputs) * unit_bytes(a.format);
+  return reinterpret_cast<float*>(trailer) + band.column;
+}
 
 int32_t sum_codes(const char* codes, int64_t count) {
   int32_t sum = 0;
@@ -66,19 +79,89 @@ int32_t sum_codes(const char* codes, int64_t count) {
   return sum;
 }
 
-void write_quantized(const PackArgs& a, const char* source, int64_t stride, int64_t rows,
-                     int64_t column, char* panel, const QuantizeScratch& scratch) {
+void write_a8w8(const PackArgs& a, const Band& band, const QuantizeScratch& scratch) {
   const int64_t width = quantized_width(a.inputs);
-  auto* trailer = reinterpret_cast<Int8Trailer*>(panel + width / 4 * kSlabBytes);
-  for (int64_t first = 0; first < rows; first += kLanes) {
-    const int64_t count = lesser(kLanes, rows - first);
-    for (int64_t i = 0; i < count; ++i) {
-      char* codes = scratch.codes + i * width;
-      trailer->scales[column + first + i] = quantize_row(
-          source + (first + i) * stride, a.source_dtype, a.inputs, 0, scratch.rotated, codes);
-      trailer->code_sums[column + first + i] = sum_codes(codes, width);
+  auto* trailer = reinterpret_cast<Trailer*>(band.panel + width / 4 * kSlabBytes);
+  for (int64_t i = 0; i < band.rows; ++i) {
+    char* codes = scratch.codes + i * width;
+    trailer->scales[band.column + i] = quantize_row(band.source + i * band.stride, a.source_dtype, a.inputs, 0, scratch.rows, codes);
+    trailer->code_sums[band.column + i] = sum_codes(codes, width);
+  }
+  write_slabs(scratch.codes, width, band.rows, width, a.format, band.column, band.panel);
+}
+
+// Leaves the rows in `out` as floats, padded, and writes their scales. Returns each row's factor
+// that brings its peak to `largest`.
+Floats stage_rows(const PackArgs& a, const Band& band, float largest, float* out) {
+  const int64_t width = quantized_width(a.inputs);
+  std::memset(out + band.rows * width, 0, (kLanes - band.rows) * width * sizeof(float));
+  Floats to_code{};
+  for (int64_t r = 0; r < band.rows; ++r, out += width) {
+    const char* row = band.source + r * band.stride;
+    const bool rotated = is_rotated(a.format);
+    for (int64_t i = 0; i < width && !rotated; i += kLanes) {
+      store(out + i, i < a.inputs ? widen_first(row + i * element_bytes(a.source_dtype), a.source_dtype, a.inputs - i) : Floats{});
     }
-    write_slabs(scratch.codes, width, count, width, a.format, column + first, panel);
+    const RowScale scale(rotated ? rotate_row(row, a.source_dtype, a.inputs, out) : peak_of(out, width), largest);
+    row_scales(a, band)[r] = scale.scale / (rotated ? kHadamardNorm : 1);
+    to_code[r] = scale.to_code;
+  }
+  return to_code;
+}
+
+// kLanes inputs of the staged rows, with a row in each lane.
+PM_INLINE void load_inputs(const float* rows, int64_t width, Floats to_code, Floats* out) {
+  Ints square[kLanes];
+  PM_UNROLL for (int r = 0; r < kLanes; ++r) square[r] = load<Ints>(rows + r * width);
+  transpose(square);
+  PM_UNROLL for (int i = 0; i < kLanes; ++i) out[i] = Floats(square[i]) * to_code;
+}
+
+void write_int8(const PackArgs& a, const Band& band, const QuantizeScratch& scratch) {
+  const Floats to_code = stage_rows(a, band, 127, scratch.rows);
+  for (int64_t first = 0; first < a.inputs; first += kLanes) {
+    Floats w[kLanes];
+    load_inputs(scratch.rows + first, quantized_width(a.inputs), to_code, w);
+    for (int64_t i = 0; i < lesser(kLanes, a.inputs - first); ++i) {
+      store_low_8_bits_first(band.panel + (first + i) * kPanelColumns + band.column, Ints(w[i] + kRoundingShift), band.rows);
+    }
+  }
+}
+
+void write_int4(const PackArgs& a, const Band& band, const QuantizeScratch& scratch) {
+  const Floats to_code = stage_rows(a, band, kInt4RowPeak, scratch.rows);
+  for (int64_t unit = 0; unit < unit_count(a.format, a.inputs); ++unit) {
+    Floats w[kInt4Group];
+    for (int i = 0; i < kInt4Group; i += kLanes) {
+      load_inputs(scratch.rows + unit * kInt4Group + i, quantized_width(a.inputs), to_code, w + i);
+    }
+    const Int4Group<Floats> group(w, [](Floats v) { return square_root(v); });
+    char* header = band.panel + unit * unit_bytes(a.format);
+    store_low_8_bits_first(header + band.column, Ints(group.root + kRoundingShift), band.rows);
+    store_low_8_bits_first(header + kPanelColumns + band.column, Ints(group.zero + kRoundingShift), band.rows);
+    for (int slab = 0; slab < kInt4Group / 8; ++slab) {
+      Bits word{};
+      PM_UNROLL for (int i = 0; i < 8; ++i) word |= (Bits(group.codes[8 * slab + i] + kRoundingShift) & 15) << nibble_shift(i);
+      char* to = header + Int4Steps::kHeaderBytes + slab * kSlabBytes + 4 * band.column;
+      store_first(reinterpret_cast<float*>(to), Floats(word), band.rows);
+    }
+  }
+}
+
+void write_fp8(const PackArgs& a, const Band& band, const QuantizeScratch&) {
+  const int64_t group = fp8_group(a.format), units = unit_count(a.format, a.inputs);
+  for (int64_t unit = 0; unit < units; ++unit) {
+    char* header = band.panel + unit * unit_bytes(a.format);
+    for (int64_t r = 0; r < band.rows; ++r) {
+      const char* codes = band.source + r * band.stride + unit * group;
+      char* to = header + kSlabBytes + band.column + r;
+      bool has_nan = false;  // which the tile would read as a number
+      for (int64_t i = 0, count = lesser(group, a.inputs - unit * group); i < count; ++i) {
+        has_nan |= (codes[i] & 0x7f) == 0x7f;
+        to[i * kPanelColumns] = codes[i];
+      }
+      store(header + 4 * (band.column + r), has_nan ? kNan : band.scales[r * units + unit] * kSmallE4M3);
+    }
   }
 }
 
@@ -110,7 +193,8 @@ void run(const PackArgs& a, void*, void*) {
     return row / a.outputs * panels + row % a.outputs / kPanelColumns;
   };
   const int64_t first_panel = panel_of(a.first_row);
-  const int64_t stride = a.inputs * element_bytes(a.source_dtype);
+  const int64_t stride = a.inputs * (is_fp8(a.format) ? 1 : element_bytes(a.source_dtype));
+  const auto write_band = is_fp8(a.format) ? write_fp8 : is_int4(a.format) ? write_int4 : is_rotated(a.format) ? write_a8w8 : write_int8;
   const size_t scratch_bytes = is_quantized(a.format) ? bytes_of<QuantizeScratch>(a) : 0;
   parallel_for(panel_of(end_row - 1) - first_panel + 1, scratch_bytes, [&](int64_t task, char* scratch) {
     const int64_t index = first_panel + task, first_output = index % panels * kPanelColumns;
@@ -119,11 +203,12 @@ void run(const PackArgs& a, void*, void*) {
     const int64_t begin = greater(panel_row, a.first_row), end = lesser(panel_row + columns, end_row);
     const char* source = static_cast<const char*>(a.source) + (begin - a.first_row) * stride;
     char* panel = static_cast<char*>(a.packed) + index * panel_bytes(a.format, a.inputs);
-    if (is_quantized(a.format)) {
-      write_quantized(a, source, stride, end - begin, begin - panel_row, panel,
-                      lay_out<QuantizeScratch>(scratch, a));
-    } else {
-      write_slabs(source, stride, end - begin, stride, a.format, begin - panel_row, panel);
+    if (!is_quantized(a.format)) {
+      return write_slabs(source, stride, end - begin, stride, a.format, begin - panel_row, panel);
+    }
+    for (int64_t row = begin; row < end; row += kLanes, source += kLanes * stride) {
+      const float* scales = a.scales ? a.scales + (row - a.first_row) * unit_count(a.format, a.inputs) : nullptr;
+      write_band(a, {source, scales, stride, lesser(kLanes, end - row), row - panel_row, panel}, lay_out<QuantizeScratch>(scratch, a));
     }
   });
 }

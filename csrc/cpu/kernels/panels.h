@@ -1,8 +1,12 @@
 // The packed layout of a weight, the same on every ISA.
 //
-// A matrix is a list of panels of 64 outputs. A panel is a list of 256-byte slabs, and slab s holds
-// bytes [4s, 4s + 4) of each of its rows: [64][1] float32, [64][2] bfloat16, [2][64] float16 or
-// [64][4] int8. An a8w8 panel ends with its Int8Trailer. Padding is zero.
+// A matrix is a list of panels of 64 outputs, and a panel a list of units, each for some inputs:
+//
+//   float32     [64][1]        bfloat16          [64][2]        float16   [2][64]
+//   a8w8        [64][4]        weight_only_int8  [4][64]
+//   4 bits      Int4Header, then [4][64][8]      FP8   64 scales, then [group][64]
+//
+// A panel of integers ends with its Trailer. Padding is zero.
 #pragma once
 
 #include "cpu/kernels/quantize.h"
@@ -10,24 +14,44 @@
 
 namespace pm::cpu::PM_ISA {
 
+// Four bytes of every row of a panel.
 constexpr int64_t kSlabBytes = kPanelColumns * 4;
 
-struct Int8Trailer {
+struct Trailer {
   float scales[kPanelColumns];
-  int32_t code_sums[kPanelColumns];  // to undo kInt8ActivationOffset
+  int32_t code_sums[kPanelColumns];  // only in a8w8, to undo kInt8ActivationOffset
 };
 
+// Of a row of a plain weight.
 constexpr int64_t row_bytes(WeightFormat format, int64_t inputs) {
-  return is_quantized(format) ? quantized_width(inputs)
-                              : inputs * element_bytes(float_type(format));
+  return inputs * element_bytes(float_type(format));
 }
 
-constexpr int64_t slab_count(WeightFormat format, int64_t inputs) {
-  return ceil_div(row_bytes(format, inputs), 4);
+constexpr int64_t unit_inputs(WeightFormat format) {
+  return is_fp8(format)         ? fp8_group(format)
+         : is_int4(format)      ? kInt4Group
+         : is_quantized(format) ? 4
+                                : 4 / row_bytes(format, 1);
+}
+
+constexpr int64_t unit_bytes(WeightFormat format) {
+  return kPanelColumns * (is_fp8(format)    ? 4 + fp8_group(format)
+                          : is_int4(format) ? 2 + kInt4Group / 2
+                                            : 4);
+}
+
+constexpr int64_t unit_count(WeightFormat format, int64_t inputs) {
+  return ceil_div(is_rotated(format) ? quantized_width(inputs) : inputs, unit_inputs(format));
+}
+
+constexpr int64_t trailer_bytes(WeightFormat format) {
+  return format == WeightFormat::kA8W8             ? sizeof(Trailer)
+         : is_quantized(format) && !is_fp8(format) ? sizeof(Trailer::scales)
+                                                   : 0;
 }
 
 constexpr int64_t panel_bytes(WeightFormat format, int64_t inputs) {
-  return slab_count(format, inputs) * kSlabBytes + (is_quantized(format) ? sizeof(Int8Trailer) : 0);
+  return unit_count(format, inputs) * unit_bytes(format) + trailer_bytes(format);
 }
 
 constexpr int64_t panel_count(int64_t outputs) { return ceil_div(outputs, kPanelColumns); }

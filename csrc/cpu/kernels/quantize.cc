@@ -4,7 +4,6 @@ namespace pm::cpu::PM_ISA {
 namespace {
 
 constexpr int kBlockVectors = kRotatedChannels / kLanes;
-constexpr float kHadamardNorm = 8;
 
 // Six identical rounds of y[2j] = x[j] + x[j + 32], y[2j + 1] = x[j] - x[j + 32].
 PM_INLINE void hadamard(Floats (&block)[kBlockVectors]) {
@@ -20,7 +19,6 @@ PM_INLINE void hadamard(Floats (&block)[kBlockVectors]) {
   }
 }
 
-// Returns the largest magnitude. It is found among bit patterns, where NaN is the largest of all.
 template <DType kDtype>
 float rotate(const char* row, int64_t width, float* out) {
   Ints peak{};
@@ -42,11 +40,31 @@ float rotate(const char* row, int64_t width, float* out) {
 
 }  // namespace
 
-float quantize_row(const char* row, DType dtype, int64_t width, int offset, float* scratch,
-                   char* codes) {
-  const float peak = dtype == DType::kFloat32   ? rotate<DType::kFloat32>(row, width, scratch)
-                     : dtype == DType::kFloat16 ? rotate<DType::kFloat16>(row, width, scratch)
-                                                : rotate<DType::kBFloat16>(row, width, scratch);
+float rotate_row(const char* row, DType dtype, int64_t width, float* out) {
+  return dtype == DType::kFloat32   ? rotate<DType::kFloat32>(row, width, out)
+         : dtype == DType::kFloat16 ? rotate<DType::kFloat16>(row, width, out)
+                                    : rotate<DType::kBFloat16>(row, width, out);
+}
+
+void rotate_in_place(float* x, int64_t width, int block) {
+  if (block == kRotatedChannels) {
+    rotate<DType::kFloat32>(reinterpret_cast<const char*>(x), width, x);
+  } else {
+    for (int64_t half = 1; half < block; half *= 2) {
+      for (int64_t pair = 0; pair < width / 2; ++pair) {
+        float* low = x + 2 * pair - (pair & (half - 1));
+        const float sum = low[0] + low[half];
+        low[half] = low[0] - low[half];
+        low[0] = sum;
+      }
+    }
+  }
+  const float norm = 1 / __builtin_sqrtf(block);
+  for (int64_t i = 0; i < width; ++i) x[i] *= norm;
+}
+
+float quantize_row(const char* row, DType dtype, int64_t width, int offset, float* scratch, char* codes) {
+  const float peak = rotate_row(row, dtype, width, scratch);
   const Floats to_code = splat(peak > 1e-36f ? 127 / peak : 0);
   const Floats shift = splat(kRoundingShift + offset);
   for (int64_t i = 0; i < quantized_width(width); i += kLanes) {

@@ -10,7 +10,7 @@ namespace {
 // Copies one output's weights out of its panel, padded to a whole word.
 void unpack_row(const Weight& table, int64_t id, char* row) {
   const char* slab = panel_start(table, 0, id);
-  const int64_t column = id % kPanelColumns, slabs = slab_count(table.format, table.inputs);
+  const int64_t column = id % kPanelColumns, slabs = unit_count(table.format, table.inputs);
   for (int64_t s = 0; s < slabs; ++s, slab += kSlabBytes) {
     if (table.format == WeightFormat::kFloat16) {
       std::memcpy(row + s * 4, slab + column * 2, 2);
@@ -21,11 +21,17 @@ void unpack_row(const Weight& table, int64_t id, char* row) {
   }
 }
 
-void add_scaled(const float* base, const float* x, Floats scale, int64_t width, float* out) {
-  for (int64_t i = 0; i < width; i += kLanes) {
-    const Floats v = fma(load_first(x + i, width - i), scale, load_first(base + i, width - i));
-    store_first(out + i, v, width - i);
+// Writes quantized_width(table.inputs) floats.
+void expand_int8_row(const Weight& table, int64_t id, float* row) {
+  const int8_t* panel = reinterpret_cast<const int8_t*>(panel_start(table, 0, id));
+  const int64_t column = id % kPanelColumns, width = 4 * unit_count(table.format, table.inputs);
+  const float scale = load<float>(panel + width * kPanelColumns + 4 * column);
+  const bool rotated = is_rotated(table.format);
+  for (int64_t i = 0; i < width; ++i) {
+    row[i] = scale *
+             panel[rotated ? i / 4 * kSlabBytes + 4 * column + i % 4 : i * kPanelColumns + column];
   }
+  if (rotated) rotate_in_place(row, width, kRotatedChannels);
 }
 
 void normalize(const float* x, const float* weight, float epsilon, int64_t width, float* out) {
@@ -86,20 +92,26 @@ void run(const EmbeddingArgs& a, void*, void*) {
   check_indices("ids", a.ids, a.tokens, 0, a.vocabulary);
   const DType dtype = float_type(table.format);
   const int64_t width = table.inputs, bytes = row_bytes(table.format, width);
-  parallel_rows(a.tokens, width, round_up(bytes, 4), [&](int64_t token, char* scratch) {
-    const int64_t id = a.ids[token] - a.first_id;
-    float* out = static_cast<float*>(a.out) + token * width;
-    if (id < 0 || id >= table.outputs) {
-      std::memset(out, 0, width * sizeof(float));
-      return;
-    }
-    if (table.packed) unpack_row(table, id, scratch);
-    const char* row = table.packed ? scratch : static_cast<const char*>(table.data) + id * bytes;
-    for (int64_t i = 0; i < width; i += kLanes) {
-      const Floats v = widen_first(row + i * element_bytes(dtype), dtype, width - i);
-      store_first(out + i, v * a.scale, width - i);
-    }
-  });
+  parallel_rows(a.tokens, width, quantized_width(width) * sizeof(float),
+                [&](int64_t token, char* scratch) {
+                  const int64_t id = a.ids[token] - a.first_id;
+                  float* out = static_cast<float*>(a.out) + token * width;
+                  if (id < 0 || id >= table.outputs) {
+                    std::memset(out, 0, width * sizeof(float));
+                    return;
+                  }
+                  if (is_quantized(table.format)) {
+                    expand_int8_row(table, id, reinterpret_cast<float*>(scratch));
+                  } else if (table.packed) {
+                    unpack_row(table, id, scratch);
+                  }
+                  const char* row =
+                      table.packed ? scratch : static_cast<const char*>(table.data) + id * bytes;
+                  for (int64_t i = 0; i < width; i += kLanes) {
+                    const Floats v = widen_first(row + i * element_bytes(dtype), dtype, width - i);
+                    store_first(out + i, v * a.scale, width - i);
+                  }
+                });
 }
 
 void run(const RopeTableArgs& a, void*, void*) {

@@ -4,7 +4,7 @@
 // because the linker would merge their copies across instruction sets. A test checks the objects.
 #pragma once
 
-#include "common/support.h"
+#include "common/number_formats.h"
 #include "cpu/runtime.h"
 
 #define PM_INLINE inline __attribute__((always_inline))

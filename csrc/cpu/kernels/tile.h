@@ -14,11 +14,25 @@ constexpr int kMaxTileRows = 6;
 // Steps between two bursts of prefetches.
 constexpr int kTileUnroll = 4;
 
+struct Product {
+  const char* x[kMaxTileRows];
+  const float* x_sums[kMaxTileRows];  // for 4 bits: each group's sum, over kInt4ZeroSteps
+  int rows;
+  const char* panel;
+  int64_t step_bytes;
+  int64_t words;    // the depth, in four-byte words of an activation row
+  int64_t columns;  // computed in whole vectors
+  float* out;       // holds int32 sums for Int8Steps
+  int64_t out_stride;
+  bool accumulate;
+};
+
 // A panel is read in steps, each holding kColumnBytes for every column and consuming kParts
-// four-byte words of each activation row.
+// four-byte words of each activation row. With kGroupWords, the steps come in groups, each after a
+// header that says what its sums are worth.
 struct Float32Steps {
   using Sums = Floats;
-  static constexpr int kRows = kMaxTileRows, kColumnBytes = 4, kParts = 1;
+  static constexpr int kRows = kMaxTileRows, kColumnBytes = 4, kParts = 1, kGroupWords = 0;
   static PM_INLINE Floats weights(const char* at, int) { return load(at); }
   static PM_INLINE Floats activation(const char* at) { return splat(load<float>(at)); }
   static PM_INLINE Floats add(Floats sums, Floats x, Floats w) { return fma(x, w, sums); }
@@ -39,10 +53,70 @@ struct BFloat16Steps : Float32Steps {
 
 struct Int8Steps {
   using Sums = Ints;
-  static constexpr int kRows = kInt8TileRows, kColumnBytes = 4, kParts = 1;
+  static constexpr int kRows = kInt8TileRows, kColumnBytes = 4, kParts = 1, kGroupWords = 0;
   static PM_INLINE Ints weights(const char* at, int) { return load<Ints>(at); }
   static PM_INLINE Ints activation(const char* at) { return splat_int(load<int32_t>(at)); }
   static PM_INLINE Ints add(Ints sums, Ints x, Ints w) { return dot4(sums, x, w); }
+};
+
+struct ByteSteps : Float32Steps {
+  static constexpr int kColumnBytes = 1;
+  static PM_INLINE Floats weights(const char* at, int) { return to_floats(load_int8(at)); }
+};
+
+// Its sums are kSmallE4M3 times too small.
+constexpr float kSmallE4M3 = 256;
+struct E4M3Steps : ByteSteps {
+  static PM_INLINE Floats weights(const char* at, int) { return load_small_e4m3(at); }
+};
+
+// The header is a float32 factor for each column.
+template <int kInputs>
+struct Fp8Steps : E4M3Steps {
+  static constexpr int kGroupWords = kInputs, kHeaderBytes = 4 * kPanelColumns;
+  struct Header {
+    PM_INLINE Header(const char* header, int64_t column) : scale(load(header + 4 * column)) {}
+    PM_INLINE Floats add(Floats total, Floats sums, const Product&, int, int64_t) const {
+      return fma(sums, scale, total);
+    }
+    Floats scale;
+  };
+};
+
+// Every column's root, and then every column's zero.
+struct Int4Header {
+  PM_INLINE Int4Header(const char* header, int64_t column)
+      : step(to_floats(load_int8(header + column))),
+        zero(to_floats(load_int8(header + kPanelColumns + column))) {
+    step *= step;
+  }
+  PM_INLINE Floats add(Floats total, Floats sums, const Product& p, int row, int64_t group) const {
+    return fma(fma(-zero, splat(p.x_sums[row][group]), sums), step, total);
+  }
+  PM_INLINE Floats add(Floats total, Ints sums, const Product& p, int row, int64_t group) const {
+    return add(total, to_floats(finish_nibbles(sums)), p, row, group);
+  }
+  Floats step, zero;
+};
+
+// Of a lane's eight inputs, the first four are the low halves of its bytes.
+constexpr int nibble_shift(int input) { return input % 4 * 8 + input / 4 * 4; }
+
+struct Int4Steps : Float32Steps {
+  using Header = Int4Header;
+  static constexpr int kParts = 8, kGroupWords = kInt4Group, kHeaderBytes = 2 * kPanelColumns;
+  static PM_INLINE Floats weights(const char* at, int part) {
+    return to_floats(Ints(load<Bits>(at) >> nibble_shift(part) & 15));
+  }
+};
+
+struct A8W4Steps : Int8Steps {
+  using Header = Int4Header;
+  static constexpr int kParts = 2, kGroupWords = kInt4Group / 4, kHeaderBytes = 2 * kPanelColumns;
+  static PM_INLINE Ints weights(const char* at, int part) {
+    return Ints(load<Bits>(at) >> 4 * part & 0x0f0f0f0f);
+  }
+  static PM_INLINE Ints add(Ints sums, Ints x, Ints w) { return dot4_nibbles(sums, x, w); }
 };
 
 // Walks [at, end) and then on from `then`, a few cache lines per burst, while a tile computes.
@@ -67,18 +141,6 @@ struct Prefetcher {
       if (!then) lines = 0;
     }
   }
-};
-
-struct Product {
-  const char* x[kMaxTileRows];
-  int rows;
-  const char* panel;
-  int64_t step_bytes;
-  int64_t words;    // the depth, in four-byte words of an activation row
-  int64_t columns;  // computed in whole vectors
-  float* out;       // holds int32 sums for Int8Steps
-  int64_t out_stride;
-  bool accumulate;
 };
 
 // The widest tile whose sums, weights and two temporaries stay in registers.
@@ -119,10 +181,24 @@ PM_INLINE void add_word(typename Steps::Sums (&sums)[kRows][kVectors],
 }
 
 template <class Steps, int kRows, int kVectors>
+PM_INLINE void add_words(typename Steps::Sums (&sums)[kRows][kVectors], const char* const (&x)[kRows], int64_t word,
+                         int64_t end, const char* step, int64_t step_bytes, Prefetcher& ahead) {
+  constexpr int kBurstWords = kTileUnroll * Steps::kParts;
+  for (; word + kBurstWords <= end; word += kBurstWords) {
+    ahead.burst();
+    PM_UNROLL for (int i = 0; i < kBurstWords; i += Steps::kParts, step += step_bytes) {
+      PM_UNROLL for (int part = 0; part < Steps::kParts; ++part) add_word<Steps>(sums, x, word + i + part, step, part);
+    }
+  }
+  for (; word < end; ++word) {
+    add_word<Steps>(sums, x, word, step, word % Steps::kParts);
+    if ((word + 1) % Steps::kParts == 0) step += step_bytes;
+  }
+}
+
+template <class Steps, int kRows, int kVectors>
 __attribute__((noinline)) void tile(const Product& p, int64_t column, Prefetcher& prefetcher) {
   using Sums = typename Steps::Sums;
-  constexpr int kBurstWords = kTileUnroll * Steps::kParts;
-  const int64_t step_bytes = p.step_bytes, words = p.words;
   const char* x[kRows];
   Sums sums[kRows][kVectors];
   PM_UNROLL for (int r = 0; r < kRows; ++r) {
@@ -136,19 +212,7 @@ __attribute__((noinline)) void tile(const Product& p, int64_t column, Prefetcher
     }
   }
   Prefetcher ahead = prefetcher;
-  const char* step = p.panel + column * Steps::kColumnBytes;
-  int64_t word = 0;
-  for (; word + kBurstWords <= words; word += kBurstWords) {
-    ahead.burst();
-    PM_UNROLL for (int i = 0; i < kBurstWords; ++i) {
-      add_word<Steps>(sums, x, word + i, step, i % Steps::kParts);
-      if ((i + 1) % Steps::kParts == 0) step += step_bytes;
-    }
-  }
-  for (; word < words; ++word) {
-    add_word<Steps>(sums, x, word, step, word % Steps::kParts);
-    if ((word + 1) % Steps::kParts == 0) step += step_bytes;
-  }
+  add_words<Steps>(sums, x, 0, p.words, p.panel + column * Steps::kColumnBytes, p.step_bytes, ahead);
   prefetcher = ahead;
   PM_UNROLL for (int r = 0; r < kRows; ++r) {
     float* out = opaque(p.out + r * p.out_stride + column);
@@ -156,10 +220,52 @@ __attribute__((noinline)) void tile(const Product& p, int64_t column, Prefetcher
   }
 }
 
+// The totals stay in memory, as a second set of sums would halve the tile.
+template <class Steps, int kRows, int kVectors>
+__attribute__((noinline)) void grouped_tile(const Product& p, int64_t column, Prefetcher& prefetcher) {
+  constexpr int64_t kStepBytes = kPanelColumns * Steps::kColumnBytes;
+  constexpr int64_t kGroupBytes = Steps::kHeaderBytes + Steps::kGroupWords / Steps::kParts * kStepBytes;
+  const int64_t words = p.words;
+  const char* x[kRows];
+  float totals[kRows][kVectors * kLanes];
+  PM_UNROLL for (int r = 0; r < kRows; ++r) {
+    x[r] = p.x[r];
+    PM_UNROLL for (int v = 0; v < kVectors; ++v) {
+      store(totals[r] + v * kLanes, p.accumulate ? load(p.out + r * p.out_stride + column + v * kLanes) : Floats{});
+    }
+  }
+  Prefetcher ahead = prefetcher;
+  const char* group = p.panel;
+  for (int64_t word = 0; word < words; word += Steps::kGroupWords, group += kGroupBytes) {
+    typename Steps::Sums sums[kRows][kVectors];
+    PM_UNROLL for (int r = 0; r < kRows; ++r) {
+      PM_UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = typename Steps::Sums{};
+    }
+    // Rows of int8 activations are padded to whole groups.
+    const int64_t count = Steps::kGroupWords < kInt4Group ? Steps::kGroupWords : lesser(Steps::kGroupWords, words - word);
+    add_words<Steps>(sums, x, word, word + count, group + Steps::kHeaderBytes + column * Steps::kColumnBytes, kStepBytes, ahead);
+    auto* const total = opaque(totals);
+    PM_UNROLL for (int v = 0; v < kVectors; ++v) {
+      const typename Steps::Header header(group, column + v * kLanes);
+      PM_UNROLL for (int r = 0; r < kRows; ++r) {
+        float* at = total[r] + v * kLanes;
+        store(at, header.add(load(at), sums[r][v], p, r, uint64_t(word) / Steps::kGroupWords));
+      }
+    }
+    asm volatile("" ::: "memory");
+  }
+  prefetcher = ahead;
+  PM_UNROLL for (int r = 0; r < kRows; ++r) std::memcpy(p.out + r * p.out_stride + column, totals[r], sizeof totals[r]);
+}
+
 template <class Steps, int kRows, int kVectors = tile_vectors(kRows)>
 PM_INLINE void tile_columns(const Product& p, int64_t column, Prefetcher& prefetcher) {
   for (; column + (kVectors - 1) * kLanes < p.columns; column += kVectors * kLanes) {
-    tile<Steps, kRows, kVectors>(p, column, prefetcher);
+    if constexpr (Steps::kGroupWords > 0) {
+      grouped_tile<Steps, kRows, kVectors>(p, column, prefetcher);
+    } else {
+      tile<Steps, kRows, kVectors>(p, column, prefetcher);
+    }
   }
   if constexpr (kVectors > 1) tile_columns<Steps, kRows, kVectors / 2>(p, column, prefetcher);
 }

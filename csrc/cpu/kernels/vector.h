@@ -9,9 +9,6 @@ namespace pm::cpu::PM_ISA {
 
 using Bits = uint32_t __attribute__((vector_size(sizeof(Ints))));
 
-// Adding this rounds a small float to an integer, left in the low bits of the sum.
-constexpr float kRoundingShift = 0x1.8p23f;
-
 template <class T = Floats>
 PM_INLINE T load(const void* from) {
   T value;
@@ -55,6 +52,24 @@ PM_INLINE Floats to_floats(Ints v) {
   Floats result;
   PM_UNROLL for (int lane = 0; lane < kLanes; ++lane) result[lane] = v[lane];
   return result;
+}
+
+PM_INLINE Floats square_root(Floats v) {
+  Floats result;
+  PM_UNROLL for (int lane = 0; lane < kLanes; ++lane) result[lane] = __builtin_sqrtf(v[lane]);
+  return result;
+}
+
+PM_INLINE Ints load_int8_first(const void* from, int64_t count) {
+  char padded[kLanes] = {};
+  return load_int8(count >= kLanes ? from : std::memcpy(padded, from, count));
+}
+
+PM_INLINE void store_low_8_bits_first(void* to, Ints v, int64_t count) {
+  if (__builtin_expect(count >= kLanes, 1)) return store_low_8_bits(to, v);
+  char bytes[kLanes];
+  store_low_8_bits(bytes, v);
+  std::memcpy(to, bytes, count);
 }
 
 // b where either is NaN.
@@ -101,6 +116,13 @@ PM_INLINE Floats exp2(Floats x) {
 
 PM_INLINE Floats sigmoid(Floats x) { return 1.f / (1.f + exp2(x * -kLog2E)); }
 
+inline void add_scaled(const float* base, const float* x, Floats scale, int64_t width, float* out) {
+  for (int64_t i = 0; i < width; i += kLanes) {
+    const Floats v = fma(load_first(x + i, width - i), scale, load_first(base + i, width - i));
+    store_first(out + i, v, width - i);
+  }
+}
+
 // Skips NaN.
 inline float max_of(const float* values, int64_t count) {
   Floats best = splat(-kInfinity);
@@ -108,6 +130,13 @@ inline float max_of(const float* values, int64_t count) {
     best = max(load_first(values + i, count - i, -kInfinity), best);
   }
   return max_lanes(best);
+}
+
+// The largest magnitude. It is found among bit patterns, where NaN is the largest of all.
+inline float peak_of(const float* values, int64_t count) {
+  Ints peak{};
+  for (int64_t i = 0; i < count; i += kLanes) peak = max(peak, Ints(abs(load_first(values + i, count - i))));
+  return reinterpret_bits<float>(max_lanes(peak));
 }
 
 // The lowest index that holds `value`, which must be there.

@@ -27,6 +27,16 @@ inline Ints dot4(Ints sums, Ints x, Ints w) {
   return sums;
 }
 
+// In 16 bits, which halves the multiplications: 8 * 2 * 15 * 127 fits.
+inline Ints dot4_nibbles(Ints sums, Ints x, Ints w) {
+  sums = Ints(_mm256_add_epi16(__m256i(sums), _mm256_maddubs_epi16(__m256i(w), __m256i(x))));
+  asm("" : "+x"(sums));
+  return sums;
+}
+inline Ints finish_nibbles(Ints sums) {
+  return Ints(_mm256_madd_epi16(__m256i(sums), _mm256_set1_epi16(1)));
+}
+
 inline bool any(Ints mask) { return _mm256_movemask_ps(__m256(mask)); }
 
 template <int kHalves>
@@ -44,6 +54,15 @@ inline Floats load_float16(const void* from) {
 inline Floats load_bfloat16(const void* from) {
   const __m128i bits = _mm_loadu_si128(static_cast<const __m128i*>(from));
   return Floats(_mm256_slli_epi32(_mm256_cvtepu16_epi32(bits), 16));
+}
+
+inline Ints load_int8(const void* from) {
+  return Ints(_mm256_cvtepi8_epi32(_mm_loadl_epi64(static_cast<const __m128i*>(from))));
+}
+
+inline Floats load_small_e4m3(const void* from) {
+  const __m128i codes = _mm_cvtepi8_epi16(_mm_loadl_epi64(static_cast<const __m128i*>(from)));
+  return _mm256_cvtph_ps(_mm_and_si128(_mm_slli_epi16(codes, 7), _mm_set1_epi16(~0x4000)));
 }
 
 inline void store_float16(void* to, Floats v) {

@@ -23,6 +23,9 @@ inline Ints dot4(Ints sums, Ints x, Ints w) {
   return sums;
 }
 
+inline Ints dot4_nibbles(Ints sums, Ints x, Ints w) { return dot4(sums, w, x); }
+inline Ints finish_nibbles(Ints sums) { return sums; }
+
 inline bool any(Ints mask) { return _mm512_test_epi32_mask(__m512i(mask), __m512i(mask)); }
 
 inline Ints zip_low(Ints a, Ints b) {
@@ -42,6 +45,15 @@ inline Floats load_float16(const void* from) {
 inline Floats load_bfloat16(const void* from) {
   const __m256i bits = _mm256_loadu_si256(static_cast<const __m256i*>(from));
   return Floats(_mm512_slli_epi32(_mm512_cvtepu16_epi32(bits), 16));
+}
+
+inline Ints load_int8(const void* from) {
+  return Ints(_mm512_cvtepi8_epi32(_mm_loadu_si128(static_cast<const __m128i*>(from))));
+}
+
+inline Floats load_small_e4m3(const void* from) {
+  const __m256i codes = _mm256_cvtepi8_epi16(_mm_loadu_si128(static_cast<const __m128i*>(from)));
+  return _mm512_cvtph_ps(_mm256_and_si256(_mm256_slli_epi16(codes, 7), _mm256_set1_epi16(~0x4000)));
 }
 
 inline void store_float16(void* to, Floats v) {

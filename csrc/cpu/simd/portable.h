@@ -30,6 +30,11 @@ inline Ints dot4(Ints sums, Ints x, Ints w) {
   return sums + (Ints(UnsignedInts(pairs) << 16) >> 16) + (pairs >> 16);
 }
 
+// The same for w from 0 to 15 and a signed x, into sums that may be held in any way. Eight of these
+// fit, and finish_nibbles then gives the lanes' totals.
+inline Ints dot4_nibbles(Ints sums, Ints x, Ints w) { return dot4(sums, x, w); }
+inline Ints finish_nibbles(Ints sums) { return sums; }
+
 // Whether a comparison held in any lane.
 inline bool any(Ints mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
 
@@ -51,6 +56,23 @@ inline Floats load_float16(const void* from) {
   const Ints subnormal = Ints(Floats(magnitude + (113 << 23)) - 0x1p-14f);
   const Ints normal = magnitude + (112 << 23) + ((magnitude >= (31 << 23)) & (112 << 23));
   return Floats((magnitude < (1 << 23) ? subnormal : normal) | (bits & INT32_MIN));
+}
+
+inline Ints load_int8(const void* from) {
+  using Bytes = int8_t __attribute__((vector_size(16)));
+  int32_t word;
+  std::memcpy(&word, from, sizeof word);
+  const Bytes b = Bytes(Ints{word});
+  return Ints(Bytes{b[0], b[0], b[0], b[0], b[1], b[1], b[1], b[1], b[2], b[2], b[2], b[2], b[3],
+                    b[3], b[3], b[3]}) >>
+         24;
+}
+
+// E4M3 codes, which must not be NaN, as 1/256 of their values: that is how float16 reads the bits.
+inline Floats load_small_e4m3(const void* from) {
+  const Ints codes = load_int8(from), size = (codes & 0x7f) << 20;
+  const Ints subnormal = Ints(Floats(size + (113 << 23)) - 0x1p-14f);
+  return Floats((size < (1 << 23) ? subnormal : size + (112 << 23)) | (codes & INT32_MIN));
 }
 
 inline void store_low_16_bits(void* to, Ints v) {

@@ -1,0 +1,73 @@
+#include "cpu/kernels/cache_blocks.h"
+
+namespace pm::cpu::PM_ISA {
+namespace {
+
+void write_float16(const float* row, int64_t width, char* to) {
+  for (int64_t i = 0; i < width; i += kLanes) {
+    // As infinity, an overflowing key could score -inf and drop out of the softmax unnoticed.
+    const Floats v = load_first(row + i, width - i);
+    const Floats storable = abs(v) < kFloat16Overflow ? v : splat(kNan);
+    if (i + kLanes <= width) {
+      store_float16(to + i * 2, storable);
+    } else {
+      uint16_t tail[kLanes];
+      store_float16(tail, storable);
+      std::memcpy(to + i * 2, tail, (width - i) * 2);
+    }
+  }
+}
+
+float write_codes(const float* row, const Cache& cache, char* to) {
+  constexpr Fp8 kE4M3(Fp8Format::kE4M3);
+  const bool is_int8 = cache.coding == Coding::kInt8;
+  const RowScale scale(peak_of(row, cache.width), is_int8 ? 127 : kE4M3.largest());
+  for (int64_t i = 0; i < cache.width; i += kLanes) {
+    const Floats v = load_first(row + i, cache.width - i) * scale.to_code;
+    store_low_8_bits_first(to + i, is_int8 ? Ints(v + kRoundingShift) : kE4M3.encode<Ints>(v),
+                           cache.width - i);
+  }
+  return scale.scale * (is_int8 ? 1 : kSmallE4M3);
+}
+
+}  // namespace
+
+void write_row(const float* row, const Cache& cache, char* to, char* block, int64_t slot) {
+  if (cache.coding != Coding::kNone) {
+    const_cast<float*>(scales_of(cache, block))[slot] = write_codes(row, cache, to);
+  } else if (cache.dtype == DType::kFloat16) {
+    write_float16(row, cache.width, to);
+  } else {
+    std::memcpy(to, row, token_bytes(cache));
+  }
+}
+
+void transpose_keys(const Cache& keys, const char* rows, int64_t count, int64_t slot, char* block) {
+  if (keys.coding == Coding::kNone) {
+    const auto format =
+        keys.dtype == DType::kFloat16 ? WeightFormat::kFloat16 : WeightFormat::kFloat32;
+    return write_slabs(rows, token_bytes(keys), count, token_bytes(keys), format, slot, block);
+  }
+  for (int64_t key = 0, width = keys.width; key < count; ++key) {
+    for (int64_t i = 0; i < width; ++i)
+      block[i * kCacheBlockTokens + slot + key] = rows[key * width + i];
+  }
+}
+
+void transpose_latents(const Cache& keys, const char* rows, int64_t count, char* scratch,
+                       char* block) {
+  if (keys.coding == Coding::kNone) return transpose_keys(keys, rows, count, 0, block);
+  // By way of float16, which holds the codes exactly and transposes in whole vectors.
+  for (int64_t i = 0; i < count * keys.width; i += kLanes)
+    store_float16(scratch + 2 * i, to_floats(load_int8(rows + i)));
+  transpose_keys({nullptr, DType::kFloat16, keys.width, Coding::kNone}, scratch, count, 0, block);
+}
+
+void multiply_block(Coding coding, DType dtype, const Product& product, Prefetcher prefetcher) {
+  if (coding == Coding::kInt8) return multiply<ByteSteps>(product, prefetcher);
+  if (coding == Coding::kE4M3) return multiply<E4M3Steps>(product, prefetcher);
+  if (dtype == DType::kFloat16) return multiply<Float16Steps>(product, prefetcher);
+  multiply<Float32Steps>(product, prefetcher);
+}
+
+}  // namespace pm::cpu::PM_ISA

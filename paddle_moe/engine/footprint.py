@@ -1,0 +1,67 @@
+"""Whether a model's weights fit, from its config.json alone, and what would."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from paddle_moe import host
+from paddle_moe.checkpoint.config import Config
+from paddle_moe.checkpoint.fp8 import fp8_block
+from paddle_moe.engine.zoo import describe
+from paddle_moe.formats import CPU_ONLY_QUANT_TYPES, FP8_FORMATS, QUANT_TYPES
+from paddle_moe.layers.decoder import Decoder
+from paddle_moe.layers.weights import Matrix, Precision
+from paddle_moe.ops.device import Device
+from paddle_moe.parallel.layout import Layout
+from paddle_moe.parallel.ranks import Ranks
+
+# A step's activations and the start of a cache.
+_WORKING_BYTES = 256 << 20
+_MOST_RANKS = 1024
+
+
+@dataclass(frozen=True)
+class Footprint:
+    config: Config
+    quant_type: str | None
+    dtype: str | None
+    layout: Layout
+
+    def weight_bytes(self) -> int:
+        """Of the first rank, which has the most, as the CPU packs them. A GPU's are close."""
+        precision = Precision(Device.named("cpu"), self.quant_type, self.dtype)
+        decoder = Decoder(describe(self.config), precision, Ranks.first_of(self.layout))
+        is_wide = self.config.get("dtype", self.config.get("torch_dtype")) == "float32"
+        floats = "float32" if is_wide else "bfloat16"
+        in_layers = FP8_FORMATS[128] if fp8_block(self.config) else floats
+        for matrix in decoder.parameters():
+            if isinstance(matrix, Matrix):
+                matrix.stored_types = {
+                    floats if matrix in (decoder.embedding, decoder.head) else in_layers
+                }
+        return decoder.nbytes
+
+    def require(self, weight_bytes: int, available: int, on_gpu: bool) -> None:
+        """Raises MemoryError, naming a format and a layout that fit, unless these bytes do."""
+        if weight_bytes + _WORKING_BYTES <= available:
+            return
+        advice = ""
+        for choices in (self._smaller_formats(on_gpu), self._larger_layouts()):
+            for name, other in choices:
+                if (needed := other.weight_bytes() + _WORKING_BYTES) <= available:
+                    advice += f"; {name} would need {needed / 1e9:.2f} GB"
+                    break
+        what = "the model" if self.layout.size == 1 else "each rank's part of the model"
+        host.require_memory(weight_bytes + _WORKING_BYTES, available, what, advice)
+
+    def _smaller_formats(self, on_gpu: bool) -> Iterator[tuple[str, "Footprint"]]:
+        for name in QUANT_TYPES:
+            if name != self.quant_type and not (on_gpu and name in CPU_ONLY_QUANT_TYPES):
+                yield f"quant_type {name}", replace(self, quant_type=name)
+
+    def _larger_layouts(self) -> Iterator[tuple[str, "Footprint"]]:
+        heads, size = describe(self.config).heads, self.layout.size
+        while size <= _MOST_RANKS:
+            tensor = max(degree for degree in range(1, min(size, heads) + 1) if size % degree == 0)
+            if (layout := Layout(tensor, size // tensor, size)) != self.layout:
+                yield f"each of {size} cards or hosts, with {layout},", replace(self, layout=layout)
+            size *= 2

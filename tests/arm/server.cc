@@ -1,0 +1,34 @@
+// Runs the CPU back end's kernels for a process of another architecture. The two share a file's
+// memory, and each line of stdin is a request whose answer is a line of stdout.
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cstdlib>
+#include <cstring>
+#include <iostream>
+
+#include "cpu/backend.h"
+
+int main(int, char** arguments) {
+  const int file = open(arguments[1], O_RDWR);
+  void* memory =
+      mmap(nullptr, lseek(file, 0, SEEK_END), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+  pm::cpu::set_thread_count(2);
+  const pm::Backend& backend = pm::cpu::backend();
+  std::cout << pm::cpu::current_isa() << " " << reinterpret_cast<uintptr_t>(memory) << std::endl;
+  std::string request;
+  for (uint64_t a, b, c; std::cin >> request >> a >> b >> c;) {
+    if (request == "size") {
+      std::cout << backend.packed_bytes(pm::WeightFormat(a), b, c) << std::endl;
+      continue;
+    }
+    pm::Kernel<void> kernel;
+    std::memcpy(&kernel, reinterpret_cast<const char*>(&backend) + a, sizeof kernel);
+    const void* args = reinterpret_cast<const void*>(b);
+    void* workspace = std::aligned_alloc(64, kernel.workspace_bytes(args) / 64 * 64 + 64);
+    const char* error = kernel.run(args, workspace, nullptr);
+    std::free(workspace);
+    std::cout << (error ? error : "") << std::endl;
+  }
+}

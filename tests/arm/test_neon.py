@@ -1,0 +1,111 @@
+"""The kernels, built for Arm and run under qemu-user, against their NumPy references."""
+
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from native_build import cpu, units
+from native_build.graph import build_library
+from paddle_moe.ops import reference
+from paddle_moe.ops.cases import all_cases
+from tests.support.processes import execute
+from tests.support.tensors import assert_close, away_from_ties, normal
+from tools.gpu.header import Backend
+from tools.gpu.raw_ops import Array, RawOps
+
+pytestmark = pytest.mark.slow
+
+COMPILER = "aarch64-linux-gnu-g++"
+
+
+class ArmTarget(RawOps):
+    def __init__(self, program, processor, file):
+        self._shared, self._used = np.memmap(file, np.uint8, "w+", shape=1 << 30), 0
+        command = ["qemu-aarch64", "-cpu", processor, "-L", "/usr/aarch64-linux-gnu", program, file]
+        self.server = subprocess.Popen(command, stdin=-1, stdout=-1, text=True, bufsize=1)
+        self.isa, base = self.server.stdout.readline().split()
+        self._base, self.ops, self._memory, self._empty = int(base), self, self, self.empty
+
+    def empty(self, shape, dtype):
+        start, size = self._used, int(np.prod(shape)) * np.dtype(dtype).itemsize
+        self._used += size // 64 * 64 + 64
+        values = self._shared[start : start + size].view(dtype).reshape(shape)
+        return Array(self._base + start, tuple(shape), dtype, values)
+
+    def upload(self, array, dtype):
+        shared = self.empty(array.shape, dtype)
+        shared.owner[...] = array
+        return shared
+
+    def download(self, array):
+        return np.array(array.owner), array.dtype
+
+    def _ask(self, *words):
+        print(*words, file=self.server.stdin)
+        return self.server.stdout.readline()
+
+    def _packed_bytes(self, *arguments):
+        return int(self._ask("size", *arguments))
+
+    def _run(self, name, args):
+        shared = self.upload(np.frombuffer(args, np.uint8), "uint8")
+        assert self._ask("run", getattr(Backend, name).offset, shared.address, 0) == "\n"
+
+
+@pytest.fixture(scope="module")
+def program():
+    folder = units.ROOT / "build/arm"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CXX", COMPILER)
+        parts = cpu.units() + units.host_units("common/*.cc", "common", [])
+        parts += units.host_units("*.cc", "server", [], Path(__file__).parent)
+        build_library(folder, parts, [])
+    execute([COMPILER, "-pthread", *(part.output for part in parts), "-o", "server"], cwd=folder)
+    return folder / "server"
+
+
+@pytest.fixture
+def start(program, tmp_path):
+    targets = []
+
+    def start(processor="neoverse-n1"):
+        targets.append(ArmTarget(program, processor, tmp_path / "memory"))
+        return targets[-1]
+
+    yield start
+    for target in targets:
+        target.server.communicate()
+
+
+@pytest.mark.parametrize("case", [c for c in all_cases() if c.dtype == "float32"], ids=str)
+def test_case(start, case):
+    case.run(start())
+
+
+@pytest.mark.parametrize(
+    ("processor", "isa"), [("neoverse-n1", "neon"), ("cortex-a72", "portable")]
+)
+def test_integer_products_and_16_bit_weights(start, rng, processor, isa):
+    target, x, weight = (
+        start(processor),
+        away_from_ties(rng, 13, 128),
+        away_from_ties(rng, 70, 128, scale=0.1),
+    )
+    assert target.isa == isa
+
+    def product(rows, matrix):
+        return target.download(target.linear(target.upload(rows, "float32"), matrix))[0]
+
+    packed = {
+        name: target.pack(target.upload(weight, "float32"), name) for name in ("a8w8", "a8w4")
+    }
+    assert_close(product(x, packed["a8w8"]), reference.linear(x, weight, quant_type="a8w8"))
+    kept = product(reference.hadamard_rotation(np.eye(128)), packed["a8w4"]).T
+    assert np.std(kept - reference.hadamard_rotation(weight)) < 0.0075
+    codes, scales = reference.quantize_a8w8(x)
+    assert_close(product(x, packed["a8w4"]), reference.linear(np.rint(codes) * scales, kept))
+    for dtype in ("float16", "bfloat16"):
+        narrow = normal(rng, 70, 128, dtype=dtype, scale=0.1)
+        assert_close(product(x, target.upload(narrow, dtype)), reference.linear(x, narrow))

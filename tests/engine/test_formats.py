@@ -1,0 +1,133 @@
+"""Whole models in the low-precision formats, FP8 checkpoints, and what fits."""
+
+import json
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from paddle_moe import LLM, SamplingParams
+from paddle_moe.checkpoint.config import CheckpointError, Config
+from paddle_moe.engine.footprint import Footprint
+from paddle_moe.layers.weights import Matrix
+from paddle_moe.ops.device import Device
+from paddle_moe.parallel import Layout
+from tests.support import fp8_models, hubs, tiny_models
+from tests.support.processes import COMMAND, execute
+from tests.support.real_models import log_softmax
+from tests.support.tiny_models import PROMPT
+from tools.random_checkpoint import DEEPSEEK_V3
+
+SAMPLED = SamplingParams(5, temperature=1, seed=1, ignore_eos=True, logprobs=True)
+
+
+@pytest.mark.parametrize(
+    ("options", "least", "most"),
+    [
+        ({"quant_type": "weight_only_int8"}, 2e-3, 0.05),
+        ({"quant_type": "weight_only_int4"}, 0.03, 0.4),
+        ({"quant_type": "a8w4"}, 0.03, 0.4),
+        ({"kv_cache_dtype": "fp8_hybrid"}, 1e-3, 0.08),
+        ({"kv_cache_dtype": "int8"}, 1e-3, 0.04),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("name", ["granite_aligned", "deepseek_v2_lite"])
+def test_each_format_loses_what_it_should(model_folder, backend, name, options, least, most):
+    folder, [setting] = model_folder(name), options.values()
+    if setting == "a8w4" and Device.named(None).is_gpu:
+        with pytest.raises(ValueError, match="nearest on a GPU is weight_only_int4"):
+            LLM(folder, **options)
+    elif setting == "fp8_hybrid" and "deepseek" in name:
+        with pytest.raises(ValueError, match="with MLA use int8"):
+            LLM(folder, **options)
+    else:
+        expected = tiny_models.expectations()[f"{name}.logits"][:6]
+        actual = LLM(folder, dtype="float16", **options).logits(PROMPT[:66])[
+            tiny_models.STORED_POSITIONS[:6]
+        ]
+        assert least < np.median(np.abs(actual - expected)) / np.median(np.abs(expected)) < most
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("name", ["granite", "deepseek_v3"])
+def test_decode_has_the_bits_of_prefill(model_folder, backend, name):
+    llm = LLM(model_folder(name), quant_type="a8w4", kv_cache_dtype="int8")
+    [answer] = llm.generate(PROMPT[:62], SAMPLED)
+    logprobs = log_softmax(llm.logits(PROMPT[:62] + answer.token_ids))[61:-1]
+    np.testing.assert_allclose(answer.logprobs, logprobs[range(5), answer.token_ids], atol=1e-5)
+
+
+def formats_of(llm):
+    parameters = llm._driver.engine._decoder.parameters()
+    return {matrix.format for matrix in parameters if isinstance(matrix, Matrix)}
+
+
+@pytest.mark.parametrize(
+    ("block", "format"),
+    [([128, 128], "fp8"), ([16, 64], "fp8_by_64"), ([5, 7], "float32")],
+    ids=str,
+)
+@pytest.mark.parametrize("name", ["deepseek_v3", "granite"])
+def test_an_fp8_checkpoint_equals_its_values(tmp_path, monkeypatch, backend, name, block, format):
+    coded, exact = fp8_models.write(name, tmp_path, block, monkeypatch)
+    llm, expected = LLM(coded, dtype="float32"), LLM(exact, dtype="float32").logits(PROMPT[:9])
+    assert format in formats_of(llm)
+    np.testing.assert_allclose(llm.logits(PROMPT[:9]), expected, atol=1e-4 * np.abs(expected).max())
+
+
+def test_quant_type_applies_to_an_fp8_checkpoint(tmp_path, monkeypatch):
+    folders = fp8_models.write("deepseek_v3", tmp_path, [128, 128], monkeypatch)
+    np.testing.assert_array_equal(*(LLM(f, quant_type="a8w4").logits(PROMPT) for f in folders))
+
+
+@pytest.mark.parametrize(
+    ("scales", "section", "message"),
+    [
+        (None, {}, "must be a matrix with a .*_scale_inv"),
+        ((2, 2), {}, r"scale_inv has shape \[2, 2\]"),
+        ((1, 1), {"quant_method": None}, "no quantization_config"),
+        ((1, 1), {"weight_block_size": None}, "weight_block_size"),
+        ((1, 1), {"fmt": "e5m2"}, "e5m2"),
+    ],
+)
+def test_a_faulty_fp8_checkpoint(tmp_path, scales, section, message):
+    tensors, name = tiny_models.weights("llama"), "model.layers.0.self_attn.o_proj.weight"
+    tensors[name] = tensors[name].astype(ml_dtypes.float8_e4m3fn)
+    if scales:
+        tensors[f"{name}_scale_inv"] = np.ones(scales, np.float32)
+    config = {"quantization_config": fp8_models.section([128, 128]) | section}
+    with pytest.raises(CheckpointError, match=message):
+        LLM(tiny_models.write("llama", tmp_path, config=config, tensors=tensors))
+
+
+def test_deepseek_v3_fits_eight_cards_of_64_gib_only_at_4_bits():
+    footprint = Footprint(Config(DEEPSEEK_V3, "config.json"), None, None, Layout(8, 1, 8))
+    assert 671e9 / 8 < footprint.weight_bytes() < 1.06 * 671e9 / 8
+    with pytest.raises(MemoryError, match=r"weight_only_int4 would need 4.*each of 16 cards"):
+        footprint.require(footprint.weight_bytes(), 64 << 30, on_gpu=True)
+
+
+def test_what_cannot_fit_is_refused_before_its_weights_are_downloaded(tmp_path):
+    folder = tiny_models.write("llama", tmp_path / "model")
+    (folder / "config.json").write_text(json.dumps(DEEPSEEK_V3 | {"hidden_size": 1 << 17}))
+    with hubs.serve(tmp_path, hugging_face={"acme/huge": folder}) as (environment, fetched):
+        flags = ["generate", "--model_name_or_path", "acme/huge", "--prompt", "a"]
+        assert "GB of memory" in execute([*COMMAND, *flags], env=environment, check=False).stderr
+    assert "config.json" in fetched and "model.safetensors" not in fetched
+
+
+def test_the_accuracy_command(model_folder, tmp_path):
+    folder, text = model_folder("granite"), "Some words\nto be scored, twice over."
+    (tmp_path / "text").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
+    flags = ["--model_name_or_path", folder, "--text_file", tmp_path / "text", "--src_length", 16]
+    report = execute([*COMMAND, "accuracy", *flags, "--quant_type", "a8w4"]).stdout.splitlines()
+    ours, exact = LLM(folder, quant_type="a8w4"), LLM(folder, dtype="float32")
+    windows = np.reshape(ours.tokenizer.encode(text)[:32], (2, 16))
+    q, p = (
+        np.concatenate([log_softmax(m.logits(w))[8:15] for w in windows]) for m in (ours, exact)
+    )
+    assert report[0].split()[-1] == "14"
+    assert float(report[1].split()[-1]) == pytest.approx((np.exp(p) * (p - q)).sum(1).mean(), 0.01)
+    loss = -q[range(14), windows[:, 9:].ravel()].mean()
+    assert float(report[2].split()[1]) == pytest.approx(np.exp(loss), 1e-3)

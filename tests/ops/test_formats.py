@@ -1,0 +1,190 @@
+"""The weight formats beyond a8w8, FP8, and the 8-bit caches."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from paddle_moe import ops
+from paddle_moe.ops import reference
+from tests.ops.test_attention import RAGGED_TOTALS, Latent, Paged, ragged_steps
+from tests.support.tensors import assert_close, away_from_ties, matrices, normal, run, tensor
+
+pytestmark = pytest.mark.usefixtures("backend")
+
+SHAPES = [
+    (0, 8, 8),
+    (1, 1, 1),
+    (2, 130, 7),
+    (5, 63, 129),
+    (17, 70, 100),
+    (100, 65, 64),
+    (7, 9, 3711),
+]
+FP8 = {"e4m3": ml_dtypes.float8_e4m3fn, "e5m2": ml_dtypes.float8_e5m2}
+
+
+def kept_by(packed, basis):
+    return run("linear", basis.astype(np.float32), packed).T.astype(float)
+
+
+@pytest.mark.parametrize(("rows", "outputs", "inputs"), SHAPES)
+def test_weight_only_int8(rng, rows, outputs, inputs):
+    codes, scales = rng.integers(-126, 127, (outputs, inputs)), rng.uniform(1, 2, (outputs, 1))
+    codes[:, 0], scales = 127, scales / 127 / inputs**0.5
+    weight = ((codes + rng.uniform(-0.49, 0.49, codes.shape) * (codes != 127)) * scales).astype(
+        np.float32
+    )
+    x, packed = normal(rng, rows, inputs), ops.pack(tensor(weight), "weight_only_int8")
+    assert_close(run("linear", x, packed), reference.linear(x, codes * scales))
+    assert_close(run("embedding", np.arange(outputs), packed), codes * scales)
+
+
+@pytest.mark.cpu_only
+def test_an_a8w8_table_gives_its_rows_unrotated(rng):
+    table = away_from_ties(rng, 70, 100)
+    codes, scales = reference.quantize_a8w8(table)
+    expected = reference.hadamard_rotation(np.rint(codes) * scales)[:, :100]
+    assert_close(run("embedding", np.arange(70), ops.pack(tensor(table), "a8w8")), expected)
+
+
+@pytest.mark.parametrize(("rows", "outputs", "inputs"), SHAPES[:-1])
+def test_weight_only_int4_multiplies_by_what_it_kept(rng, rows, outputs, inputs):
+    packed = ops.pack(tensor(matrices(rng, outputs, inputs)), "weight_only_int4")
+    x = normal(rng, rows, inputs)
+    assert_close(run("linear", x, packed), reference.linear(x, kept_by(packed, np.eye(inputs))))
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("quant_type", ["a8w4", "weight_only_int4"])
+@pytest.mark.parametrize(("rows", "inputs"), [(1, 64), (6, 192), (101, 128), (3, 3712)])
+def test_4_bits_on_cpu_to_beyond_one_pass(rng, quant_type, rows, inputs):
+    weight, x = matrices(rng, 70, inputs), away_from_ties(rng, rows, inputs)
+    packed, basis, seen = ops.pack(tensor(weight), quant_type), np.eye(inputs), x
+    if quant_type == "a8w4":  # each row of this basis becomes a single code
+        basis, (codes, scales) = reference.hadamard_rotation(basis), reference.quantize_a8w8(x)
+        weight, seen = reference.hadamard_rotation(weight), np.rint(codes) * scales
+    kept = kept_by(packed, basis)
+    assert np.std(kept - weight) < 0.075 * inputs**-0.5
+    assert_close(run("linear", x, packed), reference.linear(seen, kept))
+
+
+@pytest.mark.parametrize("kind", ["normal", "heavy tails", "outlier", "positive", "constant"])
+def test_4_bits_lose_less_than_blocks_of_32_with_one_scale(rng, kind):
+    weight = {
+        "heavy tails": rng.standard_t(3, (40, 256)),
+        "positive": rng.uniform(0, 1, (40, 256)),
+        "constant": np.ones((40, 256)) * rng.standard_normal((40, 1)),
+    }.get(kind, rng.standard_normal((40, 256))).astype(np.float32)
+    weight[:, 0] *= 300 if kind == "outlier" else 1
+    blocks = weight.reshape(-1, 32)
+    steps = np.take_along_axis(blocks, np.abs(blocks).argmax(1)[:, None], 1) / -8
+    plain = (np.clip(np.rint(blocks / steps), -8, 7) * steps).reshape(weight.shape)
+    packed = ops.pack(tensor(weight), "weight_only_int4")
+    ours, theirs = (
+        np.mean((w - weight)[:, 32:] ** 2) for w in (kept_by(packed, np.eye(256)), plain)
+    )
+    assert ours < 0.8 * theirs + 1e-4
+    assert (
+        ops.PackedWeight.size((512, 1024), packed.format, ops.device.Device.named(None))
+        < 512 * 1024 * 4.7 / 8
+    )
+
+
+@pytest.mark.parametrize(("format", "group"), [("fp8", 128), ("fp8_by_64", 64)])
+@pytest.mark.parametrize(("rows", "outputs", "inputs"), SHAPES)
+def test_fp8_weights(rng, format, group, rows, outputs, inputs):
+    codes = rng.choice(np.setdiff1d(range(256), [127, 255]), (outputs, inputs)).astype(np.uint8)
+    scales = (
+        rng.uniform(0.002, 0.01, (outputs, -(-inputs // group))).astype(np.float32) / inputs**0.5
+    )
+    packed, x = ops.PackedWeight((outputs, inputs), format), normal(rng, rows, inputs)
+    for part in (slice(outputs // 2, None), slice(0, outputs // 2)):
+        packed.write_rows(tensor(codes[part]), part.start, tensor(scales[part]))
+    weight = codes.view(FP8["e4m3"]).astype(float) * scales.repeat(group, 1)[:, :inputs]
+    assert_close(run("linear", x, packed), reference.linear(x, weight))
+    codes[0, -1] = 255
+    packed.write_rows(tensor(codes[:1]), 0, tensor(scales[:1]))
+    assert np.isnan(run("linear", x, packed)[:, 0]).all()
+
+
+@pytest.mark.parametrize(
+    "api", [run, lambda op, *a: getattr(reference, op)(*a)], ids=["op", "numpy"]
+)
+@pytest.mark.parametrize("format", FP8)
+def test_fp8_equals_ml_dtypes_on_every_code_and_tie(format, api):
+    codes, one = np.arange(256, dtype=np.uint8)[None], np.ones(1, np.float32)
+    values = codes.view(FP8[format]).astype(np.float32)
+    decoded = api("dequantize_fp8", codes, one, format)
+    np.testing.assert_array_equal(decoded, values)
+    assert np.signbit(decoded[0, 128])
+    finite = np.unique(values[np.isfinite(values)])
+    ties = (finite[1:] + finite[:-1]) / 2
+    near = [np.nextafter(ties, np.float32(side)) for side in (-np.inf, np.inf)]
+    beyond = np.float32([-0.0, 1e-42, 465, 6e4, -1e30, np.inf, -np.inf, np.nan])
+    x = np.concatenate([finite, ties, *near, beyond])[None]
+    expected = np.clip(x, finite[0], finite[-1]).astype(FP8[format]).view(np.uint8)
+    np.testing.assert_array_equal(api("quantize_fp8", x, one, format)[0], expected)
+
+
+def test_fp8_scales_by_row_or_by_one_number(rng):
+    x = normal(rng, 2, 3, 50)
+    x[0, 0], x[0, 1, 0] = 0, np.inf
+    codes, scales = run("quantize_fp8", x)
+    assert scales[0, 0] == 1 and (codes[1] % 128).max(-1).tolist() == [0x7E] * 3
+    np.testing.assert_allclose(
+        run("dequantize_fp8", codes, scales)[..., 1:], x[..., 1:], rtol=2**-4, atol=1e-4
+    )
+    codes, scales = run("quantize_fp8", np.float32([[3, -6]]), 0.5, "e5m2")
+    assert run("dequantize_fp8", codes, 0.5, "e5m2", dtype="bfloat16").tolist() == [[3, -6]]
+
+
+def use_coded_caches(paged, types):
+    """With bytes that would be NaN, as codes and as scales."""
+    for index, dtype in enumerate(types):
+        if dtype.endswith("int8"):
+            *shape, width = paged.caches[index].shape
+            paged.caches[index] = tensor(np.full((*shape, width + 4), -1).astype(dtype))
+
+
+@pytest.mark.parametrize("types", [("int8", "int8"), ("float32", "uint8")], ids=str)
+@pytest.mark.parametrize(("heads", "rotation"), [((3, 1, 64, 64), 64), ((2, 2, 22, 9), 2)])
+def test_8_bit_caches_in_ragged_batches(rng, heads, rotation, types):
+    paged, (_, kv_heads, key_width, value_width) = (
+        Paged(rng, heads, RAGGED_TOTALS, rotated=0),
+        heads,
+    )
+    use_coded_caches(paged, types)
+    for qkv in paged.qkv:  # rounded beforehand, so that float32 and float64 meet no tie
+        _, k, v = np.hsplit(qkv, [-kv_heads * (key_width + value_width), -kv_heads * value_width])
+        v[:] = reference.as_cached(v.reshape(-1, value_width), types[1]).reshape(v.shape)
+        if types[0] == "int8":
+            k[:] = reference.as_cached(k.reshape(-1, key_width), "int8", rotation).reshape(k.shape)
+    ragged_steps(paged, window=300)
+
+
+def test_an_int8_latent_cache(rng):
+    paged = Latent(rng, 2, 24, 8, RAGGED_TOTALS, "float32")
+    paged.frequencies[:] = 0
+    use_coded_caches(paged, ["int8"])
+    for qkv in paged.qkv:
+        qkv[:, -32:] = reference.as_cached(qkv[:, -32:], "int8", 8)
+    ragged_steps(paged)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+def test_values_are_rounded_to_the_nearest_code_and_infinity_spoils_one_sequence(rng, dtype):
+    paged = Paged(rng, (1, 1, 8, 100), [1, 1])
+    use_coded_caches(paged, ["int8", dtype])
+    paged.qkv[1][0, -1] = np.inf
+    out = paged.step([1, 1], compare=False)
+    assert_close(out[0], reference.as_cached(paged.qkv[0][0, -100:], dtype))
+    assert np.isnan(out[1]).all()
+
+
+def test_int8_keys_with_one_channel_near_500(rng):
+    paged = Paged(rng, (1, 1, 64, 64), [200], rotated=0)
+    use_coded_caches(paged, ["int8", "float32"])
+    qkv = paged.qkv[0]
+    qkv[:, 3], qkv[:, 64 + 3] = 0, 500 + qkv[:, 64 + 3]
+    exact = reference.attention(*(part[None, :, None] for part in np.hsplit(qkv, 3)))[0, :, 0]
+    assert np.std(paged.step([200], compare=False) - exact) < 0.15 * exact.std()
