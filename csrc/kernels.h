@@ -52,6 +52,7 @@ struct Weight {
   WeightFormat format;
   bool packed;
   int64_t groups, outputs, inputs;
+  bool transposed;  // a plain weight stored as [inputs, outputs], for a product with no activation
 };
 
 // Writes rows [first_row, first_row + rows) of a packed weight, counted through all its groups, so
@@ -101,6 +102,35 @@ struct MatmulArgs {
   void* out;  // [rows, gated ? outputs / 2 : outputs]
   int64_t rows;
   bool per_head;  // row r uses weight[r % groups]; there are no offsets and no gather
+};
+
+// Row r of a product is data[gather[r]], or data[r] if `gather` is null.
+struct GatheredRows {
+  const void* data;  // [count, width]
+  const int32_t* gather;
+  int64_t count, width;
+};
+
+// out[g] is the sum of left[r]^T * right[r] for offsets[g] <= r < offsets[g + 1].
+struct WeightGradientArgs {
+  DType dtype;
+  GatheredRows left, right;
+  const int32_t* offsets;  // [groups + 1], or null for one group of all the rows
+  int64_t groups, rows;
+  float* out;  // [groups, left.width, right.width]
+};
+
+// The backward pass of y = activation(sums) * row_weights, which also gives y again.
+struct ActivationGradientArgs {
+  DType dtype;
+  const void* sums;          // [rows, gated ? 2 * width : width]
+  const void* y_gradient;    // [rows, width]
+  const float* row_weights;  // [rows], or null for ones
+  Activation activation;
+  int64_t rows, width;
+  void* sums_gradient;
+  void* y;
+  float* weights_gradient;  // [rows]
 };
 
 // sum = residual + x * x_scale, or x alone without a residual; out = sum / rms(sum) * weight.
@@ -335,6 +365,8 @@ struct Backend {
   Kernel<ToFp8Args> to_fp8;
   Kernel<FromFp8Args> from_fp8;
   Kernel<MatmulArgs> matmul;
+  Kernel<WeightGradientArgs> weight_gradient;
+  Kernel<ActivationGradientArgs> activation_gradient;
   Kernel<RmsNormArgs> rms_norm;
   Kernel<QkNormArgs> qk_norm;
   Kernel<AddSharedArgs> add_shared;

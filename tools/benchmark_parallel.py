@@ -1,13 +1,13 @@
 """Measures running on several ranks, and prints Markdown tables.
 
-    python -m tools.benchmark_parallel layouts traffic link
+    python -m tools.benchmark_parallel layouts traffic link training
 
 `layouts` sets 2 ranks against one rank with all the threads. `traffic` counts the bytes of the
-exchange. `link` times one layer between two network namespaces, and needs root.
+exchange. `link` times one layer between two network namespaces, and `training` one step of
+training there. Those two need root.
 """
 
 import argparse
-import math
 import statistics
 
 from paddle_moe import LLM
@@ -15,6 +15,7 @@ from paddle_moe.engine.speed import Workload, tokens_per_second
 from paddle_moe.parallel import Layout
 from paddle_moe.parallel.started import StartedRanks
 from tools.parallel import on_ranks, slow_link
+from tools.training.formulas import copies
 
 _WORKLOADS = [Workload(512), Workload(1, 64), Workload(1, 16, 16)]
 _ROUNDS = 3
@@ -35,11 +36,6 @@ def layouts() -> None:
                 ours, base = map(statistics.median, zip(*rounds, strict=True))
                 cells.append(f"{ours:,.0f} ({ours / base:.0%})")
         print(f"| {', '.join(map(str, degrees))} |", " | ".join(cells), "|", flush=True)
-
-
-def copies(ranks: int, experts: int, top_k: int) -> float:
-    """The ranks that hold any of a token's experts, on average."""
-    return ranks * (1 - math.comb(experts - experts // ranks, top_k) / math.comb(experts, top_k))
 
 
 def traffic(tokens: int = 2048, hidden: int = 2048, experts: int = 128, top_k: int = 8) -> None:
@@ -69,8 +65,12 @@ def link() -> None:
     print_link_table(slow_link.run_on_both(on_ranks.granite_layer))
 
 
+def training() -> None:
+    print_link_table(slow_link.run_on_both(on_ranks.training_step))
+
+
 def main() -> None:
-    parts = {part.__name__: part for part in (layouts, traffic, link)}
+    parts = {part.__name__: part for part in (layouts, traffic, link, training)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )

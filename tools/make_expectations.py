@@ -1,6 +1,6 @@
 """Regenerates tests/data/*.npz with transformers. It needs torch and transformers, and not Paddle:
 
-python -m tools.make_expectations [tiny] [real]
+python -m tools.make_expectations [tiny] [real] [layer]
 """
 
 import sys
@@ -105,8 +105,34 @@ def real() -> dict[str, Any]:
     return found
 
 
+def layer() -> dict[str, Any]:
+    """NemotronH's latent MoE block, with its shared expert zeroed."""
+    from transformers.models.nemotron_h.modeling_nemotron_h import NemotronHConfig, NemotronHMoE
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 20, "moe_intermediate_size": 13, "moe_latent_size": 6}
+    routing = {"n_routed_experts": 8, "num_experts_per_tok": 3, "routed_scaling_factor": 2.5}
+    block = NemotronHMoE(NemotronHConfig(**sizes, **routing, experts_implementation="eager"))
+    torch.nn.init.zeros_(block.shared_experts.down_proj.weight)
+    leaves = {
+        "router": block.gate.weight,
+        "gate_up": block.experts.up_proj,
+        "down": block.experts.down_proj,
+        "descend": block.fc1_latent_proj.weight,
+        "ascend": block.fc2_latent_proj.weight,
+    }
+    for weight in leaves.values():
+        torch.nn.init.normal_(weight, std=weight.shape[-1] ** -0.5)
+    leaves["x"] = torch.randn(2, 9, 20, requires_grad=True)
+    y = block(leaves["x"])
+    y.square().sum().backward()
+    found = leaves | {f"{name}.gradient": leaf.grad for name, leaf in leaves.items()} | {"y": y}
+    return {name: tensor.detach().numpy() for name, tensor in found.items()}
+
+
 if __name__ == "__main__":
-    for kind in sys.argv[1:] or ["tiny", "real"]:
+    for kind in sys.argv[1:] or ["tiny", "real", "layer"]:
         np.savez_compressed(
-            tiny_models.DATA / f"{kind}_models.npz", **{"tiny": tiny, "real": real}[kind]()
+            tiny_models.DATA / f"{kind}_models.npz",
+            **{"tiny": tiny, "real": real, "layer": layer}[kind](),
         )

@@ -46,6 +46,8 @@ constexpr Backend make_backend(const DeviceRuntime* runtime) {
           kernel<ToFp8Args, kAfter>(),
           kernel<FromFp8Args, kAfter>(),
           kernel<MatmulArgs, kAfter>(),
+          kernel<WeightGradientArgs, kAfter>(),
+          kernel<ActivationGradientArgs, kAfter>(),
           kernel<RmsNormArgs, kAfter>(),
           kernel<QkNormArgs, kAfter>(),
           kernel<AddSharedArgs, kAfter>(),

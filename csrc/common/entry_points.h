@@ -22,6 +22,8 @@ void run(const PackArgs& args, void* workspace, void* stream);
 void run(const ToFp8Args& args, void* workspace, void* stream);
 void run(const FromFp8Args& args, void* workspace, void* stream);
 void run(const MatmulArgs& args, void* workspace, void* stream);
+void run(const WeightGradientArgs& args, void* workspace, void* stream);
+void run(const ActivationGradientArgs& args, void* workspace, void* stream);
 void run(const RmsNormArgs& args, void* workspace, void* stream);
 void run(const QkNormArgs& args, void* workspace, void* stream);
 void run(const AddSharedArgs& args, void* workspace, void* stream);

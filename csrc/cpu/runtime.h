@@ -11,8 +11,8 @@ namespace pm::cpu {
 
 int thread_count();
 
-// Whether a loop that does little but read is fastest without prefetch instructions. On Zen 5 they
-// cost a one-row product a tenth of its speed; Intel's server cores need them.
+// Whether a loop that does little but read is fastest without prefetch instructions. On Zen they
+// cost a one-row product up to a third of its speed; Intel's server cores need them.
 bool hardware_prefetch_is_faster();
 
 using TaskFunction = void (*)(const void* context, int64_t task, char* scratch);

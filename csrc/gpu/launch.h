@@ -26,6 +26,8 @@ enum class Fault : int32_t {
   kTopP,
   kRepetitionPenalty,
   kHistory,
+  kLeftTokens,
+  kRightTokens,
 };
 
 // A word of host memory, which the host can read without waiting for the device.

@@ -53,36 +53,10 @@ struct Layout {
   static_assert(Shape::kDepthWarps * kSliceRows * kSumStride * sizeof(float) <= kBytes);
 };
 
-PM_DEVICE float activate(Nonlinearity kind, float x) {
-  const float positive = x < 0 ? 0 : x;
-  switch (kind) {
-    case Nonlinearity::kSilu:
-      return x * sigmoid(x);
-    case Nonlinearity::kGelu:
-      return x * 0.5f * erfcf(x * -0.70710678f);
-    case Nonlinearity::kGeluTanh:
-      return x * sigmoid(1.59576912f * (x + 0.044715f * x * x * x));
-    case Nonlinearity::kRelu:
-      return positive;
-    case Nonlinearity::kRelu2:
-      return positive * positive;
-    default:
-      return x;
-  }
-}
-
-struct RowRange {
-  int32_t begin, end;
-};
-
-// The group after the last is the rows that belong to none.
 PM_DEVICE RowRange rows_of_group(const Product& p, int group) {
   const MatmulArgs& a = p.args;
   if (!a.offsets) return {group * p.group_rows, (group + 1) * p.group_rows};
-  const int32_t begin = a.offsets[group],
-                end = group < a.weight.groups ? a.offsets[group + 1] : a.rows;
-  const bool ordered = 0 <= begin && begin <= end && end <= a.rows && (group > 0 || begin == 0);
-  return p.faults.check(ordered, Fault::kOffsets) ? RowRange{begin, end} : RowRange{0, 0};
+  return checked_rows(a.offsets, group, a.weight.groups, a.rows, p.faults);
 }
 
 // A per-head product is a grouped one whose rows have been sorted by head. This undoes the sort.
@@ -225,12 +199,6 @@ PM_KERNEL(kThreads) void matmul_kernel(const Product p) {
   }
 }
 
-// The most row tiles there can be: any group may end in a partial one.
-int64_t row_tile_bound(const MatmulArgs& a, int64_t tile_rows) {
-  if (!a.offsets) return a.weight.groups * ceil_div(a.rows / a.weight.groups, tile_rows);
-  return lesser(a.rows, a.rows / tile_rows + a.weight.groups + 1);
-}
-
 template <class Math, class Shape>
 void launch_as(Product p, void* stream) {
   const int64_t row_tiles = row_tile_bound(p.args, Shape::kRows);
@@ -245,6 +213,11 @@ void launch_as(Product p, void* stream) {
 
 }  // namespace
 
+int64_t row_tile_bound(const MatmulArgs& a, int64_t tile_rows) {
+  if (!a.offsets) return a.weight.groups * ceil_div(a.rows / a.weight.groups, tile_rows);
+  return lesser(a.rows, a.rows / tile_rows + a.weight.groups + 1);
+}
+
 DType operand_type(const void* x, DType dtype, const Weight& weight) {
   const bool whole_chunks = weight.inputs % kRun == 0 && is_aligned(x) && is_aligned(weight.data);
   const bool alike = is_quantized(weight.format) || dtype == float_type(weight.format);
@@ -253,6 +226,7 @@ DType operand_type(const void* x, DType dtype, const Weight& weight) {
 
 void launch_matmul(const MatmulArgs& a, bool zero_rest, void* stream) {
   if (a.rows == 0) return;
+  if (a.weight.transposed) return launch_transposed_matmul(a, stream);
   const int32_t width = a.weight.outputs / (a.activation.gated ? 2 : 1);
   const int32_t group_rows = a.rows / greater(a.weight.groups, 1);
   Product p{a, width, group_rows, 0, 0, zero_rest && a.offsets, fault_flag()};

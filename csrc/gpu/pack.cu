@@ -28,9 +28,10 @@ struct ScalarRoot {
 PM_KERNEL(kLanes) void quantize_rows_kernel(const PackArgs a) {
   const CodedRow layout(a.format, a.inputs);
   const int64_t row = a.first_row + block_index(), start = block_index() * a.inputs;
-  char* to = static_cast<char*>(a.packed) +
-             row / a.outputs * group_bytes({nullptr, a.format, true, 1, a.outputs, a.inputs}) +
-             row % a.outputs * layout.bytes;
+  char* to =
+      static_cast<char*>(a.packed) +
+      row / a.outputs * group_bytes({nullptr, a.format, true, 1, a.outputs, a.inputs, false}) +
+      row % a.outputs * layout.bytes;
   if (is_fp8(a.format)) return copy_fp8_row(a, layout, to);
   float peak = 0;
   for (int64_t i = lane_index(); i < a.inputs; i += kLanes)
@@ -57,7 +58,7 @@ PM_KERNEL(kLanes) void quantize_rows_kernel(const PackArgs a) {
 }  // namespace
 
 size_t packed_bytes(WeightFormat format, int64_t outputs, int64_t inputs) {
-  return is_rotated(format) ? 0 : group_bytes({nullptr, format, true, 1, outputs, inputs});
+  return is_rotated(format) ? 0 : group_bytes({nullptr, format, true, 1, outputs, inputs, false});
 }
 
 void run(const PackArgs& a, void*, void* stream) {

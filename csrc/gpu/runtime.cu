@@ -28,10 +28,12 @@ MappedWords* mapped = nullptr;
 thread_local int current_device = 0;
 
 void report_fault() {
-  constexpr const char* kArguments[] = {
-      "",           "ids",       "expert_ids",         "expert_map", "offsets",      "row_tokens",
-      "token_rows", "positions", "query_starts",       "lengths",    "block_tables", "temperature",
-      "top_k",      "top_p",     "repetition_penalty", "history"};
+  constexpr const char* kArguments[] = {"",           "ids",          "expert_ids",
+                                        "expert_map", "offsets",      "row_tokens",
+                                        "token_rows", "positions",    "query_starts",
+                                        "lengths",    "block_tables", "temperature",
+                                        "top_k",      "top_p",        "repetition_penalty",
+                                        "history",    "left_tokens",  "right_tokens"};
   const Fault fault = *fault_flag().word;
   if (fault == Fault::kNone) return;
   *fault_flag().word = Fault::kNone;

@@ -7,6 +7,9 @@
 namespace pm::binding {
 namespace {
 
+// Of each token in a cache of 8 bits.
+constexpr int64_t kScaleBytes = sizeof(float);
+
 // The Python face sends 0 for the usual scale.
 float softmax_scale(const Call& call, float scale, int64_t key_width) {
   call.require(std::isfinite(scale), "scale must be finite, got ", scale);
@@ -41,7 +44,6 @@ Cache cache_of(Call& call, const char* name, const Tensor& tensor, int64_t block
   call.require(tensor.numel() > 0, name, " must not be empty");
   const int64_t width = tensor.dims()[3];
   if (tensor.dtype() == DataType::INT8 || tensor.dtype() == DataType::UINT8) {
-    constexpr int64_t kScaleBytes = sizeof(float);
     const Cache cache{call.in_place(name, tensor), DType::kFloat16, width - kScaleBytes,
                       tensor.dtype() == DataType::INT8 ? Coding::kInt8 : Coding::kE4M3};
     call.require(cache.width > 0, name,
@@ -115,24 +117,33 @@ Tensors paged_attention(const Tensor& qkv, const Tensor& key_cache, const Tensor
                             scale, 0);
 }
 
-// Shape inference is not told the caches' types, on which their widths depend. So the size is left
-// open unless only one reading of them fits.
-Shapes paged_attention_shapes(const Shapes& inputs, const Attributes&) {
-  const int64_t channels = size_of(inputs[0], 1), kv_heads = size_of(inputs[1], 1);
-  int64_t result = -1;
-  for (int coded = 0; coded < 4; ++coded) {
-    const int64_t key_width = size_of(inputs[1], 3) - coded / 2 * 4,
-                  value_width = size_of(inputs[2], 3) - coded % 2 * 4;
-    const int64_t query_channels = channels - kv_heads * (key_width + value_width);
-    if (kv_heads <= 0 || key_width <= 0 || value_width <= 0 || query_channels <= 0 ||
-        query_channels % (kv_heads * key_width))
-      continue;
-    const int64_t size = query_channels / key_width * value_width;
-    if (result >= 0 && result != size) return {{size_of(inputs[0], 0), -1}};
-    result = size;
-  }
-  return {{size_of(inputs[0], 0), result}};
+// Shape inference is not told the caches' types, so this one's attributes say which are coded.
+Tensors coded_attention(const Tensor& qkv, const Tensor& key_cache, const Tensor& value_cache,
+                        const Tensor& block_tables, const Tensor& query_starts,
+                        const Tensor& lengths, const OptionalTensor& rope, float scale,
+                        int64_t window, bool, bool) {
+  return windowed_attention(qkv, key_cache, value_cache, block_tables, query_starts, lengths, rope,
+                            scale, window);
 }
+
+Shapes paged_attention_shapes(const Shapes& inputs, const Attributes& attributes) {
+  const auto width = [&](size_t cache) {
+    const bool coded = attributes.size() > 2 && paddle::any_cast<bool>(attributes[1 + cache]);
+    return size_of(inputs[cache], 3) - (coded ? kScaleBytes : 0);
+  };
+  const int64_t channels = size_of(inputs[0], 1), kv_heads = size_of(inputs[1], 1);
+  const int64_t key_width = width(1), value_width = width(2);
+  const int64_t query_channels = channels - kv_heads * (key_width + value_width);
+  const bool known = kv_heads > 0 && key_width > 0 && value_width > 0 && query_channels > 0;
+  return {{size_of(inputs[0], 0), known ? query_channels / key_width * value_width : -1}};
+}
+
+const Registration<coded_attention, paged_attention_shapes> coded_attention_op(
+    {"coded_attention",
+     {"qkv", "key_cache", "value_cache", "block_tables", "query_starts", "lengths", "rope", "scale",
+      "window", "coded_keys", "coded_values"},
+     {"out"},
+     {"key_cache", "value_cache"}});
 
 const Registration<paged_attention, paged_attention_shapes> paged_attention_op(
     {"paged_attention",

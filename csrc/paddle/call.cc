@@ -176,7 +176,7 @@ Weight Call::weight(const WeightArgument& argument, int plain_rank) {
   w.packed = format != "plain";
   if (w.packed) {
     expect_shape(name, tensor, "[groups, bytes]", {kAnySize, kAnySize});
-    w = {nullptr, weight_format(format), true, tensor.dims()[0], outputs, inputs};
+    w = {nullptr, weight_format(format), true, tensor.dims()[0], outputs, inputs, false};
     require(plain_rank == 3 || w.groups == 1, name, " must be one matrix, not ", w.groups);
   } else {
     if (plain_rank == 2) expect_shape(name, tensor, "[outputs, inputs]", {kAnySize, kAnySize});
@@ -190,7 +190,8 @@ Weight Call::weight(const WeightArgument& argument, int plain_rank) {
          false,
          plain_rank == 3 ? dims[0] : 1,
          dims[plain_rank - 2],
-         dims[plain_rank - 1]};
+         dims[plain_rank - 1],
+         false};
   }
   require(w.outputs > 0 && w.inputs > 0, name, " must not have empty matrices");
   require(w.outputs <= kMaxWidth && w.inputs <= kMaxWidth, name, " is wider than ", kMaxWidth);

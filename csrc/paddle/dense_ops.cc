@@ -52,6 +52,19 @@ const Registration<linear, linear_shapes, linear_types> linear_op(
       "float32_output"},
      {"out"}});
 
+// An op of its own, as Paddle gives no gradient to an optional input.
+Tensors biased_linear(const Tensor& x, const Tensor& weight, const Tensor& bias,
+                      const std::string& format, int64_t outputs, int64_t inputs,
+                      const std::string& activation, bool gated, bool float32_output) {
+  return linear(x, weight, bias, format, outputs, inputs, activation, gated, float32_output);
+}
+
+const Registration<biased_linear, linear_shapes, linear_types> biased_linear_op(
+    {"biased_linear",
+     {"x", "weight", "bias", "format", "outputs", "inputs", "activation", "gated",
+      "float32_output"},
+     {"out"}});
+
 Tensors head_linear(const Tensor& x, const Tensor& weight, const std::string& format,
                     int64_t outputs, int64_t inputs) {
   Call call("head_linear", "x", x);

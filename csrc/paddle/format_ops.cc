@@ -104,11 +104,7 @@ DataTypes quantize_types(const DataTypes&, const Attributes&) {
 }
 
 const Registration<quantize_fp8, quantize_shapes, quantize_types> quantize_op(
-    {"quantize_fp8",
-     {"x", "scales", "format"},
-     {"codes", "used_scales"},
-     {},
-     /*has_float_result=*/false});
+    {"quantize_fp8", {"x", "scales", "format"}, {"codes", "used_scales"}});
 
 Tensors dequantize_fp8(const Tensor& codes, const Tensor& scales, const std::string& format,
                        const std::string& dtype) {

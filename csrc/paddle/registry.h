@@ -27,6 +27,20 @@ struct Op {
 
 const std::vector<Op>& all_ops();
 
+// Runs a registered op's function, outside autograd.
+Tensors call_op(const std::string& name, const std::vector<Argument>& arguments);
+
+// A backward function takes the op's tensors, the gradients of its first `outputs` outputs and its
+// attributes. It returns the gradients of `inputs`.
+struct Gradient {
+  paddle::KernelFunc kernel;
+  std::vector<std::string> inputs;
+  size_t outputs = 1;
+};
+
+// That of an op, or null.
+const Gradient* find_gradient(const std::string& name);
+
 struct OpSignature {
   const char* name;
   std::vector<const char*> parameters;
@@ -54,6 +68,22 @@ inline DataTypes like_first_input(const DataTypes& inputs, const Attributes&) {
 
 inline Shapes shape_of_first_input(const Shapes& inputs, const Attributes&) { return {inputs[0]}; }
 
+template <auto kFunction>
+struct GraphKernel;
+
+template <class... Parameters, Tensors (*kFunction)(Parameters...)>
+struct GraphKernel<kFunction> {
+  static Tensors call(Parameters... arguments) {
+    try {
+      return kFunction(arguments...);
+    } catch (const std::invalid_argument& error) {
+      throw_as_paddle_error(error);
+    }
+  }
+
+  static paddle::KernelFunc kernel() { return PD_KERNEL(call); }
+};
+
 template <auto kFunction, InferShapes kShapes, InferTypes kTypes = like_first_input>
 struct Registration;
 
@@ -70,7 +100,7 @@ struct Registration<kFunction, kShapes, kTypes> {
                                 Argument(std::in_place_type<std::decay_t<Parameters>>)),
      ...);
     register_op(
-        signature, std::move(op), PD_KERNEL(call_from_graph),
+        signature, std::move(op), GraphKernel<kFunction>::kernel(),
         [](const Shapes& inputs, const std::vector<Shapes>&, const Attributes& attributes) {
           return kShapes(inputs, attributes);
         },
@@ -82,14 +112,6 @@ struct Registration<kFunction, kShapes, kTypes> {
   template <size_t... kIndex>
   static Tensors call(const std::vector<Argument>& arguments, std::index_sequence<kIndex...>) {
     return kFunction(std::get<std::decay_t<Parameters>>(arguments[kIndex])...);
-  }
-
-  static Tensors call_from_graph(Parameters... arguments) {
-    try {
-      return kFunction(arguments...);
-    } catch (const std::invalid_argument& error) {
-      throw_as_paddle_error(error);
-    }
   }
 };
 

@@ -5,16 +5,18 @@ from typing import TYPE_CHECKING
 from paddle_moe._lazy import lazy_names
 
 if TYPE_CHECKING:
+    from paddle_moe.layers.moe import MoE as MoE
     from paddle_moe.layers.sharded import *  # noqa: F403
 
 __all__, __getattr__ = lazy_names(
     __name__,
     {
+        "moe": ["MoE"],
         "sharded": [
             "ColumnParallelLinear",
             "RowParallelLinear",
             "VocabParallelEmbedding",
             "VocabParallelHead",
-        ]
+        ],
     },
 )

@@ -65,8 +65,16 @@ class RoutedExperts:
         self._own = ranks.layout.experts(ranks.rank, experts.count)
         self._channels = ranks.layout.expert_channels(ranks.rank, experts.width)
         width = max(len(self._channels), 1) if self._own else 1
-        self.gate_up = Matrix((len(self._own), 2 * width, spec.hidden), precision)
-        self.down = Matrix((len(self._own), spec.hidden, width), precision)
+        self._inputs = inputs = experts.latent_width or spec.hidden
+        self.gate_up = Matrix((len(self._own), (1 + experts.gated) * width, inputs), precision)
+        self.down = Matrix((len(self._own), inputs, width), precision)
+        # Whole on every rank: they are small, and sharding them would take two more collectives.
+        self.projections = []
+        if experts.latent_width:
+            self.projections = [
+                Linear(spec.hidden, [Part("descend", inputs)], precision),
+                Linear(inputs, [Part("ascend", spec.hidden)], precision),
+            ]
         self.shared = None
         if experts.shared_width:
             self.shared = Mlp(spec, experts.shared_width, precision, ranks.tensor)
@@ -79,9 +87,12 @@ class RoutedExperts:
         yield from self.router.sources(prefix)
         if self.bias:
             yield whole(f"{prefix}gate.e_score_correction_bias", self.bias)
-        hidden, width = self._spec.hidden, self._experts.width
+        for projection in self.projections:
+            yield from projection.sources(prefix)
+        hidden, width = self._inputs, self._experts.width
+        inward = ("gate_proj", "up_proj") if self._experts.gated else ("up_proj",)
         for matrix, names, outputs, rows, columns in (
-            (self.gate_up, ("gate_proj", "up_proj"), width, self._channels, None),
+            (self.gate_up, inward, width, self._channels, None),
             (self.down, ("down_proj",), hidden, None, Columns(width, self._channels)),
         ):
             parts = [
@@ -97,10 +108,17 @@ class RoutedExperts:
 
     def __call__(self, x: paddle.Tensor) -> paddle.Tensor:
         if x.shape[0] == 0:
-            self.exchange.serve_others(self.own_experts, x, self._experts.routing.top_k)
+            if self.exchange.group.size > 1:
+                nothing = paddle.empty([0, self._experts.routing.top_k])
+                self.exchange(
+                    self.own_experts, paddle.empty([0, self._inputs], x.dtype), nothing, nothing
+                )
             return x
         logits = self.router(x, float32_output=True)
         weights, expert_ids = ops.route(logits, bias=self.bias and self.bias.value, **self._routing)
+        if self.projections:
+            descend, ascend = self.projections
+            return ascend(self.exchange(self.own_experts, descend(x), weights, expert_ids))
         if not self.shared:
             return self.exchange(self.own_experts, x, weights, expert_ids)
         shared = self.shared(x)  # first, as the exchange may overwrite x
@@ -118,4 +136,5 @@ class RoutedExperts:
             self.down.value,
             self.exchange.expert_map,
             activation=self._spec.activation,
+            gated=self._experts.gated,
         )

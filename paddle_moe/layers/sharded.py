@@ -12,6 +12,7 @@ import numpy as np
 from paddle_moe import ops
 from paddle_moe.ops.memory import from_numpy
 from paddle_moe.ops.native import paddle
+from paddle_moe.parallel.differentiable import gathered_columns, own_columns, summed, used_by_all
 from paddle_moe.parallel.group import Group
 from paddle_moe.parallel.ranks import join
 
@@ -71,7 +72,7 @@ class VocabParallelEmbedding(ShardedLayer):
         rows = ops.embedding(
             ids, self.weight, dtype=dtype, first_id=self.shard.start, vocabulary=self.num_embeddings
         )
-        return self.group.all_reduce(rows)
+        return summed(self.group, rows)
 
 
 class ColumnParallelLinear(ShardedLayer):
@@ -94,8 +95,9 @@ class ColumnParallelLinear(ShardedLayer):
         self.bias = self.sharded_parameter((out_features,), self.shard) if bias else None
 
     def forward(self, x: paddle.Tensor, *, float32_output: bool = False) -> paddle.Tensor:
+        x = used_by_all(self.group, x)
         y = ops.linear(x, self.weight, self.bias, float32_output=float32_output)
-        return self.group.gather_columns(y, self.out_features) if self.gather_output else y
+        return gathered_columns(self.group, y, self.out_features) if self.gather_output else y
 
 
 class VocabParallelHead(ColumnParallelLinear):
@@ -147,9 +149,8 @@ class RowParallelLinear(ShardedLayer):
         if not self.input_is_parallel:
             if x.shape[-1] != self.in_features:
                 raise ValueError(f"x must have {self.in_features} channels, got shape {x.shape}")
-            first = min(self.shard.start, self.in_features - 1)
-            x = x[..., first : first + self.weight.shape[1]]
-        y = self.group.all_reduce(ops.linear(x, self.weight))
+            x = own_columns(self.group, x)
+        y = summed(self.group, ops.linear(x, self.weight))
         return (
             y
             if self.bias is None

@@ -31,6 +31,9 @@ class ExpertsSpec:
     shared_width: int = 0
     """Of an MLP that every token goes through as well."""
     shared_gate: bool = False
+    gated: bool = True
+    latent_width: int | None = None
+    """Of the tokens between a descent and an ascent around the experts, with no shared one."""
 
 
 @dataclass(frozen=True)

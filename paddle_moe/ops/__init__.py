@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from paddle_moe.ops.dense import *  # noqa: F403
     from paddle_moe.ops.device import *  # noqa: F403
     from paddle_moe.ops.fp8 import *  # noqa: F403
+    from paddle_moe.ops.gradients import *  # noqa: F403
     from paddle_moe.ops.moe import *  # noqa: F403
     from paddle_moe.ops.packing import *  # noqa: F403
     from paddle_moe.ops.sampling import *  # noqa: F403
@@ -30,6 +31,7 @@ __all__, __getattr__ = lazy_names(
         "dense": ["embedding", "head_linear", "linear", "qk_norm", "rms_norm"],
         "device": ["synchronize"],
         "fp8": ["dequantize_fp8", "quantize_fp8"],
+        "gradients": ["activation_backward", "transposed_matmul", "grouped_outer"],
         "moe": [
             "Dispatch",
             "add_shared",

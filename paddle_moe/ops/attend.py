@@ -11,6 +11,10 @@ def _scale_attribute(scale: float | None) -> float:
     return 0.0 if scale is None else scale
 
 
+def _is_coded(cache: paddle.Tensor) -> bool:
+    return isinstance(cache, paddle.Tensor) and cache.dtype in (paddle.int8, paddle.uint8)
+
+
 def attention(
     q: paddle.Tensor,
     k: paddle.Tensor,
@@ -58,10 +62,13 @@ def paged_attention(
     With a `window`, a query sees at most that many keys, its own included.
     """
     tensors = (qkv, key_cache, value_cache, block_tables, query_starts, lengths, rope)
-    if window is None:
-        return call("paged_attention", *tensors, _scale_attribute(scale))[0]
     if window == 0:
         raise ValueError("window must not be 0; None lets a query see every key")
+    coded = [_is_coded(key_cache), _is_coded(value_cache)]
+    if any(coded):
+        return call("coded_attention", *tensors, _scale_attribute(scale), window or 0, *coded)[0]
+    if window is None:
+        return call("paged_attention", *tensors, _scale_attribute(scale))[0]
     return call("windowed_attention", *tensors, _scale_attribute(scale), window)[0]
 
 

@@ -187,6 +187,17 @@ def _moe(tokens: int, experts: int, hidden: int, width: int, check: Check) -> No
     check("token_ranks", ids, np.array([[0, 2], [2, 2], [2, 3], [2, experts + 1]], np.int32))
     [rows] = check("grouped_matmul", x, gate_up, offsets, row_tokens)
     check("combine", Typed(rows, check.dtype), weights, token_rows)
+    check("transposed_matmul", x, check.weight(experts, hidden, width), offsets, row_tokens)
+    small = check.normal(len(rows), width, scale=len(rows) ** -0.5)
+    check("grouped_outer", x, small, offsets, row_tokens)
+    check(
+        "activation_backward",
+        Typed(rows, check.dtype),
+        small,
+        weights.ravel(),
+        activation="silu",
+        gated=True,
+    )
 
 
 def _round_as_cached(

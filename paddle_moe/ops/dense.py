@@ -22,7 +22,8 @@ def linear(
     inputs unrounded.
     """
     data, layout = split_weight(weight)
-    return call("linear", x, data, bias, *layout, activation or "none", gated, float32_output)[0]
+    op = "linear" if bias is None else "biased_linear"
+    return call(op, x, data, bias, *layout, activation or "none", gated, float32_output)[0]
 
 
 def head_linear(x: paddle.Tensor, weight: Weight) -> paddle.Tensor:

@@ -36,9 +36,14 @@ def route(
     its `group_top` best. Among equals the lower index wins.
     """
     kept_groups = groups if top_groups is None else top_groups
+    # Paddle waits for a gradient along every edge, and would silently skip all that lies behind one
+    # which never gets any. So the bias and the ids, which have none, are cut off.
+    if isinstance(bias, paddle.Tensor) and not bias.stop_gradient:
+        bias = bias.detach()
     weights, expert_ids = call(
         "route", logits, bias, top_k, scoring, renormalize, scale, groups, kept_groups, group_top
     )
+    expert_ids.stop_gradient = True
     return weights, expert_ids
 
 

@@ -1,5 +1,6 @@
 """Each op in plain NumPy and float64: slow, and written to be read. Arguments match the ops'."""
 
+import itertools
 import math
 
 import numpy as np
@@ -214,6 +215,40 @@ def grouped_matmul(
             rows[start:end], matrix, activation=activation, gated=gated, quant_type=quant_type
         )
     return out
+
+
+def transposed_matmul(
+    x: Array, weight: Array, offsets: Array, row_tokens: Array | None = None
+) -> Array:
+    return grouped_matmul(x, weight.transpose(0, 2, 1), offsets, row_tokens)
+
+
+def grouped_outer(
+    left: Array,
+    right: Array,
+    offsets: Array,
+    left_tokens: Array | None = None,
+    right_tokens: Array | None = None,
+) -> Array:
+    left = _wide(left if left_tokens is None else left[left_tokens])
+    right = _wide(right if right_tokens is None else right[right_tokens])
+    return np.stack([left[a:b].T @ right[a:b] for a, b in itertools.pairwise(offsets)])
+
+
+def activation_backward(
+    sums: Array,
+    y_gradient: Array,
+    row_weights: Array | None = None,
+    *,
+    activation: str | None = None,
+    gated: bool = False,
+) -> tuple[Array, Array, Array]:
+    function, step = _NONLINEARITIES[activation], 1e-7
+    gate, up = np.split(_wide(sums), 2, axis=-1) if gated else (_wide(sums), np.ones(sums.shape))
+    weights, y = 1 if row_weights is None else _wide(row_weights)[:, None], function(gate) * up
+    given = _wide(y_gradient) * weights
+    parts = [given * up * (function(gate) - function(gate - step)) / step, given * function(gate)]
+    return np.hstack(parts[: 1 + gated]), y * weights, (_wide(y_gradient) * y).sum(-1)
 
 
 def combine(rows: Array, weights: Array, token_rows: Array) -> Array:

@@ -156,6 +156,8 @@ class StackedExperts(paddle.nn.Layer):
                 # Safetensors writes a strided view in the wrong order, so readers get a copy.
                 # set_state_dict, which asks without hooks, needs none.
                 entry = _ExpertMatrix(values.contiguous() if use_hook else values, home)
-                entry.name = f"{parameter.name}.{index}.{name}"
+                # Unified checkpoints file an optimiser's state under the entry of the same name.
+                is_first = index == 0 and rows.start == 0
+                entry.name = parameter.name if is_first else f"{parameter.name}.{index}.{name}"
                 entries[f"{structured_name_prefix}{index}.{name}.weight"] = entry
         return entries

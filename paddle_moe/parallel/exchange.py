@@ -9,6 +9,7 @@ from paddle_moe import ops
 from paddle_moe.ops.device import Device
 from paddle_moe.ops.native import paddle
 from paddle_moe.ops.recording import unrecorded
+from paddle_moe.parallel.group import Group
 from paddle_moe.parallel.ranks import Ranks
 
 # (x, weights, expert_ids) to the weighted sum over the experts that are on this rank.
@@ -21,7 +22,7 @@ class Exchange:
 
     def __init__(self, ranks: Ranks, experts: int, device: Device) -> None:
         """Tokens travel only between replicas: within one, every rank has them already."""
-        self._group = group = ranks.data
+        self.group = group = ranks.data
         self._device = device
         held = [ranks.layout.experts(rank, experts) for rank in group.ranks]
         self._ranges = device.tensor(np.array([(own.start, own.stop) for own in held], np.int32))
@@ -35,46 +36,71 @@ class Exchange:
     def __call__(
         self, local: LocalExperts, x: paddle.Tensor, weights: paddle.Tensor, ids: paddle.Tensor
     ) -> paddle.Tensor:
-        """The sum of `local` over one rank of each replica. It may overwrite `x`."""
-        if self._group.size == 1:
-            return local(x, weights, ids)
-        return unrecorded(partial(self._exchange, local), x, weights, ids)
+        """The sum of `local` over one rank of each replica. It may overwrite `x`.
 
-    def serve_others(self, local: LocalExperts, like: paddle.Tensor, top_k: int) -> None:
-        """For a rank that has no tokens, which the others count on all the same.
-
-        No op gets an empty tensor, as Paddle may not keep the place of one.
+        A rank that has no tokens must call it too, as the others count on its experts.
         """
-        if self._group.size > 1:
-            rows = paddle.empty([0, like.shape[1]], like.dtype, device=self._device.place)
-            routing = paddle.empty([0, 2 * top_k], "float32", device=self._device.place)
-            self._round_trip(local, rows, routing, [0] * self._group.size)
+        if self.group.size == 1:
+            return local(x, weights, ids)
+        return unrecorded(partial(self._there_and_back, local), x, weights, ids)
 
-    def _exchange(
+    def plan(self, ids: paddle.Tensor) -> "Trip":
+        size = self.group.size
+        if ids.shape[0] == 0:
+            return Trip(self.group, self._device, None, [0] * size)
+        maps = ops.dispatch(ops.token_ranks(ids, self._ranges), size, self._rank_map)
+        return Trip(self.group, self._device, maps, np.diff(maps.offsets.numpy()).tolist())
+
+    def _there_and_back(
         self, local: LocalExperts, x: paddle.Tensor, weights: paddle.Tensor, ids: paddle.Tensor
     ) -> paddle.Tensor:
-        size = self._group.size
-        plan = ops.dispatch(ops.token_ranks(ids, self._ranges), size, self._rank_map)
-        sent = np.diff(plan.offsets.numpy()).tolist()
-        if not any(sent):  # their experts are with the ranks at other places in the replicas
-            self.serve_others(local, x, ids.shape[1])
-            return paddle.zeros_like(x)
-        row_tokens = plan.row_tokens[: sum(sent)]
-        rows = ops.embedding(row_tokens, x, dtype=x.dtype.name.lower())
-        # Ids are exact in float32, and so travel in one message with the weights.
-        routing = ops.embedding(row_tokens, paddle.concat([weights, ids.astype("float32")], 1))
-        results = self._round_trip(local, rows, routing, sent)
-        ones = paddle.ones([x.shape[0], size], "float32", device=self._device.place)
-        return ops.combine(results, ones, plan.token_rows)
+        trip = self.plan(ids)
+        rows, routing = trip.there(x), trip.routing_there(weights, ids)
+        return trip.back(local(rows, *routing) if trip.arrivals else rows)
 
-    def _round_trip(
-        self, local: LocalExperts, rows: paddle.Tensor, routing: paddle.Tensor, sent: list[int]
-    ) -> paddle.Tensor:
-        group, one_each = self._group, [1] * self._group.size
-        counts = self._device.tensor(np.array(sent, np.int32)[:, None])
-        received = group.all_to_all(counts, one_each, one_each).numpy().ravel().tolist()
-        rows, routing = (group.all_to_all(part, sent, received) for part in (rows, routing))
-        if any(received):
-            weights, ids = paddle.split(routing, 2, axis=1)
-            rows = local(rows, weights, ids.astype("int32"))
-        return group.all_to_all(rows, received, sent)
+
+class Trip:
+    """One batch's way to the ranks and back. Each direction is the other's backward pass.
+
+    No op gets an empty tensor, as Paddle may not keep the place of one.
+    """
+
+    def __init__(
+        self, group: Group, device: Device, maps: ops.Dispatch | None, sent: list[int]
+    ) -> None:
+        self._group, self._place, self._sent = group, device.place, sent
+        self._tokens = maps.token_rows.shape[0] if maps else 0
+        self._maps = maps if any(sent) else None
+        counts, one_each = device.tensor(np.array(sent, np.int32)[:, None]), [1] * group.size
+        self._received = group.all_to_all(counts, one_each, one_each).numpy().ravel().tolist()
+        self.arrivals: int = sum(self._received)
+
+    def there(self, x: paddle.Tensor) -> paddle.Tensor:
+        """From a row for each token to the rows that arrive here."""
+        if self._maps:
+            row_tokens = self._maps.row_tokens[: sum(self._sent)]
+            rows = ops.embedding(row_tokens, x, dtype=x.dtype.name.lower())
+        else:
+            rows = paddle.empty([0, x.shape[1]], x.dtype, device=self._place)
+        return self._group.all_to_all(rows, self._sent, self._received)
+
+    def routing_there(
+        self, weights: paddle.Tensor, ids: paddle.Tensor
+    ) -> tuple[paddle.Tensor, paddle.Tensor]:
+        """Ids are exact in float32, and so travel in one message with the weights."""
+        both = paddle.empty([0, 2 * ids.shape[1]], "float32", device=self._place)
+        both = self.there(
+            paddle.concat([weights, ids.astype("float32")], 1) if self._maps else both
+        )
+        if not self.arrivals:
+            return weights, ids
+        weights, ids = paddle.split(both, 2, axis=1)
+        return weights, ids.astype("int32")
+
+    def back(self, rows: paddle.Tensor) -> paddle.Tensor:
+        """From the rows that arrived here to each token's sum."""
+        results = self._group.all_to_all(rows, self._received, self._sent)
+        if not self._maps:  # any tokens' experts are with the ranks at other places in the replicas
+            return paddle.zeros([self._tokens, rows.shape[1]], rows.dtype, device=self._place)
+        ones = paddle.ones(self._maps.token_rows.shape, "float32", device=self._place)
+        return ops.combine(results, ones, self._maps.token_rows)

@@ -80,7 +80,8 @@ def test_decode_gives_the_bits_of_prefill(model_folder, name):
 
 
 def test_every_family_has_a_tiny_model():
-    assert {config["model_type"] for config in tiny_models.CONFIGS.values()} == set(families())
+    covered = {config["model_type"] for config in tiny_models.CONFIGS.values()}
+    assert covered | {"bigmac"} == set(families())  # transformers lacks it: see tests/training
 
 
 @pytest.mark.parametrize("name", ["qwen3_moe", "deepseek_v3", "ernie4_5_moe"])

@@ -199,9 +199,10 @@ def test_what_cannot_fit_is_refused_before_it_is_allocated(model_folder, monkeyp
     with pytest.raises(MemoryError, match="a KV cache of"):
         monkeypatch.setattr(host, "available_memory", lambda: 10**9)
         LLM(model_folder("llama"), kv_cache_tokens=10**8)
-    monkeypatch.setattr(host, "available_memory", lambda: 10**7)
+    monkeypatch.setattr(host, "available_memory", lambda: (256 << 20) + llm.weight_bytes - 1)
     with pytest.raises(MemoryError, match=r"the model needs .* GB.*a8w8"):
         LLM(model_folder("llama"))
+    monkeypatch.setattr(host, "available_memory", lambda: 10**7)
     with pytest.raises(MemoryError, match="the logits of 100000 tokens"):
         llm.logits([1] * 100_000)
 

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from paddle_moe.engine.block_pool import BlockPool
-from paddle_moe.engine.scheduler import Scheduler, Sequence
+from paddle_moe.engine.scheduler import Chunk, Scheduler, Sequence
 
 BLOCK = 4
 REQUESTS = st.lists(
@@ -36,21 +36,21 @@ def test_every_request_ends_and_sees_only_its_own_prefix(
         chunks = scheduler.schedule()
         assert bool(chunks) == bool(active)
         assert len(chunks) <= batch
-        assert sum(end - start for _, start, end in chunks) <= budget
-        for sequence, start, end in chunks:
+        assert sum(end - start for _, start, end, _ in chunks) <= budget
+        for sequence, start, end, _ in chunks:
             assert start < end
             for position in range(start, end):
                 slots[sequence.blocks[position // BLOCK], position % BLOCK] = sequence.tokens[
                     : position + 1
                 ]
-        for sequence, _, end in chunks:
+        for sequence, _, end, _ in chunks:
             for position in range(end):
                 assert (
                     slots[sequence.blocks[position // BLOCK], position % BLOCK]
                     == sequence.tokens[: position + 1]
                 )
         assert capacity - pool.available == len({b for s in active.values() for b in s.blocks})
-        for sequence, _, end in chunks:
+        for sequence, _, end, _ in chunks:
             if end == len(sequence.tokens):
                 scheduler.publish(sequence)
                 sequence.tokens.append(sum(sequence.tokens) % 2)
@@ -69,7 +69,10 @@ def test_a_long_prompt_does_not_hold_up_decoding():
     scheduler.add(short)
     scheduler.add(long)
     for step in range(5):
-        assert scheduler.schedule() == [(short, step, step + 1), (long, 9 * step, 9 * step + 9)]
+        assert scheduler.schedule() == [
+            Chunk(short, step, step + 1),
+            Chunk(long, 9 * step, 9 * step + 9),
+        ]
         short.tokens.append(0)
 
 

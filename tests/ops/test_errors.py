@@ -13,8 +13,11 @@ TENSORS = [
     for name, value in call.items()
     if isinstance(value, np.ndarray)
 ]
+# Seeds index nothing, and token_ranks only compares its integers.
 INDICES = [
-    (op, name) for op, name in TENSORS if CALLS[op][name].dtype == np.int64 and name != "seeds"
+    (op, name)
+    for op, name in TENSORS
+    if CALLS[op][name].dtype == np.int64 and name != "seeds" and op != "token_ranks"
 ]
 
 
@@ -147,10 +150,13 @@ def test_settings_out_of_range():
         ops.set_num_threads(0)
 
 
-def test_a_gradient_is_refused_not_silently_zero():
-    call = {name: tensor(value) for name, value in CALLS["fused_moe"].items()}
-    call["gate_up"].stop_gradient = False
-    out = ops.fused_moe(**call)
-    np.testing.assert_array_equal(out.numpy(), run("fused_moe", **CALLS["fused_moe"]))
+@pytest.mark.parametrize(
+    ("op", "name"), [("head_linear", "weight"), ("paged_attention", "qkv"), ("embedding", "table")]
+)
+def test_a_gradient_is_refused_not_silently_zero(op, name):
+    call = {name: tensor(value) for name, value in CALLS[op].items()}
+    call[name].stop_gradient = False
+    out = getattr(ops, op)(**call)
+    np.testing.assert_array_equal(out.numpy(), run(op, **CALLS[op]))
     with pytest.raises(Exception, match="no gradient"):
         out.sum().backward()

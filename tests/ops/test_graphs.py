@@ -175,3 +175,16 @@ def test_a_recording_refuses_what_it_could_not_repeat():
     with pytest.raises(ValueError, match="ids would need a conversion"):
         Recording(lambda: ops.embedding(tensor(np.int64([0])), paddle.ones([2, 2])))
     assert ops.embedding(tensor(np.int64([0])), paddle.ones([2, 2])).shape == [1, 2]
+
+
+def test_a_graph_knows_the_width_behind_8_bit_caches():
+    call = {name: tensor(value) for name, value in valid_calls()["paged_attention"].items()}
+    call["key_cache"] = tensor(np.zeros((3, 2, 64, 8 + 4), np.int8))
+    call["value_cache"] = tensor(np.zeros((3, 2, 64, 6 + 4), np.uint8))
+
+    @paddle.jit.to_static(full_graph=True)
+    def static(tensors):
+        return ops.paged_attention(**tensors)
+
+    np.testing.assert_array_equal(static(call).numpy(), ops.paged_attention(**call).numpy())
+    assert static.outputs[0].shape == [5, 24]

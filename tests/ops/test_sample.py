@@ -55,7 +55,7 @@ def test_a_tie_at_the_cut_off_keeps_the_lower_indices(settings):
 def test_greedy_tells_neighbouring_floats_apart():
     logits = np.zeros((2, 70), np.float32)
     logits[:, [3, 66]] = 1
-    logits[0, 66] = np.nextafter(np.float32(1), 2)
+    logits[0, 66] = np.nextafter(np.float32(1), np.float32(2))
     assert check("sample", logits)[0].tolist() == [66, 3]
 
 

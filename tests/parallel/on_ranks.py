@@ -93,10 +93,7 @@ def exchange(layout, steps, gate_up, down):
     for step in steps:
         before = ranks.data.bytes_sent
         x, weights, ids = map(paddle.to_tensor, step[ranks.data.index])
-        if len(x):
-            x = ranks.tensor.all_reduce(link(local, x, weights, ids))
-        else:
-            link.serve_others(local, x, ids.shape[1])
+        x = ranks.tensor.all_reduce(link(local, x, weights, ids))
         results.append((np.array(x.numpy()), ranks.data.bytes_sent - before))
     return results
 
@@ -116,3 +113,35 @@ def fail_on_rank_one():
     if ranks.rank == 1:
         raise OSError("no such shard")
     ranks.tensor.all_reduce(paddle.ones([1]))
+
+
+def train_step(layout, options, weights, batches, seeds):
+    """The output, the balance loss, each gradient beside `expected`'s shard, and the bytes sent."""
+    ranks = parallel.join(layout.tensor, layout.data, layout.expert)
+    layer, shards = (layers.MoE(**options, ranks=ranks) for _ in range(2))
+    load(layer, **weights["values"])
+    load(shards, **weights["gradients"])
+    x = paddle.to_tensor(batches[ranks.data.index], stop_gradient=False)
+    y, balance = layer(x, return_balance_loss=True)
+    ((y * paddle.to_tensor(seeds[ranks.data.index])).sum() + balance).backward()
+    pairs = zip(layer.parameters(), shards.parameters(), strict=True)
+    gradients = [(ours.grad.numpy(), expected.numpy()) for ours, expected in pairs]
+    return y.numpy(), float(balance), x.grad.numpy(), gradients, ranks.data.bytes_sent
+
+
+def initial_output(layout, x):
+    ranks = parallel.join(layout.tensor, layout.data, layout.expert)
+    paddle.seed(ranks.rank)
+    return layers.MoE(8, 70, 5, 2, latent_size=4, gated=True, ranks=ranks)(
+        paddle.to_tensor(x)
+    ).numpy()
+
+
+def linear_gradients(x, up, down):
+    column = layers.ColumnParallelLinear(*up.shape[::-1], bias=False)
+    row = layers.RowParallelLinear(*down.shape[::-1], bias=False)
+    load(column, weight=up)
+    load(row, weight=down)
+    x = paddle.to_tensor(x, stop_gradient=False)
+    row(column(x)).sum().backward()
+    return x.grad.numpy(), column.weight.grad.numpy()[: len(column.shard)]

@@ -6,13 +6,18 @@ import numpy as np
 import pytest
 
 from paddle_moe import LLM, SamplingParams
+from paddle_moe.layers import MoE
 from paddle_moe.ops import reference
+from paddle_moe.ops.native import paddle
 from paddle_moe.parallel import Layout
 from tests.emulator import build as emulator
 from tests.parallel import on_ranks
 from tests.support import fp8_models, tiny_models
 from tests.support.tensors import matrices, normal
 from tests.support.tiny_models import PROMPT, STORED_POSITIONS
+from tests.training.test_bigmac import IDS, VERSION_1
+from tests.training.test_layer import naive_gradients
+from tools.training import formulas
 
 TEAMS = [(transport, size) for transport in ("mpi", "paddle") for size in (2, 3, 4)] + [("mpi", 8)]
 pytestmark = pytest.mark.parametrize("started", TEAMS, indirect=True, ids=lambda t: f"{t[0]}{t[1]}")
@@ -240,3 +245,77 @@ def test_shards_that_cut_the_blocks_of_an_fp8_checkpoint(team, tmp_path, monkeyp
         with load(folder, layout, quant_type="weight_only_int4") as llm:
             quantized.append(llm.logits(PROMPT))
     np.testing.assert_array_equal(*quantized)
+
+
+def training_case(rng, options, counts):
+    whole = MoE(**options)
+    batches, seeds = ([normal(rng, n, options["hidden_size"]) for n in counts] for _ in range(2))
+    y, balance, gradients = naive_gradients(whole, batches, seeds)
+    inputs = gradients.pop("x") * len(counts)
+    values = {name: parameter.numpy() for name, parameter in whole.named_parameters()}
+    arguments = options, {"values": values, "gradients": gradients}, batches, seeds
+    return arguments, balance, *(np.split(rows, np.cumsum(counts)) for rows in (y, inputs))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"expert_size": 11, "num_experts": 7}, {"expert_size": 2, "num_experts": 2, "latent_size": 5}],
+    ids=["gated", "bigmac"],
+)
+def test_gradients_equal_one_ranks(team, rng, options):
+    for layout in layouts(team.size)[:: 3 if team.size == 8 else 1]:
+        counts = [6, 0, 1, 9, 0, 2, 3, 4][: layout.data]
+        arguments, balance, outputs, inputs = training_case(
+            rng, options | {"hidden_size": 7, "top_k": 2}, counts
+        )
+        results = team.call(on_ranks.train_step, layout, *arguments)
+        assert np.mean([result[1] for result in results]) == pytest.approx(balance, 1e-5)
+        for rank, (y, _, dx, gradients, _) in enumerate(results):
+            replica = rank // layout.tensor
+            for actual, expected in [(y, outputs[replica]), (dx, inputs[replica]), *gradients]:
+                np.testing.assert_allclose(actual, expected, atol=1e-4, err_msg=str(layout))
+
+
+def test_a_training_step_sends_what_the_formula_says(team, rng):
+    size, hidden, latent, tokens = team.size, 64, 48, 1500 // team.size
+    options = {
+        "hidden_size": hidden,
+        "expert_size": 1,
+        "num_experts": 24,
+        "top_k": 4,
+        "latent_size": latent,
+    }
+    arguments, *_ = training_case(rng, options, [tokens] * size)
+    arguments[1]["values"]["router"] = np.eye(24, hidden, dtype=np.float32)  # uniform routing
+    sent = np.mean(
+        [r[-1] for r in team.call(on_ranks.train_step, Layout(1, size, size), *arguments)]
+    )
+    copies = formulas.copies(size, 24, 4)
+    rows = formulas.step_traffic(
+        tokens, latent + 3 * 4 / 4, copies, size, 4
+    )  # weights, ids, gradients
+    shared = 2 * (size - 1) / size * 4 * hidden * (24 + 2 * latent)
+    assert sent == pytest.approx(rows + shared, 0.02)
+
+
+def test_a_new_layer_is_the_same_in_every_layout(team, rng):
+    x = normal(rng, 5, 8)
+    paddle.seed(0)
+    expected = MoE(8, 70, 5, 2, latent_size=4, gated=True)(paddle.to_tensor(x)).numpy()
+    for layout in layouts(team.size)[::2]:
+        for actual in team.call(on_ranks.initial_output, layout, x):
+            assert_close(actual, expected, 1e-5)
+
+
+def test_gradients_through_the_linear_layers(team, rng):
+    x, up, down = normal(rng, 4, 6), matrices(rng, 3, 6), matrices(rng, 5, 3)
+    inputs, shards = zip(*team.call(on_ranks.linear_gradients, x, up, down), strict=True)
+    assert_close(np.array(inputs), np.tile(down.sum(0) @ up, (team.size, 4, 1)), 1e-5)
+    assert_close(np.concatenate(shards), np.outer(down.sum(0), x.sum(0)), 1e-5)
+
+
+def test_the_bigmac_family(team):
+    expected = load(VERSION_1).logits(IDS)
+    for layout in layouts(team.size, heads=2)[-2:]:
+        with load(VERSION_1, layout) as llm:
+            assert_close(llm.logits(IDS), expected)

@@ -45,6 +45,20 @@ def valid_calls(tokens=5):
         "dispatch": {"expert_ids": ids, "num_experts": 4, "expert_map": np.arange(4)},
         "token_ranks": {"expert_ids": ids, "expert_ranges": np.array([[0, 1], [1, 1], [1, 4]])},
         "grouped_matmul": {"x": x, "weight": gate_up, "offsets": offsets, "row_tokens": row_tokens},
+        "transposed_matmul": {"x": x, "weight": down, "offsets": offsets, "row_tokens": row_tokens},
+        "grouped_outer": {
+            "left": x,
+            "right": x * x,
+            "offsets": offsets,
+            "left_tokens": row_tokens,
+            "right_tokens": row_tokens,
+        },
+        "activation_backward": {
+            "sums": x,
+            "y_gradient": -x,
+            "row_weights": ones,
+            "activation": "gelu",
+        },
         "combine": {
             "rows": normal(rng, 2 * tokens, 8),
             "weights": weights,

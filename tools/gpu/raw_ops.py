@@ -139,6 +139,36 @@ class RawOps:
         )
         return out
 
+    def transposed_matmul(
+        self, x: Array, weight: Array, offsets: Array, row_tokens: Array
+    ) -> Array:
+        w, rows = _weight(weight), row_tokens.shape[0]
+        w.outputs, w.inputs, w.transposed = w.inputs, w.outputs, True
+        out = self._empty((rows, w.outputs), x.dtype)
+        inputs = (x, x.shape[0], w, None, offsets, row_tokens, _activation(None, False))
+        self._launch("matmul", _dtype(x), *inputs, _dtype(x), out, rows, False)
+        return out
+
+    def grouped_outer(self, left: Array, right: Array, offsets: Array, tokens: Array) -> Array:
+        groups, gathered = offsets.shape[0] - 1, TYPES["GatheredRows"]
+        sides = (
+            gathered(left.address, tokens.address, *left.shape),
+            gathered(right.address, None, *right.shape),
+        )
+        out = self._empty((groups, left.shape[1], right.shape[1]), "float32")
+        self._launch("weight_gradient", _dtype(left), *sides, offsets, groups, right.shape[0], out)
+        return out
+
+    def activation_backward(
+        self, sums: Array, given: Array, weights: Array, *, activation: str, gated: bool
+    ) -> list[Array]:
+        out = [self._empty(like.shape, like.dtype) for like in (sums, given, weights)]
+        kind = _activation(activation, gated)
+        self._launch(
+            "activation_gradient", _dtype(sums), sums, given, weights, kind, *given.shape, *out
+        )
+        return out
+
     def head_linear(self, x: Array, weight: Array) -> Array:
         heads, outputs, _ = weight.shape
         out, rows = self._empty((x.shape[0], heads * outputs), x.dtype), x.shape[0] * heads

@@ -10,12 +10,13 @@ from paddle_moe import ops, parallel
 from paddle_moe.engine.loader import load_decoder
 from paddle_moe.engine.locate import locate
 from paddle_moe.engine.zoo import read_spec
+from paddle_moe.layers import MoE
 from paddle_moe.layers.feed_forward import RoutedExperts
 from paddle_moe.layers.weights import Precision
 from paddle_moe.ops.device import Device
 from paddle_moe.ops.native import paddle
 from paddle_moe.parallel.exchange import Exchange
-from tools.parallel.per_expert import PerExpertExchange
+from tools.parallel.per_expert import PerExpertExchange, PerExpertMoE
 from tools.parallel.slow_link import bytes_on_link
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -63,4 +64,25 @@ def granite_layer() -> dict[str, tuple[float, float]]:
     layer.exchange.expert_map = own
     results["none: as much arithmetic alone"] = time_on_link(ranks, lambda: layer(x))
     np.testing.assert_allclose(outputs[0], outputs[1], atol=1e-4 * np.abs(outputs[0]).max())
+    return results
+
+
+def training_step() -> dict[str, tuple[float, float]]:
+    ranks, results = parallel.join(1, 2), {}
+    x = _noise(ranks.rank, 512, 1024)
+    x.stop_gradient = False
+    for name, layer in {
+        "per expert": PerExpertMoE(1024, 128, 64, 8, gated=False, ranks=ranks),
+        "no redundancy": MoE(1024, 128, 64, 8, gated=False, ranks=ranks),
+        # Experts of as many parameters, behind the paper's ratio of a quarter.
+        "no redundancy, BigMac": MoE(1024, 512, 64, 8, latent_size=256, ranks=ranks),
+    }.items():
+        optimizer = paddle.optimizer.SGD(1e-3, layer.parameters())
+
+        def step(layer: MoE = layer, optimizer: paddle.optimizer.SGD = optimizer) -> None:
+            paddle.autograd.backward([layer(x)], [x.detach() / x.size])
+            optimizer.step()
+            optimizer.clear_grad(set_to_zero=False)
+
+        results[name] = time_on_link(ranks, step)
     return results

@@ -1,18 +1,33 @@
 """The usual all-to-all, which the benchmarks take as their baseline."""
 
+from functools import partial
+
 from paddle_moe import ops
+from paddle_moe.layers import MoE
 from paddle_moe.ops.native import paddle
+from paddle_moe.parallel.differentiable import linear_map
 from paddle_moe.parallel.exchange import Exchange, LocalExperts
 
 
-class PerExpertExchange(Exchange):
+def _pair_by_pair(
+    mix: LocalExperts, x: paddle.Tensor, weights: paddle.Tensor, ids: paddle.Tensor
+) -> paddle.Tensor:
     """Sends a token once for each of its experts, by making each pair a token with one expert."""
+    tokens, top_k = ids.shape
+    pairs, ones = paddle.arange(tokens * top_k, dtype="int32"), paddle.ones(ids.shape)
+    copy = partial(ops.embedding, pairs // top_k)
+    add_up = partial(ops.combine, weights=ones, token_rows=pairs.reshape(ids.shape))
+    results = mix(linear_map(x, copy, add_up), weights.reshape([-1, 1]), ids.reshape([-1, 1]))
+    return linear_map(results, add_up, copy)
 
+
+class PerExpertExchange(Exchange):
     def __call__(
         self, local: LocalExperts, x: paddle.Tensor, weights: paddle.Tensor, ids: paddle.Tensor
     ) -> paddle.Tensor:
-        tokens, top_k = ids.shape
-        pairs = paddle.arange(tokens * top_k, dtype="int32")
-        copies = ops.embedding(pairs // top_k, x)
-        results = super().__call__(local, copies, weights.reshape([-1, 1]), ids.reshape([-1, 1]))
-        return ops.combine(results, paddle.ones_like(weights), pairs.reshape(ids.shape))
+        return _pair_by_pair(partial(super().__call__, local), x, weights, ids)
+
+
+class PerExpertMoE(MoE):
+    def mix(self, x: paddle.Tensor, weights: paddle.Tensor, ids: paddle.Tensor) -> paddle.Tensor:
+        return _pair_by_pair(super().mix, x, weights, ids)

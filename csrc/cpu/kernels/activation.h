@@ -35,4 +35,31 @@ PM_INLINE Floats activate(Floats x) {
   }
 }
 
+PM_INLINE Floats activate(Nonlinearity kind, Floats x, Floats* slope) {
+  const auto times_sigmoid = [&](Floats inner, Floats inner_slope) {
+    const Floats gate = sigmoid(inner);
+    *slope = gate + x * gate * (1.f - gate) * inner_slope;
+    return x * gate;
+  };
+  switch (kind) {
+    case Nonlinearity::kSilu:
+      return times_sigmoid(x, splat(1));
+    case Nonlinearity::kGelu:
+      *slope = normal_cdf(x) + x * 0.39894228f * exp2(x * x * (-0.5f * kLog2E));
+      return activate<Nonlinearity::kGelu>(x);
+    case Nonlinearity::kGeluTanh:
+      return times_sigmoid(1.59576912f * fma(0.044715f * x * x, x, x),
+                           1.59576912f * (1.f + 0.134145f * x * x));
+    case Nonlinearity::kRelu:
+      *slope = x > 0.f ? splat(1) : Floats{};
+      return activate<Nonlinearity::kRelu>(x);
+    case Nonlinearity::kRelu2:
+      *slope = 2.f * max(Floats{}, x);
+      return activate<Nonlinearity::kRelu2>(x);
+    default:
+      *slope = splat(1);
+      return x;
+  }
+}
+
 }  // namespace pm::cpu::PM_ISA

@@ -8,29 +8,16 @@ namespace {
 
 // A panel is walked in passes of 128 KiB, so that this pass and the next fit the L2 cache.
 constexpr int64_t kPassSlabs = 512;
-// How far ahead to prefetch a panel that is read only once.
-constexpr int64_t kStreamDistance = 8192;
-// What to prefetch of the next panel if the hardware is left to follow it from there.
-constexpr int64_t kStreamHead = 1024;
 // Float rows are four times the size of int8 rows, and compete with the panel for the cache.
 constexpr int64_t kFloatBlockRows = kMaxBlockRows / 2;
 // Blocks shrink to this many rows to give every thread work.
 constexpr int64_t kMinBlockRows = 4 * kMaxTileRows;
 
-// A panel that is read once is followed closely. One that is read many times is already cached, and
-// its reads are the time in which to fetch the whole of the next.
+// The time that a panel takes is used to fetch the whole of the next.
 template <class Steps>
 Prefetcher plan_prefetch(const Product& p, int64_t tiles, int64_t bytes, const char* next) {
-  const int64_t bursts = tiles * tile_bursts<Steps>(p.rows, p.columns, p.words);
-  const bool read_once = tiles == 1 && tile_vectors(p.rows) * kLanes >= p.columns;
-  if (read_once && p.rows == 1 && hardware_prefetch_is_faster()) {
-    return Prefetcher::over(next, lesser(bytes, kStreamHead), bursts);
-  }
-  if (!read_once || bytes <= kStreamDistance) return Prefetcher::over(next, bytes, bursts);
-  Prefetcher prefetcher = Prefetcher::over(p.panel, bytes, bursts);
-  prefetcher.at += kStreamDistance;
-  prefetcher.then = reinterpret_cast<uintptr_t>(next);
-  return prefetcher;
+  if (p.rows == 1 && tiles == 1 && hardware_prefetch_is_faster()) return {};
+  return Prefetcher::over(next, bytes, tiles * tile_bursts<Steps>(p.rows, p.columns, p.words));
 }
 
 void scale_sums(const Product& p, WeightFormat format, const char* trailer, const Operand& x,
@@ -50,6 +37,25 @@ void scale_sums(const Product& p, WeightFormat format, const char* trailer, cons
   }
 }
 
+// The rows of a transposed weight are a panel's steps already, but too far apart for the cache.
+void copy_strip(const Weight& w, int64_t first_row, int64_t rows, int64_t output, int64_t columns,
+                char* panel) {
+  constexpr int64_t kRowsAhead = 16;
+  const int64_t stride = row_bytes(w.format, w.outputs), bytes = row_bytes(w.format, columns);
+  const char* from =
+      static_cast<const char*>(w.data) + first_row * stride + row_bytes(w.format, output);
+  for (int64_t row = 0; row < rows; ++row, from += stride) {
+    // Near the end, on to the top of the next strip.
+    const uintptr_t ahead = uintptr_t(from) +
+                            (row + kRowsAhead < rows ? 0 : bytes - rows * stride) +
+                            kRowsAhead * stride;
+    for (int64_t at = 0; at < bytes; at += kCacheLine)
+      __builtin_prefetch(reinterpret_cast<const void*>(ahead + at));
+    write_step(from, float_type(w.format), columns,
+               reinterpret_cast<float*>(panel + row * kSlabBytes));
+  }
+}
+
 template <WeightFormat kFormat, class Steps>
 void multiply_panel_as(const Operand& x, const RowBlock& block, const Weight& w, int64_t output,
                        const char* next, char* panel_scratch, float* out, int64_t out_stride) {
@@ -59,10 +65,11 @@ void multiply_panel_as(const Operand& x, const RowBlock& block, const Weight& w,
   const int64_t units = unit_count(kFormat, w.inputs);
   const int64_t words = is_rotated(kFormat) ? units * kUnitWords : w.inputs;
   const int64_t tiles = ceil_div(block.rows, Steps::kRows);
-  const int64_t passes = ceil_div(units, kPassSlabs * kSlabBytes / kUnitBytes);
+  const int64_t passes =
+      is_int4(kFormat) ? 1 : ceil_div(units, kPassSlabs * kSlabBytes / kUnitBytes);
   const int64_t pass_units = round_up(ceil_div(units, passes), Steps::kGroupWords ? 1 : 16);
   Product p;
-  p.step_bytes = kPanelColumns * Steps::kColumnBytes;
+  p.step_bytes = kPanelColumns * Steps::kColumnBytes * (is_int4(kFormat) ? units : 1);
   p.columns = lesser(kPanelColumns, w.outputs - output / kPanelColumns * kPanelColumns);
   p.out_stride = out_stride;
   for (int64_t unit = 0; unit < units; unit += pass_units) {
@@ -75,6 +82,9 @@ void multiply_panel_as(const Operand& x, const RowBlock& block, const Weight& w,
     if (w.packed) {
       p.panel = start + unit * kUnitBytes;
       prefetcher = plan_prefetch<Steps>(p, tiles, bytes, last ? next : p.panel + bytes);
+    } else if (w.transposed) {
+      copy_strip(w, block.group * w.inputs + unit, p.words, output, p.columns, panel_scratch);
+      p.panel = panel_scratch;
     } else {
       const int64_t stride = row_bytes(kFormat, w.inputs);
       if (p.columns % kLanes) std::memset(panel_scratch, 0, bytes);
@@ -85,6 +95,10 @@ void multiply_panel_as(const Operand& x, const RowBlock& block, const Weight& w,
     const char* trailer = last && trailer_bytes(kFormat) ? p.panel + bytes : nullptr;
     for (int64_t at = 0; trailer && at < trailer_bytes(kFormat); at += kCacheLine)
       __builtin_prefetch(trailer + at);
+    p.headers = p.panel;
+    p.panel += is_int4(kFormat)  ? units * Int4Steps::kHeaderStride
+               : is_fp8(kFormat) ? kSlabBytes
+                                 : 0;
     // Tiles of nearly equal height: 4 + 3 rows keep the multipliers busier than 6 + 1.
     const int64_t short_rows = block.rows / tiles, tall_tiles = block.rows % tiles;
     for (int64_t t = 0, row = 0; t < tiles; ++t, row += p.rows) {
@@ -241,16 +255,17 @@ void multiply_panel(const Operand& x, const RowBlock& block, const Weight& weigh
   using F = WeightFormat;
   // In the order of WeightFormat.
   static constexpr decltype(&multiply_panel) kByFormat[] = {
-      multiply_panel_as<F::kFloat32, Float32Steps>,
-      multiply_panel_as<F::kFloat16, Float16Steps>,
-      multiply_panel_as<F::kBFloat16, BFloat16Steps>,
-      multiply_panel_as<F::kA8W8, Int8Steps>,
+      multiply_panel_as<F::kFloat32, InQuarters<Float32Steps>>,
+      multiply_panel_as<F::kFloat16, InQuarters<Float16Steps>>,
+      multiply_panel_as<F::kBFloat16, InQuarters<BFloat16Steps>>,
+      multiply_panel_as<F::kA8W8, InQuarters<Int8Steps>>,
       multiply_panel_as<F::kA8W4, A8W4Steps>,
-      multiply_panel_as<F::kWeightOnlyInt8, ByteSteps>,
+      multiply_panel_as<F::kWeightOnlyInt8, InQuarters<ByteSteps>>,
       multiply_panel_as<F::kWeightOnlyInt4, Int4Steps>,
       multiply_panel_as<F::kFp8, Fp8Steps<128>>,
       multiply_panel_as<F::kFp8By64, Fp8Steps<64>>};
-  kByFormat[int(weight.format)](x, block, weight, output, next, panel_scratch, out, out_stride);
+  kByFormat[weight.transposed ? 0 : int(weight.format)](x, block, weight, output, next,
+                                                        panel_scratch, out, out_stride);
 }
 
 void multiply_blocks(const Operand& x, const RowBlocks& blocks, const Weight& weight,

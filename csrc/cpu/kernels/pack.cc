@@ -130,19 +130,20 @@ void write_int8(const PackArgs& a, const Band& band, const QuantizeScratch& scra
 
 void write_int4(const PackArgs& a, const Band& band, const QuantizeScratch& scratch) {
   const Floats to_code = stage_rows(a, band, kInt4RowPeak, scratch.rows);
-  for (int64_t unit = 0; unit < unit_count(a.format, a.inputs); ++unit) {
+  const int64_t units = unit_count(a.format, a.inputs);
+  for (int64_t unit = 0; unit < units; ++unit) {
     Floats w[kInt4Group];
     for (int i = 0; i < kInt4Group; i += kLanes) {
       load_inputs(scratch.rows + unit * kInt4Group + i, quantized_width(a.inputs), to_code, w + i);
     }
     const Int4Group<Floats> group(w, [](Floats v) { return square_root(v); });
-    char* header = band.panel + unit * unit_bytes(a.format);
+    char* header = band.panel + unit * Int4Steps::kHeaderStride;
     store_low_8_bits_first(header + band.column, Ints(group.root + kRoundingShift), band.rows);
     store_low_8_bits_first(header + kPanelColumns + band.column, Ints(group.zero + kRoundingShift), band.rows);
     for (int slab = 0; slab < kInt4Group / 8; ++slab) {
       Bits word{};
       PM_UNROLL for (int i = 0; i < 8; ++i) word |= (Bits(group.codes[8 * slab + i] + kRoundingShift) & 15) << nibble_shift(i);
-      char* to = header + Int4Steps::kHeaderBytes + slab * kSlabBytes + 4 * band.column;
+      char* to = band.panel + units * Int4Steps::kHeaderStride + (slab * units + unit) * kSlabBytes + 4 * band.column;
       store_first(reinterpret_cast<float*>(to), Floats(word), band.rows);
     }
   }

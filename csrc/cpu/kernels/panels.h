@@ -4,7 +4,10 @@
 //
 //   float32     [64][1]        bfloat16          [64][2]        float16   [2][64]
 //   a8w8        [64][4]        weight_only_int8  [4][64]
-//   4 bits      Int4Header, then [4][64][8]      FP8   64 scales, then [group][64]
+//   FP8         64 scales, then [group][64]
+//
+// In 4 bits a unit is an Int4Header and four slabs of [64][8]. The panel has all the headers, then
+// all the first slabs, and so on, which makes four streams as InQuarters does.
 //
 // A panel of integers ends with its Trailer. Padding is zero.
 #pragma once
@@ -62,6 +65,12 @@ inline const char* panel_start(const Weight& w, int64_t group, int64_t output) {
   return static_cast<const char*>(w.data) +
          (w.packed ? (group * panel_count(w.outputs) + panel) * panel_bytes(w.format, w.inputs)
                    : (group * w.outputs + panel * kPanelColumns) * row_bytes(w.format, w.inputs));
+}
+
+// Widens at most 64 values into one step of a float32 panel, padded with zeros to whole vectors.
+PM_INLINE void write_step(const char* values, DType dtype, int64_t count, float* step) {
+  for (int64_t c = 0; c < count; c += kLanes)
+    store(step + c, widen_first(values + c * element_bytes(dtype), dtype, count - c));
 }
 
 // Writes `bytes` from each of `rows` rows into columns [column, column + rows) of `slabs`.

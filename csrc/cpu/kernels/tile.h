@@ -1,8 +1,8 @@
 // The one matrix product under linear layers, experts and attention: a few rows of activations
 // times a panel of at most 64 columns.
 //
-// Each lane owns one output and adds its terms in order of depth. There are no horizontal sums, and
-// a result cannot depend on which rows share the tile.
+// Each lane owns one output and adds its terms in an order that the depth fixes. There are no
+// horizontal sums, and a result cannot depend on which rows share the tile.
 #pragma once
 
 #include "cpu/kernels/vector.h"
@@ -18,7 +18,7 @@ struct Product {
   const char* x[kMaxTileRows];
   const float* x_sums[kMaxTileRows];  // for 4 bits: each group's sum, over kInt4ZeroSteps
   int rows;
-  const char* panel;
+  const char *panel, *headers;
   int64_t step_bytes;
   int64_t words;    // the depth, in four-byte words of an activation row
   int64_t columns;  // computed in whole vectors
@@ -28,14 +28,28 @@ struct Product {
 };
 
 // A panel is read in steps, each holding kColumnBytes for every column and consuming kParts
-// four-byte words of each activation row. With kGroupWords, the steps come in groups, each after a
+// four-byte words of each activation row. With kGroupWords, the steps come in groups, each with a
 // header that says what its sums are worth.
 struct Float32Steps {
   using Sums = Floats;
   static constexpr int kRows = kMaxTileRows, kColumnBytes = 4, kParts = 1, kGroupWords = 0;
+  static constexpr int kWordStride = 4;
+  static constexpr bool kInQuarters = false;
   static PM_INLINE Floats weights(const char* at, int) { return load(at); }
   static PM_INLINE Floats activation(const char* at) { return splat(load<float>(at)); }
   static PM_INLINE Floats add(Floats sums, Floats x, Floats w) { return fma(x, w, sums); }
+};
+
+// Takes a step from each quarter of the depth in turn. A core reads four streams from memory up to
+// half as fast again as one. Not for attention, where the depth differs between tiles.
+template <class Steps>
+struct InQuarters : Steps {
+  static constexpr bool kInQuarters = true;
+};
+
+// The activation rows are the columns of another float32 panel.
+struct PanelByPanelSteps : Float32Steps {
+  static constexpr int kWordStride = 4 * kPanelColumns;
 };
 
 struct Float16Steps : Float32Steps {
@@ -54,6 +68,8 @@ struct BFloat16Steps : Float32Steps {
 struct Int8Steps {
   using Sums = Ints;
   static constexpr int kRows = kInt8TileRows, kColumnBytes = 4, kParts = 1, kGroupWords = 0;
+  static constexpr int kWordStride = 4;
+  static constexpr bool kInQuarters = false;
   static PM_INLINE Ints weights(const char* at, int) { return load<Ints>(at); }
   static PM_INLINE Ints activation(const char* at) { return splat_int(load<int32_t>(at)); }
   static PM_INLINE Ints add(Ints sums, Ints x, Ints w) { return dot4(sums, x, w); }
@@ -73,7 +89,8 @@ struct E4M3Steps : ByteSteps {
 // The header is a float32 factor for each column.
 template <int kInputs>
 struct Fp8Steps : E4M3Steps {
-  static constexpr int kGroupWords = kInputs, kHeaderBytes = 4 * kPanelColumns;
+  static constexpr int kGroupWords = kInputs, kHeaderStride = (4 + kInputs) * kPanelColumns,
+                       kGroupStride = kHeaderStride;
   struct Header {
     PM_INLINE Header(const char* header, int64_t column) : scale(load(header + 4 * column)) {}
     PM_INLINE Floats add(Floats total, Floats sums, const Product&, int, int64_t) const {
@@ -104,7 +121,8 @@ constexpr int nibble_shift(int input) { return input % 4 * 8 + input / 4 * 4; }
 
 struct Int4Steps : Float32Steps {
   using Header = Int4Header;
-  static constexpr int kParts = 8, kGroupWords = kInt4Group, kHeaderBytes = 2 * kPanelColumns;
+  static constexpr int kParts = 8, kGroupWords = kInt4Group, kHeaderStride = 2 * kPanelColumns,
+                       kGroupStride = 4 * kPanelColumns;
   static PM_INLINE Floats weights(const char* at, int part) {
     return to_floats(Ints(load<Bits>(at) >> nibble_shift(part) & 15));
   }
@@ -112,34 +130,31 @@ struct Int4Steps : Float32Steps {
 
 struct A8W4Steps : Int8Steps {
   using Header = Int4Header;
-  static constexpr int kParts = 2, kGroupWords = kInt4Group / 4, kHeaderBytes = 2 * kPanelColumns;
+  static constexpr int kParts = 2, kGroupWords = kInt4Group / 4, kHeaderStride = 2 * kPanelColumns,
+                       kGroupStride = 4 * kPanelColumns;
   static PM_INLINE Ints weights(const char* at, int part) {
     return Ints(load<Bits>(at) >> 4 * part & 0x0f0f0f0f);
   }
   static PM_INLINE Ints add(Ints sums, Ints x, Ints w) { return dot4_nibbles(sums, x, w); }
 };
 
-// Walks [at, end) and then on from `then`, a few cache lines per burst, while a tile computes.
+// Walks a range, a few cache lines per burst, while a tile computes.
 struct Prefetcher {
-  uintptr_t at = 0, end = UINTPTR_MAX, then = 0;
+  uintptr_t at = 0, end = UINTPTR_MAX;
   int64_t lines = 0;
 
   // Covers `bytes` at `start`, which may be null, in `bursts` bursts.
   static Prefetcher over(const char* start, int64_t bytes, int64_t bursts) {
     if (!start) return {};
     const uintptr_t at = reinterpret_cast<uintptr_t>(start);
-    return {at, at + bytes, 0, ceil_div(bytes / kCacheLine, greater(bursts, 1))};
+    return {at, at + bytes, ceil_div(bytes / kCacheLine, greater(bursts, 1))};
   }
 
   PM_INLINE void burst() {
     for (int64_t line = 0; line < lines; ++line, at += kCacheLine) {
       __builtin_prefetch(reinterpret_cast<const void*>(at), 0, 2);
     }
-    if (__builtin_expect(at >= end, 0)) {
-      at = then;
-      end = UINTPTR_MAX;
-      if (!then) lines = 0;
-    }
+    if (__builtin_expect(at >= end, 0)) lines = 0;
   }
 };
 
@@ -156,12 +171,12 @@ constexpr int64_t tile_bursts(int rows, int64_t columns, int64_t words) {
   return ceil_div(columns, tile_vectors(rows) * kLanes) * (words / (kTileUnroll * Steps::kParts));
 }
 
-// Hides where a pointer came from. Otherwise the compiler keeps addresses, and loads that it has
+// Hides where an address came from. Otherwise the compiler keeps addresses, and loads that it has
 // seen before, in registers that the sums need.
 template <class T>
-PM_INLINE T* opaque(T* pointer) {
-  asm volatile("" : "+r"(pointer));
-  return pointer;
+PM_INLINE T opaque(T value) {
+  asm volatile("" : "+r"(value));
+  return value;
 }
 
 template <class Steps, int kRows, int kVectors>
@@ -173,7 +188,7 @@ PM_INLINE void add_word(typename Steps::Sums (&sums)[kRows][kVectors],
     weights[v] = Steps::weights(step + v * kLanes * Steps::kColumnBytes, part);
   }
   PM_UNROLL for (int r = 0; r < kRows; ++r) {
-    const auto activation = Steps::activation(x[r] + word * 4);
+    const auto activation = Steps::activation(x[r] + word * Steps::kWordStride);
     PM_UNROLL for (int v = 0; v < kVectors; ++v) {
       sums[r][v] = Steps::add(sums[r][v], activation, weights[v]);
     }
@@ -184,7 +199,22 @@ template <class Steps, int kRows, int kVectors>
 PM_INLINE void add_words(typename Steps::Sums (&sums)[kRows][kVectors], const char* const (&x)[kRows], int64_t word,
                          int64_t end, const char* step, int64_t step_bytes, Prefetcher& ahead) {
   constexpr int kBurstWords = kTileUnroll * Steps::kParts;
-  for (; word + kBurstWords <= end; word += kBurstWords) {
+  if constexpr (Steps::kInQuarters) {
+    const int64_t steps = end / kBurstWords, quarter_words = steps * Steps::kParts, quarter_bytes = steps * step_bytes;
+    for (; word < quarter_words; word += Steps::kParts, step += step_bytes) {
+      ahead.burst();
+      int64_t at = word;
+      const char* from = step;
+      PM_UNROLL for (int quarter = 0; quarter < kTileUnroll; ++quarter) {
+        PM_UNROLL for (int part = 0; part < Steps::kParts; ++part) add_word<Steps>(sums, x, at + part, from, part);
+        at = opaque(at + quarter_words);
+        from = opaque(from + quarter_bytes);
+      }
+    }
+    word *= kTileUnroll;
+    step += (kTileUnroll - 1) * quarter_bytes;
+  }
+  for (; !Steps::kInQuarters && word + kBurstWords <= end; word += kBurstWords) {
     ahead.burst();
     PM_UNROLL for (int i = 0; i < kBurstWords; i += Steps::kParts, step += step_bytes) {
       PM_UNROLL for (int part = 0; part < Steps::kParts; ++part) add_word<Steps>(sums, x, word + i + part, step, part);
@@ -223,9 +253,7 @@ __attribute__((noinline)) void tile(const Product& p, int64_t column, Prefetcher
 // The totals stay in memory, as a second set of sums would halve the tile.
 template <class Steps, int kRows, int kVectors>
 __attribute__((noinline)) void grouped_tile(const Product& p, int64_t column, Prefetcher& prefetcher) {
-  constexpr int64_t kStepBytes = kPanelColumns * Steps::kColumnBytes;
-  constexpr int64_t kGroupBytes = Steps::kHeaderBytes + Steps::kGroupWords / Steps::kParts * kStepBytes;
-  const int64_t words = p.words;
+  const int64_t words = p.words, step_bytes = p.step_bytes;
   const char* x[kRows];
   float totals[kRows][kVectors * kLanes];
   PM_UNROLL for (int r = 0; r < kRows; ++r) {
@@ -235,18 +263,18 @@ __attribute__((noinline)) void grouped_tile(const Product& p, int64_t column, Pr
     }
   }
   Prefetcher ahead = prefetcher;
-  const char* group = p.panel;
-  for (int64_t word = 0; word < words; word += Steps::kGroupWords, group += kGroupBytes) {
+  const char *group = p.panel + column * Steps::kColumnBytes, *headers = p.headers;
+  for (int64_t word = 0; word < words; word += Steps::kGroupWords, group += Steps::kGroupStride, headers += Steps::kHeaderStride) {
     typename Steps::Sums sums[kRows][kVectors];
     PM_UNROLL for (int r = 0; r < kRows; ++r) {
       PM_UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = typename Steps::Sums{};
     }
     // Rows of int8 activations are padded to whole groups.
     const int64_t count = Steps::kGroupWords < kInt4Group ? Steps::kGroupWords : lesser(Steps::kGroupWords, words - word);
-    add_words<Steps>(sums, x, word, word + count, group + Steps::kHeaderBytes + column * Steps::kColumnBytes, kStepBytes, ahead);
-    auto* const total = opaque(totals);
+    add_words<Steps>(sums, x, word, word + count, group, step_bytes, ahead);
+    auto* const total = opaque(&totals[0]);
     PM_UNROLL for (int v = 0; v < kVectors; ++v) {
-      const typename Steps::Header header(group, column + v * kLanes);
+      const typename Steps::Header header(headers, column + v * kLanes);
       PM_UNROLL for (int r = 0; r < kRows; ++r) {
         float* at = total[r] + v * kLanes;
         store(at, header.add(load(at), sums[r][v], p, r, uint64_t(word) / Steps::kGroupWords));

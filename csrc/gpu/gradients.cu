@@ -1,0 +1,203 @@
+// The kernels that only a backward pass needs. In both products the right operand's rows run along
+// the depth.
+#include "common/entry_points.h"
+#include "gpu/matmul.h"
+
+namespace pm::gpu {
+namespace {
+
+constexpr int kThreads = 4 * kLanes, kSide = 64, kDepth = 32, kWarpTiles = 2;
+constexpr int kPasses = kSide * kDepth / kRun / kThreads;
+
+// Two stages of a left tile [kSide][kDepth] and a right one [kDepth][kSide], with padded rows.
+template <class T>
+struct Layout {
+  static constexpr int kLeftStride = kDepth + sizeof(Chunk) / sizeof(T),
+                       kRightStride = kSide + sizeof(Chunk) / sizeof(T);
+  static constexpr int kStageElements = kSide * kLeftStride + kDepth * kRightStride;
+  static constexpr int kBytes = 2 * kStageElements * sizeof(T);
+};
+
+// Zeros for a row that is not `wanted`.
+PM_DEVICE Run load_gathered(const GatheredRows& from, DType dtype, bool wanted, int64_t row,
+                            int64_t column, FaultFlag faults, Fault fault) {
+  if (!wanted || column >= from.width) return Run{};
+  if (from.gather) row = from.gather[row];
+  if (!faults.check(row >= 0 && row < from.count, fault)) return Run{};
+  return load_run(from.data, row * from.width + column, dtype, from.width - column);
+}
+
+// One block's 64x64 result. right(k, n) gives a run along n, and so does left(k, m) along m if
+// kLeftByDepth; else left(m, k) gives one along k. Each sum goes to store(m, n, value).
+template <class Math, bool kLeftByDepth, class Left, class Right, class Store>
+PM_DEVICE void multiply_tile(int depth, Left left, Right right, Store store) {
+  using T = typename Math::T;
+  using Tile = typename Math::Tile;
+  using L = Layout<T>;
+  constexpr int kRightRuns = kSide / kRun, kLeftRuns = kDepth / kRun;
+  const auto left_tile = [](int stage) {
+    return reinterpret_cast<T*>(shared_memory()) + stage * L::kStageElements;
+  };
+  const auto right_tile = [&](int stage) { return left_tile(stage) + kSide * L::kLeftStride; };
+  const int warp_row = warp_index() % 2 * kSide / 2, warp_column = warp_index() / 2 * kSide / 2;
+  typename Tile::Sums sums[kWarpTiles][kWarpTiles] = {};
+  Run lefts[kPasses], rights[kPasses];
+  run_pipeline<2>(
+      ceil_div(depth, kDepth),
+      [&](int step, int) {
+  PM_UNROLL for (int pass = 0; pass < kPasses; ++pass) {
+          const int item = thread_index() + pass * kThreads, first = step * kDepth;
+          rights[pass] = right(first + item / kRightRuns, item % kRightRuns * kRun);
+          lefts[pass] = kLeftByDepth ? left(first + item % kDepth, item / kDepth * kRun) : left(item / kLeftRuns, first + item % kLeftRuns * kRun);
+        }
+      },
+      [&](int stage) {
+        PM_UNROLL for (int pass = 0; pass < kPasses; ++pass) {
+          const int item = thread_index() + pass * kThreads;
+          store_aligned_run(right_tile(stage) + item / kRightRuns * L::kRightStride + item % kRightRuns * kRun, rights[pass]);
+          if constexpr (kLeftByDepth) {
+            PM_UNROLL for (int i = 0; i < kRun; ++i) {
+              store_element(left_tile(stage), (item / kDepth * kRun + i) * L::kLeftStride + item % kDepth, kDType<T>, lefts[pass].value[i]);
+            }
+          } else {
+            store_aligned_run(left_tile(stage) + item / kLeftRuns * L::kLeftStride + item % kLeftRuns * kRun, lefts[pass]);
+          }
+        }
+      },
+      [&](int, int stage) {
+        PM_UNROLL for (int k = 0; k < kDepth; k += kTileSide) {
+          typename Tile::A a[kWarpTiles];
+          PM_UNROLL for (int m = 0; m < kWarpTiles; ++m) a[m] = Tile::load_a(left_tile(stage) + (warp_row + m * kTileSide) * L::kLeftStride + k, L::kLeftStride);
+          PM_UNROLL for (int n = 0; n < kWarpTiles; ++n) {
+            Tile::multiply_by_rows(sums[n], a, right_tile(stage) + k * L::kRightStride + warp_column + n * kTileSide, L::kRightStride);
+          }
+        }
+      });
+  PM_UNROLL for (int n = 0; n < kWarpTiles; ++n) {
+    PM_UNROLL for (int m = 0; m < kWarpTiles; ++m) {
+      PM_UNROLL for (int i = 0; i < Tile::kValues; ++i) {
+        store(warp_row + m * kTileSide + Tile::slot_row(Tile::slot(i)), warp_column + n * kTileSide + Tile::column(i), sums[n][m][i]);
+      }
+    }
+  }
+}
+
+template <class Math>
+PM_KERNEL(kThreads) void transposed_matmul_kernel(const Checked<MatmulArgs> p) {
+  const MatmulArgs& a = p.args;
+  const Weight& w = a.weight;
+  const auto rows_of = [&](int group) {
+    return a.offsets ? checked_rows(a.offsets, group, w.groups, a.rows, p.faults) : RowRange{0, int32_t(a.rows)};
+  };
+  const int across = ceil_div(w.outputs, kSide), column = block_index() % across * kSide;
+  const Slot slot = find_slot(block_index() / across, w.groups, [&](int group) {
+    const RowRange range = rows_of(group);
+    return ceil_div(range.end - range.begin, kSide);
+  });
+  if (slot.segment < 0) return;
+  const RowRange rows = rows_of(slot.segment);
+  const int64_t first = rows.begin + slot.item * kSide;
+  const GatheredRows x{a.x, a.gather, a.x_rows, w.inputs};
+  multiply_tile<Math, false>(
+      w.inputs,
+      [&](int m, int k) { return load_gathered(x, a.dtype, first + m < rows.end, first + m, k, p.faults, Fault::kRowTokens); },
+      [&](int k, int n) {
+        const int64_t at = (slot.segment * w.inputs + k) * w.outputs + column + n, count = w.outputs - column - n;
+        return k < w.inputs && count > 0 ? load_run(w.data, at, float_type(w.format), count) : Run{};
+      },
+      [&](int m, int n, float sum) {
+        if (first + m < rows.end && column + n < w.outputs) store_element(a.out, (first + m) * w.outputs + column + n, a.out_dtype, sum);
+      });
+}
+
+template <class Math>
+PM_KERNEL(kThreads) void weight_gradient_kernel(const Checked<WeightGradientArgs> p) {
+  const WeightGradientArgs& a = p.args;
+  const int down = ceil_div(a.left.width, kSide), across = ceil_div(a.right.width, kSide);
+  const int group = block_index() / across / down, output = block_index() / across % down * kSide, input = block_index() % across * kSide;
+  const RowRange rows = a.offsets ? checked_rows(a.offsets, group, a.groups, a.rows, p.faults) : RowRange{0, int32_t(a.rows)};
+  const int depth = rows.end - rows.begin;
+  multiply_tile<Math, true>(
+      depth,
+      [&](int k, int m) { return load_gathered(a.left, a.dtype, k < depth, int64_t{rows.begin} + k, output + m, p.faults, Fault::kLeftTokens); },
+      [&](int k, int n) { return load_gathered(a.right, a.dtype, k < depth, int64_t{rows.begin} + k, input + n, p.faults, Fault::kRightTokens); },
+      [&](int m, int n, float sum) {
+        if (output + m < a.left.width && input + n < a.right.width) a.out[(group * a.left.width + output + m) * a.right.width + input + n] = sum;
+      });
+}
+
+PM_DEVICE float slope(Nonlinearity kind, float x) {
+  const auto times_sigmoid = [x](float inner, float inner_slope) {
+    const float gate = sigmoid(inner);
+    return gate + x * gate * (1 - gate) * inner_slope;
+  };
+  switch (kind) {
+    case Nonlinearity::kSilu:
+      return times_sigmoid(x, 1);
+    case Nonlinearity::kGelu:
+      return 0.5f * erfcf(x * -0.70710678f) + x * 0.39894228f * fast_exp2(x * x * (-0.5f * kLog2E));
+    case Nonlinearity::kGeluTanh:
+      return times_sigmoid(1.59576912f * (x + 0.044715f * x * x * x), 1.59576912f * (1 + 0.134145f * x * x));
+    case Nonlinearity::kRelu:
+      return x > 0;
+    case Nonlinearity::kRelu2:
+      return x < 0 ? 0 : 2 * x;
+    default:
+      return 1;
+  }
+}
+
+// A warp for each row.
+PM_KERNEL(kMaxThreads) void activation_gradient_kernel(const ActivationGradientArgs a) {
+  const int64_t row = int64_t{block_index()} * kMaxWarps + warp_index();
+  if (row >= a.rows) return;
+  const bool gated = a.activation.gated;
+  const int64_t start = row * a.width, sums_start = gated ? 2 * start : start;
+  const float weight = a.row_weights ? a.row_weights[row] : 1;
+  float dot = 0;
+  for (int64_t i = lane_index() * kRun; i < a.width; i += kLanes * kRun) {
+    const int64_t count = a.width - i;
+    Run gates = load_run(a.sums, sums_start + i, a.dtype, count), y = load_run(a.y_gradient, start + i, a.dtype, count);
+    Run ups = gated ? load_run(a.sums, sums_start + a.width + i, a.dtype, count) : Run{};
+    PM_UNROLL for (int j = 0; j < kRun; ++j) {
+      const float gate = activate(a.activation.nonlinearity, gates.value[j]), up = gated ? ups.value[j] : 1, given = y.value[j];
+      dot += given * gate * up;
+      y.value[j] = gate * up * weight;
+      gates.value[j] = given * weight * up * slope(a.activation.nonlinearity, gates.value[j]);
+      ups.value[j] = given * weight * gate;
+    }
+    store_run(a.y, start + i, a.dtype, count, y);
+    store_run(a.sums_gradient, sums_start + i, a.dtype, count, gates);
+    if (gated) store_run(a.sums_gradient, sums_start + a.width + i, a.dtype, count, ups);
+  }
+  dot = warp_reduce(dot, Add{});
+  if (lane_index() == 0) a.weights_gradient[row] = dot;
+}
+
+}  // namespace
+
+void launch_transposed_matmul(const MatmulArgs& a, void* stream) {
+  if (a.offsets) {
+    const size_t bytes = a.rows * a.weight.outputs * element_bytes(a.out_dtype);
+    check(PM_RUNTIME(MemsetAsync)(a.out, 0, bytes, static_cast<Stream>(stream)), "clearing the rows");
+  }
+  with_arithmetic(a.dtype == float_type(a.weight.format) ? a.dtype : DType::kFloat32, [&](auto math) {
+    using Math = decltype(math);
+    launch(transposed_matmul_kernel<Math>, row_tile_bound(a, kSide) * ceil_div(a.weight.outputs, kSide), kThreads,
+           Layout<typename Math::T>::kBytes, stream, Checked<MatmulArgs>{a, fault_flag()});
+  });
+}
+
+void run(const WeightGradientArgs& a, void*, void* stream) {
+  with_arithmetic(a.dtype, [&](auto math) {
+    using Math = decltype(math);
+    launch(weight_gradient_kernel<Math>, a.groups * ceil_div(a.left.width, kSide) * ceil_div(a.right.width, kSide), kThreads,
+           Layout<typename Math::T>::kBytes, stream, Checked<WeightGradientArgs>{a, fault_flag()});
+  });
+}
+
+void run(const ActivationGradientArgs& a, void*, void* stream) {
+  launch(activation_gradient_kernel, ceil_div(a.rows, kMaxWarps), kMaxThreads, 0, stream, a);
+}
+
+}  // namespace pm::gpu

@@ -1,0 +1,214 @@
+"""A trainable mixture of experts for anyone's model."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from paddle_moe import ops
+from paddle_moe.layers.sharded import ShardedLayer, load_shard
+from paddle_moe.ops.device import Device
+from paddle_moe.ops.native import call, paddle
+from paddle_moe.parallel.differentiable import (
+    gathered_columns,
+    own_columns,
+    scale_gradient,
+    summed,
+    used_by_all,
+)
+from paddle_moe.parallel.exchange import Exchange
+from paddle_moe.parallel.ranks import Ranks
+
+
+class _ExchangedExperts(paddle.autograd.PyLayer):
+    """One node, so that every rank meets the same collectives whether or not tokens came to it."""
+
+    @staticmethod
+    def forward(
+        context: Any, layer: "MoE", ids: paddle.Tensor, *tensors: paddle.Tensor
+    ) -> paddle.Tensor:
+        x, weights, *matrices = (tensor.detach() for tensor in tensors)
+        assert layer.exchange
+        trip = layer.exchange.plan(ids)
+        rows, routing = trip.there(x), trip.routing_there(weights, ids)
+        context.layer, context.trip, context.inputs = layer, trip, (rows, *routing, *matrices)
+        context.frozen = [tensor.stop_gradient for tensor in tensors]
+        return trip.back(layer.own_experts(*context.inputs) if trip.arrivals else rows)
+
+    @staticmethod
+    def backward(context: Any, gradient: paddle.Tensor) -> tuple[paddle.Tensor | None, ...]:
+        layer, trip, inputs = context.layer, context.trip, context.inputs
+        arrived = trip.there(gradient)
+        if trip.arrivals:
+            kind = layer.activation or "none", layer.gated
+            dx, d_weights, *d_matrices = call(
+                "fused_moe_backward", *inputs, layer.exchange.expert_map, arrived, *kind
+            )
+        else:
+            dx, d_weights = (
+                arrived,
+                paddle.empty([0, inputs[1].shape[1]], "float32", device=gradient.place),
+            )
+            d_matrices = [paddle.zeros_like(matrix) for matrix in inputs[3:]]
+        gradients = trip.back(dx), trip.back(d_weights), *d_matrices
+        return None, *(
+            None if frozen else d for d, frozen in zip(gradients, context.frozen, strict=True)
+        )
+
+
+def _load_halves(
+    shape: tuple[int, ...], kept: tuple[range, ...], param: paddle.Tensor, loaded_weight: Any
+) -> None:
+    """A shard of gate rows and the same shard of up rows."""
+    experts, channels, inputs = kept
+    up = range(shape[1] // 2 + channels.start, shape[1] // 2 + channels.stop)
+    halves = paddle.split(paddle.zeros_like(param.detach()), 2, axis=1)
+    halves = [half.contiguous() for half in halves]
+    for half, rows in zip(halves, (channels, up), strict=True):
+        load_shard(shape, (experts, rows, inputs), half, loaded_weight)
+    param.set_value(paddle.concat(halves, 1))
+
+
+class MoE(ShardedLayer):
+    """A router and `num_experts` MLPs of width `expert_size`, of which each token takes `top_k`.
+
+    With `latent_size` it is BigMac: tokens descend to that width after routing and before dispatch,
+    and ascend after combine. Experts are gated by default without a latent, and ungated with one.
+    `ranks`, from `paddle_moe.parallel.join`, divides the layer; by default it is whole.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        expert_size: int,
+        num_experts: int,
+        top_k: int,
+        *,
+        latent_size: int | None = None,
+        activation: str | None = "silu",
+        gated: bool | None = None,
+        scoring: str = "softmax",
+        renormalize: bool = True,
+        scale: float = 1.0,
+        ranks: Ranks | None = None,
+        dtype: str | None = None,
+    ) -> None:
+        ranks = ranks or Ranks()
+        super().__init__(ranks.tensor, dtype)
+        self.ranks = ranks
+        if not 1 <= top_k <= num_experts:
+            raise ValueError(f"MoE: top_k must be 1 to num_experts, {num_experts}; got {top_k}")
+        self.hidden_size, self.num_experts, self.top_k = hidden_size, num_experts, top_k
+        self.latent_size, self.activation = latent_size, activation
+        self.gated = latent_size is None if gated is None else gated
+        self.scoring, self.renormalize, self.scale = scoring, renormalize, scale
+
+        width, parts = hidden_size if latent_size is None else latent_size, 1 + self.gated
+        own = ranks.layout.experts(ranks.rank, num_experts)
+        channels = ranks.layout.expert_channels(ranks.rank, max(expert_size, 0))
+        up_shape, down_shape = (
+            (num_experts, parts * expert_size, width),
+            (num_experts, width, expert_size),
+        )
+        self.router = self.sharded_parameter((num_experts, hidden_size))
+        self.gate_up = self.sharded_parameter(up_shape, own, range(parts * max(len(channels), 1)))
+        load = _load_halves if self.gated else load_shard
+        self.gate_up.weight_loader = partial(load, up_shape, (own, channels, range(width)))
+        self.down = self.sharded_parameter(down_shape, own, range(width), channels)
+        shapes = {"router": (num_experts, hidden_size), "gate_up": up_shape, "down": down_shape}
+        if latent_size is not None:
+            shard = self.group.shard(hidden_size)
+            shapes |= {"descend": (width, hidden_size), "ascend": (hidden_size, width)}
+            self.descend = self.sharded_parameter(shapes["descend"], range(width), shard)
+            self.ascend = self.sharded_parameter(shapes["ascend"], shard)
+
+        seed = ranks.share(int(paddle.randint(0, 2**31 - 1)))[0]
+        for index, (name, shape) in enumerate(shapes.items()):
+            parameter = getattr(self, name)
+            parameter.weight_loader(parameter, _RandomWeight(shape, (seed, index)))
+            parameter.no_sync = ranks.data.size > 1  # DataParallel then leaves its gradient alone
+        self.exchange: Exchange | None = None
+        if ranks.layout.size > 1:
+            self.exchange = Exchange(ranks, num_experts, Device(self.router.place))
+
+    def forward(
+        self, x: paddle.Tensor, return_balance_loss: bool = False
+    ) -> paddle.Tensor | tuple[paddle.Tensor, paddle.Tensor]:
+        """x is [..., hidden_size]. The balance loss is 1 if the experts are used equally."""
+        if x.shape[-1] != self.hidden_size:
+            raise ValueError(f"MoE: x must end in {self.hidden_size} channels, got shape {x.shape}")
+        # Parameters get the gradient of the mean of the replicas' losses, as under DataParallel.
+        replicas = self.ranks.data
+        tokens = scale_gradient(x.flatten(0, -2) if x.ndim > 1 else x[None], replicas.size)
+        logits = ops.linear(tokens, used_by_all(replicas, self.router), float32_output=True)
+        weights, ids = ops.route(
+            logits, self.top_k, self.scoring, self.renormalize, scale=self.scale
+        )
+        tokens = _autocast(tokens)
+        if self.latent_size is not None:
+            descend = _autocast(used_by_all(replicas, self.descend))
+            tokens = summed(self.group, ops.linear(own_columns(self.group, tokens), descend))
+        y = self.mix(used_by_all(self.group, tokens), used_by_all(self.group, weights), ids)
+        y = summed(self.group, y)
+        if self.latent_size is not None:
+            y = ops.linear(
+                used_by_all(self.group, y), _autocast(used_by_all(replicas, self.ascend))
+            )
+            y = gathered_columns(self.group, y, self.hidden_size)
+        y = scale_gradient(y, 1 / replicas.size).reshape(x.shape)
+        if return_balance_loss:
+            return y, scale_gradient(self._balance_loss(logits, ids), 1 / replicas.size)
+        return y
+
+    def mix(self, x: paddle.Tensor, weights: paddle.Tensor, ids: paddle.Tensor) -> paddle.Tensor:
+        """This rank's part of the weighted sum of each token's experts."""
+        matrices = _autocast(self.gate_up), _autocast(self.down)
+        if self.ranks.data.size == 1:
+            return self.own_experts(x, weights, ids, *matrices)
+        return _ExchangedExperts.apply(self, ids, x, weights, *matrices)
+
+    def own_experts(self, *tensors: paddle.Tensor) -> paddle.Tensor:
+        x, weights, ids, gate_up, down = tensors
+        expert_map = None if self.exchange is None else self.exchange.expert_map
+        return ops.fused_moe(
+            x, weights, ids, gate_up, down, expert_map, activation=self.activation, gated=self.gated
+        )
+
+    def _balance_loss(self, logits: paddle.Tensor, ids: paddle.Tensor) -> paddle.Tensor:
+        """Switch Transformer's: the experts' shares of all replicas' choices times their scores."""
+        functional, replicas = paddle.nn.functional, self.ranks.data
+        scores = functional.softmax(
+            logits if self.scoring == "softmax" else functional.log_sigmoid(logits)
+        )
+        counts = replicas.all_reduce(functional.one_hot(ids, self.num_experts).sum([0, 1]))
+        choices = counts.sum().clip(min=1)
+        factor = self.num_experts * self.top_k * replicas.size
+        return (counts / choices * scores.sum(0)).sum() * factor / choices
+
+    def extra_repr(self) -> str:
+        return f"{self.num_experts} experts, top_k={self.top_k}, latent_size={self.latent_size}"
+
+
+def _autocast(x: paddle.Tensor) -> paddle.Tensor:
+    """Paddle's AMP casts only the inputs of its own ops."""
+    return x.astype(paddle.get_autocast_dtype()) if paddle.is_autocast_enabled() else x
+
+
+class _RandomWeight:
+    """Normal values of variance 1 / inputs, the same however they are sliced. A matrix of a stack
+    is drawn only if it is asked for."""
+
+    def __init__(self, shape: tuple[int, ...], seed: Sequence[int]) -> None:
+        self.shape, self._seed = shape, seed
+
+    def __getitem__(self, index: tuple[slice, ...]) -> np.ndarray:
+        def matrix(number: int) -> np.ndarray:
+            values = np.random.default_rng([*self._seed, number]).standard_normal(
+                self.shape[-2:], np.float32
+            )
+            return values[index[-2:]] * np.float32(self.shape[-1] ** -0.5)
+
+        if len(self.shape) == 2:
+            return matrix(0)
+        return np.stack([matrix(number) for number in range(self.shape[0])[index[0]]])
