@@ -17,12 +17,12 @@ run: build
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install "paddlepaddle>=3.3,<3.4" "setuptools>=77" ninja >&2
-	$(BIN)/pip install --no-build-isolation --editable ".[cpu,dev,mpi]" >&2
+	$(BIN)/pip install --no-build-isolation --editable ".[cpu,dev,mpi,serve]" >&2
 	touch $@
 
 # Only the tests need PaddleNLP. Old pip cannot build one of its dependencies without PEP 517.
 .venv/paddlenlp: .venv/installed
-	$(BIN)/pip install --use-pep517 --editable ".[cpu,dev,mpi,paddlenlp]" >&2
+	$(BIN)/pip install --use-pep517 --editable ".[cpu,dev,mpi,serve,paddlenlp]" >&2
 	touch $@
 
 build: .venv/installed

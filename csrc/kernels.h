@@ -220,6 +220,13 @@ struct TokenRanksArgs {
   int32_t* out;  // [tokens, ranks]
 };
 
+// counts[e] grows by the number of ids that are e.
+struct TallyArgs {
+  const int32_t* expert_ids;
+  int64_t pairs, experts;
+  int64_t* counts;
+};
+
 struct CombineArgs {
   DType dtype;
   const void* rows;  // [row_count, width]
@@ -374,6 +381,7 @@ struct Backend {
   Kernel<RouteArgs> route;
   Kernel<DispatchArgs> dispatch;
   Kernel<TokenRanksArgs> token_ranks;
+  Kernel<TallyArgs> tally;
   Kernel<CombineArgs> combine;
   Kernel<FusedMoeArgs> fused_moe;
   Kernel<RopeTableArgs> rope_table;

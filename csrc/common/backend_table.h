@@ -55,6 +55,7 @@ constexpr Backend make_backend(const DeviceRuntime* runtime) {
           kernel<RouteArgs, kAfter>(),
           kernel<DispatchArgs, kAfter>(),
           kernel<TokenRanksArgs, kAfter>(),
+          kernel<TallyArgs, kAfter>(),
           kernel<CombineArgs, kAfter>(),
           kernel<FusedMoeArgs, kAfter>(),
           kernel<RopeTableArgs, kAfter>(),

@@ -31,6 +31,7 @@ void run(const EmbeddingArgs& args, void* workspace, void* stream);
 void run(const RouteArgs& args, void* workspace, void* stream);
 void run(const DispatchArgs& args, void* workspace, void* stream);
 void run(const TokenRanksArgs& args, void* workspace, void* stream);
+void run(const TallyArgs& args, void* workspace, void* stream);
 void run(const CombineArgs& args, void* workspace, void* stream);
 void run(const FusedMoeArgs& args, void* workspace, void* stream);
 void run(const RopeTableArgs& args, void* workspace, void* stream);

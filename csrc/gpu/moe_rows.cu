@@ -63,6 +63,18 @@ PM_KERNEL(kMaxThreads) void token_ranks_kernel(const TokenRanksArgs a) {
   if (item < a.tokens * a.ranks) a.out[item] = token_rank(a, item / a.ranks, item % a.ranks);
 }
 
+// A block for each expert.
+PM_KERNEL(kMaxThreads) void tally_kernel(const Checked<TallyArgs> p) {
+  const TallyArgs& a = p.args;
+  int32_t count = 0;
+  for (int64_t pair = thread_index(); pair < a.pairs; pair += kMaxThreads) {
+    const int32_t id = a.expert_ids[pair];
+    count += p.faults.check(id >= 0 && id < a.experts, Fault::kExpertIds) && id == block_index();
+  }
+  count = block_reduce(count, Add{});
+  if (thread_index() == 0) a.counts[block_index()] += count;
+}
+
 struct Combine {
   CombineArgs args;
   DType rows_dtype;
@@ -94,6 +106,10 @@ void run(const DispatchArgs& a, void*, void* stream) {
 
 void run(const TokenRanksArgs& a, void*, void* stream) {
   launch(token_ranks_kernel, ceil_div(a.tokens * a.ranks, kMaxThreads), kMaxThreads, 0, stream, a);
+}
+
+void run(const TallyArgs& a, void*, void* stream) {
+  launch(tally_kernel, a.experts, kMaxThreads, kReduceBytes, stream, Checked<TallyArgs>{a, fault_flag()});
 }
 
 void launch_combine(const CombineArgs& a, DType rows_dtype, void* stream) {

@@ -1,5 +1,7 @@
 #include "buffer_pool.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <mutex>
 
@@ -17,6 +19,20 @@ size_t bytes_of(const Shape& shape, DataType dtype) {
     if (__builtin_mul_overflow(bytes, size, &bytes)) throw std::bad_alloc();
   }
   return bytes;
+}
+
+// Faulting in small pages took a third of a training step whose gradients were too large to keep.
+Tensor empty(const Shape& shape, DataType dtype, const phi::Place& place) {
+  constexpr uintptr_t kHugePage = 2 << 20;
+  Tensor tensor = paddle::experimental::empty(shape, dtype, place);
+  const size_t bytes = bytes_of(shape, dtype);
+  if (bytes >= 2 * kHugePage && place.GetType() == phi::AllocationType::CPU) {
+    const uintptr_t start = reinterpret_cast<uintptr_t>(tensor.data()),
+                    first = (start / kHugePage + 1) * kHugePage;
+    madvise(reinterpret_cast<void*>(first), (start + bytes - first) / kHugePage * kHugePage,
+            MADV_HUGEPAGE);
+  }
+  return tensor;
 }
 
 }  // namespace
@@ -37,11 +53,11 @@ Tensor BufferPool::allocate(const Shape& shape, DataType dtype, const phi::Place
     if (fits && buffer.use_count() == 1 && buffer->place() == place)
       return tensor_over(buffer, shape, dtype);
   }
-  if (bytes == 0 || bytes > limit_ / 2) return paddle::experimental::empty(shape, dtype, place);
+  if (bytes == 0 || bytes > limit_ / 2) return empty(shape, dtype, place);
   // A power of two, so that sizes which creep upwards do not each leave a buffer behind.
   int64_t room = 256;
   while (size_t(room) < bytes) room *= 2;
-  const Memory fresh = memory_of(paddle::experimental::empty({room}, DataType::UINT8, place));
+  const Memory fresh = memory_of(empty({room}, DataType::UINT8, place));
   buffers_.push_back(fresh);
   for (bytes_ += buffers_.back()->size(); bytes_ > limit_; buffers_.erase(buffers_.begin())) {
     bytes_ -= buffers_.front()->size();

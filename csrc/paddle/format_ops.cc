@@ -45,17 +45,14 @@ Tensors pack_fp8_rows(const Tensor& packed, const Tensor& rows, const Tensor& sc
   return pack(packed, rows, &scales, format, outputs, inputs, first_row);
 }
 
-Shapes pack_shapes(const Shapes&, const Attributes&) { return {}; }
-DataTypes pack_types(const DataTypes&, const Attributes&) { return {}; }
+const Registration<pack_rows, no_shapes, no_types> pack_op({"pack_rows",
+                                                            {"packed", "rows", "format", "outputs",
+                                                             "inputs", "first_row"},
+                                                            {},
+                                                            {"packed"},
+                                                            /*has_float_result=*/false});
 
-const Registration<pack_rows, pack_shapes, pack_types> pack_op({"pack_rows",
-                                                                {"packed", "rows", "format",
-                                                                 "outputs", "inputs", "first_row"},
-                                                                {},
-                                                                {"packed"},
-                                                                /*has_float_result=*/false});
-
-const Registration<pack_fp8_rows, pack_shapes, pack_types> pack_fp8_op(
+const Registration<pack_fp8_rows, no_shapes, no_types> pack_fp8_op(
     {"pack_fp8_rows",
      {"packed", "rows", "scales", "format", "outputs", "inputs", "first_row"},
      {},

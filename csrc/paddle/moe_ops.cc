@@ -1,4 +1,4 @@
-// route, dispatch, token_ranks, grouped_matmul, combine, fused_moe and add_shared.
+// route, dispatch, token_ranks, tally, grouped_matmul, combine, fused_moe and add_shared.
 #include "call.h"
 #include "registry.h"
 
@@ -114,6 +114,18 @@ DataTypes token_ranks_types(const DataTypes&, const Attributes&) { return {DataT
 
 const Registration<token_ranks, token_ranks_shapes, token_ranks_types> token_ranks_op(
     {"token_ranks", {"expert_ids", "expert_ranges"}, {"out"}, {}, /*has_float_result=*/false});
+
+Tensors tally(const Tensor& expert_ids, const Tensor& counts) {
+  Call call("tally", "expert_ids", expert_ids);
+  call.expect_shape("counts", counts, "[experts]", {kAnySize});
+  call.require(counts.dtype() == DataType::INT64, "counts must be int64");
+  return call.launch(&Backend::tally,
+                     {call.indices("expert_ids", expert_ids), expert_ids.numel(), counts.numel(),
+                      static_cast<int64_t*>(call.in_place("counts", counts))});
+}
+
+const Registration<tally, no_shapes, no_types> tally_op(
+    {"tally", {"expert_ids", "counts"}, {}, {"counts"}, /*has_float_result=*/false});
 
 Tensors grouped_matmul(const Tensor& x, const Tensor& weight, const Tensor& offsets,
                        const OptionalTensor& row_tokens, const std::string& format, int64_t outputs,

@@ -66,6 +66,10 @@ inline DataTypes like_first_input(const DataTypes& inputs, const Attributes&) {
   return {inputs[0]};
 }
 
+// For an op that only writes in place.
+inline Shapes no_shapes(const Shapes&, const Attributes&) { return {}; }
+inline DataTypes no_types(const DataTypes&, const Attributes&) { return {}; }
+
 inline Shapes shape_of_first_input(const Shapes& inputs, const Attributes&) { return {inputs[0]}; }
 
 template <auto kFunction>

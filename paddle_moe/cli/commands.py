@@ -2,6 +2,7 @@
 
 import importlib.util
 import io
+import os
 import statistics
 import sys
 import traceback
@@ -12,6 +13,7 @@ from paddle_moe.cli.loading import given_options, import_paddle, load_llm
 from paddle_moe.cli.predictor_flags import take_from_script
 from paddle_moe.engine.options import Options
 from paddle_moe.engine.requests import SamplingParams
+from paddle_moe.server.settings import API_KEY_VARIABLE, Settings, open_listener
 
 Command = Callable[[Namespace], None]
 
@@ -119,6 +121,28 @@ def run(arguments: Namespace) -> None:
     except Exception:  # the script's own errors keep their tracebacks
         traceback.print_exc()
         sys.exit(1)
+
+
+def serve(arguments: Namespace) -> None:
+    """Serve a model over an OpenAI-compatible API."""
+    if not all(map(importlib.util.find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
+        raise ImportError('serve needs paddle_moe installed with the "serve" extra')
+    if arguments.chat_template == "none":
+        raise ValueError("serve needs no --chat_template none: /v1/completions applies no template")
+    key = arguments.api_key or os.environ.get(API_KEY_VARIABLE)
+    limits = arguments.max_body_bytes, arguments.max_choices, arguments.max_queue
+    settings = Settings(arguments.served_model_name or arguments.model_name_or_path, key, *limits)
+    may_be_public = bool(key) or arguments.allow_no_api_key
+    with open_listener(arguments.host, arguments.port, may_be_public=may_be_public) as listener:
+        import_paddle()
+        from paddle_moe.ops.device import means_gpu
+        from paddle_moe.server import app
+
+        # Short steps, as every stream waits for the step that holds another request's prompt.
+        short = 2048 if means_gpu(arguments.device) else 256
+        arguments.max_step_tokens = arguments.max_step_tokens or short
+        with load_llm(arguments, arguments.chat_template) as llm:
+            app.serve(llm, settings, listener)
 
 
 def bench(arguments: Namespace) -> None:

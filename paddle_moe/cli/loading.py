@@ -49,7 +49,10 @@ def runs_command(arguments: Namespace) -> bool:
     import_paddle()
     from paddle_moe.parallel import world
 
-    return world.enter().follow_rank_zero()
+    everyone = world.enter()
+    if "port" in arguments and not everyone.hub:  # the server finishes its requests on all ranks
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    return everyone.follow_rank_zero()
 
 
 def load_llm(arguments: Namespace, chat_template: str | None = None) -> "LLM":

@@ -10,6 +10,7 @@ from paddle_moe import __version__
 from paddle_moe.cli import commands, predictor_flags
 from paddle_moe.cli.values import add_boolean, count, one_of
 from paddle_moe.engine.options import Options
+from paddle_moe.server.settings import API_KEY_VARIABLE, Settings
 
 
 def _add_count(group: Any, name: str, default: int, help: str) -> None:
@@ -122,6 +123,21 @@ def _add_predict_options(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(total_max_length=4096)
 
 
+def _add_server_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("server")
+    add = group.add_argument
+    add("--host", default="127.0.0.1", help="(default: %(default)s)")
+    add("--port", type=int, default=8000, metavar="N", help="0 takes a free one (default: 8000)")
+    add("--api_key", metavar="KEY", help=f"(default: ${API_KEY_VARIABLE}, which others cannot see)")
+    add_boolean(group, "allow_no_api_key", default=False, help="on a --host beyond loopback")
+    add("--served_model_name", metavar="NAME", help="(default: --model_name_or_path)")
+    add("--chat_template", metavar="FILE", help="instead of the model's template")
+    _add_count(group, "max_body_bytes", Settings.max_body_bytes, "of one request")
+    _add_count(group, "max_choices", Settings.max_choices, "n, for all of a request's prompts")
+    _add_count(group, "max_queue", Settings.max_queue, "choices that are running or waiting")
+    parser.set_defaults(count_expert_tokens=True)
+
+
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="paddle-moe", description="Run llama and MoE models on fused Paddle ops."
@@ -144,6 +160,8 @@ def build_parser() -> argparse.ArgumentParser:
 
     _add_answer_options(add_command(commands.chat))
     _add_predict_options(add_command(commands.predict))
+
+    _add_server_options(add_command(commands.serve))
 
     run = add_command(commands.run)
     run.add_argument("script", type=Path, metavar="SCRIPT")

@@ -15,6 +15,7 @@ from contextlib import contextmanager
 from paddle_moe.engine.engine import Engine
 from paddle_moe.engine.jobs import Job
 from paddle_moe.engine.ranked import RankedEngine
+from paddle_moe.engine.requests import Status
 
 AnyEngine = Engine | RankedEngine
 
@@ -37,12 +38,32 @@ class Driver:
     def running(self, jobs: Sequence[Job]) -> Iterator[None]:
         """Submits the jobs, and on the way out aborts those that have not finished."""
         try:
-            self._arriving.extend(job for job in jobs if not job.finish_reason)
+            self.submit(jobs)
             yield
         finally:
-            self._leaving.extend(job for job in jobs if not job.finish_reason)
+            self.cancel(jobs)
             if self._leaving and not self._lock.locked():
                 self._work(step_unless=lambda: True)
+
+    def submit(self, jobs: Sequence[Job]) -> None:
+        self._arriving.extend(job for job in jobs if not job.finish_reason)
+
+    def cancel(self, jobs: Sequence[Job]) -> None:
+        """It takes effect at the next step."""
+        self._leaving.extend(job for job in jobs if not job.finish_reason)
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._jobs or self._arriving or self._leaving)
+
+    def step(self) -> None:
+        self._work(step_unless=lambda: False)
+
+    def status(self) -> Status:
+        with self._lock:
+            if self.engine is None:
+                raise RuntimeError("the LLM is closed")
+            return self.engine.status()
 
     def wait(self, job: Job, or_until: Callable[[], bool] = lambda: False) -> None:
         def ready() -> bool:

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +21,7 @@ from paddle_moe.engine.requests import (
     FinishReason,
     Request,
     SamplingParams,
+    Status,
     StepOutput,
 )
 from paddle_moe.engine.runner import Runner
@@ -71,15 +73,23 @@ class _Active:
 
     def draw(self, drafts: tuple[int, ...]) -> sampler.Draw:
         """For the token after these guesses."""
-        assert self.params
-        tokens = self.sequence.tokens
-        too_short = len(tokens) + len(drafts) - self.prompt_length < self.params.min_tokens
-        banned = self.stop_token_ids if too_short else ()
-        return sampler.Draw(self.params, self.seed, tokens, drafts, banned)
+        params, tokens, offsets = self.params, self.sequence.tokens, {}
+        assert params
+        if params.presence_penalty or params.frequency_penalty:
+            offsets = {
+                token: -params.presence_penalty - count * params.frequency_penalty
+                for token, count in Counter([*tokens[self.prompt_length :], *drafts]).items()
+            }
+        if len(tokens) + len(drafts) - self.prompt_length < params.min_tokens:
+            offsets |= dict.fromkeys(self.stop_token_ids, -np.inf)
+        return sampler.Draw(params, self.seed, tokens, drafts, offsets)
 
 
 class Engine:
     """On several ranks, those of a replica get the same calls, and all of them step together."""
+
+    failure: Exception | None = None
+    """Only a `RankedEngine` can fail between calls."""
 
     def __init__(
         self, folder: Path, options: Options, eos_token_ids: Collection[int], ranks: Ranks
@@ -94,6 +104,7 @@ class Engine:
         precision = Precision(device, options.quant_type, options.dtype)
         self._decoder = decoder = load_decoder(folder, spec, precision, options.progress, ranks)
         self.weight_bytes = decoder.nbytes
+        self._expert_tokens = decoder.count_expert_tokens() if options.count_expert_tokens else {}
         self._step_tokens = options.max_step_tokens or (8192 if device.is_gpu else 1024)
         self._cache = KvCache(decoder, options, max_length, self._step_tokens)
         if self._cache.blocks * ops.CACHE_BLOCK_TOKENS < max_length:
@@ -148,6 +159,12 @@ class Engine:
     def abort(self, request_id: int) -> None:
         if active := self._active.pop(request_id, None):
             self.scheduler.remove(active.sequence)
+
+    def status(self) -> Status:
+        scheduler, pool = self.scheduler, self.scheduler.pool
+        tokens = {layer: np.array(counts.numpy()) for layer, counts in self._expert_tokens.items()}
+        blocks = pool.capacity - pool.available, pool.capacity
+        return Status(*scheduler.queue_lengths, *blocks, scheduler.preemptions, tokens)
 
     def step(self) -> list[StepOutput]:
         chunks = self.scheduler.schedule()
@@ -211,7 +228,7 @@ class Engine:
         for sequence, _, _, drafts in chunks:
             results = list(itertools.islice(drawn, 1 + len(drafts)))
             for guess, result in zip((*drafts, None), results, strict=True):
-                output = self._extend(self._active[sequence.id], *result)
+                output = self._extend(self._active[sequence.id], result)
                 yield output
                 if output.finish_reason or output.token_id != guess:
                     break
@@ -231,8 +248,8 @@ class Engine:
             )
         return outputs
 
-    def _extend(self, active: _Active, token: int, logprob: float, logit: float) -> StepOutput:
-        sequence = active.sequence
+    def _extend(self, active: _Active, drawn: sampler.Drawn) -> StepOutput:
+        sequence, token = active.sequence, drawn.token
         if token < 0:
             return StepOutput(sequence.id, finish_reason="error", error=_NOT_FINITE)
         # These logits depend on every key and value of the sequence, so all of those are finite.
@@ -244,5 +261,11 @@ class Engine:
         elif len(sequence.tokens) >= active.final_length:
             finish = "length"
         return StepOutput(
-            sequence.id, token, logprob, finish, cached_tokens=sequence.prefix_hit or 0, logit=logit
+            sequence.id,
+            token,
+            drawn.logprob,
+            finish,
+            cached_tokens=sequence.prefix_hit or 0,
+            logit=drawn.logit,
+            top_logprobs=drawn.alternatives,
         )

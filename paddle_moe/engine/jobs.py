@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from paddle_moe.engine.requests import Completion, FinishReason, Request, StepOutput
+from paddle_moe.engine.requests import Alternatives, Completion, FinishReason, Request, StepOutput
 from paddle_moe.text.stream import TextStream
 
 
@@ -34,12 +34,19 @@ class GenerationJob(Job):
         self._logprobs: list[float] | None = (
             [] if request.params and request.params.logprobs else None
         )
+        self._top_logprobs: list[Alternatives] = []
         self._cached_tokens = 0
+
+    @property
+    def met_stop_string(self) -> bool:
+        return bool(self._text and self._text.stopped)
 
     def receive(self, output: StepOutput) -> None:
         if output.token_id is not None:
             self._token_ids.append(output.token_id)
             self._cached_tokens = output.cached_tokens
+            if output.top_logprobs:
+                self._top_logprobs.append(output.top_logprobs)
             if self._logprobs is not None:
                 self._logprobs.append(output.logprob)
         if self._text:
@@ -63,6 +70,7 @@ class GenerationJob(Job):
             logprobs=self._logprobs,
             cached_tokens=self._cached_tokens,
             error=self.error,
+            top_logprobs=self._top_logprobs or None,
         )
 
 

@@ -29,6 +29,7 @@ from paddle_moe.engine.requests import (
     Completion,
     Request,
     SamplingParams,
+    Status,
     StepOutput,
     Token,
 )
@@ -125,7 +126,7 @@ class LLM:
             team, name = gather_team(self.layout.size, device), os.fspath(model_name_or_path)
             engine = RankedEngine(team, self.layout, name, folder, loading, eos_token_ids)
         self.limits, self.weight_bytes = engine.limits, engine.weight_bytes
-        self._driver = Driver(engine)
+        self.driver = Driver(engine)
         self._request_ids = itertools.count()
 
     @cached_property
@@ -145,7 +146,7 @@ class LLM:
         """
         batch = _pair_up(prompts, params)
         if len(batch) == 1:
-            return [self._complete(self._prompt_job(*batch[0]))]
+            return [self._complete(self.prompt_job(*batch[0]))]
 
         jobs = [self._prompt_job_or_failure(*pair) for pair in batch]
         self._finish(jobs)
@@ -164,14 +165,14 @@ class LLM:
         with closing(self._outputs(jobs)) as outputs:
             for index, output in outputs:
                 if output.finish_reason:
-                    self._driver.wait(jobs[index])
+                    self.driver.wait(jobs[index])
                     yield index, jobs[index].completion()
 
     def stream_tokens(
         self, prompts: Prompt | Iterable[Prompt], params: Params = None
     ) -> Generator[Token, None, None]:
         """The tokens of all the answers as they are drawn. A failure of any prompt raises."""
-        jobs = [self._prompt_job(*pair) for pair in _pair_up(prompts, params)]
+        jobs = [self.prompt_job(*pair) for pair in _pair_up(prompts, params)]
         with closing(self._outputs(jobs)) as outputs:
             for index, output in outputs:
                 if output.token_id is None:
@@ -184,7 +185,7 @@ class LLM:
         self, messages: Messages, params: SamplingParams | None = None, **template_variables: Any
     ) -> Completion:
         """Answers a conversation, a list of {"role": ..., "content": ...}."""
-        return self._complete(self._chat_job(messages, params, template_variables))
+        return self._complete(self.chat_job(messages, params, template_variables))
 
     def stream(
         self,
@@ -196,12 +197,12 @@ class LLM:
         self._require_tokenizer("stream")
         given: Any = prompt_or_messages
         if isinstance(given, Sequence) and given and isinstance(given[0], Mapping):
-            return self._pieces(self._chat_job(given, params, template_variables))
+            return self._pieces(self.chat_job(given, params, template_variables))
         if template_variables:
             raise TypeError(
                 f"{', '.join(template_variables)}: only a conversation takes template variables"
             )
-        return self._pieces(self._prompt_job(given, params))
+        return self._pieces(self.prompt_job(given, params))
 
     def logits(self, token_ids: Prompt) -> np.ndarray:
         """float32 [tokens, vocabulary], from the kernels that `generate` uses."""
@@ -218,9 +219,13 @@ class LLM:
         _raise_if_failed(job)
         return job.logits
 
+    def status(self) -> Status:
+        """The queue, the cache and the experts' tokens, added up over the replicas."""
+        return self.driver.status()
+
     def close(self) -> None:
         """Frees the weights and the cache, and ends the ranks that it started."""
-        self._driver.close()
+        self.driver.close()
 
     def __enter__(self) -> "LLM":
         return self
@@ -270,19 +275,25 @@ class LLM:
             request, TextStream(tokenizer.decode, params.stop, context) if tokenizer else None
         )
 
-    def _prompt_job(self, prompt: Any, params: SamplingParams | None) -> GenerationJob:
+    def prompt_job(self, prompt: Any, params: SamplingParams | None) -> GenerationJob:
         token_ids = self._token_ids(prompt)
         return self._job(token_ids, params, context=token_ids)
 
     def _prompt_job_or_failure(self, prompt: Any, params: SamplingParams | None) -> GenerationJob:
         try:
-            return self._prompt_job(prompt, params)
+            return self.prompt_job(prompt, params)
         except ValueError as error:
             job = GenerationJob(Request(next(self._request_ids), [], params), None)
             job.fail(str(error))
             return job
 
-    def _chat_job(
+    def twin_job(
+        self, job: GenerationJob, params: SamplingParams, *, is_chat: bool
+    ) -> GenerationJob:
+        """Another answer to a job's prompt."""
+        return self._job(job.request.prompt, params, [] if is_chat else job.request.prompt)
+
+    def chat_job(
         self, messages: Messages, params: SamplingParams | None, variables: dict[str, Any]
     ) -> GenerationJob:
         text = self._require_tokenizer("chat").render_chat(messages, **variables)
@@ -290,18 +301,18 @@ class LLM:
         return self._job(self._encode(text, add_special_tokens=False), params, context=[])
 
     def _finish(self, jobs: Sequence[Job]) -> None:
-        with self._driver.running(jobs):
+        with self.driver.running(jobs):
             for job in jobs:
-                self._driver.wait(job)
+                self.driver.wait(job)
 
     def _outputs(self, jobs: Sequence[Job]) -> Generator[tuple[int, StepOutput], None, None]:
         arrived: deque[tuple[int, StepOutput]] = deque()
         for index, job in enumerate(jobs):
             job.listener = partial(lambda index, output: arrived.append((index, output)), index)
-        with self._driver.running(jobs):
+        with self.driver.running(jobs):
             for job in jobs:
                 while not job.finish_reason or arrived:
-                    self._driver.wait(job, or_until=lambda: bool(arrived))
+                    self.driver.wait(job, or_until=lambda: bool(arrived))
                     while arrived:
                         yield arrived.popleft()
 
@@ -311,9 +322,9 @@ class LLM:
         return job.completion()
 
     def _pieces(self, job: GenerationJob) -> Iterator[str]:
-        with self._driver.running([job]):
+        with self.driver.running([job]):
             for index in itertools.count():
-                self._driver.wait(job, or_until=lambda: len(job.pieces) > index)  # noqa: B023
+                self.driver.wait(job, or_until=lambda: len(job.pieces) > index)  # noqa: B023
                 if len(job.pieces) <= index:
                     break
                 yield job.pieces[index]

@@ -58,6 +58,7 @@ class Options:
     speculate_max_ngram_size: int = _option(3, "tokens that must repeat before a guess is made")
     use_graphs: bool = _option(True, "on a GPU, launch each decode step as one graph")
     prefix_cache: bool = _option(True, "reuse the keys and values of a prompt's start")
+    count_expert_tokens: bool = _option(False, "count the tokens that each expert gets")
     progress: bool = _option(True, "show a progress bar on a terminal while loading")
 
     def __post_init__(self) -> None:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from paddle_moe.engine.engine import Engine, Limits
 from paddle_moe.engine.locate import locate
 from paddle_moe.engine.options import Options
-from paddle_moe.engine.requests import Request, StepOutput
+from paddle_moe.engine.requests import Request, Status, StepOutput
 from paddle_moe.parallel.layout import Layout
 from paddle_moe.parallel.ranks import Ranks, join
 from paddle_moe.parallel.team import Team
@@ -45,13 +45,14 @@ def _load(
     return engine.limits, engine.weight_bytes
 
 
-def _step(key: int, commands: list[_Command]) -> list[StepOutput]:
+def _run(key: int, commands: list[_Command], query: str) -> Any:
+    """The engine's answer on the first rank of each replica, and None on the others."""
     engine, ranks = _engines[key]
     for replica, method, arguments in commands:
         if replica == ranks.data.index:
             getattr(engine, method)(*arguments)
-    outputs = engine.step()
-    return outputs if ranks.tensor.index == 0 else []
+    answer = getattr(engine, query)()
+    return answer if ranks.tensor.index == 0 else None
 
 
 def _unload(key: int) -> None:
@@ -109,5 +110,12 @@ class RankedEngine:
             self._commands.append(_Command(replica, "abort", (request_id,)))
 
     def step(self) -> list[StepOutput]:
+        return list(itertools.chain(*self._ask_replicas("step")))
+
+    def status(self) -> Status:
+        return Status.total(self._ask_replicas("status"))
+
+    def _ask_replicas(self, query: str) -> list[Any]:
         commands, self._commands = self._commands, []
-        return list(itertools.chain(*self._team.call(_step, self._key, commands)))
+        answers = self._team.call(_run, self._key, commands, query)
+        return [answer for answer in answers if answer is not None]

@@ -10,6 +10,9 @@ import numpy as np
 FinishReason = Literal["stop", "length", "error"]
 # Of a request for logits, each of whose tokens takes a row as wide as the vocabulary.
 SCORED_TOKENS_PER_STEP = 512
+MOST_TOP_LOGPROBS = 20
+# (token id, log-probability), likeliest first.
+Alternatives = tuple[tuple[int, float], ...]
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
@@ -43,6 +46,12 @@ class SamplingParams:
     logprobs: bool = False
     min_tokens: int = 0
     """New tokens before which no token that would end the answer is drawn."""
+    presence_penalty: float = 0.0
+    """Taken from the logit of each token that the answer already has."""
+    frequency_penalty: float = 0.0
+    """The same, for each time that it has it."""
+    top_logprobs: int = 0
+    """The likeliest tokens to report at each position."""
 
     def __post_init__(self) -> None:
         if self.max_tokens is not None:
@@ -52,6 +61,9 @@ class SamplingParams:
         check_integer("top_k", self.top_k, 0)
         _check_number("top_p", self.top_p, 0, 1)
         _check_number("repetition_penalty", self.repetition_penalty, 1e-6, 1e6)
+        for name in ("presence_penalty", "frequency_penalty"):
+            _check_number(name, getattr(self, name), -2, 2)
+        check_integer("top_logprobs", self.top_logprobs, 0, MOST_TOP_LOGPROBS)
         if self.seed is not None:
             check_integer("seed", self.seed, -(2**63), 2**63 - 1)
         stop = (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
@@ -76,6 +88,7 @@ class Completion:
     cached_tokens: int = 0
     """Prompt tokens that came from the prefix cache."""
     error: str | None = None
+    top_logprobs: list[Alternatives] | None = None
 
 
 class Token(NamedTuple):
@@ -108,3 +121,23 @@ class StepOutput(NamedTuple):
     """Of `logits`."""
     logit: float = 0.0
     """Of `token_id`."""
+    top_logprobs: Alternatives = ()
+
+
+class Status(NamedTuple):
+    waiting: int
+    running: int
+    held_blocks: int
+    blocks: int
+    preemptions: int
+    expert_tokens: dict[int, np.ndarray]
+    """By layer; empty without `count_expert_tokens`."""
+
+    @classmethod
+    def total(cls, replicas: Sequence["Status"]) -> "Status":
+        numbers = [sum(values) for values in zip(*(r[:-1] for r in replicas), strict=True)]
+        tokens = {
+            layer: np.sum([replica.expert_tokens[layer] for replica in replicas], axis=0)
+            for layer in replicas[0].expert_tokens
+        }
+        return cls._make([*numbers, tokens])

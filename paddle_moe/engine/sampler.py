@@ -1,12 +1,12 @@
 """Gathers each request's settings for the sampling op."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from paddle_moe import ops
-from paddle_moe.engine.requests import SamplingParams
+from paddle_moe.engine.requests import Alternatives, SamplingParams
 from paddle_moe.ops.device import Device
 from paddle_moe.ops.native import paddle
 
@@ -16,7 +16,8 @@ class Draw(NamedTuple):
     seed: int
     tokens: list[int]
     drafts: tuple[int, ...]
-    banned: Collection[int]
+    offsets: Mapping[int, float]
+    """What to add to some tokens' logits."""
 
     @property
     def number(self) -> int:
@@ -24,10 +25,15 @@ class Draw(NamedTuple):
         return len(self.tokens) + len(self.drafts)
 
 
-def sample(
-    logits: paddle.Tensor, draws: Sequence[Draw], device: Device
-) -> list[tuple[int, float, float]]:
-    """(token, log-probability, logit) for each row; the token is -1 if the row is not finite."""
+class Drawn(NamedTuple):
+    token: int
+    """-1 if the row is not finite."""
+    logprob: float
+    logit: float
+    alternatives: Alternatives
+
+
+def _settings(draws: Sequence[Draw]) -> dict[str, np.ndarray]:
     settings = {}
     if any(draw.params.temperature for draw in draws):
         settings["temperature"] = np.array([draw.params.temperature for draw in draws], np.float32)
@@ -45,21 +51,45 @@ def sample(
         settings["history"] = np.full((len(draws), max(map(len, histories))), -1, np.int32)
         for row, history in zip(settings["history"], histories, strict=True):
             row[: len(history)] = history
-    banned = [(row, token) for row, draw in enumerate(draws) for token in draw.banned]
-    allowed = logits
-    if banned:
-        places = [device.tensor(np.array(axis)) for axis in zip(*banned, strict=True)]
-        allowed = paddle.index_put(
-            logits, places, device.tensor(np.full(1, -np.inf, np.float32)), accumulate=True
-        )
-    ids, logprobs = ops.sample(
-        allowed, **{name: device.tensor(values) for name, values in settings.items()}
+    return settings
+
+
+def _with_offsets(logits: paddle.Tensor, draws: Sequence[Draw], device: Device) -> paddle.Tensor:
+    rows = np.repeat(np.arange(len(draws)), [len(draw.offsets) for draw in draws])
+    tokens = np.array([token for draw in draws for token in draw.offsets])
+    offsets = np.array([offset for draw in draws for offset in draw.offsets.values()], np.float32)
+    places = [device.tensor(rows), device.tensor(tokens)]
+    return paddle.index_put(logits, places, device.tensor(offsets), accumulate=True)
+
+
+def sample(logits: paddle.Tensor, draws: Sequence[Draw], device: Device) -> list[Drawn]:
+    """Log-probabilities are those of the unmodified logits."""
+    changed = np.array([bool(draw.offsets) for draw in draws])
+    settings = {name: device.tensor(values) for name, values in _settings(draws).items()}
+    ids, reported = ops.sample(
+        _with_offsets(logits, draws, device) if changed.any() else logits, **settings
     )
-    tokens, chosen = ids.numpy(), np.zeros(len(draws))
-    if any(draw.params.logprobs for draw in draws):
-        picked = paddle.index_sample(logits, device.tensor(np.maximum(tokens, 0)[:, None]))[:, 0]
-        chosen = picked.numpy()
-        if banned:
-            changed = device.tensor(np.array([bool(draw.banned) for draw in draws]))
-            logprobs = paddle.where(changed, picked - paddle.logsumexp(logits, axis=1), logprobs)
-    return list(zip(tokens.tolist(), logprobs.numpy().tolist(), chosen.tolist(), strict=True))
+    tokens, logprobs, chosen = ids.numpy(), reported.numpy(), np.zeros(len(draws))
+    alternatives: list[Alternatives] = [()] * len(draws)
+    most = min(max(draw.params.top_logprobs for draw in draws), logits.shape[1])
+
+    def logits_of(picked: np.ndarray) -> np.ndarray:
+        return paddle.index_sample(logits, device.tensor(np.maximum(picked, 0)[:, None])).numpy()[
+            :, 0
+        ]
+
+    if most or any(draw.params.logprobs for draw in draws):
+        chosen = logits_of(tokens)
+        if most or changed.any():
+            best, best_logprobs = (result.numpy() for result in ops.sample(logits))
+            log_totals = logits_of(best) - best_logprobs
+            logprobs = np.where(changed, chosen - log_totals, logprobs)
+        if most:
+            values, places = (result.numpy() for result in paddle.topk(logits, most))
+            alternatives = [
+                tuple(zip(row.tolist(), scores.tolist(), strict=True))[: draw.params.top_logprobs]
+                for draw, row, scores in zip(
+                    draws, places, values - log_totals[:, None], strict=True
+                )
+            ]
+    return list(map(Drawn, tokens.tolist(), logprobs.tolist(), chosen.tolist(), alternatives))

@@ -50,6 +50,10 @@ class Scheduler:
         self._running: dict[int, Sequence] = {}
         self.preemptions = 0
 
+    @property
+    def queue_lengths(self) -> tuple[int, int]:
+        return len(self._waiting), len(self._running)
+
     def add(self, sequence: Sequence) -> None:
         """The sequence must always fit the pool by itself."""
         self._waiting[sequence.id] = sequence

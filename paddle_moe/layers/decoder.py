@@ -85,6 +85,15 @@ class Decoder:
         stored = self.precision.unquantized().format_for(self.embedding.stored_types)
         return self.precision.dtype or stored
 
+    def count_expert_tokens(self) -> dict[int, paddle.Tensor]:
+        """Starts counting, into these tensors, by layer. Call it before the first step."""
+        counts = {}
+        for index, layer in enumerate(self.layers):
+            if isinstance(layer.mlp, RoutedExperts) and self.spec.experts:
+                zeros = np.zeros(self.spec.experts.count, np.int64)
+                counts[index] = layer.mlp.counts = self.precision.device.tensor(zeros)
+        return counts
+
     def serve_other_replicas(self) -> None:
         """A step of a replica that has no tokens. Its experts are needed all the same."""
         nothing = paddle.empty([0, self.spec.hidden], self._dtype)

@@ -81,6 +81,8 @@ class RoutedExperts:
         self.shared_gate = None
         if experts.shared_gate:
             self.shared_gate = Linear(spec.hidden, [Part("shared_expert_gate", 1)], exact)
+        self.counts: paddle.Tensor | None = None
+        """If set, it counts the tokens of this replica that go to each expert."""
         self._spec, self._experts, self._routing = spec, experts, asdict(experts.routing)
 
     def sources(self, prefix: str) -> Iterator[Source]:
@@ -116,6 +118,8 @@ class RoutedExperts:
             return x
         logits = self.router(x, float32_output=True)
         weights, expert_ids = ops.route(logits, bias=self.bias and self.bias.value, **self._routing)
+        if self.counts is not None:
+            ops.tally(expert_ids, self.counts)
         if self.projections:
             descend, ascend = self.projections
             return ascend(self.exchange(self.own_experts, descend(x), weights, expert_ids))

@@ -40,6 +40,7 @@ __all__, __getattr__ = lazy_names(
             "fused_moe",
             "grouped_matmul",
             "route",
+            "tally",
             "token_ranks",
         ],
         "packing": ["PackedWeight", "pack"],

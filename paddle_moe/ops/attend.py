@@ -1,6 +1,6 @@
 """Attention, plain and over a paged cache."""
 
-from paddle_moe.ops.native import call, library, paddle
+from paddle_moe.ops.native import call, is_tensor, library, paddle
 
 CACHE_BLOCK_TOKENS: int = library.CACHE_BLOCK_TOKENS
 
@@ -12,7 +12,7 @@ def _scale_attribute(scale: float | None) -> float:
 
 
 def _is_coded(cache: paddle.Tensor) -> bool:
-    return isinstance(cache, paddle.Tensor) and cache.dtype in (paddle.int8, paddle.uint8)
+    return is_tensor(cache) and cache.dtype in (paddle.int8, paddle.uint8)
 
 
 def attention(

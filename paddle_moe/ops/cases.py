@@ -184,6 +184,11 @@ def _moe(tokens: int, experts: int, hidden: int, width: int, check: Check) -> No
     expert_map = (np.arange(experts + 1, dtype=np.int32) + 2) % (experts + 1) - 1
     check("fused_moe", x, weights, ids, gate_up, down, expert_map)
     offsets, row_tokens, token_rows = check("dispatch", ids, experts, expert_map)
+    counts = np.full(experts + 1, 2**32 - 1)
+    on_device = check.upload(counts)
+    check.target.ops.tally(check.upload(ids), on_device)
+    reference.tally(ids, counts)
+    check.compare("tally", on_device, counts)
     check("token_ranks", ids, np.array([[0, 2], [2, 2], [2, 3], [2, experts + 1]], np.int32))
     [rows] = check("grouped_matmul", x, gate_up, offsets, row_tokens)
     check("combine", Typed(rows, check.dtype), weights, token_rows)

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from paddle_moe.ops.native import call, paddle
+from paddle_moe.ops.native import call, is_tensor, paddle
 from paddle_moe.ops.packing import Weight, split_weight
 
 
@@ -38,7 +38,7 @@ def route(
     kept_groups = groups if top_groups is None else top_groups
     # Paddle waits for a gradient along every edge, and would silently skip all that lies behind one
     # which never gets any. So the bias and the ids, which have none, are cut off.
-    if isinstance(bias, paddle.Tensor) and not bias.stop_gradient:
+    if bias is not None and is_tensor(bias) and not bias.stop_gradient:
         bias = bias.detach()
     weights, expert_ids = call(
         "route", logits, bias, top_k, scoring, renormalize, scale, groups, kept_groups, group_top
@@ -65,6 +65,11 @@ def token_ranks(expert_ids: paddle.Tensor, expert_ranges: paddle.Tensor) -> padd
     `dispatch` turns the result into one row for each token and rank, however many experts meet.
     """
     return call("token_ranks", expert_ids, expert_ranges)[0]
+
+
+def tally(expert_ids: paddle.Tensor, counts: paddle.Tensor) -> None:
+    """Adds to int64 counts [experts], in place, how often each id appears."""
+    call("tally", expert_ids, counts)
 
 
 def grouped_matmul(

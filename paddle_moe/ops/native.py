@@ -75,6 +75,11 @@ _SCALARS: dict[str, tuple[Any, type]] = {
 }
 
 
+def is_tensor(value: object) -> bool:
+    """An eager one, or one in a graph."""
+    return isinstance(value, paddle.Tensor | paddle.pir.Value)
+
+
 def _checked(op: str, name: str, kind: str, value: Any) -> Any:
     """Paddle aborts the process if an argument of a graph's custom op has the wrong type."""
     is_eager = type(value) is not paddle.pir.Value and isinstance(value, paddle.Tensor)

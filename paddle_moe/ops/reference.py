@@ -198,6 +198,10 @@ def token_ranks(expert_ids: Array, expert_ranges: Array) -> Array:
     return np.where(((ids >= first) & (ids < end)).any(1), np.arange(len(first)), len(first))
 
 
+def tally(expert_ids: Array, counts: Array) -> None:
+    np.add.at(counts, expert_ids, 1)
+
+
 def grouped_matmul(
     x: Array,
     weight: Array,

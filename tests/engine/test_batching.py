@@ -31,7 +31,7 @@ def results(completions):
 
 
 def scheduler_of(llm):
-    return llm._driver.engine.scheduler
+    return llm.driver.engine.scheduler
 
 
 def assert_idle(llm):
@@ -334,3 +334,13 @@ def test_completions_and_tokens_as_they_come(model_folder):
     tokens = list(llm.stream_tokens(prompts[::2], params[::2]))
     assert [[token.id for token in tokens if token.prompt_index == i] for i in (0, 1)] == expected
     assert [token.prompt_index for token in tokens if token.finish_reason] == [1, 0]
+
+
+def test_presence_and_frequency_penalties(folder):
+    llm, prompt = LLM(folder), prompts_of(9)[0]
+    params = SamplingParams(40, ignore_eos=True, presence_penalty=0.7, frequency_penalty=0.4)
+    answer, plain = (a.token_ids for a in llm.generate([prompt] * 2, [params, SamplingParams(40)]))
+    for position, logits in enumerate(llm.logits(prompt + answer)[8:-1]):
+        counts = np.bincount(answer[:position], minlength=len(logits)) if position else 0
+        assert answer[position] == np.argmax(logits - 0.7 * (counts > 0) - 0.4 * counts)
+    assert answer[: len(plain)] != plain

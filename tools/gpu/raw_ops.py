@@ -255,6 +255,9 @@ class RawOps:
         self._launch("token_ranks", ids, expert_ranges, *ids.shape, out.shape[1], out)
         return out
 
+    def tally(self, ids: Array, counts: Array) -> None:
+        self._launch("tally", ids, ids.shape[0] * ids.shape[1], *counts.shape, counts)
+
     def combine(self, rows: Array, weights: Array, token_rows: Array) -> Array:
         count, width = rows.shape
         out = self._empty((weights.shape[0], width), rows.dtype)

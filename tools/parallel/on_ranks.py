@@ -20,7 +20,7 @@ from tools.parallel.per_expert import PerExpertExchange, PerExpertMoE
 from tools.parallel.slow_link import bytes_on_link
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-_ROUNDS = 9
+_ROUNDS = 5
 
 
 def _noise(rank: int, *shape: int) -> paddle.Tensor:
@@ -69,18 +69,19 @@ def granite_layer() -> dict[str, tuple[float, float]]:
 
 def training_step() -> dict[str, tuple[float, float]]:
     ranks, results = parallel.join(1, 2), {}
-    x = _noise(ranks.rank, 512, 1024)
-    x.stop_gradient = False
+    x = _noise(ranks.rank, 2048, 1024)
+    gradient, x.stop_gradient = x / x.size, False
     for name, layer in {
         "per expert": PerExpertMoE(1024, 128, 64, 8, gated=False, ranks=ranks),
         "no redundancy": MoE(1024, 128, 64, 8, gated=False, ranks=ranks),
-        # Experts of as many parameters, behind the paper's ratio of a quarter.
-        "no redundancy, BigMac": MoE(1024, 512, 64, 8, latent_size=256, ranks=ranks),
+        "and a latent of 256": MoE(1024, 128, 64, 8, latent_size=256, ranks=ranks),
+        # As in the paper, the experts' two widths change places, which keeps their size.
+        "and the BigMac twin": MoE(1024, 1024, 64, 8, latent_size=128, ranks=ranks),
     }.items():
         optimizer = paddle.optimizer.SGD(1e-3, layer.parameters())
 
         def step(layer: MoE = layer, optimizer: paddle.optimizer.SGD = optimizer) -> None:
-            paddle.autograd.backward([layer(x)], [x.detach() / x.size])
+            paddle.autograd.backward([layer(x)], [gradient])
             optimizer.step()
             optimizer.clear_grad(set_to_zero=False)
 

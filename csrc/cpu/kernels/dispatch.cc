@@ -37,6 +37,11 @@ void run(const TokenRanksArgs& a, void*, void*) {
   });
 }
 
+void run(const TallyArgs& a, void*, void*) {
+  check_indices("expert_ids", a.expert_ids, a.pairs, 0, a.experts);
+  for (int64_t pair = 0; pair < a.pairs; ++pair) ++a.counts[a.expert_ids[pair]];
+}
+
 void run(const CombineArgs& a, void*, void*) {
   check_indices("token_rows", a.token_rows, a.tokens * a.top_k, -1, a.row_count);
   const float* rows = static_cast<const float*>(a.rows);

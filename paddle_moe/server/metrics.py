@@ -1,0 +1,73 @@
+"""What /metrics reports."""
+
+from collections.abc import Iterator
+
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Histogram,
+    ProcessCollector,
+    generate_latest,
+)
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from paddle_moe.engine.requests import Status
+
+_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self._registry = registry = CollectorRegistry()
+        self._status: Status | None = None
+        registry.register(self)
+        ProcessCollector(registry=registry)
+        self.first_token, self.next_token = (
+            Histogram(f"paddle_moe_{name}_seconds", text, buckets=_SECONDS, registry=registry)
+            for name, text in (
+                ("time_to_first_token", "From a request's arrival to each choice's first token"),
+                ("time_between_tokens", "Between the tokens of a choice"),
+            )
+        )
+        self.prompt_tokens, self.generated_tokens = (
+            Counter(f"paddle_moe_{kind}_tokens", f"Tokens, {kind}", registry=registry)
+            for kind in ("prompt", "generated")
+        )
+        self.endings = Counter(
+            "paddle_moe_choices", "Choices that ended", ["reason"], registry=registry
+        )
+        self.refusals = Counter(
+            "paddle_moe_errors", "Error responses", ["status"], registry=registry
+        )
+
+    def text(self, status: Status | None) -> bytes:
+        self._status = status
+        return generate_latest(self._registry)
+
+    def collect(self) -> Iterator[Metric]:
+        yield GaugeMetricFamily(
+            "paddle_moe_engine_up", "0 once the engine has failed", self._status is not None
+        )
+        if (status := self._status) is None:
+            return
+        for name, text, value in (
+            ("queue_length", "Choices that wait for room in the batch", status.waiting),
+            ("running", "Choices in the batch", status.running),
+            ("cache_blocks", "Blocks of 64 tokens in the KV cache", status.blocks),
+            (
+                "cache_usage_ratio",
+                "The share that choices hold",
+                status.held_blocks / status.blocks,
+            ),
+        ):
+            yield GaugeMetricFamily(f"paddle_moe_{name}", text, value)
+        yield CounterMetricFamily(
+            "paddle_moe_preemptions", "Choices that had to start over", status.preemptions
+        )
+        experts = CounterMetricFamily(
+            "paddle_moe_expert_tokens", "Tokens routed to each expert", labels=["layer", "expert"]
+        )
+        for layer, counts in status.expert_tokens.items():
+            for expert, count in enumerate(counts.tolist()):
+                experts.add_metric([str(layer), str(expert)], count)
+        yield experts

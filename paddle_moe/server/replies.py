@@ -1,0 +1,123 @@
+"""The bodies of responses, whole or as server-sent events."""
+
+import json
+import time
+import uuid
+from collections.abc import AsyncIterator, Callable, Sequence
+from functools import lru_cache
+from typing import Any
+
+from paddle_moe.server.bodies import Body, ChatBody
+from paddle_moe.server.errors import ApiError
+from paddle_moe.server.service import Delta, Generation
+from paddle_moe.text.tokenizer import Tokenizer
+
+Json = dict[str, Any]
+# JSON has no infinity, and this is what OpenAI sends for it.
+_LEAST_LOGPROB = -9999.0
+
+
+def token_speller(tokenizer: Tokenizer) -> Callable[[int], str]:
+    """A token is decoded behind another, as at the start of a text it can lose its space."""
+    anchor = tokenizer.encode("a", add_special_tokens=False)
+    skipped = len(tokenizer.codec.decode(anchor, skip_special_tokens=False))
+    return lru_cache(1 << 16)(
+        lambda token: tokenizer.codec.decode([*anchor, token], skip_special_tokens=False)[skipped:]
+    )
+
+
+def _event(value: Json) -> str:
+    return f"data: {json.dumps(value)}\n\n"
+
+
+class Reply:
+    def __init__(
+        self, body: Body, generation: Generation, model: str, spell: Callable[[int], str]
+    ) -> None:
+        self._body, self._generation, self._spell = body, generation, spell
+        self._is_chat = isinstance(body, ChatBody)
+        self._offsets = [0] * body.choices
+        chat_object = "chat.completion.chunk" if body.stream else "chat.completion"
+        self._head = {
+            "id": f"{'chatcmpl' if self._is_chat else 'cmpl'}-{uuid.uuid4().hex}",
+            "object": chat_object if self._is_chat else "text_completion",
+            "created": int(time.time()),
+            "model": model,
+        }
+
+    async def whole(self) -> Json:
+        deltas: list[list[Delta]] = [[] for _ in self._offsets]
+        async for delta in self._generation:
+            deltas[delta.choice].append(delta)
+        choices = [self._choice(each, "message", {"role": "assistant"}) for each in deltas]
+        return self._head | {"choices": choices, "usage": self._usage()}
+
+    async def events(self) -> AsyncIterator[str]:
+        with_usage, begun = self._body.stream_options.include_usage, set()
+        head = self._head | ({"usage": None} if with_usage else {})
+        try:
+            async for delta in self._generation:
+                role = {} if delta.choice in begun else {"role": "assistant"}
+                begun.add(delta.choice)
+                yield _event(head | {"choices": [self._choice([delta], "delta", role)]})
+        except ApiError as error:
+            yield _event(error.body())
+            return
+        if with_usage:
+            yield _event(head | {"choices": [], "usage": self._usage()})
+        yield "data: [DONE]\n\n"
+
+    def _usage(self) -> Json:
+        counts = self._generation
+        return {
+            "prompt_tokens": counts.prompt_tokens,
+            "completion_tokens": counts.completion_tokens,
+            "total_tokens": counts.prompt_tokens + counts.completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": counts.cached_tokens},
+        }
+
+    def _choice(self, deltas: Sequence[Delta], key: str, role: Json) -> Json:
+        text, logprobs = "".join(delta.text for delta in deltas), None
+        if self._body.alternatives is not None:
+            scored = [delta for delta in deltas if delta.is_text_token]
+            logprobs = self._chat_logprobs(scored) if self._is_chat else self._text_logprobs(scored)
+        return {
+            "index": deltas[0].choice,
+            **({key: role | {"content": text}} if self._is_chat else {"text": text}),
+            "logprobs": logprobs,
+            "finish_reason": deltas[-1].output.finish_reason,
+        }
+
+    def _entry(self, token: int | None, logprob: float) -> Json:
+        assert token is not None
+        text = self._spell(token)
+        is_whole = "\ufffd" not in text
+        return {
+            "token": text,
+            "logprob": max(logprob, _LEAST_LOGPROB),
+            "bytes": list(text.encode()) if is_whole else None,
+        }
+
+    def _entries(self, delta: Delta) -> Json:
+        output = delta.output
+        top = [self._entry(*pair) for pair in output.top_logprobs]
+        return self._entry(output.token_id, output.logprob) | {"top_logprobs": top}
+
+    def _chat_logprobs(self, deltas: Sequence[Delta]) -> Json:
+        return {"content": [self._entries(delta) for delta in deltas]}
+
+    def _text_logprobs(self, deltas: Sequence[Delta]) -> Json:
+        entries, offsets = [self._entries(delta) for delta in deltas], []
+        for delta, entry in zip(deltas, entries, strict=True):
+            offsets.append(self._offsets[delta.choice])
+            self._offsets[delta.choice] += len(entry["token"] if entry["bytes"] else delta.text)
+        return {
+            "tokens": [entry["token"] for entry in entries],
+            "token_logprobs": [entry["logprob"] for entry in entries],
+            # Reversed, so that of tokens that are spelled alike the likeliest stays.
+            "top_logprobs": [
+                {top["token"]: top["logprob"] for top in entry["top_logprobs"][::-1]}
+                for entry in entries
+            ],
+            "text_offset": offsets,
+        }

@@ -1,0 +1,74 @@
+"""Times `paddle-moe serve` beside `LLM.generate`, and then soaks it on a small cache.
+
+python -m tools.benchmark_server
+"""
+
+import json
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from paddle_moe import LLM, SamplingParams
+from tests.support import tiny_models
+from tools.benchmark import SMOL
+from tools.serving.process import Server
+from tools.serving.soak import soak
+
+_CLIENTS, _REQUESTS = 16, 64
+
+
+def _stream(server: Server, prompt: list[int], tokens: int) -> np.ndarray:
+    """The seconds before each token."""
+    body = {"prompt": prompt, "max_tokens": tokens, "ignore_eos": True, "stream": True}
+    times = [time.perf_counter()]
+    for line in server.send("/v1/completions", body).getresponse():
+        if line.startswith(b"data: {") and json.loads(line[6:])["choices"]:
+            times.append(time.perf_counter())
+    assert len(times) == 1 + tokens
+    return np.diff(times)
+
+
+def throughput() -> None:
+    random = np.random.default_rng(0)
+    prompts = [
+        random.integers(100, 40000, random.integers(16, 128)).tolist() for _ in range(_REQUESTS)
+    ]
+    lengths = random.integers(32, 96, _REQUESTS).tolist()
+    with LLM(SMOL, quant_type="a8w8", max_batch_size=_CLIENTS) as llm:
+        start = time.perf_counter()
+        llm.generate(prompts, [SamplingParams(n, temperature=1, ignore_eos=True) for n in lengths])
+        direct = sum(lengths) / (time.perf_counter() - start)
+    with (
+        Server("--model_name_or_path", SMOL, "--quant_type", "a8w8") as server,
+        ThreadPoolExecutor(_CLIENTS) as pool,
+    ):
+        start = time.perf_counter()
+        waits = list(pool.map(partial(_stream, server), prompts, lengths))
+        served = sum(lengths) / (time.perf_counter() - start)
+    print(f"New tokens a second: {served:.0f} served, {direct:.0f} direct ({served / direct:.0%})")
+    for name, seconds in (
+        ("to the first token", [w[0] for w in waits]),
+        ("between tokens", np.concatenate([w[1:] for w in waits])),
+    ):
+        median, worst = np.percentile(seconds, [50, 99]) * 1e3
+        print(f"Time {name}: median {median:.0f} ms, 99th percentile {worst:.0f} ms")
+
+
+def endurance() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        model = tiny_models.write("granite", Path(folder))
+        with Server("--model_name_or_path", model, "--kv_cache_tokens", 1024) as server:
+            for first in range(0, 2000, 500):
+                kinds, metrics = soak(server, range(first, first + 500)), server.metrics()
+                memory = metrics["process_resident_memory_bytes"] / 1e6
+                preempted = metrics["preemptions_total"]
+                print(f"{dict(kinds)}: {memory:.1f} MB, {preempted:.0f} pre-emptions")
+
+
+if __name__ == "__main__":
+    throughput()
+    endurance()
