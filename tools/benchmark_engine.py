@@ -3,7 +3,6 @@
 python -m tools.benchmark_engine formats speculation sizes neighbour
 """
 
-import argparse
 import os
 import statistics
 import subprocess
@@ -16,6 +15,7 @@ from paddle_moe import LLM, SamplingParams
 from paddle_moe.engine.speed import Workload, tokens_per_second
 from paddle_moe.formats import QUANT_TYPES
 from tools.benchmark import GRANITE, SMOL
+from tools.report import print_heading, print_row, run_chosen
 
 _PASSAGE = Path(__file__).parent.parent / "tests/data/passage.txt"
 _ROUNDS = 3
@@ -25,28 +25,19 @@ def _rate(llm: LLM, work: Workload) -> str:
     return f"{statistics.median(tokens_per_second(llm, work) for _ in range(_ROUNDS)):,.0f}"
 
 
-def _row(*cells: object) -> None:
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
-
-
-def _heading(*cells: object) -> None:
-    _row(*cells)
-    _row("---", *["---:"] * (len(cells) - 1))
-
-
 def formats() -> None:
     workloads = [Workload(256), Workload(1, 32)]
-    _heading("Granite", "GB", "Load, s", *workloads)
+    print_heading("Granite", "GB", "Load, s", *workloads)
     for quant_type in (None, *QUANT_TYPES):
         start = time.perf_counter()
         with LLM(GRANITE, quant_type=quant_type) as llm:
             loading = f"{llm.weight_bytes / 1e9:.2f}", f"{time.perf_counter() - start:.1f}"
-            _row(quant_type or "16-bit", *loading, *(_rate(llm, work) for work in workloads))
+            print_row(quant_type or "16-bit", *loading, *(_rate(llm, work) for work in workloads))
     work = Workload(2048, 64)
-    _heading("SmolLM2's cache, in a8w8", work)
+    print_heading("SmolLM2's cache, in a8w8", work)
     for dtype in ("float16", "fp8_hybrid", "int8"):
         with LLM(SMOL, quant_type="a8w8", kv_cache_dtype=dtype) as llm:
-            _row(dtype, f"{tokens_per_second(llm, work):,.0f}")
+            print_row(dtype, f"{tokens_per_second(llm, work):,.0f}")
 
 
 def speculation() -> None:
@@ -59,7 +50,7 @@ def speculation() -> None:
     model, params = "HuggingFaceTB/SmolLM2-360M-Instruct", SamplingParams(120)
     settings: list[dict[str, Any]] = [{}, {"speculate_method": "inference_with_reference"}]
     models = [LLM(model, prefix_cache=False, **options) for options in settings]
-    _heading("SmolLM2-360M", "Decode", "Speculating", "Ratio")
+    print_heading("SmolLM2-360M", "Decode", "Speculating", "Ratio")
     for name, request in tasks.items():
         assert models[0].tokenizer
         prompt = models[0].tokenizer.render_chat([{"role": "user", "content": request}])
@@ -73,40 +64,29 @@ def speculation() -> None:
             answers.add(answer)
         assert len(answers) == 1
         plain, fast = statistics.median(rates[::2]), statistics.median(rates[1::2])
-        _row(name, f"{plain:.1f}", f"{fast:.1f}", f"{fast / plain:.2f}×")
+        print_row(name, f"{plain:.1f}", f"{fast:.1f}", f"{fast / plain:.2f}×")
 
 
 def sizes() -> None:
     llm = LLM(SMOL, quant_type="a8w8", total_max_length=16001)
-    _heading("SmolLM2 in a8w8", "Tokens a second")
+    print_heading("SmolLM2 in a8w8", "Tokens a second")
     for work in (*map(Workload, (1, 16, 256)), *(Workload(1, 16, n) for n in (1, 4, 32, 128))):
-        _row(work, _rate(llm, work))
+        print_row(work, _rate(llm, work))
     for work in (Workload(4096), Workload(16000)):
-        _row(work, f"{tokens_per_second(llm, work):,.0f}")
+        print_row(work, f"{tokens_per_second(llm, work):,.0f}")
 
 
 def neighbour() -> None:
     llm, workloads = LLM(SMOL, quant_type="a8w8"), [Workload(256), Workload(1, 64)]
-    _heading("SmolLM2 in a8w8", *workloads)
-    _row("alone", *(_rate(llm, work) for work in workloads))
+    print_heading("SmolLM2 in a8w8", *workloads)
+    print_row("alone", *(_rate(llm, work) for work in workloads))
     with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
         try:
             os.sched_setaffinity(busy.pid, [max(os.sched_getaffinity(0))])
-            _row("with one core kept busy", *(_rate(llm, work) for work in workloads))
+            print_row("with one core kept busy", *(_rate(llm, work) for work in workloads))
         finally:
             busy.kill()
 
 
-def main() -> None:
-    parts = {part.__name__: part for part in (formats, speculation, sizes, neighbour)}
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("parts", nargs="+", choices=parts)
-    for name in parser.parse_args().parts:
-        parts[name]()
-        print()
-
-
 if __name__ == "__main__":
-    main()
+    run_chosen(__doc__, formats, speculation, sizes, neighbour)

@@ -7,7 +7,6 @@ exchange. `link` times one layer between two network namespaces, and `training` 
 training there. Those two need root.
 """
 
-import argparse
 import statistics
 
 from paddle_moe import LLM
@@ -15,6 +14,7 @@ from paddle_moe.engine.speed import Workload, tokens_per_second
 from paddle_moe.parallel import Layout
 from paddle_moe.parallel.started import StartedRanks
 from tools.parallel import on_ranks, slow_link
+from tools.report import print_heading, print_row, run_chosen
 from tools.training.formulas import copies
 
 _WORKLOADS = [Workload(512), Workload(1, 64), Workload(1, 16, 16)]
@@ -22,8 +22,7 @@ _ROUNDS = 3
 
 
 def layouts() -> None:
-    print("| Tensor, data, expert |", " | ".join(map(str, _WORKLOADS)), "|")
-    print("| --- |" + " ---: |" * len(_WORKLOADS))
+    print_heading("Tensor, data, expert", *_WORKLOADS)
     alone = LLM(on_ranks.GRANITE, quant_type="a8w8")
     for layout in (Layout(2, 1, 1), Layout(2, 1, 2), Layout(1, 2, 1), Layout(1, 2, 2)):
         degrees, cells = (layout.tensor, layout.data, layout.expert), []
@@ -35,12 +34,11 @@ def layouts() -> None:
                 ]
                 ours, base = map(statistics.median, zip(*rounds, strict=True))
                 cells.append(f"{ours:,.0f} ({ours / base:.0%})")
-        print(f"| {', '.join(map(str, degrees))} |", " | ".join(cells), "|", flush=True)
+        print_row(", ".join(map(str, degrees)), *cells)
 
 
 def traffic(tokens: int = 2048, hidden: int = 2048, experts: int = 128, top_k: int = 8) -> None:
-    print("| Ranks | Copies of a token | Formula, MB | Sent, MB | Difference |")
-    print("| ---: | ---: | ---: | ---: | ---: |")
+    print_heading("Ranks", "Copies of a token", "Formula, MB", "Sent, MB", "Difference")
     for size in (2, 4, 8):
         team = StartedRanks(size, on_gpu=False)
         sent = statistics.mean(team.call(on_ranks.bytes_sent, tokens, hidden, experts, top_k))
@@ -54,8 +52,7 @@ def traffic(tokens: int = 2048, hidden: int = 2048, experts: int = 128, top_k: i
 
 
 def print_link_table(results: dict[str, tuple[float, float]]) -> None:
-    print("| Exchange | MB a rank | ms | Speed |")
-    print("| --- | ---: | ---: | ---: |")
+    print_heading("Exchange", "MB a rank", "ms", "Speed")
     baseline = next(iter(results.values()))[0]
     for name, (seconds, sent) in results.items():
         print(f"| {name} | {sent / 1e6:.2f} | {seconds * 1e3:.1f} | {baseline / seconds:.2f}× |")
@@ -69,16 +66,5 @@ def training() -> None:
     print_link_table(slow_link.run_on_both(on_ranks.training_step))
 
 
-def main() -> None:
-    parts = {part.__name__: part for part in (layouts, traffic, link, training)}
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("parts", nargs="+", choices=parts)
-    for name in parser.parse_args().parts:
-        parts[name]()
-        print()
-
-
 if __name__ == "__main__":
-    main()
+    run_chosen(__doc__, layouts, traffic, link, training)

@@ -35,7 +35,7 @@ template <class T> struct complex : std::complex<T> { using std::complex<T>::com
 }
 """
 # The float32 kernels take what the 16-bit ones cannot, and are not built for speed.
-HOT_KERNEL = re.compile(r"(matmul|flash)_kernel.*Float16")
+HOT_KERNEL = re.compile(r"(matmul|flash|weight_gradient)_kernel.*Float16")
 
 
 def mock_paddle(site, package):

@@ -183,11 +183,6 @@ template <class Steps, int kRows, int kVectors>
 PM_INLINE void add_word(typename Steps::Sums (&sums)[kRows][kVectors],
                         const char* const (&x)[kRows], int64_t word, const char* step, int part) {
   step = opaque(step);
-  // The hardware does not follow a tile that takes one line of every step.
-  if (kVectors * kLanes * Steps::kColumnBytes == kCacheLine && Steps::kColumnBytes == 4 &&
-      Steps::kParts == 1 && Steps::kRows == kMaxTileRows && kRows > 3) {
-    __builtin_prefetch(step + 4 * kPanelColumns * Steps::kColumnBytes);
-  }
   typename Steps::Sums weights[kVectors];
   PM_UNROLL for (int v = 0; v < kVectors; ++v) {
     weights[v] = Steps::weights(step + v * kLanes * Steps::kColumnBytes, part);
