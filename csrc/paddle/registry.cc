@@ -17,17 +17,25 @@ void refuse_gradient(paddle::CustomOpKernelContext*) {
                                     "Set stop_gradient on its inputs."));
 }
 
-void register_backward(const std::string& name, std::vector<std::string> inputs,
-                       const std::vector<std::string>& outputs, std::vector<std::string> attributes,
-                       const Gradient& gradient) {
-  std::vector<std::string> results;
+void refuse_second_derivative(paddle::CustomOpKernelContext*) {
+  PADDLE_THROW(common::errors::Unimplemented("paddle_moe's ops have no second derivatives."));
+}
+
+using Names = std::vector<std::string>;
+
+// Order 1 is an op's backward op, and 2 is that op's. Returns the new op's inputs and outputs.
+std::pair<Names, Names> register_backward(const std::string& name, size_t order, Names inputs,
+                                          const Names& outputs, Names attributes,
+                                          const Gradient& gradient) {
+  Names results;
   for (const std::string& input : gradient.inputs) results.push_back(paddle::Grad(input));
   for (size_t i = 0; i < gradient.outputs; ++i) inputs.push_back(paddle::Grad(outputs[i]));
-  paddle::OpMetaInfoBuilder(std::string(name), 1)
-      .Inputs(std::move(inputs))
-      .Outputs(std::move(results))
+  paddle::OpMetaInfoBuilder(std::string(name), order)
+      .Inputs(Names(inputs))
+      .Outputs(Names(results))
       .Attrs(std::move(attributes))
       .SetKernelFn(gradient.kernel);
+  return {inputs, results};
 }
 
 }  // namespace
@@ -66,10 +74,13 @@ void register_op(const OpSignature& signature, Op op, paddle::KernelFunc kernel,
   if (!in_place.empty()) builder.SetInplaceMap(std::move(in_place));
   builder.SetKernelFn(kernel).SetInferShapeFn(infer_shapes).SetInferDtypeFn(infer_types);
   if (const Gradient* gradient = find_gradient(op.name)) {
-    register_backward(name, inputs, outputs, attributes, *gradient);
+    const auto [given, results] =
+        register_backward(name, 1, inputs, outputs, attributes, *gradient);
+    register_backward(name, 2, given, results, {},
+                      {refuse_second_derivative, {given.back()}, results.size()});
   } else if (signature.has_float_result) {
     // Without a backward op, Paddle would stop the gradient here and train on in silence.
-    register_backward(name, inputs, outputs, {}, {refuse_gradient, inputs});
+    register_backward(name, 1, inputs, outputs, {}, {refuse_gradient, inputs});
   }
   ops().push_back(std::move(op));
 }

@@ -51,7 +51,8 @@ def runs_command(arguments: Namespace) -> bool:
 
     everyone = world.enter()
     if "port" in arguments and not everyone.hub:  # the server finishes its requests on all ranks
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, signal.SIG_IGN)
     return everyone.follow_rank_zero()
 
 

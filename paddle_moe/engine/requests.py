@@ -45,7 +45,7 @@ class SamplingParams:
     ignore_eos: bool = False
     logprobs: bool = False
     min_tokens: int = 0
-    """New tokens before which no token that would end the answer is drawn."""
+    """New tokens before which no EOS or stop token is drawn."""
     presence_penalty: float = 0.0
     """Taken from the logit of each token that the answer already has."""
     frequency_penalty: float = 0.0

@@ -12,6 +12,7 @@ from paddle_moe.ops.device import Device
 from paddle_moe.ops.native import call, paddle
 from paddle_moe.parallel.differentiable import (
     gathered_columns,
+    only_once,
     own_columns,
     scale_gradient,
     summed,
@@ -33,12 +34,17 @@ class _ExchangedExperts(paddle.autograd.PyLayer):
         trip = layer.exchange.plan(ids)
         rows, routing = trip.there(x), trip.routing_there(weights, ids)
         context.layer, context.trip, context.inputs = layer, trip, (rows, *routing, *matrices)
+        context.versions = [matrix.inplace_version for matrix in matrices]
         context.frozen = [tensor.stop_gradient for tensor in tensors]
         return trip.back(layer.own_experts(*context.inputs) if trip.arrivals else rows)
 
     @staticmethod
     def backward(context: Any, gradient: paddle.Tensor) -> tuple[paddle.Tensor | None, ...]:
         layer, trip, inputs = context.layer, context.trip, context.inputs
+        if context.versions != [matrix.inplace_version for matrix in inputs[3:]]:
+            raise RuntimeError(
+                "MoE: the experts were changed between the forward and backward passes"
+            )
         arrived = trip.there(gradient)
         if trip.arrivals:
             kind = layer.activation or "none", layer.gated
@@ -166,7 +172,7 @@ class MoE(ShardedLayer):
         matrices = _autocast(self.gate_up), _autocast(self.down)
         if self.ranks.data.size == 1:
             return self.own_experts(x, weights, ids, *matrices)
-        return _ExchangedExperts.apply(self, ids, x, weights, *matrices)
+        return only_once(_ExchangedExperts.apply(self, ids, x, weights, *matrices))
 
     def own_experts(self, *tensors: paddle.Tensor) -> paddle.Tensor:
         x, weights, ids, gate_up, down = tensors

@@ -4,6 +4,7 @@ Weights are [outputs, inputs], as `ops.linear` takes them, and start as zeros. E
 `weight_loader(param, loaded_weight)`, which takes this rank's shard out of the whole tensor.
 """
 
+import copy
 from functools import partial
 from typing import Any
 
@@ -39,6 +40,21 @@ class ShardedLayer(paddle.nn.Layer):
         super().__init__(dtype=dtype or paddle.get_default_dtype())
         self.group = group or join().tensor
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ShardedLayer":
+        """Paddle's copy of a parameter drops what was attached to it."""
+        twin = memo[id(self)] = object.__new__(type(self))
+        twin.__setstate__(copy.deepcopy(vars(self), memo))
+        for name, param in self._parameters.items():
+            if param is not None:
+                vars(twin._parameters[name]).update(
+                    {
+                        key: vars(param)[key]
+                        for key in ("weight_loader", "no_sync")
+                        if key in vars(param)
+                    }
+                )
+        return twin
+
     def sharded_parameter(self, shape: tuple[int, ...], *kept: range) -> paddle.Tensor:
         """`kept` is for the first axes. An empty shard is one channel of zeros."""
         if min(shape) < 1:
@@ -46,6 +62,7 @@ class ShardedLayer(paddle.nn.Layer):
         kept = (*kept, *map(range, shape[len(kept) :]))
         param = self.create_parameter(
             [max(len(axis), 1) for axis in kept],
+            dtype=self._dtype,
             default_initializer=paddle.nn.initializer.Constant(),
         )
         param.weight_loader = partial(load_shard, shape, kept)

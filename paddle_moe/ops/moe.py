@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from paddle_moe.ops.native import call, is_tensor, paddle
+from paddle_moe.ops.native import call, paddle, without_gradient
 from paddle_moe.ops.packing import Weight, split_weight
 
 
@@ -36,10 +36,7 @@ def route(
     its `group_top` best. Among equals the lower index wins.
     """
     kept_groups = groups if top_groups is None else top_groups
-    # Paddle waits for a gradient along every edge, and would silently skip all that lies behind one
-    # which never gets any. So the bias and the ids, which have none, are cut off.
-    if bias is not None and is_tensor(bias) and not bias.stop_gradient:
-        bias = bias.detach()
+    bias = without_gradient(bias)
     weights, expert_ids = call(
         "route", logits, bias, top_k, scoring, renormalize, scale, groups, kept_groups, group_top
     )

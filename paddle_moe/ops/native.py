@@ -80,6 +80,15 @@ def is_tensor(value: object) -> bool:
     return isinstance(value, paddle.Tensor | paddle.pir.Value)
 
 
+def without_gradient(value: Any) -> Any:
+    """For an input that gets no gradient, such as the indices of `paddle.topk`.
+
+    Paddle waits for one along every edge, and silently skips all that lies behind an edge which
+    never gets any.
+    """
+    return value.detach() if is_tensor(value) and not value.stop_gradient else value
+
+
 def _checked(op: str, name: str, kind: str, value: Any) -> Any:
     """Paddle aborts the process if an argument of a graph's custom op has the wrong type."""
     is_eager = type(value) is not paddle.pir.Value and isinstance(value, paddle.Tensor)
@@ -91,8 +100,10 @@ def _checked(op: str, name: str, kind: str, value: Any) -> Any:
         paddle.in_dynamic_mode() or paddle.base.dygraph.base.in_to_static_mode()
     ):
         raise TypeError(f"{op}: {name} is an eager tensor, but paddle.enable_static() is in force")
-    elif is_eager or type(value) is paddle.pir.Value or (value is None and kind.endswith("None")):
+    elif value is None and kind.endswith("None"):
         return value
+    elif is_eager or type(value) is paddle.pir.Value:
+        return without_gradient(value) if value.dtype in (paddle.int32, paddle.int64) else value
     raise TypeError(f"{op}: {name} must be {kind}, got {type(value).__name__}")
 
 

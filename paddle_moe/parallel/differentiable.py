@@ -1,5 +1,6 @@
 """Collectives that autograd passes through. The ranks of a group have the same loss."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -22,11 +23,24 @@ class _LinearMap(paddle.autograd.PyLayer):
         return context.transpose(gradient)
 
 
+def only_once(output: paddle.Tensor) -> paddle.Tensor:
+    """Refuses a second backward pass through a PyLayer, on which Paddle would crash."""
+    passes = itertools.count()
+
+    def check(_: paddle.Tensor) -> None:
+        if next(passes):
+            raise RuntimeError("on several ranks, a forward pass allows only one backward pass")
+
+    if not output.stop_gradient:
+        output.register_hook(check)
+    return output
+
+
 def linear_map(x: paddle.Tensor, forward: Map, backward: Map) -> paddle.Tensor:
     """`forward(x)`, whose gradient is `backward` of the result's."""
     if x.stop_gradient or not paddle.is_grad_enabled():
         return forward(x)
-    return _LinearMap.apply(x, forward, backward)
+    return only_once(_LinearMap.apply(x, forward, backward))
 
 
 def _same(x: paddle.Tensor) -> paddle.Tensor:

@@ -11,12 +11,13 @@ from paddle_moe.ops.native import paddle
 from paddle_moe.ops.recording import unrecorded
 from paddle_moe.parallel.group import Group
 from paddle_moe.parallel.ranks import Ranks
+from paddle_moe.parallel.shared import SharedByCopies
 
 # (x, weights, expert_ids) to the weighted sum over the experts that are on this rank.
 LocalExperts = Callable[[paddle.Tensor, paddle.Tensor, paddle.Tensor], paddle.Tensor]
 
 
-class Exchange:
+class Exchange(SharedByCopies):
     """A token crosses to a rank once, however many of its experts are there, with its weights and
     expert ids. It is expanded and summed there, and comes back as one vector."""
 

@@ -11,13 +11,14 @@ from paddle_moe.ops.recording import run_unrecorded, unrecorded
 from paddle_moe.parallel.channel import timeout_seconds
 from paddle_moe.parallel.layout import split
 from paddle_moe.parallel.member import Member
+from paddle_moe.parallel.shared import SharedByCopies
 from paddle_moe.parallel.transport import Link
 
 # A transport can notice a dead rank before the hub has said which it was.
 _VERDICT_SECONDS = 2
 
 
-class Group:
+class Group(SharedByCopies):
     """A rank by itself. Every member of a group must make the same calls in the same order."""
 
     def __init__(self, ranks: range = range(1), index: int = 0) -> None:

@@ -9,10 +9,11 @@ from paddle_moe.parallel import world
 from paddle_moe.parallel.group import Group
 from paddle_moe.parallel.launcher import launcher
 from paddle_moe.parallel.layout import Layout, choose_layout, rank_count
+from paddle_moe.parallel.shared import SharedByCopies
 
 
 @dataclass(frozen=True)
-class Ranks:
+class Ranks(SharedByCopies):
     """By default, one rank alone."""
 
     layout: Layout = field(default_factory=Layout)

@@ -35,6 +35,8 @@ main()
 # Of a process that has imported Paddle, and of MPICH's queues for one rank.
 _RANK_BYTES, _MPI_SHARED_BYTES = 250 << 20, 5_400_000
 _ENDING_SECONDS = 3
+# A service manager signals every process, and the parent may still need its ranks to finish.
+_IGNORING_SIGTERM = ["/bin/sh", "-c", 'trap "" TERM; exec "$@"', "sh"]
 _COMMON = {
     "GLOG_minloglevel": "1",
     "OMP_NUM_THREADS": "1",
@@ -146,7 +148,7 @@ class StartedRanks:
             for command, variables in commands:
                 # In a session of its own, so that Ctrl-C reaches only this process.
                 child = subprocess.Popen(
-                    command,
+                    [*_IGNORING_SIGTERM, *command],
                     env=_COMMON | inherited | ours | variables,
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.DEVNULL,

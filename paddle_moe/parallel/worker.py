@@ -1,6 +1,7 @@
 """The program of a rank that paddle_moe has started."""
 
 import os
+import signal
 
 from paddle_moe.parallel.launcher import launcher
 from paddle_moe.parallel.member import Member
@@ -19,6 +20,7 @@ def main() -> None:
         from paddle_moe.parallel import world
 
         paddle.disable_signal_handler()
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
         world.enter(member)
         if kind == "paddle":
             confine_to_loopback(int(os.environ["PADDLE_MASTER"].rpartition(":")[2]))

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import secrets
 import signal
 import socket
@@ -21,9 +22,8 @@ from paddle_moe.server.bodies import Body, ChatBody, CompletionBody, parse
 from paddle_moe.server.errors import ApiError
 from paddle_moe.server.replies import Reply, token_speller
 from paddle_moe.server.service import Generation, Service
-from paddle_moe.server.settings import Settings
+from paddle_moe.server.settings import STALL_SECONDS, Settings
 
-_BODY_SECONDS = 60
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 # nginx's status for a client that has left. Nobody receives it.
 _GONE = 499
@@ -88,12 +88,12 @@ def build_app(service: Service) -> FastAPI:
         arrival = time.monotonic()
         service.require_room(1)
         try:
-            data = await asyncio.wait_for(_read(request, settings.max_body_bytes), _BODY_SECONDS)
+            data = await asyncio.wait_for(_read(request, settings.max_body_bytes), STALL_SECONDS)
         except (asyncio.TimeoutError, ClientDisconnect):
-            raise ApiError(408, f"the body did not arrive within {_BODY_SECONDS} s") from None
+            raise ApiError(408, f"the body did not arrive within {STALL_SECONDS} s") from None
         body = parse(kind, data)
         require_model(body.model)
-        generation = await service.start(body, arrival)
+        generation = await service.start(body, len(data), arrival)
         watchers.add(watcher := asyncio.create_task(_end_with_connection(request, generation)))
         watcher.add_done_callback(watchers.discard)
         reply = Reply(body, generation, settings.model_name, spell)
@@ -101,7 +101,7 @@ def build_app(service: Service) -> FastAPI:
             return StreamingResponse(
                 reply.events(), 200, {"Cache-Control": "no-cache"}, "text/event-stream"
             )
-        return _json(await reply.whole())
+        return Response(await reply.whole(), media_type="application/json")
 
     guarded = [Depends(authorize)]
 
@@ -125,7 +125,7 @@ def build_app(service: Service) -> FastAPI:
     @app.get("/metrics", dependencies=guarded)
     async def metrics() -> Response:
         status = await asyncio.wrap_future(service.engine.status())
-        return Response(service.metrics.text(status), media_type=CONTENT_TYPE_LATEST)
+        return Response(service.metrics.text(status, service.load), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/health")
     async def health() -> Response:
@@ -141,6 +141,15 @@ def build_app(service: Service) -> FastAPI:
     return app
 
 
+class _Server(uvicorn.Server):
+    def handle_exit(self, sig: int, frame: Any) -> None:
+        if sig == signal.SIGINT:
+            if self.should_exit:
+                os._exit(128 + sig)  # the ranks end by themselves
+            print("Finishing the running requests; Ctrl-C again drops them.", file=sys.stderr)
+        super().handle_exit(sig, frame)
+
+
 async def _serve(llm: LLM, settings: Settings, listener: socket.socket) -> None:
     service = Service(llm, settings)
     try:
@@ -150,7 +159,7 @@ async def _serve(llm: LLM, settings: Settings, listener: socket.socket) -> None:
         host, port = listener.getsockname()[:2]
         address = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
         print(f"Serving {settings.model_name} at {address}", file=sys.stderr, flush=True)
-        await uvicorn.Server(config).serve([listener])
+        await _Server(config).serve([listener])
     finally:
         service.engine.stop()
 

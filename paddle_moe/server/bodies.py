@@ -11,6 +11,7 @@ from paddle_moe.engine.requests import MOST_TOP_LOGPROBS, SamplingParams
 from paddle_moe.server.errors import ApiError
 
 _MOST_STOPS, _LONGEST_STOP, _MOST_STOP_TOKENS = 32, 1024, 1024
+_MOST_MESSAGES = 16384
 # They cannot change an answer.
 _IGNORED = {
     "user",
@@ -56,8 +57,8 @@ class _Strict(BaseModel):
 
 
 class StreamOptions(_Strict):
-    include_usage: bool = False
-    include_obfuscation: bool = False
+    include_usage: bool | None = None
+    include_obfuscation: bool | None = None
 
 
 class Body(_Strict):
@@ -67,7 +68,7 @@ class Body(_Strict):
     stream_options: StreamOptions = StreamOptions()
     max_tokens: Count | None = None
     seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
-    stop: str | list[str] = []
+    stop: str | Annotated[list[str], Field(fail_fast=True)] = []
     temperature: float = 1.0
     top_p: float = 1.0
     presence_penalty: float = 0.0
@@ -76,7 +77,7 @@ class Body(_Strict):
     repetition_penalty: float = 1.0
     min_tokens: int = 0
     ignore_eos: bool = False
-    stop_token_ids: list[int] = Field([], max_length=_MOST_STOP_TOKENS)
+    stop_token_ids: list[int] = Field([], max_length=_MOST_STOP_TOKENS, fail_fast=True)
 
     @property
     def alternatives(self) -> int | None:
@@ -148,7 +149,7 @@ class Message(BaseModel):
 
 
 class ChatBody(Body):
-    messages: list[Message] = Field(min_length=1, fail_fast=True)
+    messages: list[Message] = Field(min_length=1, max_length=_MOST_MESSAGES, fail_fast=True)
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: TopCount = 0
@@ -187,9 +188,13 @@ def parse(kind: type[AnyBody], data: bytes) -> AnyBody:
         if name == "max_tokens"
         or not (value is None or name in _IGNORED or value in _NEUTRAL.get(name, ()))
     }
-    for name in fields:
-        if name not in kind.model_fields:
-            raise ApiError(400, f"{name:.80} is not supported", name[:80], "unsupported_parameter")
+    # Before pydantic, which would spend seconds on making an error for each of a great many.
+    for names, model in ((fields, kind), (fields.get("stream_options"), StreamOptions)):
+        for name in names if isinstance(names, dict) else ():
+            if name not in model.model_fields:
+                raise ApiError(
+                    400, f"{name:.80} is not supported", name[:80], "unsupported_parameter"
+                )
     try:
         return kind.model_validate(fields)
     except ValidationError as error:

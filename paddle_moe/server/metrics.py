@@ -40,8 +40,9 @@ class Metrics:
             "paddle_moe_errors", "Error responses", ["status"], registry=registry
         )
 
-    def text(self, status: Status | None) -> bytes:
-        self._status = status
+    def text(self, status: Status | None, choices: int) -> bytes:
+        """`choices` also counts those that have not reached the engine yet."""
+        self._status = status and status._replace(waiting=max(choices - status.running, 0))
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:

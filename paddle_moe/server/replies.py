@@ -1,5 +1,6 @@
 """The bodies of responses, whole or as server-sent events."""
 
+import asyncio
 import json
 import time
 import uuid
@@ -45,21 +46,28 @@ class Reply:
             "model": model,
         }
 
-    async def whole(self) -> Json:
+    async def whole(self) -> str:
+        """JSON, made a choice at a time so that a large reply holds up no other request."""
         deltas: list[list[Delta]] = [[] for _ in self._offsets]
         async for delta in self._generation:
             deltas[delta.choice].append(delta)
-        choices = [self._choice(each, "message", {"role": "assistant"}) for each in deltas]
-        return self._head | {"choices": choices, "usage": self._usage()}
+        choices = []
+        for each in deltas:
+            choices.append(json.dumps(self._choice(each)))
+            await asyncio.sleep(0)
+        rest = json.dumps(self._head | {"usage": self._usage()})
+        return f'{rest[:-1]}, "choices": [{", ".join(choices)}]}}'
 
     async def events(self) -> AsyncIterator[str]:
-        with_usage, begun = self._body.stream_options.include_usage, set()
+        with_usage = self._body.stream_options.include_usage
         head = self._head | ({"usage": None} if with_usage else {})
+        # OpenAI's client needs each choice to open in order, and with nothing in it.
+        for index in range(len(self._offsets) if self._is_chat else 0):
+            opening = {"index": index, "delta": {"role": "assistant", "content": ""}}
+            yield _event(head | {"choices": [opening | {"logprobs": None, "finish_reason": None}]})
         try:
             async for delta in self._generation:
-                role = {} if delta.choice in begun else {"role": "assistant"}
-                begun.add(delta.choice)
-                yield _event(head | {"choices": [self._choice([delta], "delta", role)]})
+                yield _event(head | {"choices": [self._choice([delta])]})
         except ApiError as error:
             yield _event(error.body())
             return
@@ -76,14 +84,19 @@ class Reply:
             "prompt_tokens_details": {"cached_tokens": counts.cached_tokens},
         }
 
-    def _choice(self, deltas: Sequence[Delta], key: str, role: Json) -> Json:
+    def _choice(self, deltas: Sequence[Delta]) -> Json:
         text, logprobs = "".join(delta.text for delta in deltas), None
         if self._body.alternatives is not None:
             scored = [delta for delta in deltas if delta.is_text_token]
             logprobs = self._chat_logprobs(scored) if self._is_chat else self._text_logprobs(scored)
+        chat = (
+            {"delta": {"content": text}}
+            if self._body.stream
+            else {"message": {"role": "assistant", "content": text}}
+        )
         return {
             "index": deltas[0].choice,
-            **({key: role | {"content": text}} if self._is_chat else {"text": text}),
+            **(chat if self._is_chat else {"text": text}),
             "logprobs": logprobs,
             "finish_reason": deltas[-1].output.finish_reason,
         }

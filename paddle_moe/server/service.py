@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import NamedTuple
 
@@ -15,6 +16,9 @@ from paddle_moe.server.engine_thread import EngineThread
 from paddle_moe.server.errors import ApiError
 from paddle_moe.server.metrics import Metrics
 from paddle_moe.server.settings import Settings
+
+# These are tokenised one at a time, so that small ones never wait behind them.
+_LARGE_BODY_BYTES = 1 << 16
 
 
 class Delta(NamedTuple):
@@ -30,6 +34,7 @@ class Service:
         self.llm, self.settings, self.metrics = llm, settings, Metrics()
         self.failure: str | None = None
         self.generations: set[Generation] = set()
+        self._tokenising, self._for_large_bodies = 0, ThreadPoolExecutor(1)
         self.loop = asyncio.get_running_loop()
         self.engine = EngineThread(llm.driver, self._from_engine_thread)
 
@@ -41,30 +46,36 @@ class Service:
         for generation in list(self.generations):
             generation.end(ApiError(503, failure))
 
+    @property
+    def load(self) -> int:
+        """The choices that have been accepted and have not ended."""
+        return self._tokenising + sum(len(each.unfinished) for each in self.generations)
+
     def require_room(self, choices: int) -> None:
         if self.failure:
             raise ApiError(503, self.failure)
         most = min(self.settings.max_choices, self.settings.max_queue)
         if choices > most:
             raise ApiError(400, f"n, for all prompts together, must be at most {most}", "n")
-        if (
-            sum(len(other.unfinished) for other in self.generations) + choices
-            > self.settings.max_queue
-        ):
+        if self.load + choices > self.settings.max_queue:
             raise ApiError(
                 429, f"the queue of {self.settings.max_queue} is full", code="queue_full"
             )
 
-    async def start(self, body: Body, arrival: float) -> "Generation":
+    async def start(self, body: Body, size: int, arrival: float) -> "Generation":
         self.require_room(body.choices)
+        self._tokenising += body.choices
         try:
-            jobs = await asyncio.to_thread(self._jobs, body)
+            threads = self._for_large_bodies if size > _LARGE_BODY_BYTES else None
+            jobs = await self.loop.run_in_executor(threads, self._jobs, body)
         except ValueError as error:
             first_word = str(error).split()[0]
             raise ApiError(
                 400, str(error), first_word if first_word in type(body).model_fields else None
             ) from None
-        self.require_room(len(jobs))  # others may have come in meanwhile
+        finally:
+            self._tokenising -= body.choices
+        self.require_room(0)  # the engine may have failed meanwhile
         return Generation(self, jobs, body.n, arrival)
 
     def _jobs(self, body: Body) -> list[GenerationJob]:

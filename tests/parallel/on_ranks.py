@@ -1,5 +1,6 @@
 """Functions that the tests have every rank run."""
 
+import copy
 import os
 import time
 
@@ -145,3 +146,21 @@ def linear_gradients(x, up, down):
     x = paddle.to_tensor(x, stop_gradient=False)
     row(column(x)).sum().backward()
     return x.grad.numpy(), column.weight.grad.numpy()[: len(column.shard)]
+
+
+def misuse(layout):
+    layer, errors = (
+        copy.deepcopy(layers.MoE(8, 4, 4, 2, ranks=parallel.join(layout.tensor, layout.data))),
+        [],
+    )
+    for change in (
+        lambda y: y.backward(retain_graph=True),
+        lambda y: layer.down.detach().scale_(0.0),
+    ):
+        loss = layer(paddle.ones([3, 8])).sum()
+        change(loss)
+        try:
+            loss.backward()
+        except (OSError, RuntimeError) as error:
+            errors.append(str(error))
+    return errors

@@ -319,3 +319,8 @@ def test_the_bigmac_family(team):
     for layout in layouts(team.size, heads=2)[-2:]:
         with load(VERSION_1, layout) as llm:
             assert_close(llm.logits(IDS), expected)
+
+
+def test_a_second_backward_pass_and_a_changed_weight_raise(team):
+    for twice, changed in team.call(on_ranks.misuse, Layout(1, team.size, team.size)):
+        assert "only one backward pass" in twice and "were changed" in changed

@@ -58,6 +58,20 @@ def test_several_prompts_with_several_choices_and_a_stop_string(client, llm, str
     assert stream or (result.usage.prompt_tokens, result.choices[0].finish_reason) == (133, "stop")
 
 
+def test_the_clients_stream_helper(client):
+    settings = SETTINGS | {"messages": MESSAGES, "n": 3, "logprobs": True}
+    with client.chat.completions.stream(**settings) as stream:
+        stream.until_done()
+    pairs = zip(
+        stream.current_completion_snapshot.choices,
+        client.chat.completions.create(**settings).choices,
+        strict=True,
+    )
+    for streamed, whole in pairs:
+        assert streamed.message.content == whole.message.content
+        assert streamed.logprobs.content == whole.logprobs.content
+
+
 def test_log_probabilities(client, llm):
     settings = SETTINGS | {"frequency_penalty": 2, "extra_body": {"ignore_eos": True}}
     answer = llm.chat(MESSAGES, replace(PARAMS, frequency_penalty=2, ignore_eos=True))

@@ -57,12 +57,15 @@ def test_a_stream_goes_on_beside_a_long_prompt(start):
         long.close()
 
 
-def test_sigterm_lets_a_request_finish_and_no_prompt_is_logged(start):
-    with start(*LONG_CONTEXT) as server:
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_sigterm_lets_a_request_finish_and_no_prompt_is_logged(start, ranks):
+    with start(*LONG_CONTEXT, "--tensor_parallel_degree", ranks) as server:
         response = server.send(
             "/v1/completions", ENDLESS | {"max_tokens": 3000, "stream": True}
         ).getresponse()
-        server.process.terminate()
+        top = psutil.Process(server.process.pid)
+        for process in [*top.children(recursive=True), top]:  # as systemd does
+            process.terminate()
         assert response.read().count(b"data: ") == 3001
         assert server.process.communicate(timeout=30)[1] == ""
         assert server.process.returncode == 0

@@ -130,3 +130,25 @@ def test_a_packed_weight_raises(op):
     call["x"].stop_gradient, call[name] = False, ops.pack(call[name])
     with pytest.raises(Exception, match="a packed weight has no gradient"):
         getattr(ops, op)(**call).sum().backward()
+
+
+@pytest.mark.parametrize("form", [ops.fused_moe, in_steps])
+def test_a_router_made_of_paddles_own_ops(rng, form):
+    x, _, _, gate_up, down = skewed_layer(rng, 9, 8, 4)
+
+    def layer(experts, x, router, gate_up, down):
+        weights, ids = paddle.topk(paddle.nn.functional.softmax(x @ router), 2)
+        return experts(x, weights, ids, gate_up, down, activation="silu", gated=True)
+
+    check(
+        partial(layer, form), partial(layer, naive.fused_moe), x, matrices(rng, 8, 6), gate_up, down
+    )
+
+
+def test_a_second_derivative_raises(rng):
+    x, weight = (paddle.to_tensor(normal(rng, 3, 4), stop_gradient=False) for _ in range(2))
+    [gradient] = paddle.grad(
+        ops.linear(x, weight).square().sum() + x.square().sum(), x, create_graph=True
+    )
+    with pytest.raises(Exception, match="no second derivatives"):
+        gradient.square().sum().backward()

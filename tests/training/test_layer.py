@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pytest
 
@@ -94,3 +96,11 @@ def test_an_exported_layer(rng, tmp_path):
 def test_wrong_sizes(sizes, message):
     with pytest.raises(ValueError, match=message):
         MoE(*sizes)(paddle.ones([2, 8]))
+
+
+def test_a_copy_keeps_its_type_and_its_loaders():
+    layer = MoE(8, 4, 3, 2, dtype="bfloat16")
+    twin = copy.deepcopy(layer)
+    twin.down.weight_loader(twin.down, np.zeros((3, 8, 4), np.float32))
+    assert twin.down.dtype == paddle.bfloat16
+    assert layer(paddle.ones([8])).numpy().any() and not twin(paddle.ones([8])).numpy().any()
