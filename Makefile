@@ -6,6 +6,8 @@ export PROMPT
 
 BIN := .venv/bin
 CXX_SOURCES = $(shell find csrc tests tools -name '*.cc' -o -name '*.h' -o -name '*.cu')
+# Tests of one file share their ranks and servers, so a file stays in one process.
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 SANITIZED := $(CURDIR)/build/sanitized
 
 .PHONY: run build test test-sanitized test-full gpu-compile lint format clean
@@ -29,7 +31,7 @@ build: .venv/installed
 	@$(BIN)/python -m native_build
 
 test: .venv/paddlenlp build
-	$(BIN)/pytest
+	$(PYTEST)
 
 # Python is not built with ASan, so the runtime is preloaded, with libstdc++ for it to hook `throw`.
 # Its dlopen ignores Paddle's run path.
@@ -40,10 +42,10 @@ test-sanitized: .venv/installed
 	LD_LIBRARY_PATH="$$(echo $(CURDIR)/.venv/lib/*/site-packages/paddle/libs)" \
 	PADDLE_MOE_SANITIZE=1 ASAN_OPTIONS=detect_leaks=0:alloc_dealloc_mismatch=0 \
 	PADDLE_MOE_TEST_LIBRARY_DIR="$(SANITIZED)/library" \
-	$(BIN)/pytest --capture=sys -m "not slow or emulated" tests/ops tests/engine tests/gpu/test_emulated_models.py
+	$(PYTEST) --capture=sys -m "not slow or emulated" tests/ops tests/engine tests/training/test_gradients.py tests/gpu/test_emulated_models.py
 
 test-full: test test-sanitized
-	$(BIN)/pytest -m "slow and not emulated"
+	$(PYTEST) -m "slow and not emulated"
 
 # Needs nvcc, and Debian's hipcc, libamdhip64-dev and rocm-device-libs.
 gpu-compile: build

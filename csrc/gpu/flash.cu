@@ -193,6 +193,7 @@ void flash_kernel(const Flash f) {
           if (kMayBeCoded && source.coding != Coding::kNone) {
             expand_keys<T, Shape::kKeys, Shape::kWidth, Shape::kThreads>(tile, source, width, base,
                                                                          end_key - first);
+            copy = KeyCopy{};  // or its registers would count as in use for the whole loop
           } else {
             copy.start(tile, source, width, [&](int pass) { return start(pass, width); });
           }
@@ -329,7 +330,9 @@ void launch_attention(const AttentionProblem& p, float* partial_states, void* st
   with_arithmetic(p.operand_dtype, [&](auto math) {
     using Math = decltype(math);
     using T = typename Math::T;
-    if (p.latent) return launch_shapes<Math, LatentShape<T, false>, LatentShape<T, true>>(f, stream);
+    if constexpr (kDType<T> != DType::kBFloat16) {  // no cache is
+      if (p.latent) return launch_shapes<Math, LatentShape<T, false>, LatentShape<T, true>>(f, stream);
+    }
     if constexpr (sizeof(T) == 2) {
       if (width <= 64) return launch_as<Math, 64>(f, stream);
     }

@@ -110,8 +110,16 @@ struct SplitScorer {
   }
 
   // Every warp calls this, and gets the same whole scores. `exchange` has room for a tile a warp.
-  PM_DEVICE void score(typename Tile::Sums (&scores)[1], const T* keys, float* exchange) const {
-    PM_UNROLL for (int d = 0; d < kDepths; ++d) Tile::multiply(scores, queries[d], keys + channel(d), kStride);
+  PM_DEVICE void score(typename Tile::Sums (&scores)[1], const T* keys, float* exchange) {
+    PM_UNROLL for (int d = 0; d < kDepths; ++d) {
+      // As if they changed, or the compiler would keep them widened, in twice the registers.
+      PM_UNROLL for (uint32_t& word : queries[d][0].word) {
+        float bits = reinterpret_bits<float>(word);
+        finish_before_loads(bits);
+        word = reinterpret_bits<uint32_t>(bits);
+      }
+      Tile::multiply(scores, queries[d], keys + channel(d), kStride);
+    }
     const auto place = [&](int warp, int i) { return (warp * Tile::kValues + i) * kLanes + lane_index(); };
     PM_UNROLL for (int i = 0; i < Tile::kValues; ++i) exchange[place(warp_index(), i)] = scores[0][i];
     barrier();

@@ -1,5 +1,6 @@
 """Builds csrc/gpu for the emulator: `python -m tests.emulator.build TARGET` prints the library."""
 
+import fcntl
 import sys
 from functools import cache
 from pathlib import Path
@@ -39,10 +40,11 @@ def build(target, folder, sources=SOURCES):
 
 @cache
 def library(target):
-    return build(
-        target,
-        ROOT / "build" / ("emulator-sanitized" if sanitizer_flags() else "emulator") / target,
-    )
+    folder = ROOT / "build" / ("emulator-sanitized" if sanitizer_flags() else "emulator") / target
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / "lock").open("w") as lock:  # tests run in several processes
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        return build(target, folder)
 
 
 if __name__ == "__main__":

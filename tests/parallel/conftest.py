@@ -5,6 +5,7 @@ import pytest
 from paddle_moe import LLM, SamplingParams
 from paddle_moe.engine import llm
 from paddle_moe.parallel.started import StartedRanks
+from tests.parallel.jobs import wait_until
 
 
 class SharedRanks(StartedRanks):
@@ -39,7 +40,8 @@ def jobs():
     yield running
     for job in running:
         job.kill()
-    assert set(Path("/dev/shm").iterdir()) <= before
+    # Another test's ranks have files there for a moment as they start.
+    wait_until(lambda: set(Path("/dev/shm").iterdir()) <= before)
 
 
 @pytest.fixture(scope="session")
