@@ -1,4 +1,4 @@
-// What paddle_moe.ops.device asks of a back end. Each function finds it by a tensor on the device.
+// What paddle_moe.ops.device asks for. A back end is found by a tensor on its device.
 #include "call.h"
 #include "python.h"
 
@@ -47,6 +47,28 @@ void upload(const Tensor& target, const py::buffer& source) {
   without_gil([&] { Device::check(runtime_of(call).upload(to, host.ptr, bytes, call.stream())); });
 }
 
+// Paddle's own ways to do this leak a list on each call, and a step makes several.
+py::object share_bytes(const py::buffer& bytes, const Shape& shape, const std::string& dtype) {
+  const std::shared_ptr<py::buffer_info> host(new py::buffer_info(bytes.request()),
+                                              [](py::buffer_info* info) {
+                                                if (!Py_IsInitialized()) return;
+                                                const py::gil_scoped_acquire gil;
+                                                delete info;
+                                              });
+  const Memory memory(new phi::Allocation(host->ptr, host->size, phi::CPUPlace()),
+                      [host](phi::Allocation* allocation) { delete allocation; });
+  for (DataType type : {DataType::INT32, DataType::FLOAT32, DataType::INT64, DataType::FLOAT16,
+                        DataType::BFLOAT16, DataType::UINT8, DataType::INT8, DataType::FLOAT64}) {
+    if (dtype != phi::DataTypeToString(type)) continue;
+    const Tensor tensor = tensor_over(memory, shape, type);
+    if (host->ndim != 1 || host->itemsize != 1 ||
+        size_t(host->size) != tensor.numel() * phi::SizeOf(type))
+      break;
+    return py::reinterpret_steal<py::object>(paddle::pybind::ToPyObject(tensor));
+  }
+  throw std::invalid_argument("cannot make a " + dtype + " tensor of shape " + describe(shape));
+}
+
 void synchronize(const Tensor& on_device) {
   const Call call("synchronize", "tensor", on_device);
   without_gil([&] { Device::check(runtime_of(call).synchronize(call.stream())); });
@@ -64,6 +86,7 @@ void define_device_functions(py::module_& module) {
   module.def("has_runtime", has_runtime);
   module.def("describe_device", describe_device);
   module.def("free_bytes", free_bytes);
+  module.def("share_bytes", share_bytes);
   module.def("upload", upload);
   module.def("synchronize", synchronize);
   module.def("override_cpu_backend", override_cpu_backend);

@@ -1,5 +1,8 @@
 """Guesses a sequence's next tokens from an earlier place where its last few appeared."""
 
+# After a long repeat breaks off, one token that matches this near counts as taking it up again.
+_EDIT_TOKENS = 4
+
 
 class Drafter:
     """A guess is as long as the repeat behind it, so that a chance repeat costs one token."""
@@ -8,7 +11,7 @@ class Drafter:
         self._size, self._most = ngram_size, most
         self._latest_ends: dict[int, int] = {}
         self._indexed = ngram_size
-        self._distance = 0
+        self._distance = self._steps_to_resume = 0
 
     def propose(self, tokens: list[int]) -> list[int]:
         """`tokens` must only have grown since the last call."""
@@ -18,10 +21,17 @@ class Drafter:
         self._indexed = max(length, size)
         latest = length - self._latest_ends.get(hash(tuple(tokens[-size:])), length)
         # The passage that is being followed wins over a later place that shares a few tokens.
-        matched, self._distance = max(
-            (self._repeated(tokens, d), d) for d in (self._distance, latest)
-        )
-        return [tokens[i % self._distance - self._distance] for i in range(matched - size + 1)]
+        distances = [self._distance, latest]
+        if resuming := self._steps_to_resume > 0:
+            distances += range(max(self._distance - _EDIT_TOKENS, 1), self._distance + _EDIT_TOKENS)
+        matched, distance = max((self._repeated(tokens, each), each) for each in distances)
+        count = matched - size + 1
+        self._steps_to_resume = _EDIT_TOKENS if count == self._most else self._steps_to_resume - 1
+        if resuming and matched:
+            count = self._most
+        if count > 0:
+            self._distance = distance
+        return [tokens[i % distance - distance] for i in range(count)]
 
     def _repeated(self, tokens: list[int], distance: int) -> int:
         """How many of the last tokens also stand `distance` earlier, as far as that matters."""

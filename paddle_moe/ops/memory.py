@@ -4,10 +4,10 @@ import math
 import mmap
 from contextlib import suppress
 
-import ml_dtypes
+import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
 import numpy as np
 
-from paddle_moe.ops.native import paddle
+from paddle_moe.ops.native import library, paddle
 
 _MAP_NORESERVE = 0x4000
 
@@ -16,9 +16,9 @@ def from_numpy(array: np.ndarray) -> paddle.Tensor:
     """A CPU tensor that shares the memory of a contiguous array."""
     if not paddle.in_dynamic_mode():  # Paddle would crash
         raise RuntimeError("this needs Paddle's eager mode; call paddle.disable_static() first")
-    if array.dtype == ml_dtypes.bfloat16:
-        array = array.view(np.uint16)  # Paddle's name for bfloat16
-    return paddle.Tensor(value=array, place=paddle.CPUPlace(), zero_copy=True)
+    if not array.flags.c_contiguous:
+        raise ValueError("only a contiguous array can be shared")
+    return library.share_bytes(array.reshape(-1).view(np.uint8), array.shape, array.dtype.name)
 
 
 def byte_count(x: paddle.Tensor) -> int:

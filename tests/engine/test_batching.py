@@ -344,3 +344,12 @@ def test_presence_and_frequency_penalties(folder):
         counts = np.bincount(answer[:position], minlength=len(logits)) if position else 0
         assert answer[position] == np.argmax(logits - 0.7 * (counts > 0) - 0.4 * counts)
     assert answer[: len(plain)] != plain
+
+
+def test_steps_leave_no_objects_behind(folder):
+    llm, counts = LLM(folder), []
+    for _ in range(3):
+        llm.generate([1, 2], SamplingParams(300, temperature=1, ignore_eos=True, top_logprobs=2))
+        gc.collect()
+        counts.append(len(gc.get_objects()))
+    assert counts[2] - counts[1] < 30

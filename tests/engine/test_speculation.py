@@ -17,6 +17,8 @@ def test_a_guess_grows_with_the_repeat_behind_it():
         tokens.append(token)
         guesses.append(drafter.propose(tokens))
     assert guesses == [[], [], [3], [4, 5], [5, 6, 7], [6, 7, 8, 9], [7, 8, 9, 0]]
+    assert drafter.propose([*tokens, 99]) == []
+    assert drafter.propose([*tokens, 99, 98, 8]) == [9, 0, 1, 2]  # it goes on after an edit
     assert Drafter(2, 5).propose([7, 8] * 4) == [7, 8, 7, 8, 7]
     assert Drafter(3, 5).propose([1]) == []
 

@@ -27,9 +27,8 @@ constexpr int64_t kJobRows = 96;
 constexpr int64_t kMaxSplitSpans = 1024;
 
 constexpr int64_t group_size(const AttentionProblem& p) { return p.heads / p.kv_heads; }
-constexpr int64_t job_queries(const AttentionProblem& p) {
-  return ceil_div(kJobRows, group_size(p));
-}
+
+constexpr bool transposes_spans(const AttentionProblem& p) { return p.latent_width || p.uncached; }
 
 constexpr int64_t first_visible(const AttentionProblem& p, int64_t visible_end) {
   return p.window ? greater(visible_end - p.window, 0) : 0;
@@ -67,11 +66,11 @@ struct Scratch {
     block =
         carver.take<char>(kCacheBlockTokens * greater(p.keys.width, state_size) * sizeof(float));
     span_keys = carver.take<char>(
-        p.latent_width ? kSpanKeys * p.keys.width * element_bytes(p.keys.dtype) : 0);
+        transposes_spans(p) ? kSpanKeys * p.keys.width * element_bytes(p.keys.dtype) : 0);
   }
   float *queries, *states, *span_states, *scores;
   char* block;      // keys before they are transposed, or values padded to whole vectors
-  char* span_keys;  // of a latent cache, transposed
+  char* span_keys;  // see transposes_spans
 };
 
 char* block_of(const AttentionProblem& p, const Cache& cache, const Sequence& sequence,
@@ -160,7 +159,7 @@ class HeadPass {
     const int64_t begin = (split ? job_.span : first_key(0) / kSpanKeys) * kSpanKeys;
     end_ = lesser(split ? begin + kSpanKeys : INT64_MAX, visible_keys(rows_ - 1));
     for (int64_t start = begin; start < end_; start += kSpanKeys) {
-      if (p_.latent_width) transpose_span(start);
+      if (transposes_spans(p_)) transpose_span(start);
       for (int64_t first = 0; first < rows_; first += kMaxTileRows) {
         const int rows = lesser(kMaxTileRows, rows_ - first);
         float* tile_states = states + first * layout_.size;
@@ -194,8 +193,19 @@ class HeadPass {
 
   const Cache& value_cache() const { return p_.latent_width ? p_.keys : p_.values; }
 
+  const char* given_row(Rows rows, const Cache& cache, int64_t position) const {
+    return reinterpret_cast<const char*>(
+        rows.data + (sequence_.first_key + position) * rows.stride + kv_head_ * cache.width);
+  }
+
   void transpose_span(int64_t start) const {
     for (int64_t key = 0; key < lesser(kSpanKeys, end_ - start); key += kCacheBlockTokens) {
+      if (p_.uncached) {
+        write_slabs(given_row(p_.k, p_.keys, start + key), p_.k.stride * sizeof(float),
+                    lesser(kCacheBlockTokens, end_ - start - key), token_bytes(p_.keys),
+                    WeightFormat::kFloat32, 0, span_keys(key));
+        continue;
+      }
       // Whole vectors of keys, which transpose fastest. The scores of those past the end are
       // masked.
       const int64_t count = round_up(lesser(kCacheBlockTokens, end_ - start - key), kLanes);
@@ -219,7 +229,8 @@ class HeadPass {
   }
 
   const char* block(const Cache& cache, int64_t position) const {
-    return position < end_ ? block_of(p_, cache, sequence_, position, kv_head_) : nullptr;
+    return position < end_ && !p_.uncached ? block_of(p_, cache, sequence_, position, kv_head_)
+                                           : nullptr;
   }
 
   static Prefetcher prefetcher(int rows, const char* next, const Cache& next_cache) {
@@ -262,7 +273,7 @@ class HeadPass {
     product.words = p_.keys.width;
     product.out_stride = kSpanKeys;
     for (int64_t key = skipped; key < keys; key += kCacheBlockTokens) {
-      product.panel = p_.latent_width ? span_keys(key) : block(p_.keys, start + key);
+      product.panel = transposes_spans(p_) ? span_keys(key) : block(p_.keys, start + key);
       product.columns = lesser(kCacheBlockTokens, keys - key);
       product.out = s_.scores + key;
       const bool last = key + kCacheBlockTokens >= keys;
@@ -280,10 +291,12 @@ class HeadPass {
                     float* states) const {
     const Cache& cache = value_cache();
     const int64_t element = token_bytes(cache) / cache.width;
-    const bool padded = layout_.width % kLanes;  // the tile reads whole vectors
+    // The tile reads whole vectors, and given rows are too far apart for the processor's cache.
+    const bool copied = layout_.width % kLanes || p_.uncached;
+    const int64_t stride = p_.uncached ? p_.v.stride * sizeof(float) : token_bytes(cache);
     Product product{};
     product.rows = rows;
-    product.step_bytes = padded ? layout_.peak * element : token_bytes(cache);
+    product.step_bytes = copied ? layout_.peak * element : token_bytes(cache);
     product.columns = layout_.width;
     product.out = states;
     product.out_stride = layout_.size;
@@ -291,14 +304,18 @@ class HeadPass {
       for (int r = 0; r < rows; ++r) {
         product.x[r] = reinterpret_cast<const char*>(s_.scores + r * kSpanKeys + key);
       }
-      product.panel = block(cache, start + key);
+      product.panel = p_.uncached ? given_row(p_.v, cache, start + key) : block(cache, start + key);
       product.words = lesser(kCacheBlockTokens, keys - key);
       product.accumulate = key > skipped;
-      if (padded) {
-        std::memset(s_.block, 0, product.words * product.step_bytes);
+      if (copied) {
+        constexpr int64_t kRowsAhead = 8;
+        if (layout_.width % kLanes) std::memset(s_.block, 0, product.words * product.step_bytes);
         for (int64_t i = 0; i < product.words; ++i) {
-          std::memcpy(s_.block + i * product.step_bytes, product.panel + i * token_bytes(cache),
-                      layout_.width * element);
+          const char* row = product.panel + i * stride;
+          Prefetcher::over(key + i + kRowsAhead < keys ? row + kRowsAhead * stride : nullptr,
+                           token_bytes(cache), 1)
+              .burst();
+          std::memcpy(s_.block + i * product.step_bytes, row, layout_.width * element);
         }
         product.panel = s_.block;
       }
@@ -332,6 +349,8 @@ void merge_split_spans(const AttentionProblem& p, const Job& first_span, int64_t
 }
 
 }  // namespace
+
+int64_t job_queries(const AttentionProblem& p) { return ceil_div(kJobRows, group_size(p)); }
 
 Attender::Attender(Carver& carver, const AttentionProblem& p, int64_t sequences, int64_t query_rows,
                    int64_t key_rows, int64_t max_length)

@@ -36,7 +36,12 @@ struct AttentionProblem {
   // too, so `v` and values.data are not used.
   int64_t latent_width = 0;
   Rows q_latent{}, k_latent{};
+  // Whether keys and values are read from `k` and `v`, unrotated, and the caches give only widths.
+  bool uncached = false;
 };
+
+// The queries that meet a span of keys together.
+int64_t job_queries(const AttentionProblem& problem);
 
 class Attender {
  public:

@@ -63,7 +63,7 @@ void attend_paged(const AttentionProblem& problem, const PagedBatch& b, void* me
   attender.run(problem);
 }
 
-// The plain form fills a float32 cache of its own.
+// The plain form fills a float32 cache of its own, unless each key would be read from it only once.
 struct PlainWorkspace {
   PlainWorkspace(Carver& carver, const AttentionArgs& a)
       : table_width(ceil_div(a.keys, kCacheBlockTokens)),
@@ -73,18 +73,19 @@ struct PlainWorkspace {
                 rows(a.v, a.kv_heads * a.value_width),
                 a.heads,
                 a.kv_heads,
-                cache(carver, a, a.key_width),
-                cache(carver, a, a.value_width),
+                {nullptr, DType::kFloat32, a.key_width, Coding::kNone},
+                {nullptr, DType::kFloat32, a.value_width, Coding::kNone},
                 /*rope=*/nullptr,
                 /*rope_pairs=*/0,
                 a.scale,
                 a.causal,
                 static_cast<float*>(a.out)},
-        attender(carver, problem, a.batch, a.batch * a.queries, a.batch * a.keys, a.keys) {}
-
-  static Cache cache(Carver& carver, const AttentionArgs& a, int64_t width) {
-    const int64_t tokens = a.batch * round_up(a.keys, kCacheBlockTokens);
-    return {carver.take<float>(tokens * a.kv_heads * width), DType::kFloat32, width, Coding::kNone};
+        attender(carver, problem, a.batch, a.batch * a.queries, a.batch * a.keys, a.keys) {
+    problem.uncached = a.queries <= job_queries(problem);
+    const int64_t heads =
+        problem.uncached ? 0 : a.batch * round_up(a.keys, kCacheBlockTokens) * a.kv_heads;
+    problem.keys.data = carver.take<float>(heads * a.key_width);
+    problem.values.data = carver.take<float>(heads * a.value_width);
   }
 
   int64_t table_width;
@@ -127,8 +128,9 @@ void run(const AttentionArgs& a, void* memory, void*) {
     const int64_t first_padding = b * a.queries + (a.left_padded ? 0 : queries);
     std::memset(w.problem.out + first_padding * out_stride, 0,
                 (a.queries - queries) * out_stride * sizeof(float));
-    w.attender.sequences()[b] = {first_query, queries, first_key,
-                                 length,      length,  w.block_tables + b * w.table_width};
+    w.attender.sequences()[b] = {first_query, queries,
+                                 first_key,   w.problem.uncached ? 0 : length,
+                                 length,      w.block_tables + b * w.table_width};
   }
   w.attender.run(w.problem);
 }
