@@ -44,7 +44,7 @@ def test_every_part_has_a_level():
     assert parts - {"__init__"} | {"models"} == set(LEVEL_OF)
 
 
-@pytest.mark.parametrize("part", LEVEL_OF)
+@pytest.mark.parametrize("part", sorted(LEVEL_OF))
 def test_imports_point_one_way(part):
     for path in files_of(part):
         for module in imported_modules(path):

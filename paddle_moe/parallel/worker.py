@@ -9,6 +9,8 @@ from paddle_moe.parallel.processes import LOOPBACK, confine_to_loopback
 
 
 def main() -> None:
+    # mpiexec interrupts the others when one rank dies, which would hide the cause.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
     port, key = os.environ.pop("PADDLE_MOE_HUB").split()
     kind, size = launcher()
     variables = ("PADDLE_TRAINER_ID", "PMI_RANK", "OMPI_COMM_WORLD_RANK")
