@@ -90,7 +90,7 @@ def answer_with(monkeypatch):
         monkeypatch.setattr(
             sampler,
             "sample",
-            lambda _, draws, device: [(tokens[len(draws[0].tokens) - 1], 0.0, 0.0)],
+            lambda _, draws, device: [sampler.Drawn(tokens[len(draws[0].tokens) - 1], 0, 0, ())],
         )
         return tokens
 
