@@ -62,8 +62,8 @@ def program():
         parts = cpu.units() + units.host_units("common/*.cc", "common", [])
         parts += units.host_units("*.cc", "server", [], Path(__file__).parent)
         build_library(folder, parts, [])
-    execute([COMPILER, "-pthread", *(part.output for part in parts), "-o", "server"], cwd=folder)
-    return folder / "server"
+    execute([COMPILER, "-pthread", *(part.output for part in parts), "-o", "serve"], cwd=folder)
+    return folder / "serve"
 
 
 @pytest.fixture
