@@ -96,3 +96,13 @@ def test_a_dead_rank_fails_health_and_the_requests(start, busy):
         wait_until(lambda: server.ask("/health")[0] == 503)
         assert server.ask("/v1/completions", {"prompt": "a"})[0] == 503
         assert server.metrics()["engine_up"] == 0
+
+
+def test_ctrl_c_waits_for_a_request_and_a_second_one_drops_it(start):
+    with start(*LONG_CONTEXT) as server:
+        response = server.send("/v1/completions", ENDLESS | {"stream": True}).getresponse()
+        server.process.send_signal(signal.SIGINT)
+        assert "Ctrl-C again" in server.process.stderr.readline()
+        assert len(response.read(200_000)) == 200_000
+        server.process.send_signal(signal.SIGINT)
+        assert server.process.wait(30) == 130
