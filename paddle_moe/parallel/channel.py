@@ -57,8 +57,9 @@ class Channel:
         self, receive: Callable[[Message], None], lost: Callable[[str], None], timeout: float
     ) -> None:
         """Starts the heartbeat. Messages are unpickled, so the peer must have proved its key."""
+        self.timeout = timeout
         self._writer = start_thread(self._write)
-        start_thread(self._read, receive, lost, timeout)
+        start_thread(self._read, receive, lost)
 
     def send(self, *message: Any) -> None:
         broadcast([self], *message)
@@ -84,14 +85,12 @@ class Channel:
                     return
                 self.connection.send_bytes(data)
 
-    def _read(
-        self, receive: Callable[[Message], None], lost: Callable[[str], None], timeout: float
-    ) -> None:
+    def _read(self, receive: Callable[[Message], None], lost: Callable[[str], None]) -> None:
         # Beats are counted instead of seconds, so that a job that was suspended as a whole goes on.
         missed = 0
         try:
-            while missed * BEAT_SECONDS < timeout:
-                if timeout < math.inf and not self.connection.poll(BEAT_SECONDS):
+            while missed * BEAT_SECONDS < self.timeout:
+                if self.timeout < math.inf and not self.connection.poll(BEAT_SECONDS):
                     missed += 1
                     continue
                 missed = 0
@@ -100,7 +99,7 @@ class Channel:
         except (EOFError, OSError):
             lost("died")
         else:
-            lost(f"gave no heartbeat for {timeout} s (PADDLE_MOE_RANK_TIMEOUT)")
+            lost(f"gave no heartbeat for {self.timeout} s (PADDLE_MOE_RANK_TIMEOUT)")
 
 
 def broadcast(channels: Iterable[Channel], *message: Any) -> None:

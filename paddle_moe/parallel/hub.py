@@ -29,7 +29,9 @@ from paddle_moe.parallel.processes import LOOPBACK
 class Hub:
     """Relays what the ranks share, has them call functions, and tells all of the first failure."""
 
-    def __init__(self, size: int, host: str = LOOPBACK) -> None:
+    def __init__(self, size: int, host: str = LOOPBACK, starting_seconds: float = 0) -> None:
+        """Until the first call has ended, a rank may be silent for `starting_seconds`."""
+        self._starting_seconds = starting_seconds
         self.size, self.key = size, secrets.token_bytes(32)
         self.failure: RankError | None = None
         self.on_failure: Callable[[], None] = lambda: None
@@ -65,6 +67,8 @@ class Hub:
                 self.fail(f"ranks {late} did not finish within {timeout} s")
                 break
             if finished == serial:
+                for channel in self._channels.values():
+                    channel.timeout = self._timeout
                 return [pickle.loads(results[rank]) for rank in range(self.size)]
         assert self.failure
         raise self.failure.with_traceback(None)
@@ -120,8 +124,9 @@ class Hub:
             if len(self._channels) < self.size:
                 return
         self._stop_listening()
+        timeout = max(self._timeout, self._starting_seconds)
         for rank, channel in self._channels.items():
-            channel.listen(partial(self._receive, rank), partial(self._lose, rank), self._timeout)
+            channel.listen(partial(self._receive, rank), partial(self._lose, rank), timeout)
         self.all_joined.set()
 
     def _lose(self, rank: int, reason: str) -> None:

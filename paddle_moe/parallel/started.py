@@ -35,6 +35,8 @@ main()
 # Of a process that has imported Paddle, and of MPICH's queues for one rank.
 _RANK_BYTES, _MPI_SHARED_BYTES = 250 << 20, 5_400_000
 _ENDING_SECONDS = 3
+# Paddle holds the GIL, and with it the heartbeat, while it waits for the other ranks to start.
+_STARTING_SECONDS = 60
 # A service manager signals every process, and the parent may still need its ranks to finish.
 _IGNORING_SIGTERM = ["/bin/sh", "-c", 'trap "" TERM; exec "$@"', "sh"]
 _COMMON = {
@@ -131,7 +133,7 @@ class StartedRanks:
             raise ValueError(f"{size} ranks need a card each, and Paddle sees {gpu_count()}")
         host.require_memory(size * _RANK_BYTES, host.available_memory(), f"starting {size} ranks")
         commands = _commands(size, on_gpu)
-        self._hub = hub = Hub(size)
+        self._hub = hub = Hub(size, starting_seconds=_STARTING_SECONDS)
         children: list[subprocess.Popen[bytes]] = []
         self.close = weakref.finalize(self, _stop, hub, children, os.getpid())
         inherited = {
@@ -174,7 +176,7 @@ class StartedRanks:
         self.close()
 
     def _wait_for_ranks(self, children: list[subprocess.Popen[bytes]]) -> None:
-        deadline = time.monotonic() + max(timeout_seconds(), 60)
+        deadline = time.monotonic() + max(timeout_seconds(), _STARTING_SECONDS)
         while not self._hub.all_joined.wait(0.05):
             if codes := [code for child in children if (code := child.poll()) is not None]:
                 raise RankError(f"a rank ended as it started, with exit status {codes[0]}")
