@@ -66,4 +66,4 @@ class JsonCodec(Codec):
         return self._tokenizer.id_to_token(token_id) if 0 <= token_id < _ID_LIMIT else None
 
     def vocabulary(self) -> dict[Piece, int]:
-        return self._tokenizer.get_vocab()
+        return dict(self._tokenizer.get_vocab().items())
