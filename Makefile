@@ -5,9 +5,11 @@ PROMPT ?= Why is the sky blue? Answer in three sentences.
 export PROMPT
 
 BIN := .venv/bin
+# PaddleNLP holds NumPy and tokenizers at old versions, so only its own tests run beside it.
+NLP := .venv/with-paddlenlp
 CXX_SOURCES = $(shell find csrc tests tools -name '*.cc' -o -name '*.h' -o -name '*.cu')
 # Tests of one file share their ranks and servers, so a file stays in one process.
-PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
+PYTEST := pytest --numprocesses 2 --dist loadfile
 SANITIZED := $(CURDIR)/build/sanitized
 
 .PHONY: run build test test-sanitized test-full gpu-compile lint format clean
@@ -22,16 +24,18 @@ run: build
 	$(BIN)/pip install --no-build-isolation --editable ".[cpu,dev,mpi,serve]" >&2
 	touch $@
 
-# Only the tests need PaddleNLP. Old pip cannot build one of its dependencies without PEP 517.
-.venv/paddlenlp: .venv/installed
-	$(BIN)/pip install --use-pep517 --editable ".[cpu,dev,mpi,serve,paddlenlp]" >&2
+# Old pip cannot build one of PaddleNLP's dependencies without PEP 517.
+$(NLP)/installed: .venv/installed
+	$(PYTHON) -m venv $(NLP)
+	$(NLP)/bin/pip install --use-pep517 --editable ".[cpu,dev,mpi,serve,paddlenlp]" >&2
 	touch $@
 
 build: .venv/installed
 	@$(BIN)/python -m native_build
 
-test: .venv/paddlenlp build
-	$(PYTEST)
+test: $(NLP)/installed build
+	$(BIN)/$(PYTEST) -m "not (slow or toolkits or paddlenlp)"
+	$(NLP)/bin/$(PYTEST) -m "paddlenlp and not slow"
 
 # Python is not built with ASan, so the runtime is preloaded, with libstdc++ for it to hook `throw`.
 # Its dlopen ignores Paddle's run path.
@@ -42,10 +46,11 @@ test-sanitized: .venv/installed
 	LD_LIBRARY_PATH="$$(echo $(CURDIR)/.venv/lib/*/site-packages/paddle/libs)" \
 	PADDLE_MOE_SANITIZE=1 ASAN_OPTIONS=detect_leaks=0:alloc_dealloc_mismatch=0 \
 	PADDLE_MOE_TEST_LIBRARY_DIR="$(SANITIZED)/library" \
-	$(PYTEST) --capture=sys -m "not slow or emulated" tests/ops tests/engine tests/training/test_gradients.py tests/gpu/test_emulated_models.py
+	$(BIN)/$(PYTEST) --capture=sys -m "not slow or emulated" tests/ops tests/engine tests/training/test_gradients.py tests/gpu/test_emulated_models.py
 
 test-full: test test-sanitized
-	$(PYTEST) -m "slow and not emulated"
+	$(BIN)/$(PYTEST) -m "slow and not (emulated or paddlenlp)"
+	$(NLP)/bin/$(PYTEST) -m "slow and paddlenlp"
 
 # Needs nvcc, and Debian's hipcc, libamdhip64-dev and rocm-device-libs.
 gpu-compile: build

@@ -1,3 +1,4 @@
+import importlib.util
 import os
 import platform
 
@@ -21,6 +22,18 @@ from tests.support import tiny_models
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+# PaddleNLP holds NumPy and tokenizers at old versions, so its tests have their own environment.
+HAS_PADDLENLP = importlib.util.find_spec("paddlenlp") is not None
+collect_ignore = [] if HAS_PADDLENLP else ["paddlenlp_plugin"]
+
+
+def pytest_itemcollected(item):
+    if item.path.parent.name == "paddlenlp_plugin":
+        item.add_marker("paddlenlp")
+    if item.get_closest_marker("paddlenlp") and not HAS_PADDLENLP:
+        item.add_marker(pytest.mark.skip(reason="needs the paddlenlp extra"))
 
 
 def pytest_generate_tests(metafunc):

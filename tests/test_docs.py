@@ -21,7 +21,8 @@ def examples():
     for page in FOR_CPU:
         if code := "\n".join(blocks(page, "python")):
             downloads = any(name in code for name in MODELS.values())
-            yield pytest.param(code, id=page.stem, marks=[pytest.mark.slow] * downloads)
+            marks = [pytest.mark.slow] * downloads + [pytest.mark.paddlenlp] * ("paddlenlp" in code)
+            yield pytest.param(code, id=page.stem, marks=marks)
 
 
 def commands():

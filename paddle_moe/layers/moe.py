@@ -129,7 +129,7 @@ class MoE(ShardedLayer):
             self.descend = self.sharded_parameter(shapes["descend"], range(width), shard)
             self.ascend = self.sharded_parameter(shapes["ascend"], shard)
 
-        seed = ranks.share(int(paddle.randint(0, 2**31 - 1)))[0]
+        seed = ranks.share(paddle.randint(0, 2**31 - 1).item())[0]
         for index, (name, shape) in enumerate(shapes.items()):
             parameter = getattr(self, name)
             parameter.weight_loader(parameter, _RandomWeight(shape, (seed, index)))

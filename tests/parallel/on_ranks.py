@@ -106,7 +106,7 @@ def process_id():
 def sum_after_a_slow_rank(seconds):
     ranks = parallel.join()
     time.sleep(seconds * ranks.rank)
-    return int(ranks.tensor.all_reduce(paddle.ones([1])))
+    return ranks.tensor.all_reduce(paddle.ones([1])).item()
 
 
 def fail_on_rank_one():

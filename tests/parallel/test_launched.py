@@ -96,6 +96,7 @@ def test_a_commands_error_is_reported_once(launcher):
     assert launcher.run(PADDLE_MOE, *flags, status=None).count("paddle-moe: error:") == 1
 
 
+@pytest.mark.paddlenlp
 def test_a_paddlenlp_script_under_run(launcher, tmp_path):
     from tests.paddlenlp_plugin import saved_models
 

@@ -222,6 +222,7 @@ def test_on_an_emulated_gpu_in_16_bits(team, model_folder, name):
         team.call(on_ranks.use_backend, "")
 
 
+@pytest.mark.paddlenlp
 def test_paddlenlps_transposed_and_fused_checkpoint(team, tmp_path):
     from tests.paddlenlp_plugin import stock_models
 
