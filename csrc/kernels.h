@@ -115,7 +115,7 @@ struct GatheredRows {
 struct WeightGradientArgs {
   DType dtype;
   GatheredRows left, right;
-  const int32_t* offsets;  // [groups + 1], or null for one group of all the rows
+  const int32_t* offsets;  // [groups + 1]
   int64_t groups, rows;
   float* out;  // [groups, left.width, right.width]
 };

@@ -57,7 +57,7 @@ def _binding_units(paddle: Path, toolkit: gpu.Toolkit | None) -> list[Unit]:
     python_headers = Path(sysconfig.get_paths()["include"])
     if not (python_headers / "Python.h").exists():
         raise BuildError(f"Python.h is not in {python_headers}: install python3-dev")
-    flags = ["-O2", "-DNDEBUG"]
+    flags = ["-O2", "-DNDEBUG", "-DPM_SCOPE=pm::binding"]
     for folder in (paddle / "include", paddle / "include/third_party", python_headers):
         flags += ["-isystem", str(folder)]
     if toolkit is None:

@@ -87,7 +87,7 @@ PM_KERNEL(kThreads) void transposed_matmul_kernel(const Checked<MatmulArgs> p) {
   const MatmulArgs& a = p.args;
   const Weight& w = a.weight;
   const auto rows_of = [&](int group) {
-    return a.offsets ? checked_rows(a.offsets, group, w.groups, a.rows, p.faults) : RowRange{0, int32_t(a.rows)};
+    return checked_rows(a.offsets, group, w.groups, a.rows, p.faults);
   };
   const int across = ceil_div(w.outputs, kSide), column = block_index() % across * kSide;
   const Slot slot = find_slot(block_index() / across, w.groups, [&](int group) {
@@ -115,7 +115,7 @@ PM_KERNEL(kThreads) void weight_gradient_kernel(const Checked<WeightGradientArgs
   const WeightGradientArgs& a = p.args;
   const int down = ceil_div(a.left.width, kSide), across = ceil_div(a.right.width, kSide);
   const int group = block_index() / across / down, output = block_index() / across % down * kSide, input = block_index() % across * kSide;
-  const RowRange rows = a.offsets ? checked_rows(a.offsets, group, a.groups, a.rows, p.faults) : RowRange{0, int32_t(a.rows)};
+  const RowRange rows = checked_rows(a.offsets, group, a.groups, a.rows, p.faults);
   const int depth = rows.end - rows.begin;
   multiply_tile<Math, true>(
       depth,
@@ -177,10 +177,8 @@ PM_KERNEL(kMaxThreads) void activation_gradient_kernel(const ActivationGradientA
 }  // namespace
 
 void launch_transposed_matmul(const MatmulArgs& a, void* stream) {
-  if (a.offsets) {
-    const size_t bytes = a.rows * a.weight.outputs * element_bytes(a.out_dtype);
-    check(PM_RUNTIME(MemsetAsync)(a.out, 0, bytes, static_cast<Stream>(stream)), "clearing the rows");
-  }
+  const size_t bytes = a.rows * a.weight.outputs * element_bytes(a.out_dtype);
+  check(PM_RUNTIME(MemsetAsync)(a.out, 0, bytes, static_cast<Stream>(stream)), "clearing the rows");
   with_arithmetic(a.dtype == float_type(a.weight.format) ? a.dtype : DType::kFloat32, [&](auto math) {
     using Math = decltype(math);
     launch(transposed_matmul_kernel<Math>, row_tile_bound(a, kSide) * ceil_div(a.weight.outputs, kSide), kThreads,

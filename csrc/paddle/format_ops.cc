@@ -1,5 +1,6 @@
 // Packing, and conversion to and from 8-bit floats.
 #include "call.h"
+#include "common/number_formats.h"
 #include "registry.h"
 
 namespace pm::binding {
@@ -15,19 +16,19 @@ Tensors pack(const Tensor& packed, const Tensor& rows, const Tensor* scales,
   call.require(first_row >= 0 && first_row <= w.groups * w.outputs - count, count,
                " rows from row ", first_row, " do not fit a weight of ", w.groups * w.outputs,
                " rows");
-  call.require((w.format >= WeightFormat::kFp8) == bool(scales),
+  call.require(is_fp8(w.format) == bool(scales),
                "scales go with an FP8 weight, and only with that");
   PackArgs a{
       nullptr,  DType::kFloat32, nullptr,   first_row, count, call.in_place("weight", packed),
       w.format, w.groups,        w.outputs, w.inputs};
   if (scales) {
-    const int64_t group = w.format == WeightFormat::kFp8 ? 128 : 64;
+    const int64_t group = fp8_group(w.format);
     call.expect_shape("scales", *scales, "[rows, groups of inputs]",
                       {count, (w.inputs + group - 1) / group});
     a.scales = call.floats("scales", *scales);
   } else {
     a.source_dtype = call.float_type("weight", rows);
-    call.require(w.format >= WeightFormat::kA8W8 || format == phi::DataTypeToString(rows.dtype()),
+    call.require(is_quantized(w.format) || format == phi::DataTypeToString(rows.dtype()),
                  "the rows of a ", format, " weight must be ", format);
   }
   a.source = call.exact("weight", rows, scales ? DataType::UINT8 : rows.dtype());

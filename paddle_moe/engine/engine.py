@@ -4,7 +4,7 @@ import itertools
 import random
 from collections import Counter
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -70,15 +70,17 @@ class _Active:
     final_length: int
     stop_token_ids: frozenset[int]
     drafter: Drafter | None
+    answer_counts: Counter[int] = field(default_factory=Counter)
 
     def draw(self, drafts: tuple[int, ...]) -> sampler.Draw:
         """For the token after these guesses."""
         params, tokens, offsets = self.params, self.sequence.tokens, {}
         assert params
         if params.presence_penalty or params.frequency_penalty:
+            counts = self.answer_counts + Counter(drafts) if drafts else self.answer_counts
             offsets = {
                 token: -params.presence_penalty - count * params.frequency_penalty
-                for token, count in Counter([*tokens[self.prompt_length :], *drafts]).items()
+                for token, count in counts.items()
             }
         if len(tokens) + len(drafts) - self.prompt_length < params.min_tokens:
             offsets |= dict.fromkeys(self.stop_token_ids, -np.inf)
@@ -255,6 +257,7 @@ class Engine:
         # These logits depend on every key and value of the sequence, so all of those are finite.
         self.scheduler.publish(sequence)
         sequence.tokens.append(token)
+        active.answer_counts[token] += 1
         finish: FinishReason | None = None
         if token in active.stop_token_ids:
             finish = "stop"

@@ -6,6 +6,7 @@ import weakref
 import numpy as np
 
 from paddle_moe import host, ops
+from paddle_moe.checkpoint.config import CheckpointError
 from paddle_moe.engine.options import Options
 from paddle_moe.engine.requests import SCORED_TOKENS_PER_STEP
 from paddle_moe.formats import KV_CACHE_TYPES, cache_row_width
@@ -37,7 +38,7 @@ def cache_types(spec: DecoderSpec, options: Options) -> tuple[str, str]:
     """Of the keys and of the values."""
     name = options.kv_cache_dtype or ("float32" if options.dtype == "float32" else "float16")
     if spec.latent and name == "fp8_hybrid":
-        raise ValueError(
+        raise CheckpointError(
             "kv_cache_dtype fp8_hybrid needs keys apart from values; with MLA use int8"
         )
     return KV_CACHE_TYPES[name]

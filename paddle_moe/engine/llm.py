@@ -21,6 +21,7 @@ from paddle_moe.engine.driver import Driver
 from paddle_moe.engine.engine import Engine
 from paddle_moe.engine.footprint import Footprint
 from paddle_moe.engine.jobs import GenerationJob, Job, LogitsJob
+from paddle_moe.engine.kv_cache import cache_types
 from paddle_moe.engine.locate import locate
 from paddle_moe.engine.options import Options
 from paddle_moe.engine.ranked import RankedEngine
@@ -62,7 +63,8 @@ def _layout(model: str | os.PathLike[str], options: Options) -> Layout:
     return choose_layout(size, *options.degrees, heads)
 
 
-def _check_fit(options: Options, layout: Layout, folder: Path) -> None:
+def _check_config(options: Options, layout: Layout, folder: Path) -> None:
+    cache_types(read_spec(folder), options)
     config, on_gpu = Config.read(folder / "config.json"), means_gpu(options.device)
     # How many of a launcher's ranks share this host is known only once they have met.
     on_host = 1 if launcher()[0] else layout.size
@@ -112,7 +114,7 @@ class LLM:
         # These fail before the weights are downloaded.
         self.options.check_device(means_gpu(device))
         self.layout = _layout(model_name_or_path, self.options)
-        folder = locate(model_name_or_path, check=partial(_check_fit, self.options, self.layout))
+        folder = locate(model_name_or_path, check=partial(_check_config, self.options, self.layout))
         self._folder = folder
         self.tokenizer: Tokenizer | None = None
         if chat_template or has_tokenizer(folder):

@@ -75,6 +75,7 @@ class Options:
                 object.__setattr__(self, name, int(value))
 
     def check_device(self, on_gpu: bool) -> None:
+        """A back end refuses these too, but only on an open card, and by a matrix's format."""
         if on_gpu and (name := self.quant_type) in CPU_ONLY_QUANT_TYPES:
             raise ValueError(
                 f"quant_type {name} is for CPU only; "

@@ -54,7 +54,6 @@ class Fp8Rows(NamedTuple):
 
     def values(self, device: Device, dtype: str) -> paddle.Tensor:
         group = math.gcd(inputs_per_scale(self.column_blocks), len(self.column_blocks))
-        group = group if group in FP8_FORMATS else 1
         codes, scales = self.codes.reshape(len(self.codes), -1, group), self.scales(group)
         values = ops.dequantize_fp8(device.tensor(codes), device.tensor(scales), dtype=dtype)
         return values.reshape(self.codes.shape)

@@ -108,12 +108,17 @@ def test_deepseek_v3_fits_eight_cards_of_64_gib_only_at_4_bits():
         footprint.require(footprint.weight_bytes(), 64 << 30, on_gpu=True)
 
 
-def test_what_cannot_fit_is_refused_before_its_weights_are_downloaded(tmp_path):
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [([], "GB of memory"), (["--kv_cache_dtype", "fp8_hybrid"], "with MLA use int8")],
+)
+def test_what_cannot_run_is_refused_before_its_weights_are_downloaded(tmp_path, option, message):
     folder = tiny_models.write("llama", tmp_path / "model")
     (folder / "config.json").write_text(json.dumps(DEEPSEEK_V3 | {"hidden_size": 1 << 17}))
     with hubs.serve(tmp_path, hugging_face={"acme/huge": folder}) as (environment, fetched):
-        flags = ["generate", "--model_name_or_path", "acme/huge", "--prompt", "a"]
-        assert "GB of memory" in execute([*COMMAND, *flags], env=environment, check=False).stderr
+        flags = ["generate", "--model_name_or_path", "acme/huge", "--prompt", "a", *option]
+        error = execute([*COMMAND, *flags], env=environment, check=False).stderr
+    assert message in error and "not found" not in error
     assert "config.json" in fetched and "model.safetensors" not in fetched
 
 

@@ -61,8 +61,7 @@ void add_products(const Scratch& s, int64_t outputs, int64_t inputs, int64_t dep
 }  // namespace
 
 void run(const WeightGradientArgs& a, void*, void*) {
-  const int32_t all_rows[] = {0, static_cast<int32_t>(a.rows)};
-  const int32_t* offsets = a.offsets ? a.offsets : all_rows;
+  const int32_t* offsets = a.offsets;
   check_offsets("offsets", offsets, a.groups, a.rows);
   if (a.left.gather)
     check_indices("left_tokens", a.left.gather, offsets[a.groups], 0, a.left.count);
