@@ -22,6 +22,7 @@ using Job = Attender::Job;
 
 static_assert(kCacheBlockTokens == kPanelColumns);
 constexpr int64_t kSpanKeys = 4 * kCacheBlockTokens;
+static_assert(kSpanKeys == Prefetcher::kStreams * kCacheBlockTokens);
 // Query rows that meet a span while it is in the cache.
 constexpr int64_t kJobRows = 96;
 constexpr int64_t kMaxSplitSpans = 1024;
@@ -229,13 +230,33 @@ class HeadPass {
   }
 
   const char* block(const Cache& cache, int64_t position) const {
-    return position < end_ && !p_.uncached ? block_of(p_, cache, sequence_, position, kv_head_)
-                                           : nullptr;
+    return block_of(p_, cache, sequence_, position, kv_head_);
   }
 
-  static Prefetcher prefetcher(int rows, const char* next, const Cache& next_cache) {
-    const int64_t bursts = tile_bursts<Float32Steps>(rows, kPanelColumns, kCacheBlockTokens);
-    return Prefetcher::over(next, block_bytes(next_cache), bursts);
+  struct SpanBlocks {
+    const char* starts[Prefetcher::kStreams];
+    int64_t bytes;
+
+    // The product of the block at `key`, of those in [skipped, keys), fetches a part of each.
+    Prefetcher beside(int rows, int64_t key, int64_t skipped, int64_t keys) const {
+      const int64_t part =
+          round_up(bytes / ceil_div(keys - skipped, kCacheBlockTokens), kCacheLine);
+      const int64_t at = (key - skipped) / kCacheBlockTokens * part;
+      return {starts, at, at + part,
+              tile_bursts<Float32Steps>(rows, kPanelColumns, kCacheBlockTokens)};
+    }
+  };
+
+  // Only a job's first tile finds the blocks outside the processor's cache, and so prefetches. It
+  // looks past a split job's own span, as the thread's next task is usually the next span.
+  SpanBlocks ahead(int64_t first, const Cache& cache, int64_t start) const {
+    const int64_t last = visible_keys(rows_ - 1) - 1;
+    if (first > 0 || start > last || p_.uncached) return {};
+    SpanBlocks span{{}, block_bytes(cache)};
+    for (int i = 0; i < Prefetcher::kStreams; ++i) {
+      span.starts[i] = block(cache, lesser(start + i * kCacheBlockTokens, last));
+    }
+    return span;
   }
 
   void attend_span(int64_t first, int rows, int64_t start, float* states) const {
@@ -260,7 +281,6 @@ class HeadPass {
     weigh_values(first, rows, start, skipped, keys, states);
   }
 
-  // Only a job's first tile finds the blocks outside the processor's cache, and so prefetches.
   void score(int64_t first, int rows, int64_t start, int64_t skipped, int64_t keys) const {
     Product product{};
     product.rows = rows;
@@ -272,17 +292,12 @@ class HeadPass {
         kCacheBlockTokens * (coding == Coding::kNone ? element_bytes(p_.keys.dtype) : 1);
     product.words = p_.keys.width;
     product.out_stride = kSpanKeys;
+    const SpanBlocks next = ahead(first, value_cache(), start + (p_.latent_width ? kSpanKeys : 0));
     for (int64_t key = skipped; key < keys; key += kCacheBlockTokens) {
       product.panel = transposes_spans(p_) ? span_keys(key) : block(p_.keys, start + key);
       product.columns = lesser(kCacheBlockTokens, keys - key);
       product.out = s_.scores + key;
-      const bool last = key + kCacheBlockTokens >= keys;
-      const Cache& next = last ? value_cache() : p_.keys;
-      const int64_t next_position = start + (p_.latent_width ? kSpanKeys + key
-                                             : last          ? skipped
-                                                             : key + kCacheBlockTokens);
-      multiply_block(coding, p_.keys.dtype, product,
-                     prefetcher(rows, first == 0 ? block(next, next_position) : nullptr, next));
+      multiply_block(coding, p_.keys.dtype, product, next.beside(rows, key, skipped, keys));
       apply_scales(p_.keys, rows, start, key, keys);
     }
   }
@@ -300,6 +315,7 @@ class HeadPass {
     product.columns = layout_.width;
     product.out = states;
     product.out_stride = layout_.size;
+    const SpanBlocks next = ahead(first, p_.keys, start + kSpanKeys);
     for (int64_t key = skipped; key < keys; key += kCacheBlockTokens) {
       for (int r = 0; r < rows; ++r) {
         product.x[r] = reinterpret_cast<const char*>(s_.scores + r * kSpanKeys + key);
@@ -312,19 +328,15 @@ class HeadPass {
         if (layout_.width % kLanes) std::memset(s_.block, 0, product.words * product.step_bytes);
         for (int64_t i = 0; i < product.words; ++i) {
           const char* row = product.panel + i * stride;
-          Prefetcher::over(key + i + kRowsAhead < keys ? row + kRowsAhead * stride : nullptr,
-                           token_bytes(cache), 1)
-              .burst();
+          for (int64_t at = 0; key + i + kRowsAhead < keys && at < token_bytes(cache);
+               at += kCacheLine)
+            __builtin_prefetch(row + kRowsAhead * stride + at, 0, 2);
           std::memcpy(s_.block + i * product.step_bytes, row, layout_.width * element);
         }
         product.panel = s_.block;
       }
-      const bool last = key + kCacheBlockTokens >= keys;
-      const Cache& next = last ? p_.keys : cache;
-      const int64_t next_position = start + (last ? kSpanKeys : key + kCacheBlockTokens);
       apply_scales(cache, rows, start, key, keys);
-      multiply_block(cache.coding, cache.dtype, product,
-                     prefetcher(rows, first == 0 ? block(next, next_position) : nullptr, next));
+      multiply_block(cache.coding, cache.dtype, product, next.beside(rows, key, skipped, keys));
     }
   }
 

@@ -15,9 +15,12 @@ constexpr int64_t kMinBlockRows = 4 * kMaxTileRows;
 
 // The time that a panel takes is used to fetch the whole of the next.
 template <class Steps>
-Prefetcher plan_prefetch(const Product& p, int64_t tiles, int64_t bytes, const char* next) {
-  if (p.rows == 1 && tiles == 1 && hardware_prefetch_is_faster()) return {};
-  return Prefetcher::over(next, bytes, tiles * tile_bursts<Steps>(p.rows, p.columns, p.words));
+Prefetcher plan_prefetch(const Product& p, int64_t tiles, int64_t bytes, const char* next,
+                         const char* (&quarters)[Prefetcher::kStreams]) {
+  if (!next || (p.rows == 1 && tiles == 1 && hardware_prefetch_is_faster())) return {};
+  const int64_t length = bytes / Prefetcher::kStreams;
+  for (int i = 0; i < Prefetcher::kStreams; ++i) quarters[i] = next + i * length;
+  return {quarters, 0, length, tiles * tile_bursts<Steps>(p.rows, p.columns, p.words)};
 }
 
 void scale_sums(const Product& p, WeightFormat format, const char* trailer, const Operand& x,
@@ -78,10 +81,11 @@ void multiply_panel_as(const Operand& x, const RowBlock& block, const Weight& w,
     p.words = lesser(pass_units * kUnitWords, words - unit * kUnitWords);
     p.accumulate = unit > 0;
     p.rows = ceil_div(block.rows, tiles);
+    const char* quarters[Prefetcher::kStreams];
     Prefetcher prefetcher;
     if (w.packed) {
       p.panel = start + unit * kUnitBytes;
-      prefetcher = plan_prefetch<Steps>(p, tiles, bytes, last ? next : p.panel + bytes);
+      prefetcher = plan_prefetch<Steps>(p, tiles, bytes, last ? next : p.panel + bytes, quarters);
     } else if (w.transposed) {
       copy_strip(w, block.group * w.inputs + unit, p.words, output, p.columns, panel_scratch);
       p.panel = panel_scratch;
@@ -188,21 +192,26 @@ struct MatmulWorkspace {
 Operand::Operand(Carver& carver, const Weight& weight, int64_t max_rows)
     : format_(weight.format),
       width_(weight.inputs),
-      stride_(is_rotated(format_) ? quantized_width(width_) : width_ * 4),
       groups_(is_int4(format_) ? unit_count(format_, width_) : 0),
-      codes_(carver.take<char>(is_rotated(format_) ? max_rows * stride_ : 0)),
+      stride_(is_rotated(format_) ? quantized_width(width_)
+                                  : 4 * (groups_ ? groups_ * kInt4Group : width_)),
+      codes_(carver.take<char>(is_rotated(format_) || groups_ ? max_rows * stride_ : 0)),
       scales_(carver.take<float>(is_rotated(format_) ? max_rows : 0)),
       group_sums_(carver.take<float>(max_rows * groups_)) {}
 
-void Operand::add_up_groups(int64_t row) const {
-  const char* start = data_ + row * stride_;
+void Operand::prepare_groups(const float* x, int64_t row) const {
+  char* codes = codes_ + row * stride_;
+  float factors[kInt4Group];
+  for (int i = 0; i < kInt4Group; ++i) factors[i] = 1.f / nibble_worth(i % 8);
   for (int64_t group = 0; group < groups_; ++group) {
     Floats sum{};
     for (int64_t i = group * kInt4Group; i < (group + 1) * kInt4Group; i += kLanes) {
       if (is_rotated(format_)) {
-        sum += to_floats(load_int8(start + i));
-      } else if (i < width_) {
-        sum += load_first(reinterpret_cast<const float*>(start) + i, width_ - i);
+        sum += to_floats(load_int8(codes + i));
+      } else {
+        const Floats values = i < width_ ? load_first(x + i, width_ - i) : Floats{};
+        store(codes + 4 * i, values * load(factors + i % kInt4Group));
+        sum += values;
       }
     }
     group_sums_[row * groups_ + group] = sum_lanes(sum) / kInt4ZeroSteps;
@@ -210,10 +219,10 @@ void Operand::add_up_groups(int64_t row) const {
 }
 
 void Operand::prepare(const float* x, int64_t rows, const int32_t* gather) {
-  const bool rotated = is_rotated(format_);
+  const bool rotated = is_rotated(format_), as_given = !rotated && groups_ == 0;
   gather_ = gather;
-  data_ = rotated ? codes_ : reinterpret_cast<const char*>(x);
-  if (!rotated && groups_ == 0) return;
+  data_ = as_given ? reinterpret_cast<const char*>(x) : codes_;
+  if (as_given) return;
   const int offset = format_ == WeightFormat::kA8W8 ? kInt8ActivationOffset : 0;
   parallel_rows(rows, width_, rotated ? stride_ * sizeof(float) : 0, [&](int64_t r, char* scratch) {
     if (rotated) {
@@ -221,7 +230,7 @@ void Operand::prepare(const float* x, int64_t rows, const int32_t* gather) {
           quantize_row(reinterpret_cast<const char*>(x + r * width_), DType::kFloat32, width_,
                        offset, reinterpret_cast<float*>(scratch), codes_ + r * stride_);
     }
-    add_up_groups(r);
+    prepare_groups(x + r * width_, r);
   });
 }
 

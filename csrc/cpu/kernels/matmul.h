@@ -13,7 +13,7 @@ struct RowBlock {
   int64_t group, first, rows;
 };
 
-// Activation rows in the form that a weight's tile reads: float32 as given, or int8 with scales.
+// Activation rows in the form that a weight's tile reads: float32, or int8 with scales.
 class Operand {
  public:
   Operand(Carver& carver, const Weight& weight, int64_t max_rows);
@@ -28,10 +28,11 @@ class Operand {
   int64_t source(int64_t r) const { return gather_ ? gather_[r] : r; }
 
  private:
-  void add_up_groups(int64_t row) const;
+  // For 4-bit weights: adds up each group, and divides float32 by nibble_worth.
+  void prepare_groups(const float* x, int64_t row) const;
 
   WeightFormat format_;
-  int64_t width_, stride_, groups_;
+  int64_t width_, groups_, stride_;
   char* codes_;
   float *scales_, *group_sums_;
   const char* data_ = nullptr;

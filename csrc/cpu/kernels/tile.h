@@ -119,12 +119,17 @@ struct Int4Header {
 // Of a lane's eight inputs, the first four are the low halves of its bytes.
 constexpr int nibble_shift(int input) { return input % 4 * 8 + input / 4 * 4; }
 
+// A nibble is masked where it lies, and its activation divided beforehand by this. Only the top one
+// is shifted down, as it would be taken for the sign.
+constexpr uint32_t nibble_worth(int input) { return input == 7 ? 1 : 1u << nibble_shift(input); }
+
 struct Int4Steps : Float32Steps {
   using Header = Int4Header;
   static constexpr int kParts = 8, kGroupWords = kInt4Group, kHeaderStride = 2 * kPanelColumns,
                        kGroupStride = 4 * kPanelColumns;
   static PM_INLINE Floats weights(const char* at, int part) {
-    return to_floats(Ints(load<Bits>(at) >> nibble_shift(part) & 15));
+    const Bits word = load<Bits>(at);
+    return to_floats(Ints(part == 7 ? word >> 28 : word & 15 * nibble_worth(part)));
   }
 };
 
@@ -138,23 +143,27 @@ struct A8W4Steps : Int8Steps {
   static PM_INLINE Ints add(Ints sums, Ints x, Ints w) { return dot4_nibbles(sums, x, w); }
 };
 
-// Walks a range, a few cache lines per burst, while a tile computes.
+// Walks bytes [at, end) of four streams while a tile computes, `pace` bytes of each in a burst.
 struct Prefetcher {
-  uintptr_t at = 0, end = UINTPTR_MAX;
-  int64_t lines = 0;
+  static constexpr int kStreams = 4;
+  const char* const* streams = nullptr;
+  int64_t at = 0, due = 0, end = 0, pace = 0;
 
-  // Covers `bytes` at `start`, which may be null, in `bursts` bursts.
-  static Prefetcher over(const char* start, int64_t bytes, int64_t bursts) {
-    if (!start) return {};
-    const uintptr_t at = reinterpret_cast<uintptr_t>(start);
-    return {at, at + bytes, ceil_div(bytes / kCacheLine, greater(bursts, 1))};
-  }
+  Prefetcher() = default;
+  Prefetcher(const char* const (&starts)[kStreams], int64_t at, int64_t end, int64_t bursts)
+      : streams(starts),
+        at(at),
+        due(at),
+        end(end),
+        pace(greater(ceil_div(end - at, greater(bursts, 1)), kCacheLine)) {}
 
   PM_INLINE void burst() {
-    for (int64_t line = 0; line < lines; ++line, at += kCacheLine) {
-      __builtin_prefetch(reinterpret_cast<const void*>(at), 0, 2);
+    if (at >= end) return;
+    for (due = lesser(due + pace, end); at < due; at += kCacheLine) {
+    PM_UNROLL for (int stream = 0; stream < kStreams; ++stream) {
+        __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(streams[stream]) + at), 0, 2);
+      }
     }
-    if (__builtin_expect(at >= end, 0)) lines = 0;
   }
 };
 
@@ -241,9 +250,7 @@ __attribute__((noinline)) void tile(const Product& p, int64_t column, Prefetcher
       PM_UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = load<Sums>(out + v * kLanes);
     }
   }
-  Prefetcher ahead = prefetcher;
-  add_words<Steps>(sums, x, 0, p.words, p.panel + column * Steps::kColumnBytes, p.step_bytes, ahead);
-  prefetcher = ahead;
+  add_words<Steps>(sums, x, 0, p.words, p.panel + column * Steps::kColumnBytes, p.step_bytes, prefetcher);
   PM_UNROLL for (int r = 0; r < kRows; ++r) {
     float* out = opaque(p.out + r * p.out_stride + column);
     PM_UNROLL for (int v = 0; v < kVectors; ++v) store(out + v * kLanes, sums[r][v]);
@@ -269,8 +276,8 @@ __attribute__((noinline)) void grouped_tile(const Product& p, int64_t column, Pr
     PM_UNROLL for (int r = 0; r < kRows; ++r) {
       PM_UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = typename Steps::Sums{};
     }
-    // Rows of int8 activations are padded to whole groups.
-    const int64_t count = Steps::kGroupWords < kInt4Group ? Steps::kGroupWords : lesser(Steps::kGroupWords, words - word);
+    // For 4-bit weights, rows of activations are padded to whole groups.
+    const int64_t count = Steps::kGroupWords <= kInt4Group ? Steps::kGroupWords : lesser(Steps::kGroupWords, words - word);
     add_words<Steps>(sums, x, word, word + count, group, step_bytes, ahead);
     auto* const total = opaque(&totals[0]);
     PM_UNROLL for (int v = 0; v < kVectors; ++v) {
