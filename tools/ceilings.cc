@@ -58,16 +58,21 @@ double bandwidth(int threads, const char* memory, size_t streams, bool prefetch)
 // Independent chains of `step`, enough of them to hide its latency.
 template <class Vector, class Step>
 double arithmetic(int threads, int operations_per_lane, Step step) {
-  return rate(threads, double(threads) * kRounds * kChains * kLanes * operations_per_lane, [=](int) {
-    volatile Vector unknown = Vector{} + 1;
-    const Vector a = unknown, b = unknown;
-    Vector sums[kChains];
-  PM_UNROLL for (int chain = 0; chain < kChains; ++chain) sums[chain] = unknown;
-    for (long round = 0; round < kRounds; ++round) {
-      PM_UNROLL for (int chain = 0; chain < kChains; ++chain) sums[chain] = step(sums[chain], a, b);
-    }
-    PM_UNROLL for (int chain = 0; chain < kChains; ++chain) keep(sums[chain]);
-  });
+  return rate(threads, double(threads) * kRounds * kChains * kLanes * operations_per_lane,
+              [=](int) {
+                volatile Vector unknown = Vector{} + 1;
+                const Vector a = unknown, b = unknown;
+                Vector sums[kChains];
+                PM_UNROLL
+                for (int chain = 0; chain < kChains; ++chain) sums[chain] = unknown;
+                for (long round = 0; round < kRounds; ++round) {
+                  PM_UNROLL
+                  for (int chain = 0; chain < kChains; ++chain)
+                    sums[chain] = step(sums[chain], a, b);
+                }
+                PM_UNROLL
+                for (int chain = 0; chain < kChains; ++chain) keep(sums[chain]);
+              });
 }
 
 }  // namespace
@@ -79,15 +84,18 @@ int main(int, char** arguments) {
   std::memset(memory, 1, kBytes);
   double bytes = 0;
   for (size_t streams : {1, 4}) {
-    for (bool prefetch : {false, true}) bytes = std::max(bytes, bandwidth(threads, memory, streams, prefetch));
+    for (bool prefetch : {false, true})
+      bytes = std::max(bytes, bandwidth(threads, memory, streams, prefetch));
   }
   const double floats = arithmetic<Floats>(
       threads, 2, [](Floats sum, Floats a, Floats b) { return pm::cpu::PM_ISA::fma(sum, a, b); });
   // Without a dot-product instruction, this is the rate of the kernels' own sequence for it.
-  const double int8s =
-      arithmetic<Ints>(threads, 8, [](Ints sum, Ints a, Ints) {
-        return dot4(sum, a, kInt8ActivationOffset ? a : sum);
-      });
-  const double int4s = arithmetic<Ints>(threads, 8, [](Ints sum, Ints a, Ints) { return dot4_nibbles(sum, a, kInt8ActivationOffset ? a : sum); });
-  std::printf("{\"bytes\": %g, \"float32\": %g, \"int8\": %g, \"int4\": %g}\n", bytes, floats, int8s, int4s);
+  const double int8s = arithmetic<Ints>(threads, 8, [](Ints sum, Ints a, Ints) {
+    return dot4(sum, a, kInt8ActivationOffset ? a : sum);
+  });
+  const double int4s = arithmetic<Ints>(threads, 8, [](Ints sum, Ints a, Ints) {
+    return dot4_nibbles(sum, a, kInt8ActivationOffset ? a : sum);
+  });
+  std::printf("{\"bytes\": %g, \"float32\": %g, \"int8\": %g, \"int4\": %g}\n", bytes, floats,
+              int8s, int4s);
 }

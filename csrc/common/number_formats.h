@@ -116,7 +116,8 @@ struct Int4Group {
       const F to_code = (14.7f + 0.5f * (trial / 3)) / (high - low);
       const F origin = (7.2f + 0.3f * (trial % 3)) - (high + low) * 0.5f * to_code;
       F sum{}, squares{}, products{};
-    PM_UNROLL for (int i = 0; i < kInt4Group; ++i) {
+      PM_UNROLL
+      for (int i = 0; i < kInt4Group; ++i) {
         const F code = rounded(clamped(w[i] * to_code + origin, 0, 15));
         sum += code;
         squares += code * code;
@@ -148,7 +149,8 @@ struct Int4Group {
   PM_ANYWHERE F round_to(const F (&w)[kInt4Group], F r, F z) {
     const F to_code = 1.f / (r * r);
     F error{};
-    PM_UNROLL for (int i = 0; i < kInt4Group; ++i) {
+    PM_UNROLL
+    for (int i = 0; i < kInt4Group; ++i) {
       const F exact = w[i] * to_code + z * (1 / kInt4ZeroSteps);
       codes[i] = rounded(clamped(exact, 0, 15));
       error += (codes[i] - exact) * (codes[i] - exact);
@@ -168,7 +170,8 @@ PM_ANYWHERE constexpr int64_t token_bytes(const Cache& cache) {
   return cache.width * (cache.coding == Coding::kNone ? element_bytes(cache.dtype) : 1);
 }
 PM_ANYWHERE constexpr int64_t block_bytes(const Cache& cache) {
-  return kCacheBlockTokens * (token_bytes(cache) + (cache.coding == Coding::kNone ? 0 : sizeof(float)));
+  return kCacheBlockTokens *
+         (token_bytes(cache) + (cache.coding == Coding::kNone ? 0 : sizeof(float)));
 }
 
 }  // namespace PM_SCOPE

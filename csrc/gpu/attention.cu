@@ -45,7 +45,8 @@ PM_KERNEL(kMaxThreads) void rotate_and_cache_kernel(const CacheWrite w) {
   const int64_t query = row - sequence.first_query;
   int index = block_index() % w.token_blocks * kMaxThreads + thread_index();
   HeadCopy copy = w.copies[0];
-  PM_UNROLL for (int next = 1; next < 4; ++next) {
+  PM_UNROLL
+  for (int next = 1; next < 4; ++next) {
     if (index < copy.runs()) continue;
     index -= copy.runs();
     copy = w.copies[next];
@@ -56,11 +57,14 @@ PM_KERNEL(kMaxThreads) void rotate_and_cache_kernel(const CacheWrite w) {
   const int head = index / copy.head_runs(), run = index % copy.head_runs();
   const int64_t from = copy.first + row * copy.row_stride + head * width;
   const Cache to = copy.target.to;
-  const int64_t place = copy.target.cached ? p.key_index(s, sequence, sequence.length - sequence.queries + query, head)
-                                    : int64_t{row} * copy.heads + head;
+  const int64_t place =
+      copy.target.cached
+          ? p.key_index(s, sequence, sequence.length - sequence.queries + query, head)
+          : int64_t{row} * copy.heads + head;
   if (place < 0) return;
   const auto store = [&](int channel, int count, Run values) {
-    PM_UNROLL for (float& value : values.value) value = storable(value, to.dtype);
+    PM_UNROLL
+    for (float& value : values.value) value = storable(value, to.dtype);
     store_run(to.data, place * to.width + copy.to_channel + channel, to.dtype, count, values);
   };
 
@@ -75,7 +79,8 @@ PM_KERNEL(kMaxThreads) void rotate_and_cache_kernel(const CacheWrite w) {
   const Run x = load_run(copy.from, from + channel, p.out_dtype, count);
   const Run y = load_run(copy.from, from + pairs + channel, p.out_dtype, count);
   Run low, high;
-  PM_UNROLL for (int i = 0; i < kRun; ++i) {
+  PM_UNROLL
+  for (int i = 0; i < kRun; ++i) {
     low.value[i] = x.value[i] * cosine.value[i] - y.value[i] * sine.value[i];
     high.value[i] = y.value[i] * cosine.value[i] + x.value[i] * sine.value[i];
   }
@@ -106,7 +111,8 @@ PM_KERNEL(kLanes) void finish_heads_kernel(const Finish f) {
   if (query < 0 || query >= sequence.queries) return;
   int head = block_index() % f.row_heads;
   HeadFinish part = f.parts[0];
-  PM_UNROLL for (int next = 1; next < 3; ++next) {
+  PM_UNROLL
+  for (int next = 1; next < 3; ++next) {
     if (head < part.heads) continue;
     head -= part.heads;
     part = f.parts[next];
@@ -115,7 +121,8 @@ PM_KERNEL(kLanes) void finish_heads_kernel(const Finish f) {
   const int64_t start = (int64_t{row} * part.heads + head) * width;
   float* x = reinterpret_cast<float*>(shared_memory());
   const float norm = 1 / sqrtf(part.rotation);
-  for (int i = lane_index(); i < width; i += kLanes) x[i] = load_element(part.from.data, start + i, part.from.dtype) * norm;
+  for (int i = lane_index(); i < width; i += kLanes)
+    x[i] = load_element(part.from.data, start + i, part.from.dtype) * norm;
   for (int half = 1; half < part.rotation; half *= 2) {
     barrier();
     for (int pair = lane_index(); pair < width / 2; pair += kLanes) {
@@ -127,7 +134,8 @@ PM_KERNEL(kLanes) void finish_heads_kernel(const Finish f) {
   }
   barrier();
   if (part.to.coding == Coding::kNone) {
-    for (int i = lane_index(); i < width; i += kLanes) store_element(part.to.data, start + i, part.to.dtype, storable(x[i], part.to.dtype));
+    for (int i = lane_index(); i < width; i += kLanes)
+      store_element(part.to.data, start + i, part.to.dtype, storable(x[i], part.to.dtype));
     return;
   }
 
@@ -135,19 +143,22 @@ PM_KERNEL(kLanes) void finish_heads_kernel(const Finish f) {
   for (int i = lane_index(); i < width; i += kLanes) peak = Peak{}(peak, fabsf(x[i]));
   const Fp8 e4m3(Fp8Format::kE4M3);
   const bool is_int8 = part.to.coding == Coding::kInt8;
-  const RowScale scale(storable(warp_reduce(peak, Peak{}), p.operand_dtype), is_int8 ? 127 : e4m3.largest());
+  const RowScale scale(storable(warp_reduce(peak, Peak{}), p.operand_dtype),
+                       is_int8 ? 127 : e4m3.largest());
   const int64_t place = p.key_index(s, sequence, sequence.length - sequence.queries + query, head);
   if (place < 0) return;
   const CodedKey key(part.to.data, width, place);
   if (lane_index() == 0) *key.scale = scale.scale;
   for (int i = lane_index(); i < width; i += kLanes) {
-    key.codes[i] = is_int8 ? low_bits(x[i] * scale.to_code, 0xff) : e4m3.encode<int32_t>(x[i] * scale.to_code);
+    key.codes[i] =
+        is_int8 ? low_bits(x[i] * scale.to_code, 0xff) : e4m3.encode<int32_t>(x[i] * scale.to_code);
   }
 }
 
 void finish_heads(Finish f, void* stream) {
   for (const HeadFinish& part : f.parts) f.row_heads += part.heads;
-  launch(finish_heads_kernel, int64_t{f.problem.rows} * f.row_heads, kLanes, kMaxLatentKeyWidth * sizeof(float), stream, f);
+  launch(finish_heads_kernel, int64_t{f.problem.rows} * f.row_heads, kLanes,
+         kMaxLatentKeyWidth * sizeof(float), stream, f);
 }
 
 // The 16-bit kernels need keys and values that are alike and come in aligned chunks. float32
@@ -155,11 +166,13 @@ void finish_heads(Finish f, void* stream) {
 DType operand_type(const AttentionProblem& p, const void* q) {
   const bool whole_chunks = p.key_width % kRun == 0 && p.value_width % kRun == 0 && is_aligned(q) &&
                             is_aligned(p.k.data) && is_aligned(p.v.data);
-  return p.out_dtype != DType::kFloat32 && p.k.dtype == p.v.dtype && whole_chunks ? p.k.dtype : DType::kFloat32;
+  return p.out_dtype != DType::kFloat32 && p.k.dtype == p.v.dtype && whole_chunks ? p.k.dtype
+                                                                                  : DType::kFloat32;
 }
 
 template <class Args>
-AttentionProblem common_fields(const Args& a, int64_t kv_heads, int64_t key_width, int64_t value_width) {
+AttentionProblem common_fields(const Args& a, int64_t kv_heads, int64_t key_width,
+                               int64_t value_width) {
   AttentionProblem p{};
   p.out = a.out;
   p.out_dtype = a.dtype;
@@ -173,7 +186,8 @@ AttentionProblem common_fields(const Args& a, int64_t kv_heads, int64_t key_widt
 }
 
 template <class Args>
-AttentionProblem paged_fields(const Args& a, int64_t kv_heads, Cache keys, Cache values, int64_t window) {
+AttentionProblem paged_fields(const Args& a, int64_t kv_heads, Cache keys, Cache values,
+                              int64_t window) {
   AttentionProblem p = common_fields(a, kv_heads, keys.width, values.width);
   const PagedBatch& b = a.batch;
   p.k = {keys.data, keys.dtype, keys.coding};
@@ -197,7 +211,8 @@ AttentionProblem describe(const PagedAttentionArgs& a) {
 }
 
 AttentionProblem describe(const LatentAttentionArgs& a) {
-  AttentionProblem p = paged_fields(a, 1, a.cache, {a.cache.data, a.cache.dtype, a.latent_width, a.cache.coding}, 0);
+  AttentionProblem p =
+      paged_fields(a, 1, a.cache, {a.cache.data, a.cache.dtype, a.latent_width, a.cache.coding}, 0);
   p.latent = true;
   return p;
 }
@@ -221,12 +236,15 @@ AttentionProblem describe(const AttentionArgs& a) {
 
 struct Workspace {
   Workspace(Carver& carver, const AttentionProblem& p)
-      : queries(carver.take<char>(p.paged() ? int64_t{p.rows} * p.heads * p.key_width * element_bytes(p.q.dtype) : 0)),
+      : queries(carver.take<char>(
+            p.paged() ? int64_t{p.rows} * p.heads * p.key_width * element_bytes(p.q.dtype) : 0)),
         partial_states(carver.take<float>(partial_state_floats(p))) {
-    const int64_t keys = p.k.coding == Coding::kNone ? 0 : int64_t{p.rows} * p.kv_heads * p.key_width;
+    const int64_t keys =
+        p.k.coding == Coding::kNone ? 0 : int64_t{p.rows} * p.kv_heads * p.key_width;
     staged[0] = carver.take<float>(keys * p.group_size());
     staged[1] = carver.take<float>(keys);
-    staged[2] = carver.take<float>(p.v.coding == Coding::kNone || p.latent ? 0 : int64_t{p.rows} * p.kv_heads * p.value_width);
+    staged[2] = carver.take<float>(
+        p.v.coding == Coding::kNone || p.latent ? 0 : int64_t{p.rows} * p.kv_heads * p.value_width);
   }
   char* queries;
   float* partial_states;
@@ -243,7 +261,8 @@ void check_width(const char* what, int64_t width, int most) {
 
 // `list_copies(w, queries, keys, values)` fills in w.copies.
 template <class Args, class ListCopies>
-void attend_paged(const Args& a, Cache keys, Cache values, void* memory, void* stream, ListCopies list_copies) {
+void attend_paged(const Args& a, Cache keys, Cache values, void* memory, void* stream,
+                  ListCopies list_copies) {
   const PagedBatch& b = a.batch;
   check_size(b.tokens * a.heads, 0);
   if (b.tokens == 0) return;
@@ -252,13 +271,18 @@ void attend_paged(const Args& a, Cache keys, Cache values, void* memory, void* s
   AttentionProblem& p = w.problem;
   const auto workspace = lay_out<Workspace>(memory, p);
   p.q.data = workspace.queries;
-  Target targets[] = {{false, {workspace.queries, p.q.dtype, p.key_width, Coding::kNone}}, {true, keys}, {true, values}};
+  Target targets[] = {{false, {workspace.queries, p.q.dtype, p.key_width, Coding::kNone}},
+                      {true, keys},
+                      {true, values}};
   const int rotation = key_rotation(p.key_width, p.latent ? p.value_width : 0);
   Finish finish{p, {}, 0};
   for (int part = 0; part < 3; ++part) {
     if ((part < 2 ? keys : values).coding == Coding::kNone) continue;
     const Cache to = targets[part].to;
-    finish.parts[part] = {{workspace.staged[part], DType::kFloat32}, part == 0 ? p.heads : p.kv_heads, part < 2 ? rotation : 1, to};
+    finish.parts[part] = {{workspace.staged[part], DType::kFloat32},
+                          part == 0 ? p.heads : p.kv_heads,
+                          part < 2 ? rotation : 1,
+                          to};
     targets[part] = {false, {workspace.staged[part], DType::kFloat32, to.width, Coding::kNone}};
   }
   list_copies(w, targets[0], targets[1], targets[2]);
@@ -269,7 +293,13 @@ void attend_paged(const Args& a, Cache keys, Cache values, void* memory, void* s
   finish_heads(finish, stream);
   launch_attention(p, workspace.partial_states, stream);
   if (p.latent && keys.coding != Coding::kNone) {  // its values are the rotated keys
-    finish_heads({p, {{{p.out, p.out_dtype}, p.heads, rotation, {p.out, p.out_dtype, p.value_width, Coding::kNone}}}, 0}, stream);
+    finish_heads({p,
+                  {{{p.out, p.out_dtype},
+                    p.heads,
+                    rotation,
+                    {p.out, p.out_dtype, p.value_width, Coding::kNone}}},
+                  0},
+                 stream);
   }
 }
 
@@ -279,14 +309,16 @@ size_t workspace_bytes(const PagedAttentionArgs& a) { return bytes_of<Workspace>
 
 void run(const PagedAttentionArgs& a, void* memory, void* stream) {
   check_width("a head", greater(a.keys.width, a.values.width), kMaxHeadWidth);
-  attend_paged(a, a.keys, a.values, memory, stream, [&](CacheWrite& w, Target queries, Target keys, Target values) {
-    const AttentionProblem& p = w.problem;
-    const int32_t pairs = a.batch.rope_pairs;
-    const int64_t k = a.heads * p.key_width, v = k + a.kv_heads * p.key_width, stride = v + a.kv_heads * p.value_width;
-    w.copies[0] = {a.qkv, 0, stride, p.heads, p.key_width, pairs, queries, 0};
-    w.copies[1] = {a.qkv, k, stride, p.kv_heads, p.key_width, pairs, keys, 0};
-    w.copies[2] = {a.qkv, v, stride, p.kv_heads, p.value_width, 0, values, 0};
-  });
+  attend_paged(a, a.keys, a.values, memory, stream,
+               [&](CacheWrite& w, Target queries, Target keys, Target values) {
+                 const AttentionProblem& p = w.problem;
+                 const int32_t pairs = a.batch.rope_pairs;
+                 const int64_t k = a.heads * p.key_width, v = k + a.kv_heads * p.key_width,
+                               stride = v + a.kv_heads * p.value_width;
+                 w.copies[0] = {a.qkv, 0, stride, p.heads, p.key_width, pairs, queries, 0};
+                 w.copies[1] = {a.qkv, k, stride, p.kv_heads, p.key_width, pairs, keys, 0};
+                 w.copies[2] = {a.qkv, v, stride, p.kv_heads, p.value_width, 0, values, 0};
+               });
 }
 
 size_t workspace_bytes(const LatentAttentionArgs& a) { return bytes_of<Workspace>(describe(a)); }
@@ -294,13 +326,15 @@ size_t workspace_bytes(const LatentAttentionArgs& a) { return bytes_of<Workspace
 void run(const LatentAttentionArgs& a, void* memory, void* stream) {
   check_width("a latent", a.latent_width, kMaxLatentWidth);
   check_width("a latent with its rotated part", a.cache.width, kMaxLatentKeyWidth);
-  attend_paged(a, a.cache, Cache{}, memory, stream, [&](CacheWrite& w, Target queries, Target keys, Target) {
-    const int32_t heads = a.heads, latent = a.latent_width, rest = a.cache.width - latent, pairs = a.batch.rope_pairs;
-    w.copies[0] = {a.q_latent, 0, a.heads * latent, heads, latent, 0, queries, 0};
-    w.copies[1] = {a.q_rope, 0, a.heads * rest, heads, rest, pairs, queries, latent};
-    w.copies[2] = {a.latent, 0, latent, 1, latent, 0, keys, 0};
-    w.copies[3] = {a.k_rope, 0, rest, 1, rest, pairs, keys, latent};
-  });
+  attend_paged(a, a.cache, Cache{}, memory, stream,
+               [&](CacheWrite& w, Target queries, Target keys, Target) {
+                 const int32_t heads = a.heads, latent = a.latent_width,
+                               rest = a.cache.width - latent, pairs = a.batch.rope_pairs;
+                 w.copies[0] = {a.q_latent, 0, a.heads * latent, heads, latent, 0, queries, 0};
+                 w.copies[1] = {a.q_rope, 0, a.heads * rest, heads, rest, pairs, queries, latent};
+                 w.copies[2] = {a.latent, 0, latent, 1, latent, 0, keys, 0};
+                 w.copies[3] = {a.k_rope, 0, rest, 1, rest, pairs, keys, latent};
+               });
 }
 
 size_t workspace_bytes(const AttentionArgs& a) { return bytes_of<Workspace>(describe(a)); }
@@ -312,7 +346,8 @@ void run(const AttentionArgs& a, void* memory, void* stream) {
   const AttentionProblem p = describe(a);
   if (a.lengths || a.keys == 0) {
     const size_t bytes = int64_t{p.rows} * a.heads * a.value_width * element_bytes(a.dtype);
-    check(PM_RUNTIME(MemsetAsync)(a.out, 0, bytes, static_cast<Stream>(stream)), "clearing the padding");
+    check(PM_RUNTIME(MemsetAsync)(a.out, 0, bytes, static_cast<Stream>(stream)),
+          "clearing the padding");
   }
   launch_attention(p, lay_out<Workspace>(memory, p).partial_states, stream);
 }

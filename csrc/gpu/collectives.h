@@ -19,7 +19,8 @@ PM_DEVICE T shuffle(T value, int lane) {
     uint32_t word[sizeof(T) / 4];
   };
   Parts parts = reinterpret_bits<Parts>(value);
-  PM_UNROLL for (uint32_t& word : parts.word) word = shuffle_word(word, lane);
+  PM_UNROLL
+  for (uint32_t& word : parts.word) word = shuffle_word(word, lane);
   return reinterpret_bits<T>(parts);
 }
 
@@ -52,14 +53,17 @@ struct Best {
 // Over the lanes whose indices differ only in bits [kLow, kHigh).
 template <int kLow = 1, int kHigh = kLanes, class T, class Combine>
 PM_DEVICE T warp_reduce(T value, Combine combine) {
-  PM_UNROLL for (int bit = kLow; bit < kHigh; bit *= 2) value = combine(value, shuffle(value, lane_index() ^ bit));
+  PM_UNROLL
+  for (int bit = kLow; bit < kHigh; bit *= 2)
+    value = combine(value, shuffle(value, lane_index() ^ bit));
   return value;
 }
 
 // The sum over this lane and those below it.
 template <class T>
 PM_DEVICE T warp_scan(T value) {
-  PM_UNROLL for (int distance = 1; distance < kLanes; distance *= 2) {
+  PM_UNROLL
+  for (int distance = 1; distance < kLanes; distance *= 2) {
     const T below = shuffle(value, maximum(lane_index() - distance, 0));
     if (lane_index() >= distance) value += below;
   }
@@ -78,7 +82,8 @@ PM_DEVICE T block_reduce(T value, Combine combine) {
   if (lane_index() == 0) results[warp_index()] = value;
   barrier();
   value = results[0];
-  PM_UNROLL for (int warp = 1; warp < kMaxWarps; ++warp) value = combine(value, results[warp]);
+  PM_UNROLL
+  for (int warp = 1; warp < kMaxWarps; ++warp) value = combine(value, results[warp]);
   barrier();
   return value;
 }

@@ -80,13 +80,16 @@ PM_DEVICE Run load_run(const void* array, int64_t index, DType dtype, int64_t co
   const char* from = static_cast<const char*>(array) + index * element_bytes(dtype);
   Run run;
   if (count < kRun || !is_aligned(from)) {
-  PM_UNROLL for (int i = 0; i < kRun; ++i) run.value[i] = i < count ? load_element(from, i, dtype) : 0;
+    PM_UNROLL
+    for (int i = 0; i < kRun; ++i) run.value[i] = i < count ? load_element(from, i, dtype) : 0;
   } else if (dtype == DType::kFloat32) {
     const auto words = *reinterpret_cast<const Words<kRun>*>(from);
-    PM_UNROLL for (int i = 0; i < kRun; ++i) run.value[i] = reinterpret_bits<float>(words.word[i]);
+    PM_UNROLL
+    for (int i = 0; i < kRun; ++i) run.value[i] = reinterpret_bits<float>(words.word[i]);
   } else {
     const Chunk chunk = *reinterpret_cast<const Chunk*>(from);
-    PM_UNROLL for (int i = 0; i < kRun; ++i) run.value[i] = unpack(chunk.word, i, dtype);
+    PM_UNROLL
+    for (int i = 0; i < kRun; ++i) run.value[i] = unpack(chunk.word, i, dtype);
   }
   return run;
 }
@@ -94,7 +97,8 @@ PM_DEVICE Run load_run(const void* array, int64_t index, DType dtype, int64_t co
 template <class T>
 PM_DEVICE void store_aligned_run(T* to, const Run& run) {
   Words<kRun * sizeof(T) / 4> words;
-  PM_UNROLL for (int i = 0; i < int(kRun * sizeof(T) / 4); ++i) {
+  PM_UNROLL
+  for (int i = 0; i < int(kRun * sizeof(T) / 4); ++i) {
     if constexpr (sizeof(T) == 4) {
       words.word[i] = reinterpret_bits<uint32_t>(run.value[i]);
     } else {
@@ -107,7 +111,8 @@ PM_DEVICE void store_aligned_run(T* to, const Run& run) {
 PM_DEVICE void store_run(void* array, int64_t index, DType dtype, int64_t count, const Run& run) {
   void* to = static_cast<char*>(array) + index * element_bytes(dtype);
   if (count < kRun || !is_aligned(to)) {
-    PM_UNROLL for (int i = 0; i < kRun; ++i) {
+    PM_UNROLL
+    for (int i = 0; i < kRun; ++i) {
       if (i < count) store_element(to, i, dtype, run.value[i]);
     }
   } else if (dtype == DType::kFloat32) {

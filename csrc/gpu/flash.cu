@@ -226,14 +226,17 @@ void flash_kernel(const Flash f) {
       });
 
   const auto has_second = [&](int channel) { return sizeof(T) == 2 || channel + 1 < warp_width; };
-  PM_UNROLL for (int m = 0; m < kM; ++m) {
-    PM_UNROLL for (int slot = 0; slot < kSlots; ++slot) {
+  PM_UNROLL
+  for (int m = 0; m < kM; ++m) {
+    PM_UNROLL
+    for (int slot = 0; slot < kSlots; ++slot) {
       const float total = Tile::across_row(attention.total[m][slot], Add{});
       const int row = row_of(m, slot);
       if (row >= rows) continue;
       if constexpr (Shape::kDecode) {
         const int64_t head = int64_t{item} * p.heads + kv_head * group + row;
-        float* state = f.states + ((head * f.splits + split) * Shape::kKeyWarps + key_warp) * (width + kStateExtra);
+        float* state = f.states + ((head * f.splits + split) * Shape::kKeyWarps + key_warp) *
+                                      (width + kStateExtra);
         if (Tile::column(0) == 0 && first_channel == 0) {
           state[width] = attention.peak[m][slot];
           state[width + 1] = total;
@@ -247,10 +250,12 @@ void flash_kernel(const Flash f) {
         const float inverse = 1 / total;
         attention.for_each_pair(m, slot, warp_width, [&](int channel, float first, float second) {
           if (sizeof(T) == 2) {
-            static_cast<uint32_t*>(p.out)[(start + channel) / 2] = pack_pair(first * inverse, second * inverse, p.out_dtype);
+            static_cast<uint32_t*>(p.out)[(start + channel) / 2] =
+                pack_pair(first * inverse, second * inverse, p.out_dtype);
           } else {
             store_element(p.out, start + channel, p.out_dtype, first * inverse);
-            if (has_second(channel)) store_element(p.out, start + channel + 1, p.out_dtype, second * inverse);
+            if (has_second(channel))
+              store_element(p.out, start + channel + 1, p.out_dtype, second * inverse);
           }
         });
       }
@@ -271,7 +276,8 @@ PM_KERNEL(kMaxThreads) void merge_states_kernel(const Flash f) {
   float* sums = factors + kMaxThreads;
   const float peak = own < count ? states[own * size + width] : -kInfinity;
   factors[own] = fast_exp2(peak - block_reduce(peak, Max{}));
-  const float total = block_reduce(own < count ? factors[own] * states[own * size + width + 1] : 0, Add{});
+  const float total =
+      block_reduce(own < count ? factors[own] * states[own * size + width + 1] : 0, Add{});
   // As many teams as fit each add a share of the states, a thread for each channel of a pass.
   const int pass_width = minimum(width, kMaxThreads), teams = kMaxThreads / pass_width;
   const int64_t start = (sequence.first_query * p.heads + block_index() % p.heads) * width;
@@ -279,7 +285,8 @@ PM_KERNEL(kMaxThreads) void merge_states_kernel(const Flash f) {
     const int channel = first + own % pass_width;
     const bool adds = own < teams * pass_width && channel < width;
     float sum = 0;
-    for (int i = own / pass_width; i < count && adds; i += teams) sum += factors[i] * states[i * size + channel];
+    for (int i = own / pass_width; i < count && adds; i += teams)
+      sum += factors[i] * states[i * size + channel];
     sums[own] = sum;
     barrier();
     if (own >= pass_width || !adds) continue;
@@ -304,11 +311,15 @@ template <class Math, class Prefill, class Decode>
 void launch_shapes(Flash f, void* stream) {
   const AttentionProblem& p = f.problem;
   f.key_warps = Decode::kKeyWarps;
-  f.prefill_tiles = f.rows_are_items ? 0 : int64_t{p.rows} * p.group_size() / Prefill::kRows + p.sequences;
-  launch(flash_kernel<Math, Prefill>, int64_t{f.prefill_tiles} * p.kv_heads, Prefill::kThreads, Prefill::kBytes, stream, f);
-  launch(flash_kernel<Math, Decode>, ceil_div(p.group_size(), Decode::kRows) * f.items * f.splits * p.kv_heads,
+  f.prefill_tiles =
+      f.rows_are_items ? 0 : int64_t{p.rows} * p.group_size() / Prefill::kRows + p.sequences;
+  launch(flash_kernel<Math, Prefill>, int64_t{f.prefill_tiles} * p.kv_heads, Prefill::kThreads,
+         Prefill::kBytes, stream, f);
+  launch(flash_kernel<Math, Decode>,
+         ceil_div(p.group_size(), Decode::kRows) * f.items * f.splits * p.kv_heads,
          Decode::kThreads, Decode::kBytes, stream, f);
-  launch(merge_states_kernel, int64_t{f.items} * p.heads, kMaxThreads, kReduceBytes + 2 * kMaxThreads * sizeof(float), stream, f);
+  launch(merge_states_kernel, int64_t{f.items} * p.heads, kMaxThreads,
+         kReduceBytes + 2 * kMaxThreads * sizeof(float), stream, f);
 }
 
 template <class Math, int kWidth, class T = typename Math::T>
@@ -331,7 +342,8 @@ void launch_attention(const AttentionProblem& p, float* partial_states, void* st
     using Math = decltype(math);
     using T = typename Math::T;
     if constexpr (kDType<T> != DType::kBFloat16) {  // no cache is
-      if (p.latent) return launch_shapes<Math, LatentShape<T, false>, LatentShape<T, true>>(f, stream);
+      if (p.latent)
+        return launch_shapes<Math, LatentShape<T, false>, LatentShape<T, true>>(f, stream);
     }
     if constexpr (sizeof(T) == 2) {
       if (width <= 64) return launch_as<Math, 64>(f, stream);

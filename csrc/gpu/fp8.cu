@@ -17,14 +17,19 @@ PM_KERNEL(kMaxThreads) void to_fp8_kernel(const ToFp8Args a) {
   float peak = 0;
   for (int64_t i = lane_index() * kRun; i < a.width && !a.given_scales; i += kLanes * kRun) {
     const Run run = load_run(a.x, start + i, a.dtype, a.width - i);
-  PM_UNROLL for (float value : run.value) peak = fabsf(value) < kInfinity ? fmaxf(peak, fabsf(value)) : peak;
+    PM_UNROLL
+    for (float value : run.value)
+      peak = fabsf(value) < kInfinity ? fmaxf(peak, fabsf(value)) : peak;
   }
-  const float scale = a.given_scales ? a.given_scales[row] : fp8.scale_for(warp_reduce(peak, Max{}));
+  const float scale =
+      a.given_scales ? a.given_scales[row] : fp8.scale_for(warp_reduce(peak, Max{}));
   if (lane_index() == 0) a.scales[row] = scale;
   for (int64_t i = lane_index() * kRun; i < a.width; i += kLanes * kRun) {
     const Run run = load_run(a.x, start + i, a.dtype, a.width - i);
     uint64_t codes = 0;
-    PM_UNROLL for (int j = 0; j < kRun; ++j) codes |= uint64_t(fp8.encode<int32_t>(run.value[j] / scale)) << 8 * j;
+    PM_UNROLL
+    for (int j = 0; j < kRun; ++j)
+      codes |= uint64_t(fp8.encode<int32_t>(run.value[j] / scale)) << 8 * j;
     uint8_t* to = a.codes + start + i;
     if (is_whole_run(to, a.width - i)) {
       *reinterpret_cast<uint64_t*>(to) = codes;
@@ -48,16 +53,21 @@ PM_KERNEL(kMaxThreads) void from_fp8_kernel(const FromFp8Args a) {
     for (int j = 0; j < lesser(kRun, a.width - column); ++j) codes |= uint64_t{from[j]} << 8 * j;
   }
   Run run;
-  PM_UNROLL for (int j = 0; j < kRun; ++j) run.value[j] = fp8.decode<float>(int32_t(codes >> 8 * j & 0xff)) * a.scales[row];
+  PM_UNROLL
+  for (int j = 0; j < kRun; ++j)
+    run.value[j] = fp8.decode<float>(int32_t(codes >> 8 * j & 0xff)) * a.scales[row];
   store_run(a.out, row * a.width + column, a.dtype, a.width - column, run);
 }
 
 }  // namespace
 
-void run(const ToFp8Args& a, void*, void* stream) { launch(to_fp8_kernel, ceil_div(a.rows, kMaxWarps), kMaxThreads, 0, stream, a); }
+void run(const ToFp8Args& a, void*, void* stream) {
+  launch(to_fp8_kernel, ceil_div(a.rows, kMaxWarps), kMaxThreads, 0, stream, a);
+}
 
 void run(const FromFp8Args& a, void*, void* stream) {
-  launch(from_fp8_kernel, ceil_div(a.rows * ceil_div(a.width, kRun), kMaxThreads), kMaxThreads, 0, stream, a);
+  launch(from_fp8_kernel, ceil_div(a.rows * ceil_div(a.width, kRun), kMaxThreads), kMaxThreads, 0,
+         stream, a);
 }
 
 }  // namespace pm::gpu

@@ -45,45 +45,67 @@ PM_DEVICE void multiply_tile(int depth, Left left, Right right, Store store) {
   run_pipeline<2>(
       ceil_div(depth, kDepth),
       [&](int step, int) {
-  PM_UNROLL for (int pass = 0; pass < kPasses; ++pass) {
+        PM_UNROLL
+        for (int pass = 0; pass < kPasses; ++pass) {
           const int item = thread_index() + pass * kThreads, first = step * kDepth;
           rights[pass] = right(first + item / kRightRuns, item % kRightRuns * kRun);
-          lefts[pass] = kLeftByDepth ? left(first + item % kDepth, item / kDepth * kRun) : left(item / kLeftRuns, first + item % kLeftRuns * kRun);
+          lefts[pass] = kLeftByDepth ? left(first + item % kDepth, item / kDepth * kRun)
+                                     : left(item / kLeftRuns, first + item % kLeftRuns * kRun);
         }
       },
       [&](int stage) {
-        PM_UNROLL for (int pass = 0; pass < kPasses; ++pass) {
+        PM_UNROLL
+        for (int pass = 0; pass < kPasses; ++pass) {
           const int item = thread_index() + pass * kThreads;
-          store_aligned_run(right_tile(stage) + item / kRightRuns * L::kRightStride + item % kRightRuns * kRun, rights[pass]);
+          store_aligned_run(
+              right_tile(stage) + item / kRightRuns * L::kRightStride + item % kRightRuns * kRun,
+              rights[pass]);
           if constexpr (kLeftByDepth) {
-            PM_UNROLL for (int i = 0; i < kRun; ++i) {
-              store_element(left_tile(stage), (item / kDepth * kRun + i) * L::kLeftStride + item % kDepth, kDType<T>, lefts[pass].value[i]);
+            PM_UNROLL
+            for (int i = 0; i < kRun; ++i) {
+              store_element(left_tile(stage),
+                            (item / kDepth * kRun + i) * L::kLeftStride + item % kDepth, kDType<T>,
+                            lefts[pass].value[i]);
             }
           } else {
-            store_aligned_run(left_tile(stage) + item / kLeftRuns * L::kLeftStride + item % kLeftRuns * kRun, lefts[pass]);
+            store_aligned_run(
+                left_tile(stage) + item / kLeftRuns * L::kLeftStride + item % kLeftRuns * kRun,
+                lefts[pass]);
           }
         }
       },
       [&](int, int stage) {
-        PM_UNROLL for (int k = 0; k < kDepth; k += kTileSide) {
+        PM_UNROLL
+        for (int k = 0; k < kDepth; k += kTileSide) {
           typename Tile::A a[kWarpTiles];
-          PM_UNROLL for (int m = 0; m < kWarpTiles; ++m) a[m] = Tile::load_a(left_tile(stage) + (warp_row + m * kTileSide) * L::kLeftStride + k, L::kLeftStride);
-          PM_UNROLL for (int n = 0; n < kWarpTiles; ++n) {
-            Tile::multiply_by_rows(sums[n], a, right_tile(stage) + k * L::kRightStride + warp_column + n * kTileSide, L::kRightStride);
+          PM_UNROLL
+          for (int m = 0; m < kWarpTiles; ++m)
+            a[m] = Tile::load_a(left_tile(stage) + (warp_row + m * kTileSide) * L::kLeftStride + k,
+                                L::kLeftStride);
+          PM_UNROLL
+          for (int n = 0; n < kWarpTiles; ++n) {
+            Tile::multiply_by_rows(
+                sums[n], a, right_tile(stage) + k * L::kRightStride + warp_column + n * kTileSide,
+                L::kRightStride);
           }
         }
       });
-  PM_UNROLL for (int n = 0; n < kWarpTiles; ++n) {
-    PM_UNROLL for (int m = 0; m < kWarpTiles; ++m) {
-      PM_UNROLL for (int i = 0; i < Tile::kValues; ++i) {
-        store(warp_row + m * kTileSide + Tile::slot_row(Tile::slot(i)), warp_column + n * kTileSide + Tile::column(i), sums[n][m][i]);
+  PM_UNROLL
+  for (int n = 0; n < kWarpTiles; ++n) {
+    PM_UNROLL
+    for (int m = 0; m < kWarpTiles; ++m) {
+      PM_UNROLL
+      for (int i = 0; i < Tile::kValues; ++i) {
+        store(warp_row + m * kTileSide + Tile::slot_row(Tile::slot(i)),
+              warp_column + n * kTileSide + Tile::column(i), sums[n][m][i]);
       }
     }
   }
 }
 
 template <class Math>
-PM_KERNEL(kThreads) void transposed_matmul_kernel(const Checked<MatmulArgs> p) {
+PM_KERNEL(kThreads)
+void transposed_matmul_kernel(const Checked<MatmulArgs> p) {
   const MatmulArgs& a = p.args;
   const Weight& w = a.weight;
   const auto rows_of = [&](int group) {
@@ -100,29 +122,44 @@ PM_KERNEL(kThreads) void transposed_matmul_kernel(const Checked<MatmulArgs> p) {
   const GatheredRows x{a.x, a.gather, a.x_rows, w.inputs};
   multiply_tile<Math, false>(
       w.inputs,
-      [&](int m, int k) { return load_gathered(x, a.dtype, first + m < rows.end, first + m, k, p.faults, Fault::kRowTokens); },
+      [&](int m, int k) {
+        return load_gathered(x, a.dtype, first + m < rows.end, first + m, k, p.faults,
+                             Fault::kRowTokens);
+      },
       [&](int k, int n) {
-        const int64_t at = (slot.segment * w.inputs + k) * w.outputs + column + n, count = w.outputs - column - n;
-        return k < w.inputs && count > 0 ? load_run(w.data, at, float_type(w.format), count) : Run{};
+        const int64_t at = (slot.segment * w.inputs + k) * w.outputs + column + n,
+                      count = w.outputs - column - n;
+        return k < w.inputs && count > 0 ? load_run(w.data, at, float_type(w.format), count)
+                                         : Run{};
       },
       [&](int m, int n, float sum) {
-        if (first + m < rows.end && column + n < w.outputs) store_element(a.out, (first + m) * w.outputs + column + n, a.out_dtype, sum);
+        if (first + m < rows.end && column + n < w.outputs)
+          store_element(a.out, (first + m) * w.outputs + column + n, a.out_dtype, sum);
       });
 }
 
 template <class Math>
-PM_KERNEL(kThreads) void weight_gradient_kernel(const Checked<WeightGradientArgs> p) {
+PM_KERNEL(kThreads)
+void weight_gradient_kernel(const Checked<WeightGradientArgs> p) {
   const WeightGradientArgs& a = p.args;
   const int down = ceil_div(a.left.width, kSide), across = ceil_div(a.right.width, kSide);
-  const int group = block_index() / across / down, output = block_index() / across % down * kSide, input = block_index() % across * kSide;
+  const int group = block_index() / across / down, output = block_index() / across % down * kSide,
+            input = block_index() % across * kSide;
   const RowRange rows = checked_rows(a.offsets, group, a.groups, a.rows, p.faults);
   const int depth = rows.end - rows.begin;
   multiply_tile<Math, true>(
       depth,
-      [&](int k, int m) { return load_gathered(a.left, a.dtype, k < depth, int64_t{rows.begin} + k, output + m, p.faults, Fault::kLeftTokens); },
-      [&](int k, int n) { return load_gathered(a.right, a.dtype, k < depth, int64_t{rows.begin} + k, input + n, p.faults, Fault::kRightTokens); },
+      [&](int k, int m) {
+        return load_gathered(a.left, a.dtype, k < depth, int64_t{rows.begin} + k, output + m,
+                             p.faults, Fault::kLeftTokens);
+      },
+      [&](int k, int n) {
+        return load_gathered(a.right, a.dtype, k < depth, int64_t{rows.begin} + k, input + n,
+                             p.faults, Fault::kRightTokens);
+      },
       [&](int m, int n, float sum) {
-        if (output + m < a.left.width && input + n < a.right.width) a.out[(group * a.left.width + output + m) * a.right.width + input + n] = sum;
+        if (output + m < a.left.width && input + n < a.right.width)
+          a.out[(group * a.left.width + output + m) * a.right.width + input + n] = sum;
       });
 }
 
@@ -137,7 +174,8 @@ PM_DEVICE float slope(Nonlinearity kind, float x) {
     case Nonlinearity::kGelu:
       return 0.5f * erfcf(x * -0.70710678f) + x * 0.39894228f * fast_exp2(x * x * (-0.5f * kLog2E));
     case Nonlinearity::kGeluTanh:
-      return times_sigmoid(1.59576912f * (x + 0.044715f * x * x * x), 1.59576912f * (1 + 0.134145f * x * x));
+      return times_sigmoid(1.59576912f * (x + 0.044715f * x * x * x),
+                           1.59576912f * (1 + 0.134145f * x * x));
     case Nonlinearity::kRelu:
       return x > 0;
     case Nonlinearity::kRelu2:
@@ -157,10 +195,13 @@ PM_KERNEL(kMaxThreads) void activation_gradient_kernel(const ActivationGradientA
   float dot = 0;
   for (int64_t i = lane_index() * kRun; i < a.width; i += kLanes * kRun) {
     const int64_t count = a.width - i;
-    Run gates = load_run(a.sums, sums_start + i, a.dtype, count), y = load_run(a.y_gradient, start + i, a.dtype, count);
+    Run gates = load_run(a.sums, sums_start + i, a.dtype, count),
+        y = load_run(a.y_gradient, start + i, a.dtype, count);
     Run ups = gated ? load_run(a.sums, sums_start + a.width + i, a.dtype, count) : Run{};
-    PM_UNROLL for (int j = 0; j < kRun; ++j) {
-      const float gate = activate(a.activation.nonlinearity, gates.value[j]), up = gated ? ups.value[j] : 1, given = y.value[j];
+    PM_UNROLL
+    for (int j = 0; j < kRun; ++j) {
+      const float gate = activate(a.activation.nonlinearity, gates.value[j]),
+                  up = gated ? ups.value[j] : 1, given = y.value[j];
       dot += given * gate * up;
       y.value[j] = gate * up * weight;
       gates.value[j] = given * weight * up * slope(a.activation.nonlinearity, gates.value[j]);
@@ -179,17 +220,20 @@ PM_KERNEL(kMaxThreads) void activation_gradient_kernel(const ActivationGradientA
 void launch_transposed_matmul(const MatmulArgs& a, void* stream) {
   const size_t bytes = a.rows * a.weight.outputs * element_bytes(a.out_dtype);
   check(PM_RUNTIME(MemsetAsync)(a.out, 0, bytes, static_cast<Stream>(stream)), "clearing the rows");
-  with_arithmetic(a.dtype == float_type(a.weight.format) ? a.dtype : DType::kFloat32, [&](auto math) {
-    using Math = decltype(math);
-    launch(transposed_matmul_kernel<Math>, row_tile_bound(a, kSide) * ceil_div(a.weight.outputs, kSide), kThreads,
-           Layout<typename Math::T>::kBytes, stream, Checked<MatmulArgs>{a, fault_flag()});
-  });
+  with_arithmetic(
+      a.dtype == float_type(a.weight.format) ? a.dtype : DType::kFloat32, [&](auto math) {
+        using Math = decltype(math);
+        launch(transposed_matmul_kernel<Math>,
+               row_tile_bound(a, kSide) * ceil_div(a.weight.outputs, kSide), kThreads,
+               Layout<typename Math::T>::kBytes, stream, Checked<MatmulArgs>{a, fault_flag()});
+      });
 }
 
 void run(const WeightGradientArgs& a, void*, void* stream) {
   with_arithmetic(a.dtype, [&](auto math) {
     using Math = decltype(math);
-    launch(weight_gradient_kernel<Math>, a.groups * ceil_div(a.left.width, kSide) * ceil_div(a.right.width, kSide), kThreads,
+    launch(weight_gradient_kernel<Math>,
+           a.groups * ceil_div(a.left.width, kSide) * ceil_div(a.right.width, kSide), kThreads,
            Layout<typename Math::T>::kBytes, stream, Checked<WeightGradientArgs>{a, fault_flag()});
   });
 }

@@ -80,28 +80,33 @@ PM_DEVICE void write_slice(const Product& p, int slice, int group, RowRange rows
     if (row_offset >= rows.end - rows.begin || output >= p.width) continue;
     const auto total = [&](int tile_column, int bias_index) {
       Run run = a.bias ? load_run(a.bias, bias_index, DType::kFloat32, p.width - output) : Run{};
-  PM_UNROLL for (int warp = 0; warp < Shape::kDepthWarps; ++warp) {
+      PM_UNROLL
+      for (int warp = 0; warp < Shape::kDepthWarps; ++warp) {
         const auto part = *reinterpret_cast<const Words<kRun>*>(
             sums + (warp * L::kSliceRows + slice_row) * L::kSumStride + tile_column);
-        PM_UNROLL for (int i = 0; i < kRun; ++i) run.value[i] += reinterpret_bits<float>(part.word[i]);
+        PM_UNROLL
+        for (int i = 0; i < kRun; ++i) run.value[i] += reinterpret_bits<float>(part.word[i]);
       }
       return run;
     };
     Run run = total(column, output);
     if (a.activation.nonlinearity != Nonlinearity::kNone) {
-      PM_UNROLL for (float& value : run.value) value = activate(a.activation.nonlinearity, value);
+      PM_UNROLL
+      for (float& value : run.value) value = activate(a.activation.nonlinearity, value);
     }
     if (a.activation.gated) {
       const Run up = total(column + Shape::kColumns / 2, output + p.width);
-      PM_UNROLL for (int i = 0; i < kRun; ++i) run.value[i] *= up.value[i];
+      PM_UNROLL
+      for (int i = 0; i < kRun; ++i) run.value[i] *= up.value[i];
     }
-    store_run(a.out, int64_t{row_in_memory(p, group, rows.begin + row_offset)} * p.width + output, a.out_dtype,
-              p.width - output, group == a.weight.groups ? Run{} : run);
+    store_run(a.out, int64_t{row_in_memory(p, group, rows.begin + row_offset)} * p.width + output,
+              a.out_dtype, p.width - output, group == a.weight.groups ? Run{} : run);
   }
 }
 
 template <class Math, class Shape, bool kCoded>
-PM_KERNEL(kThreads) void matmul_kernel(const Product p) {
+PM_KERNEL(kThreads)
+void matmul_kernel(const Product p) {
   using T = typename Math::T;
   using Tile = typename Math::Tile;
   using L = Layout<T, Shape, kCoded>;
@@ -127,15 +132,18 @@ PM_KERNEL(kThreads) void matmul_kernel(const Product p) {
   const int first_output = column_tile * tile_outputs;
 
   int32_t x_rows[XCopy::kPasses], weight_rows[WeightCopy::kPasses];
-  PM_UNROLL for (int pass = 0; pass < XCopy::kPasses; ++pass) {
-    int32_t row = XCopy::row(pass) < rows.end - rows.begin && !zeros ? rows.begin + XCopy::row(pass) : -1;
+  PM_UNROLL
+  for (int pass = 0; pass < XCopy::kPasses; ++pass) {
+    int32_t row =
+        XCopy::row(pass) < rows.end - rows.begin && !zeros ? rows.begin + XCopy::row(pass) : -1;
     if (a.gather && row >= 0) {
       row = a.gather[row];
       if (!p.faults.check(row >= 0 && row < a.x_rows, Fault::kRowTokens)) row = -1;
     }
     x_rows[pass] = row < 0 ? -1 : row_in_memory(p, slot.segment, row);
   }
-  PM_UNROLL for (int pass = 0; pass < WeightCopy::kPasses; ++pass) {
+  PM_UNROLL
+  for (int pass = 0; pass < WeightCopy::kPasses; ++pass) {
     const int half = WeightCopy::row(pass) >= tile_outputs;
     const int output = first_output + WeightCopy::row(pass) - half * tile_outputs;
     weight_rows[pass] = output < p.width ? output + half * p.width : -1;
@@ -149,7 +157,9 @@ PM_KERNEL(kThreads) void matmul_kernel(const Product p) {
   const int row_warp = warp_index() % Shape::kRowWarps;
   const int column_warp = warp_index() / Shape::kRowWarps % Shape::kColumnWarps;
   const int depth_warp = warp_index() / (Shape::kRowWarps * Shape::kColumnWarps);
-  const auto x_tile = [](int stage) { return reinterpret_cast<T*>(shared_memory()) + stage * L::kStageElements; };
+  const auto x_tile = [](int stage) {
+    return reinterpret_cast<T*>(shared_memory()) + stage * L::kStageElements;
+  };
   const auto weight_tile = [&](int stage) { return x_tile(stage) + XCopy::kElements; };
 
   typename Tile::Sums sums[kN][kM] = {};
@@ -159,13 +169,18 @@ PM_KERNEL(kThreads) void matmul_kernel(const Product p) {
       zeros ? 0 : ceil_div(inputs, L::kDepth),
       [&](int step, int stage) {
         const int depth = step * L::kDepth;
-        const auto start = [&](int32_t row) { return row < 0 ? -1 : int64_t{row} * inputs + depth; };
+        const auto start = [&](int32_t row) {
+          return row < 0 ? -1 : int64_t{row} * inputs + depth;
+        };
         if constexpr (kCoded) {
-          weight_copy.start(static_cast<const char*>(weight.data), CodedRow(a.weight.format, inputs), weight_rows, depth, inputs);
+          weight_copy.start(static_cast<const char*>(weight.data),
+                            CodedRow(a.weight.format, inputs), weight_rows, depth, inputs);
         } else {
-          weight_copy.start(weight_tile(stage), weight, inputs - depth, [&](int pass) { return start(weight_rows[pass]); });
+          weight_copy.start(weight_tile(stage), weight, inputs - depth,
+                            [&](int pass) { return start(weight_rows[pass]); });
         }
-        x_copy.start(x_tile(stage), x, inputs - depth, [&](int pass) { return start(x_rows[pass]); });
+        x_copy.start(x_tile(stage), x, inputs - depth,
+                     [&](int pass) { return start(x_rows[pass]); });
       },
       [&](int stage) {
         weight_copy.finish(weight_tile(stage));
@@ -174,11 +189,16 @@ PM_KERNEL(kThreads) void matmul_kernel(const Product p) {
       [&](int, int stage) {
         constexpr int kStride = XCopy::kStride;
         const T* xs = x_tile(stage) + row_warp * kM * kTileSide * kStride + depth_warp * kWarpDepth;
-        const T* weights = weight_tile(stage) + column_warp * kN * kTileSide * kStride + depth_warp * kWarpDepth;
-        PM_UNROLL for (int k = 0; k < kWarpDepth; k += kTileSide) {
+        const T* weights =
+            weight_tile(stage) + column_warp * kN * kTileSide * kStride + depth_warp * kWarpDepth;
+        PM_UNROLL
+        for (int k = 0; k < kWarpDepth; k += kTileSide) {
           typename Tile::A left[kM];
-          PM_UNROLL for (int m = 0; m < kM; ++m) left[m] = Tile::load_a(xs + m * kTileSide * kStride + k, kStride);
-          PM_UNROLL for (int n = 0; n < kN; ++n) {
+          PM_UNROLL
+          for (int m = 0; m < kM; ++m)
+            left[m] = Tile::load_a(xs + m * kTileSide * kStride + k, kStride);
+          PM_UNROLL
+          for (int n = 0; n < kN; ++n) {
             Tile::multiply(sums[n], left, weights + n * kTileSide * kStride + k, kStride);
           }
         }
@@ -187,11 +207,15 @@ PM_KERNEL(kThreads) void matmul_kernel(const Product p) {
   float* own = reinterpret_cast<float*>(shared_memory()) +
                (depth_warp * L::kSliceRows + row_warp * kTileSide) * L::kSumStride +
                column_warp * kN * kTileSide;
-  PM_UNROLL for (int m = 0; m < kM; ++m) {
+  PM_UNROLL
+  for (int m = 0; m < kM; ++m) {
     if (m > 0) barrier();
-    PM_UNROLL for (int n = 0; n < kN; ++n) {
-      PM_UNROLL for (int i = 0; i < Tile::kValues; ++i) {
-        own[Tile::slot_row(Tile::slot(i)) * L::kSumStride + n * kTileSide + Tile::column(i)] = sums[n][m][i];
+    PM_UNROLL
+    for (int n = 0; n < kN; ++n) {
+      PM_UNROLL
+      for (int i = 0; i < Tile::kValues; ++i) {
+        own[Tile::slot_row(Tile::slot(i)) * L::kSumStride + n * kTileSide + Tile::column(i)] =
+            sums[n][m][i];
       }
     }
     barrier();
@@ -236,11 +260,13 @@ void launch_matmul(const MatmulArgs& a, bool zero_rest, void* stream) {
   };
   with_arithmetic(operand_type(a.x, a.dtype, a.weight), [&](auto math) {
     using Math = decltype(math);
-    if (group_rows <= FewRows::kRows || (group_rows <= 2 * SomeRows::kRows && !fills_card(SomeRows::kRows))) {
+    if (group_rows <= FewRows::kRows ||
+        (group_rows <= 2 * SomeRows::kRows && !fills_card(SomeRows::kRows))) {
       return launch_as<Math, FewRows>(p, stream);
     }
     if constexpr (sizeof(typename Math::T) == 2) {
-      if (group_rows > SomeRows::kRows && fills_card(ManyRows::kRows)) return launch_as<Math, ManyRows>(p, stream);
+      if (group_rows > SomeRows::kRows && fills_card(ManyRows::kRows))
+        return launch_as<Math, ManyRows>(p, stream);
     }
     launch_as<Math, SomeRows>(p, stream);
   });

@@ -14,13 +14,15 @@ PM_DEVICE void chain_products(const T* a, const T* b, float* out) {
   Tile::multiply(first, left, b, kTileSide);
   const typename Tile::A product[1] = {Tile::from_sums(first[0])};
   Tile::multiply_by_rows(second, product, b, kTileSide);
-  PM_UNROLL for (int i = 0; i < Tile::kValues; ++i) {
+  PM_UNROLL
+  for (int i = 0; i < Tile::kValues; ++i) {
     out[Tile::slot_row(Tile::slot(i)) * kTileSide + Tile::column(i)] = second[0][i];
   }
 }
 
 template <class T>
-PM_KERNEL(kLanes) void compare_tiles(MatrixCheck* result) {
+PM_KERNEL(kLanes)
+void compare_tiles(MatrixCheck* result) {
   float* sums = reinterpret_cast<float*>(shared_memory());
   T* operands = reinterpret_cast<T*>(sums + 2 * kSquare);
   // Integers so small that every sum is exact in either type, and so the results must be equal.

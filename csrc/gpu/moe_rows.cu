@@ -92,7 +92,8 @@ PM_KERNEL(kMaxThreads) void combine_kernel(const Combine c) {
     const int32_t row = a.token_rows[pair];
     if (row == -1 || !c.faults.check(row >= 0 && row < a.row_count, Fault::kTokenRows)) continue;
     const Run run = load_run(a.rows, row * a.width + column, c.rows_dtype, a.width - column);
-  PM_UNROLL for (int i = 0; i < kRun; ++i) sum.value[i] += a.weights[pair] * run.value[i];
+    PM_UNROLL
+    for (int i = 0; i < kRun; ++i) sum.value[i] += a.weights[pair] * run.value[i];
   }
   store_run(a.out, token * a.width + column, a.dtype, a.width - column, sum);
 }
@@ -109,7 +110,8 @@ void run(const TokenRanksArgs& a, void*, void* stream) {
 }
 
 void run(const TallyArgs& a, void*, void* stream) {
-  launch(tally_kernel, a.experts, kMaxThreads, kReduceBytes, stream, Checked<TallyArgs>{a, fault_flag()});
+  launch(tally_kernel, a.experts, kMaxThreads, kReduceBytes, stream,
+         Checked<TallyArgs>{a, fault_flag()});
 }
 
 void launch_combine(const CombineArgs& a, DType rows_dtype, void* stream) {

@@ -40,18 +40,25 @@ PM_KERNEL(kLanes) void quantize_rows_kernel(const PackArgs a) {
   if (lane_index() == 0) *reinterpret_cast<float*>(to + layout.scales) = scale.scale;
   for (int64_t first = lane_index() * kInt4Group; first < a.inputs; first += kLanes * kInt4Group) {
     float w[kInt4Group];
-  PM_UNROLL for (int i = 0; i < kInt4Group; ++i) {
-      w[i] = first + i < a.inputs ? load_element(a.source, start + first + i, a.source_dtype) * scale.to_code : 0;
+    PM_UNROLL
+    for (int i = 0; i < kInt4Group; ++i) {
+      w[i] = first + i < a.inputs
+                 ? load_element(a.source, start + first + i, a.source_dtype) * scale.to_code
+                 : 0;
     }
     if (!is_int4(a.format)) {
-      PM_UNROLL for (int i = 0; i < kInt4Group; ++i) to[first + i] = low_bits(w[i], 0xff);
+      PM_UNROLL
+      for (int i = 0; i < kInt4Group; ++i) to[first + i] = low_bits(w[i], 0xff);
       continue;
     }
     const Int4Group<float> group(w, ScalarRoot{});
     Chunk nibbles{};
-    PM_UNROLL for (int i = 0; i < kInt4Group; ++i) nibbles.word[i / 8] |= low_bits(group.codes[i], 15) << i % 8 * 4;
+    PM_UNROLL
+    for (int i = 0; i < kInt4Group; ++i)
+      nibbles.word[i / 8] |= low_bits(group.codes[i], 15) << i % 8 * 4;
     reinterpret_cast<Chunk*>(to)[first / kInt4Group] = nibbles;
-    reinterpret_cast<uint16_t*>(to + layout.groups)[first / kInt4Group] = low_bits(group.root, 0xff) | low_bits(group.zero, 0xff) << 8;
+    reinterpret_cast<uint16_t*>(to + layout.groups)[first / kInt4Group] =
+        low_bits(group.root, 0xff) | low_bits(group.zero, 0xff) << 8;
   }
 }
 

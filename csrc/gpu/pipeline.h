@@ -46,7 +46,8 @@ class TileCopy {
   // zeros. Columns from `columns` on are zeros too.
   template <class StartOf>
   PM_DEVICE void start(T* tile, Source source, int columns, StartOf start_of) {
-    PM_UNROLL for (int pass = 0; pass < kPasses; ++pass) {
+    PM_UNROLL
+    for (int pass = 0; pass < kPasses; ++pass) {
       if (!has_chunk(pass)) continue;
       const int64_t start = start_of(pass);
       const int count = start < 0 ? 0 : columns - column(pass);
@@ -55,13 +56,17 @@ class TileCopy {
       if constexpr (kDirect) {
         copy_async(destination(tile, pass), from, count > 0);
       } else if constexpr (sizeof(T) == 2) {
-        // Read in any case, from the source's start if need be: a branch would hold up the next load.
+        // Read in any case, from the source's start if need be: a branch would hold up the next
+        // load.
         const Chunk chunk = *reinterpret_cast<const Chunk*>(from);
-        PM_UNROLL for (int i = 0; i < 4; ++i) held_[pass].word[i] = count > 0 ? chunk.word[i] : 0;
-      } else if (source.dtype == DType::kFloat32 && count >= kChunkElements && is_aligned(from + at)) {
+        PM_UNROLL
+        for (int i = 0; i < 4; ++i) held_[pass].word[i] = count > 0 ? chunk.word[i] : 0;
+      } else if (source.dtype == DType::kFloat32 && count >= kChunkElements &&
+                 is_aligned(from + at)) {
         held_[pass] = *reinterpret_cast<const Chunk*>(from + at);
       } else {
-        PM_UNROLL for (int i = 0; i < kChunkElements; ++i) {
+        PM_UNROLL
+        for (int i = 0; i < kChunkElements; ++i) {
           const float value = i < count ? load_element(source.data, at + i, source.dtype) : 0;
           held_[pass].word[i] = reinterpret_bits<uint32_t>(value);
         }
@@ -71,7 +76,8 @@ class TileCopy {
 
   PM_DEVICE void finish(T* tile) const {
     if constexpr (!kDirect) {
-      PM_UNROLL for (int pass = 0; pass < kPasses; ++pass) {
+      PM_UNROLL
+      for (int pass = 0; pass < kPasses; ++pass) {
         if (has_chunk(pass)) *destination(tile, pass) = held_[pass];
       }
     }

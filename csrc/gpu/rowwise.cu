@@ -8,7 +8,8 @@ namespace {
 PM_DEVICE void apply_norm(Run& run, float scale, const float* weights, int64_t channel,
                           int64_t width) {
   const Run weight = load_run(weights, channel, DType::kFloat32, width - channel);
-  PM_UNROLL for (int j = 0; j < kRun; ++j) run.value[j] = run.value[j] * scale * weight.value[j];
+  PM_UNROLL
+  for (int j = 0; j < kRun; ++j) run.value[j] = run.value[j] * scale * weight.value[j];
 }
 
 // A block for each row. The second pass finds the row in the cache.
@@ -18,7 +19,8 @@ PM_KERNEL(kMaxThreads) void rms_norm_kernel(const RmsNormArgs a) {
     Run run = load_run(a.x, start + i, a.dtype, a.width - i);
     if (a.residual) {
       const Run residual = load_run(a.residual, start + i, a.dtype, a.width - i);
-  PM_UNROLL for (int j = 0; j < kRun; ++j) run.value[j] = run.value[j] * a.x_scale + residual.value[j];
+      PM_UNROLL
+      for (int j = 0; j < kRun; ++j) run.value[j] = run.value[j] * a.x_scale + residual.value[j];
     }
     return run;
   };
@@ -26,7 +28,8 @@ PM_KERNEL(kMaxThreads) void rms_norm_kernel(const RmsNormArgs a) {
   for (int64_t i = thread_index() * kRun; i < a.width; i += kMaxThreads * kRun) {
     const Run run = load_sum(i);
     if (a.sum) store_run(a.sum, start + i, a.dtype, a.width - i, run);
-    PM_UNROLL for (float value : run.value) squares += value * value;
+    PM_UNROLL
+    for (float value : run.value) squares += value * value;
   }
   const float scale = 1 / sqrtf(block_reduce(squares, Add{}) / a.width + a.epsilon);
   for (int64_t i = thread_index() * kRun; i < a.width; i += kMaxThreads * kRun) {
@@ -38,14 +41,16 @@ PM_KERNEL(kMaxThreads) void rms_norm_kernel(const RmsNormArgs a) {
 
 // A warp for each head, and one for the rest of the row.
 PM_KERNEL(kMaxThreads) void qk_norm_kernel(const QkNormArgs a) {
-  const int64_t item = int64_t{block_index()} * kMaxWarps + warp_index(), token = item / NormPart::count(a);
+  const int64_t item = int64_t{block_index()} * kMaxWarps + warp_index(),
+                token = item / NormPart::count(a);
   if (token >= a.tokens) return;
   const NormPart part(a, item % NormPart::count(a));
   const int64_t start = token * a.channels + part.start;
   float squares = 0;
   for (int64_t i = lane_index() * kRun; part.weight && i < part.width; i += kLanes * kRun) {
     const Run run = load_run(a.qkv, start + i, a.dtype, part.width - i);
-    PM_UNROLL for (float value : run.value) squares += value * value;
+    PM_UNROLL
+    for (float value : run.value) squares += value * value;
   }
   const float scale = 1 / sqrtf(warp_reduce(squares, Add{}) / part.width + a.epsilon);
   for (int64_t i = lane_index() * kRun; i < part.width; i += kLanes * kRun) {
@@ -61,24 +66,29 @@ PM_KERNEL(kMaxThreads) void add_shared_kernel(const AddSharedArgs a) {
   for (int64_t i = thread_index() * kRun; i < a.width; i += kMaxThreads * kRun) {
     Run run = load_run(a.routed, start + i, a.dtype, a.width - i);
     const Run shared = load_run(a.shared, start + i, a.dtype, a.width - i);
-    PM_UNROLL for (int j = 0; j < kRun; ++j) run.value[j] += shared.value[j] * share;
+    PM_UNROLL
+    for (int j = 0; j < kRun; ++j) run.value[j] += shared.value[j] * share;
     store_run(a.out, start + i, a.dtype, a.width - i, run);
   }
 }
 
 PM_DEVICE Run load_weights(const Weight& w, int64_t row, int64_t column) {
-  if (!is_quantized(w.format)) return load_run(w.data, row * w.inputs + column, float_type(w.format), w.inputs - column);
+  if (!is_quantized(w.format))
+    return load_run(w.data, row * w.inputs + column, float_type(w.format), w.inputs - column);
   const CodedRow layout(w.format, w.inputs);
-  return expand(fetch_codes(static_cast<const char*>(w.data) + row * layout.bytes, layout, column), w.format);
+  return expand(fetch_codes(static_cast<const char*>(w.data) + row * layout.bytes, layout, column),
+                w.format);
 }
 
 PM_KERNEL(kMaxThreads) void embedding_kernel(const Checked<EmbeddingArgs> p) {
   const EmbeddingArgs& a = p.args;
   const int64_t width = a.table.inputs, given = a.ids[block_index()], id = given - a.first_id;
-  const bool valid = p.faults.check(given >= 0 && given < a.vocabulary, Fault::kIds) && id >= 0 && id < a.table.outputs;
+  const bool valid = p.faults.check(given >= 0 && given < a.vocabulary, Fault::kIds) && id >= 0 &&
+                     id < a.table.outputs;
   for (int64_t i = thread_index() * kRun; i < width; i += kMaxThreads * kRun) {
     Run run = valid ? load_weights(a.table, id, i) : Run{};
-    PM_UNROLL for (float& value : run.value) value *= a.scale;
+    PM_UNROLL
+    for (float& value : run.value) value *= a.scale;
     store_run(a.out, block_index() * width + i, a.dtype, width - i, run);
   }
 }
@@ -102,7 +112,8 @@ void run(const RmsNormArgs& a, void*, void* stream) {
 }
 
 void run(const QkNormArgs& a, void*, void* stream) {
-  launch(qk_norm_kernel, ceil_div(a.tokens * NormPart::count(a), kMaxWarps), kMaxThreads, 0, stream, a);
+  launch(qk_norm_kernel, ceil_div(a.tokens * NormPart::count(a), kMaxWarps), kMaxThreads, 0, stream,
+         a);
 }
 
 void run(const AddSharedArgs& a, void*, void* stream) {
@@ -110,7 +121,8 @@ void run(const AddSharedArgs& a, void*, void* stream) {
 }
 
 void run(const EmbeddingArgs& a, void*, void* stream) {
-  launch(embedding_kernel, a.tokens, kMaxThreads, 0, stream, Checked<EmbeddingArgs>{a, fault_flag()});
+  launch(embedding_kernel, a.tokens, kMaxThreads, 0, stream,
+         Checked<EmbeddingArgs>{a, fault_flag()});
 }
 
 void run(const RopeTableArgs& a, void*, void* stream) {

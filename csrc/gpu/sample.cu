@@ -36,14 +36,15 @@ template <class Visit>
 PM_DEVICE void for_each_token(const float* logits, int count, Visit visit) {
   for (int first = thread_index() * kRun; first < count; first += kMaxThreads * kRun) {
     const Run run = load_run(logits, first, DType::kFloat32, count - first);
-  PM_UNROLL for (int i = 0; i < kRun; ++i) {
+    PM_UNROLL
+    for (int i = 0; i < kRun; ++i) {
       if (first + i < count) visit(Ranked{run.value[i], first + i});
     }
   }
 }
 
-// The index at which the running sum of amount(token) passes `position`; if rounding carries that past
-// the end, the last index with any amount. Each round narrows the range to one thread's share.
+// The index at which the running sum of amount(token) passes `position`; if rounding carries that
+// past the end, the last index with any amount. Each round narrows the range to one thread's share.
 template <class Amount>
 PM_DEVICE int locate(const float* logits, int count, double position, Amount amount) {
   double* sums = reinterpret_cast<double*>(shared_memory() + kReduceBytes);
@@ -130,7 +131,8 @@ PM_DEVICE Ranked find_cut_off(const float* logits, int count, float peak, double
   if (ties == 1) return {low, INT32_MAX};
   // Just short of the target, so that a tie which reaches it exactly is the last.
   const double position = (target - above) * (1 - 0x1p-40);
-  return {low, locate(logits, count, position, [&](Ranked token) { return token.value == low ? amount(token) : 0; })};
+  return {low, locate(logits, count, position,
+                      [&](Ranked token) { return token.value == low ? amount(token) : 0; })};
 }
 
 PM_DEVICE bool check_settings(const RowSettings& s, FaultFlag faults) {
@@ -177,16 +179,20 @@ PM_DEVICE int choose(const Sampling& p, int64_t row, const RowSettings& settings
     return last.outranks(token) ? 0 : fast_exp2((token.value - best.value) * settings.rate);
   };
   const auto cut_off = [&](double target, auto amount) {
-    return find_cut_off(logits, count, best.value, target, p.workspace.candidates + row * list_room(a), amount);
+    return find_cut_off(logits, count, best.value, target,
+                        p.workspace.candidates + row * list_room(a), amount);
   };
   if (settings.top_k > 0 && settings.top_k < count) {
-    last = cut_off(settings.top_k, [](Ranked token) { return token.value > -kInfinity ? 1.f : 0.f; });
+    last =
+        cut_off(settings.top_k, [](Ranked token) { return token.value > -kInfinity ? 1.f : 0.f; });
   }
   if (settings.top_p < 1) {
     // Tokens this light weigh less, all together, than what is cut off, and are most of a row.
     const double total = sum_of(logits, count, weight);
     const float light = (1 - settings.top_p) * total / count / 2;
-    last = Best{}(last, cut_off(settings.top_p * total, [&](Ranked token) { return weight(token) < light ? 0 : weight(token); }));
+    last = Best{}(last, cut_off(settings.top_p * total, [&](Ranked token) {
+                    return weight(token) < light ? 0 : weight(token);
+                  }));
   }
   return locate(logits, count, sum_of(logits, count, weight) * uniform(a, row), weight);
 }
@@ -197,7 +203,9 @@ PM_KERNEL(kMaxThreads) void sample_kernel(const Sampling p) {
   const float* logits = a.logits + row * a.vocabulary;
   const RowSettings settings(a, row);
   const Ranked best = best_of(logits, a.vocabulary);
-  const float log_total = logf(sum_of(logits, a.vocabulary, [&](Ranked token) { return fast_exp2((token.value - best.value) * kLog2E); }));
+  const float log_total = logf(sum_of(logits, a.vocabulary, [&](Ranked token) {
+    return fast_exp2((token.value - best.value) * kLog2E);
+  }));
   const bool usable = check_settings(settings, p.faults) && log_total == log_total;
   const int id = usable ? choose(p, row, settings, logits, best) : -1;
   if (thread_index() > 0) return;

@@ -42,14 +42,16 @@ struct PlainTile : RowLayout {
 
   static PM_DEVICE A from_sums(const Sums& sums) {
     A a;
-    PM_UNROLL for (int w = 0; w < kWordsPerLane; ++w) {
+    PM_UNROLL
+    for (int w = 0; w < kWordsPerLane; ++w) {
       uint32_t word;
       if constexpr (sizeof(T) == 4) {
         word = reinterpret_bits<uint32_t>(sums[w]);
       } else {
         word = pack_pair(sums[2 * w], sums[2 * w + 1], kDType<T>);
       }
-      PM_UNROLL for (int part = 0; part < kLanes / kTileSide; ++part) {
+      PM_UNROLL
+      for (int part = 0; part < kLanes / kTileSide; ++part) {
         a.word[part * kWordsPerLane + w] = shuffle(word, part * kTileSide + slot_row(0));
       }
     }
@@ -58,23 +60,31 @@ struct PlainTile : RowLayout {
 
   template <int kM>
   static PM_DEVICE void multiply(Sums (&sums)[kM], const A (&a)[kM], const T* b, int stride) {
-    PM_UNROLL for (int i = 0; i < kValues; ++i) {
+    PM_UNROLL
+    for (int i = 0; i < kValues; ++i) {
       const A row = *reinterpret_cast<const A*>(b + column(i) * stride);
-      PM_UNROLL for (int k = 0; k < kTileSide; ++k) {
-        PM_UNROLL for (int m = 0; m < kM; ++m) {
+      PM_UNROLL
+      for (int k = 0; k < kTileSide; ++k) {
+        PM_UNROLL
+        for (int m = 0; m < kM; ++m) {
           sums[m][i] += unpack(a[m].word, k, kDType<T>) * unpack(row.word, k, kDType<T>);
         }
       }
-      PM_UNROLL for (int m = 0; m < kM; ++m) finish_before_loads(sums[m][i]);
+      PM_UNROLL
+      for (int m = 0; m < kM; ++m) finish_before_loads(sums[m][i]);
     }
   }
 
   template <int kM>
-  static PM_DEVICE void multiply_by_rows(Sums (&sums)[kM], const A (&a)[kM], const T* b, int stride) {
-    PM_UNROLL for (int k = 0; k < kTileSide; ++k) {
+  static PM_DEVICE void multiply_by_rows(Sums (&sums)[kM], const A (&a)[kM], const T* b,
+                                         int stride) {
+    PM_UNROLL
+    for (int k = 0; k < kTileSide; ++k) {
       const auto part = *reinterpret_cast<const Words<kWordsPerLane>*>(b + k * stride + column(0));
-      PM_UNROLL for (int i = 0; i < kValues; ++i) {
-        PM_UNROLL for (int m = 0; m < kM; ++m) {
+      PM_UNROLL
+      for (int i = 0; i < kValues; ++i) {
+        PM_UNROLL
+        for (int m = 0; m < kM; ++m) {
           sums[m][i] += unpack(a[m].word, k, kDType<T>) * unpack(part.word, i, kDType<T>);
           if (k % 8 == 7) finish_before_loads(sums[m][i]);
         }
@@ -113,23 +123,27 @@ struct MatrixTile {
 
   static PM_DEVICE A from_sums(const Sums& sums) {
     A a;
-    PM_UNROLL for (int w = 0; w < 4; ++w) a.word[w] = pack_pair(sums[2 * w], sums[2 * w + 1], kDType<T>);
+    PM_UNROLL
+    for (int w = 0; w < 4; ++w) a.word[w] = pack_pair(sums[2 * w], sums[2 * w + 1], kDType<T>);
     return a;
   }
 
   template <int kM>
   static PM_DEVICE void multiply(Sums (&sums)[kM], const A (&a)[kM], const T* b, int stride) {
     const A quarters = load_a(b, stride);
-    PM_UNROLL for (int m = 0; m < kM; ++m) {
+    PM_UNROLL
+    for (int m = 0; m < kM; ++m) {
       mma_sync<kBFloat16>(sums[m], a[m].word, quarters.word[0], quarters.word[2]);
       mma_sync<kBFloat16>(sums[m] + 4, a[m].word, quarters.word[1], quarters.word[3]);
     }
   }
 
   template <int kM>
-  static PM_DEVICE void multiply_by_rows(Sums (&sums)[kM], const A (&a)[kM], const T* b, int stride) {
+  static PM_DEVICE void multiply_by_rows(Sums (&sums)[kM], const A (&a)[kM], const T* b,
+                                         int stride) {
     const A quarters = load_a<true>(b, stride);
-    PM_UNROLL for (int m = 0; m < kM; ++m) {
+    PM_UNROLL
+    for (int m = 0; m < kM; ++m) {
       mma_sync<kBFloat16>(sums[m], a[m].word, quarters.word[0], quarters.word[1]);
       mma_sync<kBFloat16>(sums[m] + 4, a[m].word, quarters.word[2], quarters.word[3]);
     }
@@ -138,9 +152,10 @@ struct MatrixTile {
 
 #elif defined(PM_HAS_MFMA) || defined(PM_HAS_MMAC)
 
-// With r = lane % 16 and g = lane / 16, both instructions take elements [r][4g + i] of each operand.
-// MFMA gives C[4g + i][r], so its operands are swapped; MMAC gives C[r][g + 4i], so the rows of b
-// are permuted. Either way a lane ends up with C[r][4g + i], which is also a left operand's layout.
+// With r = lane % 16 and g = lane / 16, both instructions take elements [r][4g + i] of each
+// operand. MFMA gives C[4g + i][r], so its operands are swapped; MMAC gives C[r][g + 4i], so the
+// rows of b are permuted. Either way a lane ends up with C[r][4g + i], which is also a left
+// operand's layout.
 template <class T>
 struct MatrixTile : RowLayout {
   static constexpr bool kBFloat16 = kDType<T> == DType::kBFloat16;
@@ -150,13 +165,15 @@ struct MatrixTile : RowLayout {
   static constexpr int kInstruction = 2;
   static PM_DEVICE int b_column() { return slot_row(0); }
   static PM_DEVICE void add_product(Sums& sums, A a, A b) {
-    matrix_multiply_add<kBFloat16>(sums, reinterpret_bits<uint64_t>(b), reinterpret_bits<uint64_t>(a));
+    matrix_multiply_add<kBFloat16>(sums, reinterpret_bits<uint64_t>(b),
+                                   reinterpret_bits<uint64_t>(a));
   }
 #else
   static constexpr int kInstruction = 3;
   static PM_DEVICE int b_column() { return slot_row(0) % 4 * 4 + slot_row(0) / 4; }
   static PM_DEVICE void add_product(Sums& sums, A a, A b) {
-    matrix_multiply_add<kBFloat16>(sums, reinterpret_bits<uint64_t>(a), reinterpret_bits<uint64_t>(b));
+    matrix_multiply_add<kBFloat16>(sums, reinterpret_bits<uint64_t>(a),
+                                   reinterpret_bits<uint64_t>(b));
   }
 #endif
 
@@ -171,14 +188,17 @@ struct MatrixTile : RowLayout {
   template <int kM>
   static PM_DEVICE void multiply(Sums (&sums)[kM], const A (&a)[kM], const T* b, int stride) {
     const A part = *reinterpret_cast<const A*>(b + b_column() * stride + column(0));
-    PM_UNROLL for (int m = 0; m < kM; ++m) add_product(sums[m], a[m], part);
+    PM_UNROLL
+    for (int m = 0; m < kM; ++m) add_product(sums[m], a[m], part);
   }
 
   template <int kM>
-  static PM_DEVICE void multiply_by_rows(Sums (&sums)[kM], const A (&a)[kM], const T* b, int stride) {
+  static PM_DEVICE void multiply_by_rows(Sums (&sums)[kM], const A (&a)[kM], const T* b,
+                                         int stride) {
     const auto at = [&](int i) { return uint32_t{b[column(i) * stride + b_column()].bits}; };
     const A part{{at(0) | at(1) << 16, at(2) | at(3) << 16}};
-    PM_UNROLL for (int m = 0; m < kM; ++m) add_product(sums[m], a[m], part);
+    PM_UNROLL
+    for (int m = 0; m < kM; ++m) add_product(sums[m], a[m], part);
   }
 };
 

@@ -17,20 +17,29 @@ struct WarpAttention {
   float total[kM][kSlots] = {};  // this lane's share
 
   PM_DEVICE WarpAttention() {
-    PM_UNROLL for (int m = 0; m < kM; ++m) {
-      PM_UNROLL for (int slot = 0; slot < kSlots; ++slot) peak[m][slot] = -kInfinity;
+    PM_UNROLL
+    for (int m = 0; m < kM; ++m) {
+      PM_UNROLL
+      for (int slot = 0; slot < kSlots; ++slot) peak[m][slot] = -kInfinity;
     }
   }
 
   // The float kernels serve many widths, and skip what lies past the real one.
-  static PM_DEVICE bool within(int depth, int width) { return sizeof(T) == 2 || depth * kTileSide < width; }
+  static PM_DEVICE bool within(int depth, int width) {
+    return sizeof(T) == 2 || depth * kTileSide < width;
+  }
 
   static PM_DEVICE void score(Scores& scores, const T* queries, const T* keys, int width) {
-    PM_UNROLL for (int d = 0; d < kDepths; ++d) {
+    PM_UNROLL
+    for (int d = 0; d < kDepths; ++d) {
       if (!within(d, width)) continue;
       typename Tile::A left[kM];
-      PM_UNROLL for (int m = 0; m < kM; ++m) left[m] = Tile::load_a(queries + (m * kStride + d) * kTileSide, kStride);
-      PM_UNROLL for (int n = 0; n < kN; ++n) Tile::multiply(scores[n], left, keys + (n * kStride + d) * kTileSide, kStride);
+      PM_UNROLL
+      for (int m = 0; m < kM; ++m)
+        left[m] = Tile::load_a(queries + (m * kStride + d) * kTileSide, kStride);
+      PM_UNROLL
+      for (int n = 0; n < kN; ++n)
+        Tile::multiply(scores[n], left, keys + (n * kStride + d) * kTileSide, kStride);
     }
   }
 
@@ -38,11 +47,15 @@ struct WarpAttention {
   // a row sees only the `window` keys before key visible(m, slot).
   template <class Visible>
   PM_DEVICE void weigh(Scores& scores, float scale, bool masked, int window, Visible visible) {
-    PM_UNROLL for (int m = 0; m < kM; ++m) {
-      PM_UNROLL for (int slot = 0; slot < kSlots; ++slot) {
+    PM_UNROLL
+    for (int m = 0; m < kM; ++m) {
+      PM_UNROLL
+      for (int slot = 0; slot < kSlots; ++slot) {
         const auto for_scores = [&](auto body) {
-          PM_UNROLL for (int n = 0; n < kN; ++n) {
-            PM_UNROLL for (int i = 0; i < Tile::kValues; ++i) {
+          PM_UNROLL
+          for (int n = 0; n < kN; ++n) {
+            PM_UNROLL
+            for (int i = 0; i < Tile::kValues; ++i) {
               if (Tile::slot(i) == slot) body(scores[n][m][i], n * kTileSide + Tile::column(i));
             }
           }
@@ -50,7 +63,9 @@ struct WarpAttention {
         for_scores([&](float& score, int) { score *= scale; });
         if (masked) {
           const int keys = visible(m, slot);
-          for_scores([&](float& score, int key) { score = key < keys && key >= keys - window ? score : -kInfinity; });
+          for_scores([&](float& score, int key) {
+            score = key < keys && key >= keys - window ? score : -kInfinity;
+          });
         }
         float new_peak = peak[m][slot];
         for_scores([&](float score, int) { new_peak = fmaxf(new_peak, score); });
@@ -60,8 +75,10 @@ struct WarpAttention {
         peak[m][slot] = new_peak;
         total[m][slot] *= shrink;
         for_scores([&](float& score, int) { total[m][slot] += score = fast_exp2(score - origin); });
-        PM_UNROLL for (int d = 0; d < kDepths; ++d) {
-          PM_UNROLL for (int i = 0; i < Tile::kValues; ++i) {
+        PM_UNROLL
+        for (int d = 0; d < kDepths; ++d) {
+          PM_UNROLL
+          for (int i = 0; i < Tile::kValues; ++i) {
             if (Tile::slot(i) == slot) out[d][m][i] *= shrink;
           }
         }
@@ -70,11 +87,15 @@ struct WarpAttention {
   }
 
   PM_DEVICE void add_values(const Scores& weights, const T* values, int width) {
-    PM_UNROLL for (int n = 0; n < kN; ++n) {
+    PM_UNROLL
+    for (int n = 0; n < kN; ++n) {
       typename Tile::A left[kM];
-      PM_UNROLL for (int m = 0; m < kM; ++m) left[m] = Tile::from_sums(weights[n][m]);
-      PM_UNROLL for (int d = 0; d < kDepths; ++d) {
-        if (within(d, width)) Tile::multiply_by_rows(out[d], left, values + (n * kStride + d) * kTileSide, kStride);
+      PM_UNROLL
+      for (int m = 0; m < kM; ++m) left[m] = Tile::from_sums(weights[n][m]);
+      PM_UNROLL
+      for (int d = 0; d < kDepths; ++d) {
+        if (within(d, width))
+          Tile::multiply_by_rows(out[d], left, values + (n * kStride + d) * kTileSide, kStride);
       }
     }
   }
@@ -83,10 +104,13 @@ struct WarpAttention {
   // values are neighbouring channels, in every layout.
   template <class Visit>
   PM_DEVICE void for_each_pair(int m, int slot, int width, Visit visit) const {
-    PM_UNROLL for (int d = 0; d < kDepths; ++d) {
-      PM_UNROLL for (int i = 0; i < Tile::kValues; i += 2) {
+    PM_UNROLL
+    for (int d = 0; d < kDepths; ++d) {
+      PM_UNROLL
+      for (int i = 0; i < Tile::kValues; i += 2) {
         const int channel = d * kTileSide + Tile::column(i);
-        if (Tile::slot(i) == slot && channel < width) visit(channel, out[d][m][i], out[d][m][i + 1]);
+        if (Tile::slot(i) == slot && channel < width)
+          visit(channel, out[d][m][i], out[d][m][i + 1]);
       }
     }
   }
@@ -106,26 +130,34 @@ struct SplitScorer {
   static PM_DEVICE int channel(int d) { return (warp_index() * kDepths + d) * kTileSide; }
 
   PM_DEVICE void load(const T* tile) {
-    PM_UNROLL for (int d = 0; d < kDepths; ++d) queries[d][0] = Tile::load_a(tile + channel(d), kStride);
+    PM_UNROLL
+    for (int d = 0; d < kDepths; ++d) queries[d][0] = Tile::load_a(tile + channel(d), kStride);
   }
 
   // Every warp calls this, and gets the same whole scores. `exchange` has room for a tile a warp.
   PM_DEVICE void score(typename Tile::Sums (&scores)[1], const T* keys, float* exchange) {
-    PM_UNROLL for (int d = 0; d < kDepths; ++d) {
+    PM_UNROLL
+    for (int d = 0; d < kDepths; ++d) {
       // As if they changed, or the compiler would keep them widened, in twice the registers.
-      PM_UNROLL for (uint32_t& word : queries[d][0].word) {
+      PM_UNROLL
+      for (uint32_t& word : queries[d][0].word) {
         float bits = reinterpret_bits<float>(word);
         finish_before_loads(bits);
         word = reinterpret_bits<uint32_t>(bits);
       }
       Tile::multiply(scores, queries[d], keys + channel(d), kStride);
     }
-    const auto place = [&](int warp, int i) { return (warp * Tile::kValues + i) * kLanes + lane_index(); };
-    PM_UNROLL for (int i = 0; i < Tile::kValues; ++i) exchange[place(warp_index(), i)] = scores[0][i];
+    const auto place = [&](int warp, int i) {
+      return (warp * Tile::kValues + i) * kLanes + lane_index();
+    };
+    PM_UNROLL
+    for (int i = 0; i < Tile::kValues; ++i) exchange[place(warp_index(), i)] = scores[0][i];
     barrier();
-    PM_UNROLL for (int i = 0; i < Tile::kValues; ++i) {
+    PM_UNROLL
+    for (int i = 0; i < Tile::kValues; ++i) {
       scores[0][i] = 0;
-      PM_UNROLL for (int warp = 0; warp < kWarps; ++warp) scores[0][i] += exchange[place(warp, i)];
+      PM_UNROLL
+      for (int warp = 0; warp < kWarps; ++warp) scores[0][i] += exchange[place(warp, i)];
     }
   }
 };

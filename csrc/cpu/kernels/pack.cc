@@ -7,13 +7,16 @@ namespace {
 constexpr int64_t kVectorBytes = sizeof(Ints);
 
 PM_INLINE void transpose(Ints (&square)[kLanes]) {
-  PM_UNROLL for (int round = 1; round < kLanes; round *= 2) {
+  PM_UNROLL
+  for (int round = 1; round < kLanes; round *= 2) {
     Ints next[kLanes];
-    PM_UNROLL for (int i = 0; i < kLanes / 2; ++i) {
+    PM_UNROLL
+    for (int i = 0; i < kLanes / 2; ++i) {
       next[2 * i] = zip_low(square[i], square[i + kLanes / 2]);
       next[2 * i + 1] = zip_high(square[i], square[i + kLanes / 2]);
     }
-    PM_UNROLL for (int i = 0; i < kLanes; ++i) square[i] = next[i];
+    PM_UNROLL
+    for (int i = 0; i < kLanes; ++i) square[i] = next[i];
   }
 }
 
@@ -22,12 +25,14 @@ template <bool kSplitHalves>
 void write_squares(const char* source, int64_t stride, int64_t bytes, int64_t column, char* slab) {
   for (int64_t at = 0; at < bytes; at += kVectorBytes) {
     Ints square[kLanes];
-    PM_UNROLL for (int i = 0; i < kLanes; ++i) {
+    PM_UNROLL
+    for (int i = 0; i < kLanes; ++i) {
       square[i] = load<Ints>(source + i * stride + at);
       __builtin_prefetch(source + (i + kLanes) * stride + at, 0, 2);
     }
     transpose(square);
-    PM_UNROLL for (int i = 0; i < kLanes; ++i, slab += kSlabBytes) {
+    PM_UNROLL
+    for (int i = 0; i < kLanes; ++i, slab += kSlabBytes) {
       if (kSplitHalves) {
         store_low_16_bits(slab + column * 2, square[i]);
         store_low_16_bits(slab + kSlabBytes / 2 + column * 2, square[i] >> 16);
@@ -84,7 +89,8 @@ void write_a8w8(const PackArgs& a, const Band& band, const QuantizeScratch& scra
   auto* trailer = reinterpret_cast<Trailer*>(band.panel + width / 4 * kSlabBytes);
   for (int64_t i = 0; i < band.rows; ++i) {
     char* codes = scratch.codes + i * width;
-    trailer->scales[band.column + i] = quantize_row(band.source + i * band.stride, a.source_dtype, a.inputs, 0, scratch.rows, codes);
+    trailer->scales[band.column + i] = quantize_row(band.source + i * band.stride, a.source_dtype,
+                                                    a.inputs, 0, scratch.rows, codes);
     trailer->code_sums[band.column + i] = sum_codes(codes, width);
   }
   write_slabs(scratch.codes, width, band.rows, width, a.format, band.column, band.panel);
@@ -100,9 +106,12 @@ Floats stage_rows(const PackArgs& a, const Band& band, float largest, float* out
     const char* row = band.source + r * band.stride;
     const bool rotated = is_rotated(a.format);
     for (int64_t i = 0; i < width && !rotated; i += kLanes) {
-      store(out + i, i < a.inputs ? widen_first(row + i * element_bytes(a.source_dtype), a.source_dtype, a.inputs - i) : Floats{});
+      store(out + i, i < a.inputs ? widen_first(row + i * element_bytes(a.source_dtype),
+                                                a.source_dtype, a.inputs - i)
+                                  : Floats{});
     }
-    const RowScale scale(rotated ? rotate_row(row, a.source_dtype, a.inputs, out) : peak_of(out, width), largest);
+    const RowScale scale(
+        rotated ? rotate_row(row, a.source_dtype, a.inputs, out) : peak_of(out, width), largest);
     row_scales(a, band)[r] = scale.scale / (rotated ? kHadamardNorm : 1);
     to_code[r] = scale.to_code;
   }
@@ -112,9 +121,11 @@ Floats stage_rows(const PackArgs& a, const Band& band, float largest, float* out
 // kLanes inputs of the staged rows, with a row in each lane.
 PM_INLINE void load_inputs(const float* rows, int64_t width, Floats to_code, Floats* out) {
   Ints square[kLanes];
-  PM_UNROLL for (int r = 0; r < kLanes; ++r) square[r] = load<Ints>(rows + r * width);
+  PM_UNROLL
+  for (int r = 0; r < kLanes; ++r) square[r] = load<Ints>(rows + r * width);
   transpose(square);
-  PM_UNROLL for (int i = 0; i < kLanes; ++i) out[i] = Floats(square[i]) * to_code;
+  PM_UNROLL
+  for (int i = 0; i < kLanes; ++i) out[i] = Floats(square[i]) * to_code;
 }
 
 void write_int8(const PackArgs& a, const Band& band, const QuantizeScratch& scratch) {
@@ -123,7 +134,8 @@ void write_int8(const PackArgs& a, const Band& band, const QuantizeScratch& scra
     Floats w[kLanes];
     load_inputs(scratch.rows + first, quantized_width(a.inputs), to_code, w);
     for (int64_t i = 0; i < lesser(kLanes, a.inputs - first); ++i) {
-      store_low_8_bits_first(band.panel + (first + i) * kPanelColumns + band.column, Ints(w[i] + kRoundingShift), band.rows);
+      store_low_8_bits_first(band.panel + (first + i) * kPanelColumns + band.column,
+                             Ints(w[i] + kRoundingShift), band.rows);
     }
   }
 }
@@ -139,11 +151,15 @@ void write_int4(const PackArgs& a, const Band& band, const QuantizeScratch& scra
     const Int4Group<Floats> group(w, [](Floats v) { return square_root(v); });
     char* header = band.panel + unit * Int4Steps::kHeaderStride;
     store_low_8_bits_first(header + band.column, Ints(group.root + kRoundingShift), band.rows);
-    store_low_8_bits_first(header + kPanelColumns + band.column, Ints(group.zero + kRoundingShift), band.rows);
+    store_low_8_bits_first(header + kPanelColumns + band.column, Ints(group.zero + kRoundingShift),
+                           band.rows);
     for (int slab = 0; slab < kInt4Group / 8; ++slab) {
       Bits word{};
-      PM_UNROLL for (int i = 0; i < 8; ++i) word |= (Bits(group.codes[8 * slab + i] + kRoundingShift) & 15) << nibble_shift(i);
-      char* to = band.panel + units * Int4Steps::kHeaderStride + (slab * units + unit) * kSlabBytes + 4 * band.column;
+      PM_UNROLL
+      for (int i = 0; i < 8; ++i)
+        word |= (Bits(group.codes[8 * slab + i] + kRoundingShift) & 15) << nibble_shift(i);
+      char* to = band.panel + units * Int4Steps::kHeaderStride +
+                 (slab * units + unit) * kSlabBytes + 4 * band.column;
       store_first(reinterpret_cast<float*>(to), Floats(word), band.rows);
     }
   }
@@ -161,7 +177,8 @@ void write_fp8(const PackArgs& a, const Band& band, const QuantizeScratch&) {
         has_nan |= (codes[i] & 0x7f) == 0x7f;
         to[i * kPanelColumns] = codes[i];
       }
-      store(header + 4 * (band.column + r), has_nan ? kNan : band.scales[r * units + unit] * kSmallE4M3);
+      store(header + 4 * (band.column + r),
+            has_nan ? kNan : band.scales[r * units + unit] * kSmallE4M3);
     }
   }
 }
@@ -195,23 +212,31 @@ void run(const PackArgs& a, void*, void*) {
   };
   const int64_t first_panel = panel_of(a.first_row);
   const int64_t stride = a.inputs * (is_fp8(a.format) ? 1 : element_bytes(a.source_dtype));
-  const auto write_band = is_fp8(a.format) ? write_fp8 : is_int4(a.format) ? write_int4 : is_rotated(a.format) ? write_a8w8 : write_int8;
+  const auto write_band = is_fp8(a.format)       ? write_fp8
+                          : is_int4(a.format)    ? write_int4
+                          : is_rotated(a.format) ? write_a8w8
+                                                 : write_int8;
   const size_t scratch_bytes = is_quantized(a.format) ? bytes_of<QuantizeScratch>(a) : 0;
-  parallel_for(panel_of(end_row - 1) - first_panel + 1, scratch_bytes, [&](int64_t task, char* scratch) {
-    const int64_t index = first_panel + task, first_output = index % panels * kPanelColumns;
-    const int64_t panel_row = index / panels * a.outputs + first_output;
-    const int64_t columns = lesser(kPanelColumns, a.outputs - first_output);
-    const int64_t begin = greater(panel_row, a.first_row), end = lesser(panel_row + columns, end_row);
-    const char* source = static_cast<const char*>(a.source) + (begin - a.first_row) * stride;
-    char* panel = static_cast<char*>(a.packed) + index * panel_bytes(a.format, a.inputs);
-    if (!is_quantized(a.format)) {
-      return write_slabs(source, stride, end - begin, stride, a.format, begin - panel_row, panel);
-    }
-    for (int64_t row = begin; row < end; row += kLanes, source += kLanes * stride) {
-      const float* scales = a.scales ? a.scales + (row - a.first_row) * unit_count(a.format, a.inputs) : nullptr;
-      write_band(a, {source, scales, stride, lesser(kLanes, end - row), row - panel_row, panel}, lay_out<QuantizeScratch>(scratch, a));
-    }
-  });
+  parallel_for(
+      panel_of(end_row - 1) - first_panel + 1, scratch_bytes, [&](int64_t task, char* scratch) {
+        const int64_t index = first_panel + task, first_output = index % panels * kPanelColumns;
+        const int64_t panel_row = index / panels * a.outputs + first_output;
+        const int64_t columns = lesser(kPanelColumns, a.outputs - first_output);
+        const int64_t begin = greater(panel_row, a.first_row),
+                      end = lesser(panel_row + columns, end_row);
+        const char* source = static_cast<const char*>(a.source) + (begin - a.first_row) * stride;
+        char* panel = static_cast<char*>(a.packed) + index * panel_bytes(a.format, a.inputs);
+        if (!is_quantized(a.format)) {
+          return write_slabs(source, stride, end - begin, stride, a.format, begin - panel_row,
+                             panel);
+        }
+        for (int64_t row = begin; row < end; row += kLanes, source += kLanes * stride) {
+          const float* scales =
+              a.scales ? a.scales + (row - a.first_row) * unit_count(a.format, a.inputs) : nullptr;
+          write_band(a, {source, scales, stride, lesser(kLanes, end - row), row - panel_row, panel},
+                     lay_out<QuantizeScratch>(scratch, a));
+        }
+      });
 }
 
 }  // namespace pm::cpu::PM_ISA

@@ -7,15 +7,18 @@ constexpr int kBlockVectors = kRotatedChannels / kLanes;
 
 // Six identical rounds of y[2j] = x[j] + x[j + 32], y[2j + 1] = x[j] - x[j + 32].
 PM_INLINE void hadamard(Floats (&block)[kBlockVectors]) {
-  PM_UNROLL for (int round = 0; round < 6; ++round) {
+  PM_UNROLL
+  for (int round = 0; round < 6; ++round) {
     Floats next[kBlockVectors];
-    PM_UNROLL for (int v = 0; v < kBlockVectors / 2; ++v) {
+    PM_UNROLL
+    for (int v = 0; v < kBlockVectors / 2; ++v) {
       const Ints sum = Ints(block[v] + block[v + kBlockVectors / 2]);
       const Ints difference = Ints(block[v] - block[v + kBlockVectors / 2]);
       next[2 * v] = Floats(zip_low(sum, difference));
       next[2 * v + 1] = Floats(zip_high(sum, difference));
     }
-    PM_UNROLL for (int v = 0; v < kBlockVectors; ++v) block[v] = next[v];
+    PM_UNROLL
+    for (int v = 0; v < kBlockVectors; ++v) block[v] = next[v];
   }
 }
 
@@ -24,12 +27,15 @@ float rotate(const char* row, int64_t width, float* out) {
   Ints peak{};
   for (int64_t first = 0; first < width; first += kRotatedChannels) {
     Floats block[kBlockVectors];
-    PM_UNROLL for (int v = 0; v < kBlockVectors; ++v) {
+    PM_UNROLL
+    for (int v = 0; v < kBlockVectors; ++v) {
       const int64_t i = first + v * kLanes;
-      block[v] = i < width ? widen_first(row + i * element_bytes(kDtype), kDtype, width - i) : Floats{};
+      block[v] =
+          i < width ? widen_first(row + i * element_bytes(kDtype), kDtype, width - i) : Floats{};
     }
     hadamard(block);
-    PM_UNROLL for (int v = 0; v < kBlockVectors; ++v) {
+    PM_UNROLL
+    for (int v = 0; v < kBlockVectors; ++v) {
       store(out + first + v * kLanes, block[v]);
       peak = max(peak, Ints(abs(block[v])));
     }
@@ -63,7 +69,8 @@ void rotate_in_place(float* x, int64_t width, int block) {
   for (int64_t i = 0; i < width; ++i) x[i] *= norm;
 }
 
-float quantize_row(const char* row, DType dtype, int64_t width, int offset, float* scratch, char* codes) {
+float quantize_row(const char* row, DType dtype, int64_t width, int offset, float* scratch,
+                   char* codes) {
   const float peak = rotate_row(row, dtype, width, scratch);
   const Floats to_code = splat(peak > 1e-36f ? 127 / peak : 0);
   const Floats shift = splat(kRoundingShift + offset);

@@ -31,7 +31,8 @@ double amount_above(const Scratch& s, int64_t padded, float threshold) {
   double total = 0;
   for (int64_t chunk = 0; chunk < padded; chunk += kChunk) {
     Floats sums[kChains] = {};
-  PM_UNROLL for (int64_t v = 0; v < kChunk / kLanes; ++v) {
+    PM_UNROLL
+    for (int64_t v = 0; v < kChunk / kLanes; ++v) {
       const int64_t i = chunk + v * kLanes;
       const Floats amount = kWeighted ? load(s.weights + i) : splat(1);
       sums[v % kChains] += load(s.logits + i) > threshold ? amount : Floats{};
@@ -42,7 +43,8 @@ double amount_above(const Scratch& s, int64_t padded, float threshold) {
 }
 
 // Keeps the fewest best logits that amount to `target`, the lower index among equals. Bisecting on
-// the cut-off takes 32 vector passes whatever the distribution; a sort takes far longer on flat ones.
+// the cut-off takes 32 vector passes whatever the distribution; a sort takes far longer on flat
+// ones.
 template <bool kWeighted>
 void keep_best(const Scratch& s, int64_t padded, double target) {
   int64_t low = 0, high = kInfinityRank;  // the cut-off is the lowest with too little above it
@@ -101,7 +103,8 @@ int32_t choose(const SampleArgs& a, int64_t row, const Scratch& s, int64_t padde
   const float peak = max_of(s.logits, padded);
   if (settings.greedy()) return index_of(s.logits, padded, peak);
   exponentiate(s.logits, padded, peak, settings.rate, s.weights);
-  if (settings.top_k > 0 && settings.top_k < a.vocabulary) keep_best<false>(s, padded, settings.top_k);
+  if (settings.top_k > 0 && settings.top_k < a.vocabulary)
+    keep_best<false>(s, padded, settings.top_k);
   if (settings.top_p < 1) keep_best<true>(s, padded, settings.top_p * sum_chunks(s, padded));
   double position = sum_chunks(s, padded) * uniform(a, row);
   const int64_t start = locate(s.chunk_sums, padded / kChunk, &position) * kChunk;

@@ -160,7 +160,8 @@ struct Prefetcher {
   PM_INLINE void burst() {
     if (at >= end) return;
     for (due = lesser(due + pace, end); at < due; at += kCacheLine) {
-    PM_UNROLL for (int stream = 0; stream < kStreams; ++stream) {
+      PM_UNROLL
+      for (int stream = 0; stream < kStreams; ++stream) {
         __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(streams[stream]) + at), 0, 2);
       }
     }
@@ -193,29 +194,37 @@ PM_INLINE void add_word(typename Steps::Sums (&sums)[kRows][kVectors],
                         const char* const (&x)[kRows], int64_t word, const char* step, int part) {
   step = opaque(step);
   typename Steps::Sums weights[kVectors];
-  PM_UNROLL for (int v = 0; v < kVectors; ++v) {
+  PM_UNROLL
+  for (int v = 0; v < kVectors; ++v) {
     weights[v] = Steps::weights(step + v * kLanes * Steps::kColumnBytes, part);
   }
-  PM_UNROLL for (int r = 0; r < kRows; ++r) {
+  PM_UNROLL
+  for (int r = 0; r < kRows; ++r) {
     const auto activation = Steps::activation(x[r] + word * Steps::kWordStride);
-    PM_UNROLL for (int v = 0; v < kVectors; ++v) {
+    PM_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
       sums[r][v] = Steps::add(sums[r][v], activation, weights[v]);
     }
   }
 }
 
 template <class Steps, int kRows, int kVectors>
-PM_INLINE void add_words(typename Steps::Sums (&sums)[kRows][kVectors], const char* const (&x)[kRows], int64_t word,
-                         int64_t end, const char* step, int64_t step_bytes, Prefetcher& ahead) {
+PM_INLINE void add_words(typename Steps::Sums (&sums)[kRows][kVectors],
+                         const char* const (&x)[kRows], int64_t word, int64_t end, const char* step,
+                         int64_t step_bytes, Prefetcher& ahead) {
   constexpr int kBurstWords = kTileUnroll * Steps::kParts;
   if constexpr (Steps::kInQuarters) {
-    const int64_t steps = end / kBurstWords, quarter_words = steps * Steps::kParts, quarter_bytes = steps * step_bytes;
+    const int64_t steps = end / kBurstWords, quarter_words = steps * Steps::kParts,
+                  quarter_bytes = steps * step_bytes;
     for (; word < quarter_words; word += Steps::kParts, step += step_bytes) {
       ahead.burst();
       int64_t at = word;
       const char* from = step;
-      PM_UNROLL for (int quarter = 0; quarter < kTileUnroll; ++quarter) {
-        PM_UNROLL for (int part = 0; part < Steps::kParts; ++part) add_word<Steps>(sums, x, at + part, from, part);
+      PM_UNROLL
+      for (int quarter = 0; quarter < kTileUnroll; ++quarter) {
+        PM_UNROLL
+        for (int part = 0; part < Steps::kParts; ++part)
+          add_word<Steps>(sums, x, at + part, from, part);
         at = opaque(at + quarter_words);
         from = opaque(from + quarter_bytes);
       }
@@ -225,8 +234,11 @@ PM_INLINE void add_words(typename Steps::Sums (&sums)[kRows][kVectors], const ch
   }
   for (; !Steps::kInQuarters && word + kBurstWords <= end; word += kBurstWords) {
     ahead.burst();
-    PM_UNROLL for (int i = 0; i < kBurstWords; i += Steps::kParts, step += step_bytes) {
-      PM_UNROLL for (int part = 0; part < Steps::kParts; ++part) add_word<Steps>(sums, x, word + i + part, step, part);
+    PM_UNROLL
+    for (int i = 0; i < kBurstWords; i += Steps::kParts, step += step_bytes) {
+      PM_UNROLL
+      for (int part = 0; part < Steps::kParts; ++part)
+        add_word<Steps>(sums, x, word + i + part, step, part);
     }
   }
   for (; word < end; ++word) {
@@ -240,49 +252,67 @@ __attribute__((noinline)) void tile(const Product& p, int64_t column, Prefetcher
   using Sums = typename Steps::Sums;
   const char* x[kRows];
   Sums sums[kRows][kVectors];
-  PM_UNROLL for (int r = 0; r < kRows; ++r) {
+  PM_UNROLL
+  for (int r = 0; r < kRows; ++r) {
     x[r] = p.x[r];
-    PM_UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = Sums{};
+    PM_UNROLL
+    for (int v = 0; v < kVectors; ++v) sums[r][v] = Sums{};
   }
   if (p.accumulate) {
-    PM_UNROLL for (int r = 0; r < kRows; ++r) {
+    PM_UNROLL
+    for (int r = 0; r < kRows; ++r) {
       const float* out = opaque(p.out + r * p.out_stride + column);
-      PM_UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = load<Sums>(out + v * kLanes);
+      PM_UNROLL
+      for (int v = 0; v < kVectors; ++v) sums[r][v] = load<Sums>(out + v * kLanes);
     }
   }
-  add_words<Steps>(sums, x, 0, p.words, p.panel + column * Steps::kColumnBytes, p.step_bytes, prefetcher);
-  PM_UNROLL for (int r = 0; r < kRows; ++r) {
+  add_words<Steps>(sums, x, 0, p.words, p.panel + column * Steps::kColumnBytes, p.step_bytes,
+                   prefetcher);
+  PM_UNROLL
+  for (int r = 0; r < kRows; ++r) {
     float* out = opaque(p.out + r * p.out_stride + column);
-    PM_UNROLL for (int v = 0; v < kVectors; ++v) store(out + v * kLanes, sums[r][v]);
+    PM_UNROLL
+    for (int v = 0; v < kVectors; ++v) store(out + v * kLanes, sums[r][v]);
   }
 }
 
 // The totals stay in memory, as a second set of sums would halve the tile.
 template <class Steps, int kRows, int kVectors>
-__attribute__((noinline)) void grouped_tile(const Product& p, int64_t column, Prefetcher& prefetcher) {
+__attribute__((noinline)) void grouped_tile(const Product& p, int64_t column,
+                                            Prefetcher& prefetcher) {
   const int64_t words = p.words, step_bytes = p.step_bytes;
   const char* x[kRows];
   float totals[kRows][kVectors * kLanes];
-  PM_UNROLL for (int r = 0; r < kRows; ++r) {
+  PM_UNROLL
+  for (int r = 0; r < kRows; ++r) {
     x[r] = p.x[r];
-    PM_UNROLL for (int v = 0; v < kVectors; ++v) {
-      store(totals[r] + v * kLanes, p.accumulate ? load(p.out + r * p.out_stride + column + v * kLanes) : Floats{});
+    PM_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      store(totals[r] + v * kLanes,
+            p.accumulate ? load(p.out + r * p.out_stride + column + v * kLanes) : Floats{});
     }
   }
   Prefetcher ahead = prefetcher;
   const char *group = p.panel + column * Steps::kColumnBytes, *headers = p.headers;
-  for (int64_t word = 0; word < words; word += Steps::kGroupWords, group += Steps::kGroupStride, headers += Steps::kHeaderStride) {
+  for (int64_t word = 0; word < words;
+       word += Steps::kGroupWords, group += Steps::kGroupStride, headers += Steps::kHeaderStride) {
     typename Steps::Sums sums[kRows][kVectors];
-    PM_UNROLL for (int r = 0; r < kRows; ++r) {
-      PM_UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = typename Steps::Sums{};
+    PM_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      PM_UNROLL
+      for (int v = 0; v < kVectors; ++v) sums[r][v] = typename Steps::Sums{};
     }
     // For 4-bit weights, rows of activations are padded to whole groups.
-    const int64_t count = Steps::kGroupWords <= kInt4Group ? Steps::kGroupWords : lesser(Steps::kGroupWords, words - word);
+    const int64_t count = Steps::kGroupWords <= kInt4Group
+                              ? Steps::kGroupWords
+                              : lesser(Steps::kGroupWords, words - word);
     add_words<Steps>(sums, x, word, word + count, group, step_bytes, ahead);
     auto* const total = opaque(&totals[0]);
-    PM_UNROLL for (int v = 0; v < kVectors; ++v) {
+    PM_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
       const typename Steps::Header header(headers, column + v * kLanes);
-      PM_UNROLL for (int r = 0; r < kRows; ++r) {
+      PM_UNROLL
+      for (int r = 0; r < kRows; ++r) {
         float* at = total[r] + v * kLanes;
         store(at, header.add(load(at), sums[r][v], p, r, uint64_t(word) / Steps::kGroupWords));
       }
@@ -290,7 +320,9 @@ __attribute__((noinline)) void grouped_tile(const Product& p, int64_t column, Pr
     asm volatile("" ::: "memory");
   }
   prefetcher = ahead;
-  PM_UNROLL for (int r = 0; r < kRows; ++r) std::memcpy(p.out + r * p.out_stride + column, totals[r], sizeof totals[r]);
+  PM_UNROLL
+  for (int r = 0; r < kRows; ++r)
+    std::memcpy(p.out + r * p.out_stride + column, totals[r], sizeof totals[r]);
 }
 
 template <class Steps, int kRows, int kVectors = tile_vectors(kRows)>

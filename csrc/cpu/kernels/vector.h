@@ -50,13 +50,15 @@ PM_INLINE Floats widen_first(const char* from, DType dtype, int64_t count) {
 
 PM_INLINE Floats to_floats(Ints v) {
   Floats result;
-  PM_UNROLL for (int lane = 0; lane < kLanes; ++lane) result[lane] = v[lane];
+  PM_UNROLL
+  for (int lane = 0; lane < kLanes; ++lane) result[lane] = v[lane];
   return result;
 }
 
 PM_INLINE Floats square_root(Floats v) {
   Floats result;
-  PM_UNROLL for (int lane = 0; lane < kLanes; ++lane) result[lane] = __builtin_sqrtf(v[lane]);
+  PM_UNROLL
+  for (int lane = 0; lane < kLanes; ++lane) result[lane] = __builtin_sqrtf(v[lane]);
   return result;
 }
 
@@ -82,7 +84,8 @@ PM_INLINE Floats abs(Floats v) { return Floats(Ints(v) & INT32_MAX); }
 
 template <class Vector, class Combine>
 PM_INLINE auto reduce(Vector v, Combine combine) {
-  PM_UNROLL for (int lanes = kLanes; lanes > 1; lanes /= 2) {
+  PM_UNROLL
+  for (int lanes = kLanes; lanes > 1; lanes /= 2) {
     v = combine(Vector(zip_low(Ints(v), Ints(v))), Vector(zip_high(Ints(v), Ints(v))));
   }
   return +v[0];
@@ -135,7 +138,8 @@ inline float max_of(const float* values, int64_t count) {
 // The largest magnitude. It is found among bit patterns, where NaN is the largest of all.
 inline float peak_of(const float* values, int64_t count) {
   Ints peak{};
-  for (int64_t i = 0; i < count; i += kLanes) peak = max(peak, Ints(abs(load_first(values + i, count - i))));
+  for (int64_t i = 0; i < count; i += kLanes)
+    peak = max(peak, Ints(abs(load_first(values + i, count - i))));
   return reinterpret_bits<float>(max_lanes(peak));
 }
 
