@@ -1,7 +1,9 @@
 // Picks among the per-ISA builds of the kernels. This file is compiled for the baseline.
 #include "cpu/backend.h"
 
+#ifdef PM_HAS_NEON
 #include <sys/auxv.h>
+#endif
 
 #include <atomic>
 #include <stdexcept>

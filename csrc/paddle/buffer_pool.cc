@@ -7,6 +7,10 @@
 
 #include "paddle/phi/core/dense_tensor.h"
 
+#ifndef MADV_HUGEPAGE  // the headers that come with some GCC 7 toolchains predate it
+#define MADV_HUGEPAGE 14
+#endif
+
 namespace pm::binding {
 namespace {
 
