@@ -32,6 +32,11 @@ bool needs_gradient(py::handle given) {
   return paddle::pybind::PyCheckTensor(given.ptr()) && !given.attr(name).cast<bool>();
 }
 
+// Paddle would mark a registered op's outputs as needing gradients even under no_grad.
+bool is_grad_enabled() {
+  return py::module_::import("paddle").attr("is_grad_enabled")().cast<bool>();
+}
+
 // Of the alternatives of Argument.
 constexpr const char* kTypeNames[] = {
     "a paddle.Tensor", "a paddle.Tensor or None", "a bool", "an integer", "a number", "a string"};
@@ -53,7 +58,7 @@ py::object call_eagerly(const Op& op, const py::args& given) {
     }
     differentiable |= needs_gradient(value);
   }
-  if (differentiable && !Recording::active()) return py::none();
+  if (differentiable && !Recording::active() && is_grad_enabled()) return py::none();
   Tensors outputs;
   without_gil([&] { outputs = op.call(arguments); });
   py::list list(outputs.size());

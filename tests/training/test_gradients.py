@@ -152,3 +152,15 @@ def test_a_second_derivative_raises(rng):
     )
     with pytest.raises(Exception, match="no second derivatives"):
         gradient.square().sum().backward()
+
+
+def test_under_no_grad_a_decode_loop_on_parameters_needs_no_gradient():
+    weight = paddle.create_parameter([24, 8], "float32")
+    caches = [paddle.zeros([1, 1, ops.CACHE_BLOCK_TOKENS, 8]) for _ in range(2)]
+    x, table, starts = paddle.ones([1, 8]), paddle.to_tensor([[0]]), paddle.to_tensor([0, 1])
+    with paddle.no_grad():
+        for length in (1, 2, 3):
+            qkv = ops.linear(x, weight)
+            x = ops.paged_attention(qkv, *caches, table, starts, paddle.to_tensor([length]))
+            assert all(each.stop_gradient for each in (qkv, x, *caches))
+    assert not weight.stop_gradient and not ops.linear(x, weight).stop_gradient
