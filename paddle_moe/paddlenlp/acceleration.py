@@ -10,7 +10,7 @@ from paddlenlp.transformers.qwen2 import modeling as qwen2
 from paddlenlp.transformers.qwen2_moe import modeling as qwen2_moe
 
 from paddle_moe.ops.native import paddle
-from paddle_moe.paddlenlp.swapped_experts import StackedExperts, check_experts
+from paddle_moe.paddlenlp.swapped_experts import Experts, check_experts
 from paddle_moe.paddlenlp.swapped_layers import (
     Attention,
     MixtralBlock,
@@ -64,12 +64,14 @@ _PARALLEL_DEGREES = (
 def accelerate(model: Model) -> Model:
     """Swaps our attention, norm and MoE ops into a PaddleNLP model, in place, and returns it.
 
-    The model is a Llama, Qwen2, Mixtral or Qwen2-MoE. Its experts become new, stacked parameters,
-    so build an optimizer afterwards. A model that is refused is left as it was.
+    The model is a Llama, Qwen2, Mixtral or Qwen2-MoE, by itself or inside a wrapper such as
+    `LoRAModel`. Its experts become new, stacked parameters, so build an optimizer afterwards. A
+    model that is refused is left as it was.
     """
-    for layer, mixin in _checked_swaps(model):
+    inner = model if isinstance(model, _FAMILIES) else getattr(model, "model", model)
+    for layer, mixin in _checked_swaps(inner):
         if issubclass(mixin, MoeBlock):
-            layer.experts = StackedExperts(layer.experts, model.config.hidden_act)
+            layer.experts = Experts(layer.experts, inner.config.hidden_act)
         layer.__class__ = _swapped_class(layer.__class__, mixin)
     return model
 
@@ -98,7 +100,7 @@ def _checked_swaps(model: paddle.nn.Layer) -> list[tuple[paddle.nn.Layer, type]]
                 f"which replaces the forward of {stock.__name__}"
             )
         if issubclass(mixin, MoeBlock):
-            check_experts(f"{name}.experts", layer.experts, model.config.hidden_act)
+            check_experts(f"{name}.experts", layer.experts)
         swaps.append((layer, mixin))
     return swaps
 

@@ -1,11 +1,15 @@
-"""A layer's experts as two stacked parameters, under PaddleNLP's names in a state dict."""
+"""A layer's experts as two stacked parameters, which PaddleNLP still sees as separate matrices."""
 
+import weakref
 from collections import OrderedDict
+from collections.abc import Iterator
+from typing import Any, NoReturn
 
 import numpy as np
 
 from paddle_moe import ops
 from paddle_moe.ops.native import paddle
+from paddle_moe.paddlenlp.expert_matrix import ExpertMatrix, StackedLinear, new_parameter
 
 FLOAT_TYPES = (paddle.float32, paddle.float16, paddle.bfloat16)
 
@@ -31,104 +35,150 @@ def _layout(expert: paddle.nn.Layer) -> dict[str, tuple[str, ...]]:
     return next(layout for layout in _LAYOUTS if hasattr(expert, layout["gate_up"][0]))
 
 
-def _projections(expert: paddle.nn.Layer) -> list[str]:
-    """In the order of the expert's state dict."""
-    stacked = {name for names in _layout(expert).values() for name in names}
-    return [name for name, _ in expert.named_children() if name in stacked]
-
-
 def has_hooks(layer: paddle.nn.Layer) -> bool:
     return bool(layer._forward_pre_hooks or layer._forward_post_hooks) or "forward" in vars(layer)
 
 
-def check_experts(path: str, experts: paddle.nn.LayerList, activation: str) -> None:
-    """Raises unless `StackedExperts` would compute what `experts` do."""
-    if activation not in _ACTIVATIONS:
-        raise ValueError(
-            f"accelerate: hidden_act must be one of {', '.join(_ACTIVATIONS)}; got {activation!r}"
-        )
-    kinds = set()
+def check_experts(path: str, experts: paddle.nn.LayerList) -> None:
+    """Raises unless `Experts` can run these."""
     for index, expert in enumerate(experts):
         if expert is None:
             raise ValueError(f"accelerate: expert parallelism put {path}.{index} on another rank")
-        if type(expert).__name__ not in ("MixtralMLP", "Qwen2MoeMLP"):
-            raise TypeError(f"accelerate: {path}.{index} is an unknown {type(expert).__name__}")
-        if any(map(has_hooks, expert.sublayers(include_self=True))):
-            raise ValueError(f"accelerate: {path}.{index} has a forward hook, which would be lost")
-        for name in _projections(expert):
-            linear, where = getattr(expert, name), f"{path}.{index}.{name}"
-            if type(linear) is not paddle.nn.Linear or linear.bias is not None:
-                raise TypeError(
-                    f"accelerate: {where} must be a plain Linear without a bias, "
-                    f"got a {type(linear).__name__}"
-                )
-            weight = linear.weight
+        for name, weight in expert.named_parameters(f"{path}.{index}"):
             if not weight._is_initialized():
-                raise ValueError(f"accelerate: {where} has no values yet")
-            if weight.dtype not in FLOAT_TYPES:
+                raise ValueError(f"accelerate: {name} has no values yet")
+            if weight.dtype == paddle.float64:
                 raise TypeError(
-                    f"accelerate: {where} must be float32, float16 or bfloat16, "
-                    f"got {weight.dtype.name.lower()}"
-                )
-            kinds.add((weight.dtype, weight.stop_gradient))
-            if len(kinds) > 1:
-                raise ValueError(
-                    f"accelerate: {where} differs in dtype or stop_gradient from the experts "
-                    "that it would be stacked with"
+                    f"accelerate: {name} must be float32, float16 or bfloat16, got float64"
                 )
 
 
-def _as_op_input(parameter: paddle.Tensor) -> paddle.Tensor:
-    """Even under no_grad, an op takes its slower way in if an input could have a gradient."""
-    return parameter if paddle.is_grad_enabled() else parameter.detach()
+def _can_stack(experts: paddle.nn.LayerList) -> bool:
+    """Whether the fused op would compute, and train, what these layers do."""
+    dtypes, frozen = set(), set()
+    for expert in experts:
+        if type(expert).__name__ not in ("MixtralMLP", "Qwen2MoeMLP"):
+            return False
+        if any(map(has_hooks, expert.sublayers(include_self=True))):
+            return False
+        for stack, names in _layout(expert).items():
+            for linear in (getattr(expert, name) for name in names):
+                if type(linear) is not paddle.nn.Linear or linear.bias is not None:
+                    return False
+                dtypes.add(linear.weight.dtype)
+                frozen.add((stack, linear.weight.stop_gradient))
+    return len(dtypes) == 1 and len(frozen) == 2
 
 
-class _ExpertMatrix(paddle.Tensor):
-    """An entry of a state dict. `set_value` also reaches `home`, its view of the stack."""
-
-    def __init__(self, values: paddle.Tensor, home: paddle.Tensor) -> None:
-        super().__init__()
-        self._set_impl(values)
-        self.home = home
-
-    def set_value(self, value: paddle.Tensor | np.ndarray) -> None:
-        # Paddle's set_value checks shape and type, but ignores a view's strides for an array.
-        checked = paddle.empty(self.shape, self.dtype, device=self.place)
-        checked.set_value(value)
-        for target in (self.home, self):
-            paddle.assign(checked, target)
+def _refuse_stale_optimizer() -> NoReturn:
+    raise RuntimeError(
+        "accelerate: some experts were wrapped or frozen after this optimizer was built, "
+        "which gave them new parameters; build the optimizer again"
+    )
 
 
-class StackedExperts(paddle.nn.Layer):
-    """`gate_up` [E, 2I, H] and `down` [E, H, I], which the op reads as they are."""
+class Experts(paddle.nn.Layer):
+    """Holds `gate_up` [E, 2I, H] and `down` [E, H, I], which the fused op reads as they are.
+
+    A stack cannot have some of its matrices wrapped, as by LoRA, or frozen. Such experts keep
+    PaddleNLP's own layers, or get them back, and run one by one between dispatch and combine.
+    """
 
     def __init__(self, experts: paddle.nn.LayerList, activation: str) -> None:
         super().__init__()
         self.training = experts.training
-        self.activation = _ACTIVATIONS[activation]
-        homes = {}
-        for stack, names in _layout(experts[0]).items():
-            first = getattr(experts[0], names[0]).weight
-            inputs, outputs = first.shape
-            shape = [len(experts), len(names) * outputs, inputs]
-            parameter = paddle.base.framework.EagerParamBase.from_tensor(
-                paddle.empty(shape, first.dtype, device=first.place),
-                trainable=not first.stop_gradient,
-            )
-            self.add_parameter(stack, parameter)
-            for part, name in enumerate(names):
-                homes[name] = stack, slice(part * outputs, (part + 1) * outputs)
-        self._homes = {name: homes[name] for name in _projections(experts[0])}
-        self.set_state_dict(experts.state_dict())
+        self.activation = _ACTIVATIONS.get(activation)
+        # Each stacked layer by its expert and name. Empty while the experts are separate.
+        self._stacked: dict[tuple[paddle.nn.Layer, str], StackedLinear] = {}
+        self._lent: weakref.WeakValueDictionary[int, ExpertMatrix] = weakref.WeakValueDictionary()
+        # By stack, the layers whose stop_gradient is the opposite of the stack's.
+        self._exceptions: dict[str, set[StackedLinear]] = {"gate_up": set(), "down": set()}
+        self._may_have_changed = False
+        for index, expert in enumerate(experts):
+            self.add_sublayer(str(index), expert)
+        if self.activation and _can_stack(experts):
+            self._stack(experts)
 
     def forward(
         self, x: paddle.Tensor, weights: paddle.Tensor, expert_ids: paddle.Tensor
     ) -> paddle.Tensor:
-        gate_up, down = _as_op_input(self.gate_up), _as_op_input(self.down)
-        return ops.fused_moe(x, weights, expert_ids, gate_up, down, activation=self.activation)
+        self._apply_changes()
+        if self._stacked:
+            matrices = self.gate_up, self.down
+            return ops.fused_moe(x, weights, expert_ids, *matrices, activation=self.activation)
+        maps = ops.dispatch(expert_ids, len(self._sub_layers))
+        parts = paddle.gather(x, maps.row_tokens).split(np.diff(maps.offsets.numpy()).tolist())
+        pairs = zip(self._sub_layers.values(), parts, strict=True)
+        rows = paddle.concat([expert(part) for expert, part in pairs if len(part)])
+        return ops.combine(rows, weights, maps.token_rows)
 
-    def extra_repr(self) -> str:
-        return f"gate_up={list(self.gate_up.shape)}, activation={self.activation}"
+    def lend(self, matrix: ExpertMatrix) -> None:
+        """Notes a copy of a matrix through which its holder can change the model."""
+        self._lent[id(matrix)] = matrix
+        self._may_have_changed = True
+
+    def is_frozen(self, linear: StackedLinear) -> bool:
+        return linear.stack.stop_gradient != (linear in self._exceptions[linear.stack_name])
+
+    def set_frozen(self, linear: StackedLinear, frozen: bool) -> None:
+        """The stack follows once all its matrices agree."""
+        stack, exceptions = linear.stack, self._exceptions[linear.stack_name]
+        (exceptions.discard if frozen == stack.stop_gradient else exceptions.add)(linear)
+        experts, stack_rows, _ = stack.shape
+        if len(exceptions) * (linear.rows.stop - linear.rows.start) == experts * stack_rows:
+            stack.stop_gradient = frozen
+            exceptions.clear()
+
+    def _stack(self, experts: paddle.nn.LayerList) -> None:
+        for stack, names in _layout(experts[0]).items():
+            first = getattr(experts[0], names[0]).weight
+            inputs, outputs = first.shape
+            shape = [len(experts), len(names) * outputs, inputs]
+            values = paddle.empty(shape, first.dtype, device=first.place)
+            self.add_parameter(stack, new_parameter(values, frozen=first.stop_gradient))
+            for index, expert in enumerate(experts):
+                for part, name in enumerate(names):
+                    rows = slice(part * outputs, (part + 1) * outputs)
+                    linear = StackedLinear.take_over(
+                        getattr(expert, name), self, stack, index, rows
+                    )
+                    self._stacked[expert, name] = linear
+
+    def _apply_changes(self) -> None:
+        """Runs before anyone uses the parameters. A loop that freezes one matrix after another has
+        ended by then, so only what it leaves mixed needs separate experts."""
+        if not self._may_have_changed:
+            return
+        for matrix in list(self._lent.values()):
+            matrix.write_back()
+        self._may_have_changed = bool(self._lent)
+        is_whole = all(
+            expert._sub_layers.get(name) is linear
+            for (expert, name), linear in self._stacked.items()
+        )
+        if not is_whole or any(self._exceptions.values()):
+            self._unstack()
+
+    def _unstack(self) -> None:
+        for linear in self._stacked.values():
+            linear.release()
+        self._stacked.clear()
+        self._exceptions.clear()
+        for name in list(self._parameters):
+            stack = self._parameters.pop(name)
+            stack._clear_data()
+            stack._grad_ivar = _refuse_stale_optimizer  # an optimizer's step calls this first
+            stack.stop_gradient = False
+        # A wrapper has adopted the copy that it found as the layer's weight.
+        for layer in self.sublayers():
+            for name, weight in layer._parameters.items():
+                if isinstance(weight, ExpertMatrix):
+                    layer._parameters[name] = weight.linear.weight
+
+    def named_sublayers(self, *arguments: Any, **options: Any) -> Iterator[Any]:
+        """Every walk over a model's parameters comes through here first."""
+        self._apply_changes()
+        return super().named_sublayers(*arguments, **options)
 
     # Paddle's public hook is not told the layer's prefix, and set_state_dict skips it. This method
     # serves state_dict and set_state_dict, of this layer and of any that holds it.
@@ -141,23 +191,18 @@ class StackedExperts(paddle.nn.Layer):
         use_hook: bool = True,
         keep_vars: bool = True,
     ) -> dict[str, paddle.Tensor]:
-        # Only to_static_state_dict sets this, and an exported program needs the real parameters.
-        if include_non_persistable_buffer:
-            return super()._state_dict_impl(
-                destination, include_sublayers, structured_name_prefix, True, use_hook, keep_vars
-            )
+        self._apply_changes()
         entries = OrderedDict() if destination is None else destination
-        for index in range(self.down.shape[0]):
-            for name, (stack, rows) in self._homes.items():
-                parameter = getattr(self, stack)
-                rows_of_expert = parameter.detach()[index, rows]
-                # Two views, because `contiguous` cuts the one it is called on from the stack.
-                values, home = rows_of_expert.t(), rows_of_expert.t()
-                # Safetensors writes a strided view in the wrong order, so readers get a copy.
-                # set_state_dict, which asks without hooks, needs none.
-                entry = _ExpertMatrix(values.contiguous() if use_hook else values, home)
-                # Unified checkpoints file an optimiser's state under the entry of the same name.
-                is_first = index == 0 and rows.start == 0
-                entry.name = parameter.name if is_first else f"{parameter.name}.{index}.{name}"
-                entries[f"{structured_name_prefix}{index}.{name}.weight"] = entry
+        prefix, for_export = structured_name_prefix, include_non_persistable_buffer
+        super()._state_dict_impl(
+            entries, include_sublayers, prefix, for_export, use_hook, keep_vars
+        )
+        if not for_export:
+            for name in self._parameters:
+                del entries[prefix + name]
         return entries
+
+    def __getstate__(self) -> dict[str, Any]:
+        """What has been lent out belongs to this model, and not to a copy of it."""
+        self._apply_changes()
+        return super().__getstate__() | {"_lent": weakref.WeakValueDictionary()}

@@ -101,7 +101,7 @@ class Mlp(paddle.nn.Layer):
 
 
 class MoeBlock(paddle.nn.Layer):
-    """Its `experts` are `StackedExperts`. `forward` returns the output and the router's logits."""
+    """Its `experts` are `Experts`. `forward` returns the output and the router's logits."""
 
     def _mix(self, x: paddle.Tensor, logits: paddle.Tensor, renormalize: bool) -> paddle.Tensor:
         weights, expert_ids = ops.route(logits, self.top_k, renormalize=renormalize)

@@ -474,17 +474,9 @@ def subclass_attention(model):
     [
         (lambda m: setattr(m.config, "tensor_parallel_degree", 2), "tensor_parallel_degree is 2"),
         (lambda m: setattr(m.config, "sequence_parallel", True), "sequence_parallel"),
-        (lambda m: setattr(m.config, "hidden_act", "mish"), "hidden_act .* got 'mish'"),
         (lambda m: last_experts(m).__setitem__(2, None), "expert parallelism .*1.mlp.experts.2"),
-        (lambda m: last_experts(m).__setitem__(2, paddle.nn.Identity()), "unknown Identity"),
         (lambda m: last_experts(m).to(dtype="float64"), "got float64"),
-        (lambda m: last_experts(m)[4].to(dtype="float16"), "experts.4.gate_proj differs"),
-        (
-            lambda m: LoRAModel(m, LoRAConfig(target_modules=[".*1.mlp.experts.6.up_proj"])),
-            "1.mlp.experts.6.up_proj .* LoRALinear",
-        ),
         (lambda m: last_experts(m)[1].up_proj.weight._clear_data(), "has no values"),
-        (lambda m: last_experts(m)[3].up_proj.register_forward_pre_hook(print), "forward hook"),
         (subclass_attention, "layers.1.self_attn is a Custom"),
     ],
 )
@@ -500,3 +492,11 @@ def test_a_refused_model_is_left_alone(spoil, message):
 def test_an_unknown_class_is_refused():
     with pytest.raises(TypeError, match="got Linear"):
         accelerate(paddle.nn.Linear(2, 2))
+
+
+def test_experts_with_a_hook_run_one_after_another():
+    model = build("Qwen2Moe")
+    state = arrays(model.state_dict())
+    last_experts(model)[3].up_proj.register_forward_post_hook(lambda _, __, y: 2 * y)
+    state["qwen2_moe.layers.1.mlp.experts.3.up_proj.weight"] *= 2
+    assert_close(logits(accelerate(model)), expected_logits(model, state))

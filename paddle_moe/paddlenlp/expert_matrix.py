@@ -1,0 +1,137 @@
+"""One expert's matrix inside a stacked parameter, as PaddleNLP's tools expect to find it."""
+
+import copy
+from collections import OrderedDict
+from typing import TYPE_CHECKING, Any
+
+from paddle_moe.ops.native import paddle
+
+if TYPE_CHECKING:
+    from paddle_moe.paddlenlp.swapped_experts import Experts
+
+Parameter: Any = paddle.base.framework.EagerParamBase
+
+
+def new_parameter(values: paddle.Tensor, *, frozen: bool) -> paddle.Tensor:
+    return Parameter.from_tensor(values, trainable=not frozen)
+
+
+class ExpertMatrix(Parameter):
+    """A copy of a stacked matrix, [inputs, outputs], whose changes reach the model.
+
+    It cannot be a view of the stack: safetensors writes a transposed view in the wrong order.
+    """
+
+    @classmethod
+    def of(cls, linear: "StackedLinear", values: paddle.Tensor) -> "ExpertMatrix":
+        # Optimizer checkpoints go by parameters' generated names, so this must not use one up.
+        with paddle.utils.unique_name.guard():
+            matrix = new_parameter(values, frozen=True)
+        matrix.linear = linear
+        matrix.__class__ = cls
+        matrix._written = matrix._version
+        return matrix
+
+    @property
+    def stop_gradient(self) -> bool:
+        if isinstance(self.linear, StackedLinear):
+            return self.linear.owner.is_frozen(self.linear)
+        return self.linear.weight.stop_gradient
+
+    @stop_gradient.setter
+    def stop_gradient(self, frozen: bool) -> None:
+        if isinstance(self.linear, StackedLinear):
+            self.linear.owner.set_frozen(self.linear, bool(frozen))
+        else:
+            self.linear.weight.stop_gradient = frozen
+
+    @property
+    def _version(self) -> tuple[int, int]:
+        """An in-place op changes the first, and PaddleNLP's `_share_data_with` the second."""
+        return self.inplace_version, self.data_ptr()
+
+    def write_back(self) -> None:
+        if self._is_initialized() and self._version != self._written:
+            is_stacked = isinstance(self.linear, StackedLinear)
+            home = self.linear.view() if is_stacked else self.linear.weight.detach()
+            paddle.assign(self.detach(), home)
+            self._written = self._version
+
+    def set_value(self, value: Any) -> None:
+        # Paddle's set_value checks shape and type, but ignores a view's strides for an array.
+        checked = paddle.empty(self.shape, self.dtype, device=self.place)
+        checked.set_value(value)
+        paddle.assign(checked, self)
+        self._written = None
+        self.write_back()
+
+    def copy_(self, other: paddle.Tensor, *_: Any, **__: Any) -> "ExpertMatrix":
+        self.set_value(other.astype(self.dtype))
+        return self
+
+    def __del__(self) -> None:
+        self.write_back()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> paddle.Tensor:
+        return copy.deepcopy(self.detach())
+
+    def __reduce_ex__(self, _: Any) -> Any:
+        """As `paddle.save` stores a parameter."""
+        return tuple, ((self.name, self.numpy()),)
+
+
+class StackedLinear(paddle.nn.Linear):
+    """Stands in an expert for the layer whose weight is now some rows of a stack."""
+
+    @classmethod
+    def take_over(
+        cls, linear: paddle.nn.Linear, owner: "Experts", stack_name: str, index: int, rows: slice
+    ) -> "StackedLinear":
+        weight = linear._parameters.pop("weight")
+        linear.__class__ = cls
+        # Not as attributes, since Paddle would make the owner a sublayer.
+        vars(linear).update(owner=owner, stack_name=stack_name, index=index, rows=rows)
+        paddle.assign(weight.detach(), linear.view())
+        return linear
+
+    def release(self) -> None:
+        """Becomes a plain layer again, with a parameter of its own."""
+        weight = new_parameter(self.view().contiguous().clone(), frozen=self.owner.is_frozen(self))
+        self.__class__ = paddle.nn.Linear
+        self.add_parameter("weight", weight)
+
+    @property
+    def stack(self) -> paddle.Tensor:
+        return self.owner._parameters[self.stack_name]
+
+    def view(self) -> paddle.Tensor:
+        return self.stack.detach()[self.index, self.rows].t()
+
+    @property
+    def weight(self) -> ExpertMatrix:
+        return self._lend(self.view().contiguous())
+
+    def _lend(self, values: paddle.Tensor) -> ExpertMatrix:
+        matrix, index, rows = ExpertMatrix.of(self, values), self.index, self.rows
+        # Unified checkpoints file an optimizer's state under the entry of the same name.
+        suffix = f".{index}.{rows.start}" if index or rows.start else ""
+        matrix.name = self.stack.name + suffix
+        self.owner.lend(matrix)
+        return matrix
+
+    def _state_dict_impl(
+        self,
+        destination: dict[str, paddle.Tensor] | None = None,
+        include_sublayers: bool = True,
+        structured_name_prefix: str = "",
+        include_non_persistable_buffer: bool = False,
+        use_hook: bool = True,
+        keep_vars: bool = True,
+    ) -> dict[str, paddle.Tensor]:
+        entries = OrderedDict() if destination is None else destination
+        # Only an export asks for those buffers, and it gets the stacks themselves.
+        if not include_non_persistable_buffer:
+            # set_state_dict, which asks without hooks, only writes and so needs no copy.
+            entry = self.weight if use_hook else self._lend(self.view())
+            entries[f"{structured_name_prefix}weight"] = entry
+        return entries
