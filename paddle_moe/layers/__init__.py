@@ -5,12 +5,14 @@ from typing import TYPE_CHECKING
 from paddle_moe._lazy import lazy_names
 
 if TYPE_CHECKING:
+    from paddle_moe.layers.clip import ClipGradByGlobalNorm as ClipGradByGlobalNorm
     from paddle_moe.layers.moe import MoE as MoE
     from paddle_moe.layers.sharded import *  # noqa: F403
 
 __all__, __getattr__ = lazy_names(
     __name__,
     {
+        "clip": ["ClipGradByGlobalNorm"],
         "moe": ["MoE"],
         "sharded": [
             "ColumnParallelLinear",

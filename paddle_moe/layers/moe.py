@@ -1,5 +1,6 @@
 """A trainable mixture of experts for anyone's model."""
 
+import itertools
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -20,6 +21,9 @@ from paddle_moe.parallel.differentiable import (
 )
 from paddle_moe.parallel.exchange import Exchange
 from paddle_moe.parallel.ranks import Ranks
+
+# Comparing the ranks' parameters makes them wait for each other, so only the first passes all do.
+_PASSES_PER_CHECK = 16
 
 
 class _ExchangedExperts(paddle.autograd.PyLayer):
@@ -122,6 +126,7 @@ class MoE(ShardedLayer):
         load = _load_halves if self.gated else load_shard
         self.gate_up.weight_loader = partial(load, up_shape, (own, channels, range(width)))
         self.down = self.sharded_parameter(down_shape, own, range(width), channels)
+        self.gate_up.sharded_over = self.down.sharded_over = ranks.tensor, ranks.data
         shapes = {"router": (num_experts, hidden_size), "gate_up": up_shape, "down": down_shape}
         if latent_size is not None:
             shard = self.group.shard(hidden_size)
@@ -137,6 +142,7 @@ class MoE(ShardedLayer):
         self.exchange: Exchange | None = None
         if ranks.layout.size > 1:
             self.exchange = Exchange(ranks, num_experts, Device(self.router.place))
+        self._passes = 0
 
     def forward(
         self, x: paddle.Tensor, return_balance_loss: bool = False
@@ -144,6 +150,8 @@ class MoE(ShardedLayer):
         """x is [..., hidden_size]. The balance loss is 1 if the experts are used equally."""
         if x.shape[-1] != self.hidden_size:
             raise ValueError(f"MoE: x must end in {self.hidden_size} channels, got shape {x.shape}")
+        if self.exchange is not None:
+            self._check_copies()
         # Parameters get the gradient of the mean of the replicas' losses, as under DataParallel.
         replicas = self.ranks.data
         tokens = scale_gradient(x.flatten(0, -2) if x.ndim > 1 else x[None], replicas.size)
@@ -180,6 +188,27 @@ class MoE(ShardedLayer):
         return ops.fused_moe(
             x, weights, ids, gate_up, down, expert_map, activation=self.activation, gated=self.gated
         )
+
+    def _check_copies(self) -> None:
+        """Raises, on every rank, if ranks that should hold the same parameter do not."""
+        passes, self._passes = self._passes, self._passes + 1
+        if passes > _PASSES_PER_CHECK and passes % _PASSES_PER_CHECK:
+            return
+        names = ["router"] if self.latent_size is None else ["router", "descend", "ascend"]
+        sums = self.ranks.share(
+            {name: getattr(self, name).detach().astype("float32").sum(1).numpy() for name in names}
+        )
+        for rank, name in itertools.product(range(len(sums)), names):
+            # The two projections are sharded within a replica, so only replicas hold copies.
+            first = 0 if name == "router" else rank % self.ranks.tensor.size
+            expected = sums[first][name]
+            tolerance = 1e-5 * np.abs(np.nan_to_num(expected)).max()
+            if not np.allclose(sums[rank][name], expected, 0, tolerance, equal_nan=True):
+                raise RuntimeError(
+                    f"MoE: the {name} on rank {rank} differs from its copy on rank {first}. Load "
+                    "and update it alike on every rank, and clip gradients with "
+                    "paddle_moe.layers.ClipGradByGlobalNorm, as Paddle's sees one rank's shards"
+                )
 
     def _balance_loss(self, logits: paddle.Tensor, ids: paddle.Tensor) -> paddle.Tensor:
         """Switch Transformer's: the experts' shares of all replicas' choices times their scores."""

@@ -1,7 +1,8 @@
 """Layers for anyone's model whose weights are divided among ranks.
 
 Weights are [outputs, inputs], as `ops.linear` takes them, and start as zeros. Each parameter has a
-`weight_loader(param, loaded_weight)`, which takes this rank's shard out of the whole tensor.
+`weight_loader(param, loaded_weight)`, which takes this rank's shard out of the whole tensor, and
+`sharded_over`, the groups whose ranks hold different parts of it.
 """
 
 import copy
@@ -49,7 +50,7 @@ class ShardedLayer(paddle.nn.Layer):
                 vars(twin._parameters[name]).update(
                     {
                         key: vars(param)[key]
-                        for key in ("weight_loader", "no_sync")
+                        for key in ("weight_loader", "no_sync", "sharded_over")
                         if key in vars(param)
                     }
                 )
@@ -59,12 +60,14 @@ class ShardedLayer(paddle.nn.Layer):
         """`kept` is for the first axes. An empty shard is one channel of zeros."""
         if min(shape) < 1:
             raise ValueError(f"{type(self).__name__}: sizes must be positive, got {list(shape)}")
+        sharded_over = (self.group,) if kept else ()
         kept = (*kept, *map(range, shape[len(kept) :]))
         param = self.create_parameter(
             [max(len(axis), 1) for axis in kept],
             dtype=self._dtype,
             default_initializer=paddle.nn.initializer.Constant(),
         )
+        param.sharded_over = sharded_over
         param.weight_loader = partial(load_shard, shape, kept)
         return param
 

@@ -164,3 +164,28 @@ def misuse(layout):
         except (OSError, RuntimeError) as error:
             errors.append(str(error))
     return errors
+
+
+def clipped_training(layout, options, batches, clip):
+    """The outputs after some steps of a `MoE` behind sharded linear layers, or the error."""
+    ranks = parallel.join(layout.tensor, layout.data, layout.expert) if layout.size > 1 else None
+    group, replica = (ranks.tensor, ranks.data.index) if ranks else (parallel.Group(), None)
+    paddle.seed(0)
+    moe = layers.MoE(**options, ranks=ranks)
+    model = paddle.nn.Sequential(moe)
+    if len(batches) == 1:  # with replicas, these would need DataParallel
+        column = layers.ColumnParallelLinear(7, 3, group=group)
+        row = layers.RowParallelLinear(3, 7, group=group)
+        load(column, weight=np.eye(3, 7, dtype=np.float32), bias=np.ones(3, np.float32))
+        load(row, weight=np.eye(7, 3, dtype=np.float32), bias=np.ones(7, np.float32))
+        model = copy.deepcopy(paddle.nn.Sequential(column, row, moe))
+    optimizer = paddle.optimizer.SGD(1.0, model.parameters(), grad_clip=clip)
+    x = paddle.to_tensor(batches[replica] if ranks else np.concatenate(batches))
+    try:
+        for _ in range(4):
+            (model(x) - 5 * x).square().mean().backward()
+            optimizer.step()
+            optimizer.clear_grad()
+        return model(paddle.to_tensor(batches[0])).numpy()
+    except RuntimeError as error:
+        return str(error)

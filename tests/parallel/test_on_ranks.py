@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from paddle_moe import LLM, SamplingParams
-from paddle_moe.layers import MoE
+from paddle_moe.layers import ClipGradByGlobalNorm, MoE
 from paddle_moe.ops import reference
 from paddle_moe.ops.native import paddle
 from paddle_moe.parallel import Layout
@@ -325,3 +325,18 @@ def test_the_bigmac_family(team):
 def test_a_second_backward_pass_and_a_changed_weight_raise(team):
     for twice, changed in team.call(on_ranks.misuse, Layout(1, team.size, team.size)):
         assert "only one backward pass" in twice and "were changed" in changed
+
+
+@pytest.mark.parametrize("latent_size", [None, 3])
+def test_clipping_gives_one_ranks_result_and_paddles_clip_raises(team, rng, latent_size):
+    options = {"hidden_size": 7, "expert_size": 5, "num_experts": 5, "top_k": 2}
+    options["latent_size"] = latent_size
+    ours, paddles = ClipGradByGlobalNorm(0.2), paddle.nn.ClipGradByGlobalNorm(0.2)
+    for layout in layouts(team.size)[:: 3 if team.size == 8 else 1]:
+        case = options, [normal(rng, 6, 7) for _ in range(layout.data)]
+        expected = on_ranks.clipped_training(Layout(), *case, paddles)
+        assert np.abs(on_ranks.clipped_training(Layout(), *case, None) - expected).max() != 0
+        for actual in team.call(on_ranks.clipped_training, layout, *case, ours):
+            np.testing.assert_allclose(actual, expected, atol=1e-4, err_msg=str(layout))
+        for error in team.call(on_ranks.clipped_training, layout, *case, paddles):
+            assert "differs from its copy on rank" in error
