@@ -122,7 +122,9 @@ cudaError_t launch_kernel(void (*kernel)(Args), int blocks, int threads, int sha
     if (error != cudaSuccess) return error;
   }
   void* arguments[] = {&args};
-  return cudaLaunchKernel(kernel, blocks, threads, arguments, shared_bytes, stream);
+  // Up to CUDA 12.4, the overload for a typed pointer does not accept a function.
+  return cudaLaunchKernel(reinterpret_cast<const void*>(kernel), blocks, threads, arguments,
+                          shared_bytes, stream);
 }
 
 // Host memory that kernels on any device can write to.
