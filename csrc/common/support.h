@@ -111,6 +111,15 @@ struct RowSettings {
   int32_t top_k;
 };
 
+// The number of experts, which is where the last range ends.
+PM_ANYWHERE inline int32_t expert_count(const TokenRanksArgs& a) {
+  int32_t count = 0;
+  for (int64_t rank = 0; rank < a.ranks; ++rank) {
+    if (a.expert_ranges[2 * rank + 1] > count) count = a.expert_ranges[2 * rank + 1];
+  }
+  return count;
+}
+
 // One element of the result.
 PM_ANYWHERE inline int32_t token_rank(const TokenRanksArgs& a, int64_t token, int64_t rank) {
   const int32_t first = a.expert_ranges[2 * rank], end = a.expert_ranges[2 * rank + 1];

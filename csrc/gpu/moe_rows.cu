@@ -58,9 +58,17 @@ PM_KERNEL(kMaxThreads) void dispatch_kernel(const Dispatch d) {
   }
 }
 
-PM_KERNEL(kMaxThreads) void token_ranks_kernel(const TokenRanksArgs a) {
+PM_KERNEL(kMaxThreads) void token_ranks_kernel(const Checked<TokenRanksArgs> p) {
+  const TokenRanksArgs& a = p.args;
   const int64_t item = int64_t{block_index()} * kMaxThreads + thread_index();
-  if (item < a.tokens * a.ranks) a.out[item] = token_rank(a, item / a.ranks, item % a.ranks);
+  if (item >= a.tokens * a.ranks) return;
+  const int64_t token = item / a.ranks, rank = item % a.ranks;
+  a.out[item] = token_rank(a, token, rank);
+  if (rank > 0) return;
+  const int32_t experts = expert_count(a);
+  for (int64_t pair = token * a.top_k; pair < (token + 1) * a.top_k; ++pair) {
+    p.faults.check(a.expert_ids[pair] >= 0 && a.expert_ids[pair] < experts, Fault::kExpertIds);
+  }
 }
 
 // A block for each expert.
@@ -106,7 +114,8 @@ void run(const DispatchArgs& a, void*, void* stream) {
 }
 
 void run(const TokenRanksArgs& a, void*, void* stream) {
-  launch(token_ranks_kernel, ceil_div(a.tokens * a.ranks, kMaxThreads), kMaxThreads, 0, stream, a);
+  launch(token_ranks_kernel, ceil_div(a.tokens * a.ranks, kMaxThreads), kMaxThreads, 0, stream,
+         Checked<TokenRanksArgs>{a, fault_flag()});
 }
 
 void run(const TallyArgs& a, void*, void* stream) {

@@ -59,6 +59,13 @@ Cache cache_of(Call& call, const char* name, const Tensor& tensor, int64_t block
   return {call.in_place(name, tensor), dtype, width, Coding::kNone};
 }
 
+// Both tensors are contiguous.
+bool overlap(const Tensor& a, const Tensor& b) {
+  const auto begin = [](const Tensor& x) { return reinterpret_cast<uintptr_t>(x.data()); };
+  const auto end = [&](const Tensor& x) { return begin(x) + x.numel() * phi::SizeOf(x.dtype()); };
+  return begin(a) < end(b) && begin(b) < end(a);
+}
+
 PagedBatch paged_batch(Call& call, int64_t tokens, const Tensor& cache, const Tensor& block_tables,
                        const Tensor& query_starts, const Tensor& lengths, const Tensor* rope,
                        int64_t rotatable) {
@@ -92,6 +99,7 @@ Tensors windowed_attention(const Tensor& qkv, const Tensor& key_cache, const Ten
   a.keys = cache_of(call, "key_cache", key_cache, kAnySize, kAnySize);
   a.kv_heads = key_cache.dims()[1];
   a.values = cache_of(call, "value_cache", value_cache, key_cache.dims()[0], a.kv_heads);
+  call.require(!overlap(key_cache, value_cache), "key_cache and value_cache must not share memory");
   call.expect_shape("qkv", qkv, "[tokens, channels]", {kAnySize, kAnySize});
   const int64_t query_channels = qkv.dims()[1] - a.kv_heads * (a.keys.width + a.values.width);
   call.require(query_channels > 0 && query_channels % (a.kv_heads * a.keys.width) == 0, "qkv's ",

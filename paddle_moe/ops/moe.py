@@ -59,6 +59,7 @@ def token_ranks(expert_ids: paddle.Tensor, expert_ranges: paddle.Tensor) -> padd
     """[tokens, ranks]: r where rank r holds any of the token's experts, and else `ranks`.
 
     Rank r holds the experts from expert_ranges[r, 0] up to, but without, expert_ranges[r, 1].
+    An id that is negative, or at or past the highest end, is refused.
     `dispatch` turns the result into one row for each token and rank, however many experts meet.
     """
     return call("token_ranks", expert_ids, expert_ranges)[0]

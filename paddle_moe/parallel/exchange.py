@@ -26,13 +26,16 @@ class Exchange(SharedByCopies):
         self.group = group = ranks.data
         self._device = device
         held = [ranks.layout.experts(rank, experts) for rank in group.ranks]
-        self._ranges = device.tensor(np.array([(own.start, own.stop) for own in held], np.int32))
+        ranges = [(own.start, own.stop) for own in held]
+        if held[-1].stop < experts:  # an empty range tells token_ranks of the other groups' experts
+            ranges.append((experts, experts))
+        self._ranges = device.tensor(np.array(ranges, np.int32))
         self.expert_map: paddle.Tensor | None = None
         """For `ops.fused_moe` on this rank's experts."""
         if len(own := held[group.index]) < experts:
             places = [own.index(expert) if expert in own else -1 for expert in range(experts)]
             self.expert_map = device.tensor(np.array(places, np.int32))
-        self._rank_map = device.tensor(np.array([*range(group.size), -1], np.int32))
+        self._rank_map = device.tensor(np.array([*range(group.size), -1, -1], np.int32))
 
     def __call__(
         self, local: LocalExperts, x: paddle.Tensor, weights: paddle.Tensor, ids: paddle.Tensor

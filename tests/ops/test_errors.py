@@ -13,11 +13,11 @@ TENSORS = [
     for name, value in call.items()
     if isinstance(value, np.ndarray)
 ]
-# Seeds index nothing, and token_ranks only compares its integers.
+# Seeds index nothing, and ranges are only compared with.
 INDICES = [
     (op, name)
     for op, name in TENSORS
-    if CALLS[op][name].dtype == np.int64 and name != "seeds" and op != "token_ranks"
+    if CALLS[op][name].dtype == np.int64 and name not in ("seeds", "expert_ranges")
 ]
 
 
@@ -160,3 +160,17 @@ def test_a_gradient_is_refused_not_silently_zero(op, name):
     np.testing.assert_array_equal(out.numpy(), run(op, **CALLS[op]))
     with pytest.raises(Exception, match="no gradient"):
         out.sum().backward()
+
+
+@pytest.mark.parametrize("shift", [0, 1])
+def test_caches_that_share_memory(shift):
+    call = {name: tensor(value) for name, value in CALLS["paged_attention"].items()}
+    blocks, *rest = call["key_cache"].shape
+    pool = paddle.zeros([2 * blocks, *rest], call["key_cache"].dtype)
+    call["key_cache"], call["qkv"] = (
+        pool[:blocks],
+        paddle.ones([len(call["qkv"]), 3 * rest[0] * rest[2]]),
+    )
+    with pytest.raises(ValueError, match="key_cache and value_cache must not share memory"):
+        ops.paged_attention(**call | {"value_cache": pool[shift : blocks + shift]})
+    ops.paged_attention(**call | {"value_cache": pool[blocks:]})

@@ -30,6 +30,7 @@ void run(const DispatchArgs& a, void*, void*) {
 }
 
 void run(const TokenRanksArgs& a, void*, void*) {
+  check_indices("expert_ids", a.expert_ids, a.tokens * a.top_k, 0, expert_count(a));
   parallel_rows(a.tokens, a.ranks * a.top_k, 0, [a](int64_t token, char*) {
     for (int64_t rank = 0; rank < a.ranks; ++rank) {
       a.out[token * a.ranks + rank] = token_rank(a, token, rank);
