@@ -22,6 +22,8 @@ class ExpertMatrix(Parameter):
     It cannot be a view of the stack: safetensors writes a transposed view in the wrong order.
     """
 
+    _written: tuple[int, int] | None
+
     @classmethod
     def of(cls, linear: "StackedLinear", values: paddle.Tensor) -> "ExpertMatrix":
         # Optimizer checkpoints go by parameters' generated names, so this must not use one up.
