@@ -11,6 +11,8 @@ import numpy as np
 
 from paddle_moe.checkpoint.config import Config
 
+_BASE_KEYS = ("rope_theta", "partial_rotary_factor")
+
 
 @dataclass(frozen=True)
 class Rope:
@@ -62,16 +64,23 @@ def _yarn_scales(scaling: Config, factor: float) -> tuple[float, float]:
 
 
 def _scaling(config: Config) -> tuple[str, Config]:
-    scaling = config.section("rope_scaling" if "rope_scaling" in config else "rope_parameters")
+    scaling = config.section("rope_parameters")
+    if config.section("rope_scaling").items():
+        # Users add `rope_scaling` to a config whose base is in `rope_parameters`.
+        base = {key: scaling.get(key) for key in _BASE_KEYS if key in scaling}
+        given = config.section("rope_scaling")
+        scaling = Config(base | dict(given.items()), given.origin)
     kind_key = "rope_type" if "rope_type" in scaling else "type"
-    kind = scaling.choice(kind_key, ("default", "linear", "llama3", "yarn"), "default")
+    kind = scaling.choice(kind_key, ("default", "linear", "dynamic", "llama3", "yarn"), "default")
+    if kind == "dynamic":
+        scaling.require("alpha", 1)  # Hunyuan's, which changes the base at every length
     if kind != "default" or "rope_scaling_type" not in config:
         return kind, scaling
     if config.get("model_type") != "llama":
         raise config.refuse(
             "rope_scaling_type", "is for llama only; PaddleNLP ignores it elsewhere"
         )
-    kind = config.choice("rope_scaling_type", ("linear", "ntk"))
+    kind = config.choice("rope_scaling_type", ("linear", "ntk", "dynamic_ntk"))
     return kind, scaling.with_defaults(factor=config.number("rope_scaling_factor", 1.0))
 
 
@@ -90,7 +99,11 @@ def read_rope(config: Config, head_width: int, *, may_be_partial: bool = False) 
     if theta <= 1:
         raise config.refuse("rope_theta", f"must be above 1, got {theta}")
     positions = config.count("max_position_embeddings", 2048, limit=1 << 30)
-    trained_length = scaling.count("original_max_position_embeddings", positions, limit=1 << 30)
+    # As in transformers, a value at the top of the config wins.
+    key = "original_max_position_embeddings"
+    owner = config if kind in ("llama3", "yarn") and key in config else scaling
+    trained_length = owner.count(key, positions, limit=1 << 30)
+    # Dynamic scaling changes nothing up to max_position_embeddings, which stays the context.
     factor = 1.0
     if kind in ("linear", "ntk", "yarn"):
         factor = scaling.number("factor", positions / trained_length if kind == "yarn" else None)
