@@ -12,7 +12,9 @@ from paddle_moe.layers.spec import DecoderSpec, ExpertsSpec, Routing
 
 
 def describe(config: Config) -> DecoderSpec:
-    config = config.with_defaults(num_key_value_heads=4, moe_k=6, moe_num_shared_experts=2)
+    # Only Baidu's own config class has a moe_gate, and by default it has no shared experts.
+    shared = 0 if "moe_gate" in config else 2
+    config = config.with_defaults(num_key_value_heads=4, moe_k=6, moe_num_shared_experts=shared)
     config.require("moe_gate_act", "softmax")
     config.require("moe_norm_min", 1e-12)
     spec = ernie4_5.ernie_decoder(config)

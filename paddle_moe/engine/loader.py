@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +14,7 @@ from paddle_moe.checkpoint.tensors import open_tensors
 from paddle_moe.engine.footprint import Footprint
 from paddle_moe.engine.tensor_names import TensorNames
 from paddle_moe.formats import FP8_FORMATS
-from paddle_moe.layers.decoder import EMBEDDING_NAME, HEAD_NAME, Decoder
+from paddle_moe.layers.decoder import EMBEDDING_NAME, Decoder
 from paddle_moe.layers.spec import DecoderSpec
 from paddle_moe.layers.weights import Fp8Rows, Matrix, Precision, Source, inputs_per_scale
 from paddle_moe.parallel.ranks import Ranks
@@ -78,13 +77,8 @@ def load_decoder(
 ) -> Decoder:
     with open_tensors(folder) as stored:
         config = Config.read(folder / "config.json")
-        names = TensorNames(attach_scales(stored, config), spec, config.get("model_type"))
-        # A stored head is used even if the config ties it, as transformers does.
-        decoder = Decoder(
-            replace(spec, tied_embeddings=spec.tied_embeddings and HEAD_NAME not in names.tensors),
-            precision,
-            ranks,
-        )
+        names = TensorNames(attach_scales(stored, config), spec, config)
+        decoder = Decoder(names.stored_spec(), precision, ranks)
         reads = _match(decoder, names, folder)
 
         for source, tensor in reads:

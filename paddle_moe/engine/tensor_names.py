@@ -3,32 +3,71 @@ with a tensor for each projection of each expert."""
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
-from paddle_moe.checkpoint.config import CheckpointError
+from paddle_moe.checkpoint.config import CheckpointError, Config
 from paddle_moe.checkpoint.stored import StoredTensor
 from paddle_moe.layers.decoder import EMBEDDING_NAME, HEAD_NAME
 from paddle_moe.layers.spec import DecoderSpec
 
 # Old checkpoints store what the config already says.
 _ROTARY_TABLES = ".rotary_emb."
+# What reinforcement learning leaves beside a model.
+_VALUE_HEADS = ("v_head.", "value_head.")
+# Each holds the gate's rows first, whatever its name says.
+_GATE_AND_UP = ("gate_up_proj", "gate_up_fused_proj", "up_gate_proj")
+_PADDLE_VERSION_KEYS = ("paddlenlp_version", "paddleformers_version")
+
+
+class _Layout(NamedTuple):
+    prefix: str
+    transposed: bool
+    """Whether matrices are [inputs, outputs], as Paddle's layers hold them."""
+    grouped_qkv: bool
+    """Whether `qkv_proj` has each KV head's queries, key and value in turn, and not [q|k|v]."""
+
+
+def _is_transposed(stored: dict[str, StoredTensor], spec: DecoderSpec, config: Config) -> bool:
+    """Paddle's libraries save either way under Hugging Face's names, so the shapes decide."""
+    votes = 0
+    for name, tensor in stored.items():
+        projection = name.removesuffix(".weight").rpartition(".")[2]
+        if len(tensor.shape) == 2 and projection in ("k_proj", "qkv_proj", "down_proj", "o_proj"):
+            first, second = (size == spec.hidden for size in tensor.shape)
+            votes += first - second if projection in ("k_proj", "qkv_proj") else second - first
+    if votes:
+        return votes > 0
+    is_pickled = any(tensor.path.suffix == ".pdparams" for tensor in stored.values())
+    return is_pickled or any(key in config for key in _PADDLE_VERSION_KEYS)
+
+
+def _find_layout(stored: dict[str, StoredTensor], spec: DecoderSpec, config: Config) -> _Layout:
+    prefixes = {name.partition(".")[0] for name in stored}
+    if (family := config.get("model_type")) in prefixes:
+        return _Layout(f"{family}.", transposed=True, grouped_qkv=True)
+    if "ernie" in prefixes:  # ERNIE's own code groups them only if each head has its own key
+        return _Layout("ernie.", transposed=True, grouped_qkv=spec.heads == spec.kv_heads)
+    transposed = _is_transposed(stored, spec, config)
+    return _Layout("model.", transposed, grouped_qkv=transposed)
 
 
 def _unfuse(
-    name: str, tensor: StoredTensor, spec: DecoderSpec
+    name: str, tensor: StoredTensor, spec: DecoderSpec, layout: _Layout
 ) -> Iterator[tuple[str, StoredTensor]]:
     start, _, last = name.rpartition(".")
     owner, _, projection = start.rpartition(".")
     columns = (spec.hidden,) if last == "weight" else ()
-    if projection == "qkv_proj":  # for each KV head in turn: its queries, its key and its value
-        queries = spec.heads // spec.kv_heads * spec.key_width
-        rows = np.arange(spec.kv_heads * (queries + spec.key_width + spec.value_width))
+    if projection == "qkv_proj":
+        groups = spec.kv_heads if layout.grouped_qkv else 1
+        queries, keys = spec.heads * spec.key_width, spec.kv_heads * spec.key_width
+        rows = np.arange(queries + keys + spec.kv_heads * spec.value_width)
         tensor.expect_shape((len(rows), *columns))
-        parts = np.hsplit(rows.reshape(spec.kv_heads, -1), [queries, queries + spec.key_width])
+        parts = np.hsplit(rows.reshape(groups, -1), [queries // groups, (queries + keys) // groups])
         for part, part_rows in zip("qkv", parts, strict=True):
             yield f"{owner}.{part}_proj.{last}", tensor.select(part_rows.ravel())
-    elif projection == "gate_up_fused_proj" and len(tensor.shape) == len(columns) + 1:
+    elif projection in _GATE_AND_UP and len(tensor.shape) == len(columns) + 1:
         half = tensor.shape[0] // 2
         yield f"{owner}.gate_proj.{last}", tensor.select(range(half))
         yield f"{owner}.up_proj.{last}", tensor.select(range(half, tensor.shape[0]))
@@ -48,26 +87,33 @@ def _unfuse(
 
 
 class TensorNames:
-    def __init__(self, stored: dict[str, StoredTensor], spec: DecoderSpec, model_type: str) -> None:
-        # PaddleNLP names its tensors after the family, and its matrices are [inputs, outputs].
-        from_paddlenlp = any(name.startswith(f"{model_type}.") for name in stored)
-        self._prefix = f"{model_type}." if from_paddlenlp else "model."
-        self._renames = spec.renames
+    def __init__(self, stored: dict[str, StoredTensor], spec: DecoderSpec, config: Config) -> None:
+        layout = _find_layout(stored, spec, config)
+        self._spec, self._prefix, self._renames = spec, layout.prefix, spec.renames
+        # PaddleNLP's fused projection has a bias, and uses it, whatever the config says.
+        self._has_fused_bias = layout.transposed and any(
+            name.endswith(".qkv_proj.bias") for name in stored
+        )
         self.tensors: dict[str, StoredTensor] = {}
         for stored_name, tensor in stored.items():
             name = self._stack_name(stored_name)
-            if _ROTARY_TABLES in name or name.startswith(spec.unused):
+            if _ROTARY_TABLES in name or name.startswith((*spec.unused, *_VALUE_HEADS)):
                 continue
-            if from_paddlenlp and tensor.block_scales:
+            if layout.transposed and tensor.block_scales:
                 raise CheckpointError(f"{tensor.path}: FP8 is read in Hugging Face's layout only")
-            if from_paddlenlp and len(tensor.shape) == 2 and name != EMBEDDING_NAME:
-                is_embedding = tensor.shape == (spec.vocabulary, spec.hidden)
-                if name == HEAD_NAME and spec.tied_embeddings and is_embedding:
+            is_linear = len(tensor.shape) == 2 and name.endswith(".weight")
+            if layout.transposed and is_linear and name != EMBEDDING_NAME:
+                # A tied head is the embedding, and PaddleFormers keeps any head in that shape.
+                like_embedding = name == HEAD_NAME and tensor.shape == (
+                    spec.vocabulary,
+                    spec.hidden,
+                )
+                if like_embedding and spec.tied_embeddings:
                     if f"{self._prefix}embed_tokens.weight" in stored:
                         continue
-                else:
+                elif not like_embedding or spec.vocabulary == spec.hidden:
                     tensor = tensor.transpose()
-            for part_name, part in _unfuse(name, tensor, spec):
+            for part_name, part in _unfuse(name, tensor, spec, layout):
                 if other := self.tensors.get(part_name):
                     raise CheckpointError(
                         f"{tensor.path}: {tensor.name} and {other.name} are the same weight"
@@ -79,6 +125,14 @@ class TensorNames:
             and EMBEDDING_NAME not in self.tensors
         ):
             self.tensors[EMBEDDING_NAME] = self.tensors.pop(HEAD_NAME)
+
+    def stored_spec(self) -> DecoderSpec:
+        """The config's, except that a stored head is used even if tied, as transformers does."""
+        return replace(
+            self._spec,
+            tied_embeddings=self._spec.tied_embeddings and HEAD_NAME not in self.tensors,
+            qkv_bias=self._spec.qkv_bias or self._has_fused_bias,
+        )
 
     def _stack_name(self, name: str) -> str:
         if name.startswith(self._prefix):
