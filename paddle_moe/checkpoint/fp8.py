@@ -1,24 +1,52 @@
 """Block-scaled FP8 checkpoints, as DeepSeek-V3 and Qwen3 ship them."""
 
 from dataclasses import replace
+from pathlib import Path
 
 from paddle_moe.checkpoint.config import CheckpointError, Config
 from paddle_moe.checkpoint.stored import BlockScales, StoredTensor
 
-# Hugging Face's name for the method, and PaddleNLP's two.
-_METHOD_KEYS = ("quant_method", "weight_quantize_algo", "quant_type")
+MODELOPT_FILE = "hf_quant_config.json"
+_METHOD_KEYS = (
+    "quant_method",  # Hugging Face
+    "weight_quantize_algo",  # PaddleNLP
+    "quant_type",
+    "quant_algo",  # ModelOpt
+    "quantization",  # FastDeploy
+    "dense_quant_type",
+    "moe_quant_type",
+    "bits",  # MLX
+    "load_in_8bit",  # bitsandbytes
+    "load_in_4bit",
+)
 _SCALES = "_scale_inv"
+
+
+def _refuse_any_method(config: Config, key: str) -> None:
+    section = config.section(key)
+    if section.get("is_quantized") is False:  # FastDeploy would quantise floats as it loads them
+        return
+    for name in filter(section.get, _METHOD_KEYS):
+        raise config.refuse(
+            key,
+            f"({name} {section.get(name)!r}) is not supported; "
+            "use quant_type on the original model",
+        )
+
+
+def refuse_modelopt(folder: Path) -> None:
+    """ModelOpt announces its checkpoints in a file of its own."""
+    _refuse_any_method(Config.read(folder / MODELOPT_FILE, optional=True), "quantization")
 
 
 def fp8_block(config: Config) -> tuple[int, int] | None:
     """The rows and columns that share a scale, or None for floats. Any other method is refused."""
     section = config.section("quantization_config")
     if section.get("quant_method") != "fp8":
-        for method in filter(None, map(section.get, _METHOD_KEYS)):
-            raise config.refuse(
-                "quantization_config",
-                f"(method {method!r}) is not supported; use quant_type on the original model",
-            )
+        for key in ("quantization_config", "compression_config", "quantization"):
+            if key == "quantization_config" or isinstance(config.get(key), dict):
+                _refuse_any_method(config, key)
+        config.require("is_quantized", False)
         return None
     section.require("fmt", "e4m3")
     section.require("activation_scheme", "dynamic")

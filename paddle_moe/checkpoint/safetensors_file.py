@@ -1,46 +1,15 @@
-"""The tensors of a safetensors file.
+"""The tensors of a safetensors file."""
 
-It is read, not mapped: mapped pages would count as this process's memory, and a file replaced under
-a mapping kills the process.
-"""
-
-import os
 from collections.abc import Iterator
 from io import BufferedReader
 from pathlib import Path
 
-import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from paddle_moe.checkpoint.config import CheckpointError
-from paddle_moe.checkpoint.stored import StoredTensor, as_matrix
+from paddle_moe.checkpoint.stored import StoredTensor, tensor_in_file
 
 _FLOAT_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16", "F8_E4M3": "float8_e4m3fn"}
-# Reading this much costs about as long as a further system call.
-_WORTH_SKIPPING_BYTES = 4096
-
-
-def _tensor(
-    name: str, path: Path, file: BufferedReader, offset: int, shape: tuple[int, ...], dtype: str
-) -> StoredTensor:
-    element_bytes, width = np.dtype(dtype).itemsize, as_matrix(shape)[1]
-
-    def fill(target: np.ndarray, row: int, column: int) -> None:
-        at = offset + (row * width + column) * element_bytes
-        if os.preadv(file.fileno(), [target.data], at) != target.nbytes:
-            raise CheckpointError(f"{path} was cut short while {name} was being read")
-
-    def read_block(rows: range, columns: range) -> np.ndarray:
-        if (width - len(columns)) * element_bytes < _WORTH_SKIPPING_BYTES:
-            block = np.empty((len(rows), width * element_bytes), np.uint8)
-            fill(block, rows.start, 0)
-            return block.view(dtype)[:, columns.start : columns.stop]
-        block = np.empty((len(rows), len(columns) * element_bytes), np.uint8)
-        for row, target in zip(rows, block, strict=True):
-            fill(target, row, columns.start)
-        return block.view(dtype)
-
-    return StoredTensor(name, path, shape, dtype, read_block)
 
 
 def list_tensors(path: Path, file: BufferedReader) -> Iterator[StoredTensor]:
@@ -61,6 +30,6 @@ def list_tensors(path: Path, file: BufferedReader) -> Iterator[StoredTensor]:
                 f"{path}: {name} is {entry.get_dtype()}; supported are {', '.join(_FLOAT_TYPES)}"
             )
         shape, dtype = tuple(entry.get_shape()), types[entry.get_dtype()]
-        tensor = _tensor(name, path, file, offset, shape, dtype)
+        tensor = tensor_in_file(name, path, file, offset, shape, dtype)
         offset += tensor.nbytes
         yield tensor

@@ -1,8 +1,10 @@
 """A tensor in a checkpoint, or a view of one, read piece by piece."""
 
 import math
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from io import BufferedReader
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +18,8 @@ _PIECE_BYTES = 4 << 20
 # A piece of a transposed matrix is a stretch of every stored row, and longer stretches read faster.
 _TRANSPOSED_PIECES = 8
 _TRANSPOSE_STEP = 64
+# Reading this much costs about as long as a further system call.
+_WORTH_SKIPPING_BYTES = 4096
 
 
 def _transpose(matrix: np.ndarray) -> np.ndarray:
@@ -67,7 +71,7 @@ class StoredTensor:
             )
 
     def transpose(self) -> "StoredTensor":
-        return replace(self, shape=self.shape[::-1], transposed=True)
+        return replace(self, shape=self.shape[::-1], transposed=not self.transposed)
 
     def select(self, rows: np.ndarray | range) -> "StoredTensor":
         kept = rows if self.rows is None else np.asarray(self.rows)[np.asarray(rows, int)]
@@ -108,3 +112,28 @@ class StoredTensor:
 
     def read(self) -> np.ndarray:
         return np.concatenate([piece for _, piece in self.pieces()]).reshape(self.shape)
+
+
+def tensor_in_file(
+    name: str, path: Path, file: BufferedReader, offset: int, shape: tuple[int, ...], dtype: str
+) -> StoredTensor:
+    """A row-major tensor that starts at `offset`. It is read, not mapped: mapped pages would count
+    as this process's memory, and a file replaced under a mapping kills the process."""
+    element_bytes, width = np.dtype(dtype).itemsize, as_matrix(shape)[1]
+
+    def fill(target: np.ndarray, row: int, column: int) -> None:
+        at = offset + (row * width + column) * element_bytes
+        if os.preadv(file.fileno(), [target.data], at) != target.nbytes:
+            raise CheckpointError(f"{path} was cut short while {name} was being read")
+
+    def read_block(rows: range, columns: range) -> np.ndarray:
+        if (width - len(columns)) * element_bytes < _WORTH_SKIPPING_BYTES:
+            block = np.empty((len(rows), width * element_bytes), np.uint8)
+            fill(block, rows.start, 0)
+            return block.view(dtype)[:, columns.start : columns.stop]
+        block = np.empty((len(rows), len(columns) * element_bytes), np.uint8)
+        for row, target in zip(rows, block, strict=True):
+            fill(target, row, columns.start)
+        return block.view(dtype)
+
+    return StoredTensor(name, path, shape, dtype, read_block)

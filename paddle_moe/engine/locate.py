@@ -1,83 +1,170 @@
 """From a model's name to its files on disk."""
 
+import errno
 import importlib
 import importlib.util
 import os
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
-from paddle_moe.checkpoint.config import CheckpointError
-from paddle_moe.checkpoint.tensors import INDEX_FILES, SINGLE_FILES, weight_files
+from paddle_moe.checkpoint.config import CheckpointError, Config
+from paddle_moe.checkpoint.fp8 import MODELOPT_FILE
+from paddle_moe.checkpoint.tensors import SINGLE_FILES, index_file, weight_files
+from paddle_moe.engine.generation_config import GENERATION_FILE
 from paddle_moe.engine.zoo import read_spec
+from paddle_moe.text.settings import ADDED_TOKENS_FILE, CONFIG_FILE, SPECIAL_TOKENS_FILE
+from paddle_moe.text.template_files import JINJA_FILE, TURNS_FILE
 from paddle_moe.text.tokenizer import TOKENIZER_FILES, has_tokenizer
 
-_SMALL_FILES = ["config.json", "generation_config.json", *TOKENIZER_FILES, *INDEX_FILES]
+_SMALL_FILES = ["config.json", GENERATION_FILE, MODELOPT_FILE, *TOKENIZER_FILES]
 # Found at run time, as the core does not import the plug-in.
 _PADDLENLP_DOWNLOADER = "paddle_moe.paddlenlp.hub"
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES)
+_LISTING_SECONDS = 10
 Check = Callable[[Path], object]
 
 
+class _Unavailable(Exception):
+    """A place cannot give the model, so the next one is tried."""
+
+
+class _Absent(_Unavailable):
+    """The place does not have it."""
+
+
+@contextmanager
+def _hub_errors(name: str) -> Iterator[None]:
+    """Sorts a hub client's errors, which come from several libraries and share no base."""
+    from huggingface_hub import errors  # slow to import, and a folder does not need it
+
+    try:
+        yield
+    except errors.GatedRepoError:
+        raise _Unavailable(
+            "the repository is gated: accept its terms on the model's page, and set HF_TOKEN"
+        ) from None
+    except (LookupError, errors.RepositoryNotFoundError, errors.HFValidationError):
+        raise _Absent("not there, or private") from None
+    except Exception as error:
+        reason = " ".join(str(error).split()) or type(error).__name__
+        # By its text, as the clients wrap the system's error or quote it from Rust.
+        if any(os.strerror(number) in reason for number in _DISK_ERRORS):
+            raise OSError(f"cannot store the download of {name}: {reason}") from None
+        raise _Unavailable(reason) from None
+
+
 def _lacking(folder: Path, weights: bool) -> str | None:
-    """Files that a model may lack are not looked for: they are downloaded along with these."""
-    needed = ["config.json", "tokenizer_config.json"]
+    """The first of the files that every model has."""
+    needed = ["config.json", CONFIG_FILE]
     if weights:
         needed += weight_files(folder) or SINGLE_FILES
     missing = next((name for name in needed if not (folder / name).exists()), None)
     return missing or (None if has_tokenizer(folder) else "tokenizer")
 
 
+def _optional_files_lacking(folder: Path) -> list[str]:
+    """Those that the model may not have, but that would change its answers if it has."""
+    tokenizer, wanted = Config.read(folder / CONFIG_FILE, optional=True), [GENERATION_FILE]
+    if "chat_template" not in tokenizer and not (folder / TURNS_FILE).exists():
+        wanted.append(JINJA_FILE)
+    if "added_tokens_decoder" not in tokenizer:
+        wanted += SPECIAL_TOKENS_FILE, ADDED_TOKENS_FILE
+    return [name for name in wanted if not (folder / name).exists()]
+
+
 def _download(fetch: Callable[[Sequence[str]], Path], weights: bool, check: Check) -> Path:
     """`fetch` gets those of the given files that the hub has, and says where they are."""
     folder = fetch(_SMALL_FILES)
     if not (folder / "config.json").exists():
-        raise LookupError("it has no config.json")
+        raise _Absent("it has no config.json")
     if not weights:
         return folder
     check(folder)
     for single in SINGLE_FILES:
-        if not weight_files(folder):
-            fetch([single])
-    if not weight_files(folder):
-        raise LookupError("it has no safetensors or .pdparams weights")
-    return fetch(weight_files(folder))
+        for file in (index_file(single), single):
+            if files := weight_files(folder) or weight_files(fetch([file])):
+                return fetch(files)
+    raise _Absent(f"it has no {' or '.join(SINGLE_FILES)}, whole or in shards")
 
 
 def _from_paddlenlp_cache(folder: Path, weights: bool) -> Path:
     if missing := _lacking(folder, weights):
-        raise LookupError(f"it has no {missing}" if folder.is_dir() else "not there")
+        raise _Absent(f"it has no {missing}" if folder.is_dir() else "not there")
     return folder
 
 
-def _from_hugging_face(name: str, weights: bool, check: Check) -> Path:
-    import huggingface_hub as hub  # slow to import, and a folder does not need it
+def _complete_snapshot(name: str, folder: Path) -> None:
+    """Another program may have cached only some files. The hub is asked once which there are."""
+    import huggingface_hub as hub
 
-    cached = hub.try_to_load_from_cache(name, "config.json")
-    if isinstance(cached, str) and not _lacking(Path(cached).parent, weights):
-        return Path(cached).parent
+    # Where Hugging Face's cache notes the files that a revision does not have.
+    absent = folder.parents[1] / ".no_exist" / folder.name
+    unknown = [file for file in _optional_files_lacking(folder) if not (absent / file).exists()]
+    if not unknown:
+        return
+    try:
+        with _hub_errors(name):
+            listing = hub.model_info(name, revision=folder.name, timeout=_LISTING_SECONDS)
+    except _Unavailable as error:
+        if important := [file for file in unknown if file in (GENERATION_FILE, JINJA_FILE)]:
+            warnings.warn(
+                f"the cached {name} lacks {' and '.join(important)}, and Hugging Face could not "
+                f"be asked whether the model has such a file: {error}",
+                RuntimeWarning,
+                stacklevel=5,
+            )
+        return
+    listed = {file.rfilename for file in listing.siblings or ()}
+    for file in _SMALL_FILES:
+        if file in listed:
+            with _hub_errors(name):
+                hub.hf_hub_download(name, file, revision=folder.name)
+        else:
+            with suppress(OSError):  # a cache that is only for reading
+                absent.mkdir(parents=True, exist_ok=True)
+                (absent / file).touch()
+
+
+def _from_hugging_face(name: str, weights: bool, check: Check) -> Path:
+    import huggingface_hub as hub
+
     revision = None
 
     def fetch(files: Sequence[str]) -> Path:
         nonlocal revision
-        folder = Path(hub.snapshot_download(name, revision=revision, allow_patterns=list(files)))
+        with _hub_errors(name):
+            folder = Path(hub.snapshot_download(name, revision=revision, allow_patterns=[*files]))
         revision = folder.name
         return folder
 
-    return _download(fetch, weights, check)
+    with _hub_errors(name):
+        cached = hub.try_to_load_from_cache(name, "config.json")
+    if isinstance(cached, str) and not _lacking(Path(cached).parent, weights):
+        folder = Path(cached).parent
+    else:
+        folder = _download(fetch, weights, check)
+    _complete_snapshot(name, folder)
+    return folder
 
 
 def _from_paddlenlp_hub(name: str, weights: bool, check: Check) -> Path:
     if not importlib.util.find_spec("paddlenlp"):
-        raise LookupError("PaddleNLP is not installed")
-    return _download(
-        partial(importlib.import_module(_PADDLENLP_DOWNLOADER).fetch, name), weights, check
-    )
+        raise _Absent("PaddleNLP is not installed")
+
+    def fetch(files: Sequence[str]) -> Path:
+        with _hub_errors(name):
+            return importlib.import_module(_PADDLENLP_DOWNLOADER).fetch(name, files)
+
+    return _download(fetch, weights, check)
 
 
 def locate(
     model_name_or_path: str | os.PathLike[str], *, weights: bool = True, check: Check = read_spec
 ) -> Path:
-    """The model's folder. A cached model is used without asking the network.
+    """The model's folder. A model that is cached whole is used without asking the network.
 
     `check` sees the folder before any weights are downloaded, and raises to refuse the model.
     """
@@ -96,14 +183,16 @@ def locate(
         "Hugging Face": partial(_from_hugging_face, name, check=check),
         "PaddleNLP's hub": partial(_from_paddlenlp_hub, name, check=check),
     }
-    reasons = []
+    failed: list[str] = []
+    absent: list[str] = []
     for place, look in places.items():
         try:
             return look(weights)
-        except (CheckpointError, MemoryError):
-            raise
-        except (
-            Exception
-        ) as error:  # the hubs' errors come from several libraries, and share no base
-            reasons.append(f"{place} ({' '.join(str(error).split())})")
-    raise CheckpointError(f"{name!r} is not a folder, and was not found in: {'; '.join(reasons)}")
+        except _Unavailable as error:
+            (absent if isinstance(error, _Absent) else failed).append(f"{place} ({error})")
+    if failed:
+        raise CheckpointError(
+            f"{name!r} could not be downloaded from: {'; '.join(failed)}. "
+            f"It is not a folder, nor in: {'; '.join(absent)}"
+        )
+    raise CheckpointError(f"{name!r} is not a folder, and was not found in: {'; '.join(absent)}")

@@ -5,7 +5,7 @@ import pkgutil
 from pathlib import Path
 
 from paddle_moe.checkpoint.config import Config
-from paddle_moe.checkpoint.fp8 import fp8_block
+from paddle_moe.checkpoint.fp8 import fp8_block, refuse_modelopt
 from paddle_moe.layers.spec import DecoderSpec
 
 _ZOO = "paddle_moe.models"
@@ -23,4 +23,5 @@ def describe(config: Config) -> DecoderSpec:
 
 
 def read_spec(folder: Path) -> DecoderSpec:
+    refuse_modelopt(folder)
     return describe(Config.read(folder / "config.json"))

@@ -81,7 +81,8 @@ def test_decode_gives_the_bits_of_prefill(model_folder, name):
 
 def test_every_family_has_a_tiny_model():
     covered = {config["model_type"] for config in tiny_models.CONFIGS.values()}
-    assert covered | {"bigmac"} == set(families())  # transformers lacks it: see tests/training
+    # transformers lacks these: see tests/training and test_layouts.py.
+    assert covered | {"bigmac", "kimi_k2"} == set(families())
 
 
 @pytest.mark.parametrize("name", ["qwen3_moe", "deepseek_v3", "ernie4_5_moe"])
@@ -121,3 +122,33 @@ def test_stacked_experts_and_prediction_layers(model_folder, tmp_path, name):
 def test_an_option_that_is_not_implemented_is_refused(name, change):
     with pytest.raises(CheckpointError, match=next(iter(change))):
         describe(Config(tiny_models.CONFIGS[name] | change, name))
+
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
+
+
+@pytest.mark.parametrize(
+    ("name", "spelling"),
+    [
+        ("plain", {"rope_parameters": {"rope_theta": 1.5e6}, "rope_scaling": {}}),
+        ("plain", {"rope_theta": 1.5e6, "rope_scaling": {"type": "dynamic", "factor": 4}}),
+        (
+            "yarn",
+            {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}, "rope_scaling": YARN},
+        ),
+        ("yarn", {"rope_parameters": {**YARN, "rope_theta": 1e6}, "rope_scaling": {}}),
+        (
+            "yarn",
+            {
+                "rope_theta": 1e6,
+                "rope_scaling": YARN | {"original_max_position_embeddings": 99},
+                "original_max_position_embeddings": 32768,
+            },
+        ),
+    ],
+)
+def test_other_spellings_of_rope(name, spelling):
+    rope = read_rope(Config({"max_position_embeddings": 131072, **spelling}, name), 128)
+    frequencies = EXPECTED[f"frequencies.{name}"]
+    np.testing.assert_array_max_ulp(np.float32(rope.frequencies), frequencies, 1)
+    assert rope.max_positions == 131072

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from paddle_moe import LLM
-from paddle_moe.checkpoint import safetensors_file, stored
+from paddle_moe.checkpoint import stored
 from paddle_moe.checkpoint.config import CheckpointError
 from paddle_moe.ops.native import paddle
 from tests.paddlenlp_plugin import stock_models
@@ -54,6 +54,7 @@ def test_every_way_of_saving(tmp_path, family, options, shard, safe):
     [
         {"rope_scaling_type": "linear", "rope_scaling_factor": 4},
         {"rope_scaling_type": "ntk", "rope_scaling_factor": 4},
+        {"rope_scaling_type": "dynamic_ntk", "rope_scaling_factor": 4},
         # Every matrix is square, so no shape says which way round it is.
         {"vocab_size": 60, "intermediate_size": 60, "num_key_value_heads": 6},
         {"vocab_size": 60, "tie_word_embeddings": True},
@@ -91,7 +92,7 @@ def test_16_bit_weights_read_in_small_pieces(tmp_path, monkeypatch, dtype, safe)
     model.set_state_dict({name: tensor.astype("float32") for name, tensor in narrow.items()})
     model.save_pretrained(str(tmp_path), state_dict=narrow, safe_serialization=safe)
     monkeypatch.setattr(stored, "_PIECE_BYTES", 100)
-    monkeypatch.setattr(safetensors_file, "_WORTH_SKIPPING_BYTES", 10)
+    monkeypatch.setattr(stored, "_WORTH_SKIPPING_BYTES", 10)
     assert_loads_as(tmp_path, stock_logits(model, IDS))
 
 
@@ -147,7 +148,7 @@ def test_a_damaged_pickle_is_named(tmp_path):
     [
         ("Llama", {"alibi": True}, "alibi"),
         ("Llama", {"use_long_sequence_strategies": True}, "use_long_sequence_strategies"),
-        ("Llama", {"rope_scaling_type": "dynamic_ntk"}, "'dynamic_ntk' is not supported"),
+        ("Llama", {"rope_scaling_type": "yarn"}, "'yarn' is not supported"),
         ("Qwen2", {"rope_scaling_type": "linear"}, "rope_scaling_type is for llama only"),
         ("Llama", {"quantization_config": {"weight_quantize_algo": "nf4"}}, "nf4"),
         ("Llama", {"num_hidden_layers": 3}, r"lacks the tensor llama\.layers\.2"),

@@ -38,31 +38,31 @@ def test_each_place_in_turn(tmp_path):
     with_tokenizer(paddles)
     unknown = tiny_models.write("llama", tmp_path / "c", config={"model_type": "mamba"})
     no_weights = tiny_models.write("llama", tmp_path / "d")
-    (no_weights / "model.safetensors").rename(no_weights / "pytorch_model.bin")
+    (no_weights / "model.safetensors").rename(no_weights / "model.onnx")
     cache = tmp_path / "paddlenlp/models/acme"
     shutil.copytree(paddles, cache / "cached")
     on_hugging_face = {
         "acme/cached": hugging_faces,
         "acme/both": hugging_faces,
         "acme/pickled": paddles,
-        "acme/torch": no_weights,
+        "acme/onnx": no_weights,
         "acme/unknown": unknown,
     }
-    on_paddlenlp = dict.fromkeys(["acme/both", "acme/torch", "acme/only"], paddles)
+    on_paddlenlp = dict.fromkeys(["acme/both", "acme/onnx", "acme/only"], paddles)
     with hubs.serve(tmp_path, hugging_face=on_hugging_face, paddlenlp=on_paddlenlp) as (
         environment,
         fetched,
     ):
-        wanted = ["cached", "both", "pickled", "torch", "only", "unknown", "absent"]
+        wanted = ["cached", "both", "pickled", "onnx", "only", "unknown", "absent"]
         *found, refused, absent = look_up(environment, *(f"acme/{name}" for name in wanted))
-        cached, both, pickled, torch, only = found
+        cached, both, pickled, onnx, only = found
         assert cached[0] == str(cache / "cached")
         assert "hugging_face" in both[0] and both[1] == names(hugging_faces)
         assert "hugging_face" in pickled[0] and pickled[1] == names(paddles)
-        assert torch == [str(cache / "torch"), names(paddles)]
+        assert onnx == [str(cache / "onnx"), names(paddles)]
         assert only == [str(cache / "only"), names(paddles)]
         assert "'mamba' is not supported" in refused
-        assert not {"model.safetensors", "pytorch_model.bin"} & set(fetched)
+        assert not {"model.safetensors", "model.onnx"} & set(fetched)
         for place in ("not a folder", str(cache / "absent"), "Hugging Face (", "PaddleNLP's hub ("):
             assert place in absent
 

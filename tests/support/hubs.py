@@ -35,7 +35,14 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_HEAD(self):
         content = self._content()
-        self.send_response(404 if content is None else 200)
+        if "/gated/resolve/" in self.path:
+            content = None
+            self.send_response(403)
+            self.send_header("X-Error-Code", "GatedRepo")
+        else:
+            self.send_response(404 if content is None else 200)
+            if content is None and self.path.startswith("/api/"):
+                self.send_header("X-Error-Code", "RepoNotFound")
         self.send_header("Content-Length", str(len(content or b"")))
         if content is not None:
             self.send_header("ETag", f'"{hashlib.sha1(content).hexdigest()}"')
@@ -53,7 +60,10 @@ class _Handler(BaseHTTPRequestHandler):
 
 @contextmanager
 def serve(home, *, hugging_face=None, paddlenlp=None):
-    """Each hub is {name: folder}. Gives the environment for a process, and the files fetched."""
+    """Each hub is {name: folder}. Gives the environment for a process, and the files fetched.
+
+    On Hugging Face, a model whose name ends in /gated refuses its files.
+    """
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
         server.hugging_face, server.paddlenlp = hugging_face or {}, paddlenlp or {}
         server.fetched = []
