@@ -13,8 +13,9 @@ from paddlenlp.transformers.tokenizer_utils import ChatTemplate as PaddleChatTem
 from paddlenlp.transformers.tokenizer_utils import PretrainedTokenizer
 
 from paddle_moe.checkpoint.config import Config
-from paddle_moe.text.chat_template import ChatTemplate, Messages, keeping_last_newline
+from paddle_moe.text.chat_template import ChatTemplate, keeping_last_newline
 from paddle_moe.text.codec import Piece
+from paddle_moe.text.messages import Messages
 from paddle_moe.text.saving import save_tokenizer
 from paddle_moe.text.settings import ROLES
 from paddle_moe.text.template_files import Template, read_template
@@ -76,6 +77,13 @@ def _messages(conversation: Any, *, awaits_answer: bool) -> Messages:
         roles = zip(("user", "assistant"), said, strict=False)
         messages += [{"role": role, "content": content} for role, content in roles]
     return messages
+
+
+class _RenderedChat(str):
+    """PaddleNLP's scripts render a chat and then tokenise its text. This text still knows which
+    control tokens are the template's."""
+
+    token_ids: list[int]
 
 
 class ZooTokenizer(PretrainedTokenizer):
@@ -218,6 +226,8 @@ class ZooTokenizer(PretrainedTokenizer):
     def _text_ids(self, text: Any) -> list[int]:
         if not isinstance(text, str):
             _refuse(f"text pairs or split words: expected a string, got {type(text).__name__}")
+        if isinstance(text, _RenderedChat):
+            return list(text.token_ids)
         return self._tokenizer.encode(text, add_special_tokens=False)
 
     def _cutting_from(self, side: str | None) -> "ZooTokenizer":
@@ -296,16 +306,25 @@ class ZooTokenizer(PretrainedTokenizer):
         conversation: Any,
         tokenize: bool = True,
         context_data: Mapping[str, Any] | None = None,
-        add_generation_prompt: bool = True,
+        add_generation_prompt: bool | None = None,
         **tokenizer_kwargs: Any,
     ) -> Any:
         """`context_data` holds the template's variables, such as `tools`."""
         if self.chat_template is None:
             raise ValueError("the model has no chat template; give one with init_chat_template")
         variables = {**self._changed_tokens, **(context_data or {})}
+        for name in {"continue_final_message", "allow_control_tokens"} & tokenizer_kwargs.keys():
+            variables[name] = tokenizer_kwargs.pop(name)
+        if add_generation_prompt is None:
+            add_generation_prompt = not variables.get("continue_final_message")
         variables["add_generation_prompt"] = add_generation_prompt
         messages = _messages(conversation, awaits_answer=add_generation_prompt)
-        text = self.chat_template.render(messages, **variables)
+        texts: list[str] = []
+        ids = self._tokenizer.encode_chat(
+            messages, variables, template=self.chat_template, inspect=texts.append
+        )
+        text = _RenderedChat(texts[0])
+        text.token_ids = ids
         if tokenize:
             # The template writes the special tokens.
             return self(text, **(tokenizer_kwargs | {"add_special_tokens": False}))

@@ -1,7 +1,9 @@
 """Chat templates: Jinja programs that come with a checkpoint, and so run in a sandbox."""
 
 import json
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Mapping
+from contextlib import suppress
 from datetime import datetime
 from functools import lru_cache
 from typing import Any, NoReturn
@@ -12,7 +14,11 @@ from jinja2.nodes import Node
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-Messages = Sequence[Mapping[str, Any]]
+from paddle_moe.text.messages import Messages, normalize
+
+# Follows the message that is to be continued. Its space shows whether the template trims.
+_END_MARK = "58230761949 "
+_TESTS_FOR_NULL_CONTENT = re.compile(r"content\W* is (not )?none")
 
 
 class _GenerationTag(Extension):
@@ -66,14 +72,15 @@ def run_template(source: str, variables: Mapping[str, Any]) -> str:
         raise ValueError(f"the chat template failed: {error}") from None
 
 
-def check_messages(messages: Messages) -> None:
-    if isinstance(messages, str | Mapping) or not messages:
-        raise ValueError("messages must be a list of one or more {'role': ..., 'content': ...}")
-    for index, message in enumerate(messages):
-        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-            raise ValueError(f"messages[{index}] must be a dict with a 'role'")
-        if not isinstance(message.get("content"), str) and "tool_calls" not in message:
-            raise ValueError(f"messages[{index}] must have a 'content' that is a string")
+def continues_final_message(variables: Mapping[str, Any], messages: Messages) -> bool:
+    wanted = variables.get("continue_final_message")
+    if wanted not in (None, False, True):
+        raise ValueError(f"continue_final_message must be true or false, got {wanted!r:.40}")
+    if wanted and variables.get("add_generation_prompt"):
+        raise ValueError("continue_final_message and add_generation_prompt exclude each other")
+    if wanted and messages[-1]["content"] is None:
+        raise ValueError("continue_final_message needs a last message with content")
+    return bool(wanted)
 
 
 class ChatTemplate:
@@ -82,8 +89,25 @@ class ChatTemplate:
         self._special_tokens = special_tokens
 
     def render(self, messages: Messages, **variables: Any) -> str:
-        check_messages(messages)
-        defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
-        return run_template(
-            self.source, {**self._special_tokens, **defaults, **variables, "messages": messages}
-        )
+        messages = normalize(messages)
+        continues = continues_final_message(variables, messages)
+        if continues:
+            *earlier, last = messages
+            messages = [*earlier, {**last, "content": last["content"] + _END_MARK}]
+        defaults = {"add_generation_prompt": not continues, "tools": None, "documents": None}
+        text = self._run(messages, {**self._special_tokens, **defaults, **variables})
+        if not continues:
+            return text
+        start, found, rest = text.rpartition(_END_MARK.strip())
+        if not found:
+            raise ValueError("continue_final_message: the chat template drops the last message")
+        return start if rest.startswith(" ") else start.rstrip()
+
+    def _run(self, messages: Messages, variables: dict[str, Any]) -> str:
+        """DeepSeek's template shows tool calls only beside a null content, on which most fail."""
+        has_null = any(message["content"] is None for message in messages)
+        if has_null and _TESTS_FOR_NULL_CONTENT.search(self.source):
+            with suppress(ValueError):
+                return run_template(self.source, variables | {"messages": messages})
+        filled = [{**message, "content": message["content"] or ""} for message in messages]
+        return run_template(self.source, variables | {"messages": filled})

@@ -5,18 +5,28 @@ import re
 from paddle_moe.checkpoint.config import CheckpointError
 from paddle_moe.text.codec import Codec
 from paddle_moe.text.files import read_bytes
-from paddle_moe.text.settings import MODEL_FILE, PADDLENLP_SENTENCEPIECE_FILE, Settings
+from paddle_moe.text.settings import (
+    ERNIE_CLASSES,
+    KIMI_CLASS,
+    KIMI_FILE,
+    MODEL_FILE,
+    PADDLENLP_SENTENCEPIECE_FILE,
+    Settings,
+)
 
 _JSON = ("tokenizer.json",)
 _SENTENCEPIECE = (PADDLENLP_SENTENCEPIECE_FILE,)
 _SENTENCEPIECE_OR_TIKTOKEN = (MODEL_FILE,)
 _MERGES = ("vocab.json", "merges.txt")
-VOCABULARY_FILES = (*_JSON, *_SENTENCEPIECE, *_SENTENCEPIECE_OR_TIKTOKEN, *_MERGES)
+_KIMI = (KIMI_FILE,)
+VOCABULARY_FILES = (*_JSON, *_SENTENCEPIECE, *_SENTENCEPIECE_OR_TIKTOKEN, *_MERGES, *_KIMI)
 
 _FORMATS_BY_CLASS: dict[str, list[tuple[str, ...]]] = {
     "LlamaTokenizer": [_SENTENCEPIECE, _SENTENCEPIECE_OR_TIKTOKEN],
     "Llama3Tokenizer": [_SENTENCEPIECE_OR_TIKTOKEN],
     "Qwen2Tokenizer": [_MERGES],
+    KIMI_CLASS: [_KIMI],
+    **{name: [_SENTENCEPIECE_OR_TIKTOKEN] for name in ERNIE_CLASSES},
 }
 _TIKTOKEN_START = re.compile(rb"(\xef\xbb\xbf)?\s*[A-Za-z0-9+/]+=* +\d+\s")
 
@@ -38,7 +48,8 @@ def load_codec(settings: Settings) -> Codec:
     if not files:
         raise CheckpointError(
             f"{settings.folder} has no tokenizer: it needs tokenizer.json, Llama's "
-            "sentencepiece.bpe.model or tokenizer.model, or Qwen2's vocab.json and merges.txt"
+            "sentencepiece.bpe.model or tokenizer.model, ERNIE's tokenizer.model, "
+            "Kimi's tiktoken.model, or Qwen2's vocab.json and merges.txt"
         )
     paths = [settings.folder / file for file in files]
     if files == _JSON:
@@ -49,10 +60,12 @@ def load_codec(settings: Settings) -> Codec:
         from paddle_moe.text.merges_codec import MergesCodec
 
         return MergesCodec(settings, *paths)
-    if _TIKTOKEN_START.match(read_bytes(paths[0])):
-        from paddle_moe.text.tiktoken_codec import TiktokenCodec
+    if files == _KIMI or _TIKTOKEN_START.match(read_bytes(paths[0])):
+        from paddle_moe.text.tiktoken_codec import KimiCodec, Llama3Codec
 
-        return TiktokenCodec(settings, *paths)
-    from paddle_moe.text.sentencepiece_codec import SentencePieceCodec
+        return (KimiCodec if files == _KIMI else Llama3Codec)(settings, *paths)
+    from paddle_moe.text.sentencepiece_codec import ErnieCodec, LlamaCodec
 
-    return SentencePieceCodec(settings, *paths)
+    return (ErnieCodec if settings.tokenizer_class in ERNIE_CLASSES else LlamaCodec)(
+        settings, *paths
+    )

@@ -1,5 +1,6 @@
-"""The SentencePiece model of Llama 2, Mistral and Mixtral."""
+"""The SentencePiece models of Llama 2, Mistral and Mixtral, and of ERNIE 4.5."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 import sentencepiece
@@ -11,14 +12,18 @@ from paddle_moe.text.splitting_codec import SplittingCodec
 
 # The model puts a space before any text. This character takes that space, and merges with nothing.
 _SPACE_TAKER = "\0"
+_ERNIE_TOKENS = LLAMA_TOKENS | {
+    "sep_token": "<sep>",
+    "pad_token": "<pad>",
+    "cls_token": "<cls>",
+    "mask_token": "<mask:0>",
+}
 
 
-class SentencePieceCodec(SplittingCodec):
+class _SentencePieceCodec(SplittingCodec):
     composes_characters = False
-    # Stands for the space that the model drops from the start of each run of pieces.
-    added_token_separator = " "
 
-    def __init__(self, settings: Settings, path: Path) -> None:
+    def __init__(self, settings: Settings, path: Path, default_tokens: Mapping[str, str]) -> None:
         self._model = sentencepiece.SentencePieceProcessor()
         serialized = read_bytes(path)
         try:
@@ -26,8 +31,29 @@ class SentencePieceCodec(SplittingCodec):
             pieces = self._model.id_to_piece(list(range(self._model.get_piece_size())))
         except (RuntimeError, ValueError) as error:
             raise damaged(path, f"not a SentencePiece model ({error})") from None
-        super().__init__(settings, pieces, settings.named_tokens(LLAMA_TOKENS))
+        super().__init__(settings, pieces, settings.named_tokens(default_tokens))
 
+    def _encode_plain(self, text: str, *, is_start: bool) -> list[int]:
+        return self._model.encode(text)
+
+    def _decode_plain(self, token_ids: list[int]) -> str:
+        return self._model.decode(token_ids)
+
+
+class ErnieCodec(_SentencePieceCodec):
+    splits_plainly = True
+
+    def __init__(self, settings: Settings, path: Path) -> None:
+        super().__init__(settings, path, _ERNIE_TOKENS)
+        self.frame = [], []
+
+
+class LlamaCodec(_SentencePieceCodec):
+    # Stands for the space that the model drops from the start of each run of pieces.
+    added_token_separator = " "
+
+    def __init__(self, settings: Settings, path: Path) -> None:
+        super().__init__(settings, path, LLAMA_TOKENS)
         config, follows_paddlenlp = settings.config, settings.follows_paddlenlp
         # PaddleNLP asks the model for these two, whichever tokens the config names.
         own_ids = {"bos_token": self._model.bos_id(), "eos_token": self._model.eos_id()}
@@ -43,6 +69,3 @@ class SentencePieceCodec(SplittingCodec):
         if self._spaces_start if is_start else self._spaces_after_tokens:
             return self._model.encode(text)
         return self._model.encode(_SPACE_TAKER + text)[len(self._model.encode(_SPACE_TAKER)) :]
-
-    def _decode_plain(self, token_ids: list[int]) -> str:
-        return self._model.decode(token_ids)

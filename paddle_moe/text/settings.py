@@ -13,6 +13,9 @@ SPECIAL_TOKENS_FILE = "special_tokens_map.json"
 ADDED_TOKENS_FILE = "added_tokens.json"
 PADDLENLP_SENTENCEPIECE_FILE = "sentencepiece.bpe.model"
 MODEL_FILE = "tokenizer.model"
+KIMI_FILE = "tiktoken.model"
+KIMI_CLASS = "TikTokenTokenizer"
+ERNIE_CLASSES = ("Ernie4_5_Tokenizer", "Ernie4_5Tokenizer", "ErnieBotTokenizer")
 # Our own key in CONFIG_FILE: a tokenizer that is saved alone has no config.json to tell by.
 FOLLOWS_PADDLENLP = "follows_paddlenlp"
 # In PaddleNLP's order, which numbers new tokens, and gives one with two roles the first's flags.
@@ -48,6 +51,10 @@ def _required_token(value: Any, config: Config, key: str) -> Token:
 def _implied_class(folder: Path, model: Mapping[str, Any]) -> str:
     if str(model.get("model_type")).startswith("qwen"):
         return "Qwen2Tokenizer"
+    if str(model.get("model_type")).startswith("ernie4_5"):
+        return ERNIE_CLASSES[0]
+    if (folder / KIMI_FILE).exists():
+        return KIMI_CLASS
     has_model = any((folder / name).exists() for name in (PADDLENLP_SENTENCEPIECE_FILE, MODEL_FILE))
     return "LlamaTokenizer" if has_model else "PreTrainedTokenizerFast"
 
@@ -70,7 +77,8 @@ class Settings:
     @property
     def _by_rising_priority(self) -> list[Config]:
         both = [self.config, self._token_map]
-        return both if self.follows_paddlenlp else both[::-1]
+        # transformers prefers the map unless the config is new enough to list the added tokens.
+        return both[::-1] if self.lists_added_tokens and not self.follows_paddlenlp else both
 
     def named_tokens(
         self, defaults: Mapping[str, str], *, config_strings_have_flags: bool = False
@@ -97,6 +105,8 @@ class Settings:
             if not isinstance(values, list):
                 raise configs[-1].refuse(key, f"must be a list, got {values!r}")
             tokens += [_required_token(value, configs[-1], key) for value in values]
+        if isinstance(extra := self.config.get("extra_special_tokens"), list):  # transformers 5
+            tokens += [_required_token(each, self.config, "extra_special_tokens") for each in extra]
         first_by_text: dict[str, Token] = {}
         for token in tokens:
             first_by_text.setdefault(token.text, token)

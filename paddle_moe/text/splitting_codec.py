@@ -6,14 +6,17 @@ import unicodedata
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 
-from paddle_moe.text.codec import Codec, Piece
+from paddle_moe.text.codec import AddedToken, Codec, Piece
 from paddle_moe.text.settings import Settings, Token
+from paddle_moe.text.words import any_of
 
 
 class SplittingCodec(Codec):
     """Splits a text at such tokens, and leaves what lies between them to a subclass."""
 
     composes_characters = True
+    splits_plainly = False
+    """Whether a text is split at every added token, with no whitespace swallowed."""
     added_token_separator = ""
 
     def __init__(
@@ -38,8 +41,7 @@ class SplittingCodec(Codec):
 
         self._special_ids = self._find_special_ids(settings, added, special)
         self._strips = self._find_splitters(settings, added, special)
-        longest_first = sorted(self._strips, key=len, reverse=True)
-        self._splitter = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        self._splitter = re.compile(f"({any_of(self._strips)})")
 
     def _added_tokens(self, settings: Settings) -> dict[int, Token]:
         return settings.added_tokens()
@@ -56,6 +58,8 @@ class SplittingCodec(Codec):
         self, settings: Settings, added: Mapping[int, Token], special: Mapping[str, Token]
     ) -> dict[str, tuple[bool, bool]]:
         """The tokens to split at, and whether each swallows whitespace on its left and right."""
+        if self.splits_plainly:
+            return dict.fromkeys(self._added_texts.values(), (False, False))
         if settings.config.flag("split_special_tokens"):
             return {}
         by_text = {token.text: token for token in added.values()}
@@ -80,21 +84,38 @@ class SplittingCodec(Codec):
     def _decode_plain(self, token_ids: list[int]) -> str: ...
 
     def encode(self, text: str) -> list[int]:
-        if self.composes_characters:
-            text = unicodedata.normalize("NFC", text)
-        parts = self._splitter.split(text)
-        ids = []
+        return self._encode_split(self._splitter.split(self._normalized(text)), {})
+
+    def encode_parts(self, parts: Sequence[str], control_ids: Mapping[str, int]) -> list[int]:
+        at_other_tokens = re.compile(f"({any_of(self._strips.keys() - control_ids)})")
+        split: list[str] = []
+        for at, part in enumerate(parts):
+            split += [part] if at % 2 else at_other_tokens.split(self._normalized(part))
+        spelled = {i: text for text, i in control_ids.items() if i != self.role_id("unk_token")}
+        return self._encode_split(split, spelled)
+
+    def _normalized(self, text: str) -> str:
+        return unicodedata.normalize("NFC", text) if self.composes_characters else text
+
+    def _encode_split(self, parts: Sequence[str], spelled: Mapping[int, str]) -> list[int]:
+        """The parts alternate between plain text and an added token."""
+        ids: list[int] = []
         for at in range(0, len(parts), 2):
             plain, has_next = parts[at], at + 1 < len(parts)
             if at and self._strips[parts[at - 1]][1]:
                 plain = plain.lstrip()
             if has_next and self._strips[parts[at + 1]][0]:
                 plain = plain.rstrip()
-            if plain:
-                ids += self._encode_plain(plain, is_start=at == 0)
+            for token in self._encode_plain(plain, is_start=at == 0) if plain else ():
+                ids += self.spell(spelled[token]) if token in spelled else (token,)
             if has_next:
                 ids.append(self._ids[parts[at + 1]])
         return ids
+
+    def added_tokens(self) -> dict[str, AddedToken]:
+        return {
+            text: AddedToken(i, i in self._special_ids) for i, text in self._added_texts.items()
+        }
 
     def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool) -> str:
         skipped = self._special_ids if skip_special_tokens else ()

@@ -1,4 +1,4 @@
-"""Llama 3's tiktoken file: on each line a piece in base64, and its rank."""
+"""The tiktoken files of Llama 3 and Kimi: on each line a piece in base64, and its rank."""
 
 import base64
 import re
@@ -10,7 +10,7 @@ import tiktoken
 from paddle_moe.text.files import damaged, read_lines
 from paddle_moe.text.settings import Settings, Token
 from paddle_moe.text.splitting_codec import SplittingCodec
-from paddle_moe.text.words import word_pattern
+from paddle_moe.text.words import kimi_word_pattern, word_pattern
 
 _BOS, _EOS = "<|begin_of_text|>", "<|end_of_text|>"
 _SPECIAL_COUNT = 256
@@ -43,15 +43,39 @@ def _read_pieces(path: Path) -> list[bytes]:
     return [by_rank[rank] for rank in range(len(by_rank))]
 
 
-class TiktokenCodec(SplittingCodec):
-    def __init__(self, settings: Settings, path: Path) -> None:
+class _TiktokenCodec(SplittingCodec):
+    composes_characters = False
+    splits_plainly = True
+
+    def __init__(
+        self, settings: Settings, path: Path, pattern: str, default_tokens: Mapping[str, str]
+    ) -> None:
         pieces = _read_pieces(path)
         ranks = {piece: rank for rank, piece in enumerate(pieces)}
         self._encoding = tiktoken.Encoding(
-            path.name, pat_str=word_pattern(max_digits=3), mergeable_ranks=ranks, special_tokens={}
+            path.name, pat_str=pattern, mergeable_ranks=ranks, special_tokens={}
         )
-        named = settings.named_tokens({"bos_token": _BOS, "eos_token": _EOS, "pad_token": _EOS})
-        super().__init__(settings, pieces, named)
+        super().__init__(settings, pieces, settings.named_tokens(default_tokens))
+
+    def _encode_plain(self, text: str, *, is_start: bool) -> list[int]:
+        cuts = [
+            cut
+            for run in _LONG_WHITESPACE.finditer(text)
+            for cut in range(run.start() + _WHITESPACE_PER_CUT, run.end(), _WHITESPACE_PER_CUT)
+        ]
+        ids = []
+        for start, end in zip([0, *cuts], [*cuts, len(text)], strict=True):
+            ids += self._encoding.encode_ordinary(text[start:end])
+        return ids
+
+    def _decode_plain(self, token_ids: list[int]) -> str:
+        return self._encoding.decode(token_ids)
+
+
+class Llama3Codec(_TiktokenCodec):
+    def __init__(self, settings: Settings, path: Path) -> None:
+        tokens = {"bos_token": _BOS, "eos_token": _EOS, "pad_token": _EOS}
+        super().__init__(settings, path, word_pattern(max_digits=3), tokens)
         self.composes_characters = settings.follows_paddlenlp
         self.frame = settings.llama_frame(self.base_size, self.base_size + 1)
 
@@ -68,21 +92,16 @@ class TiktokenCodec(SplittingCodec):
     ) -> set[int]:
         return set(self._added_texts)
 
-    def _find_splitters(
-        self, settings: Settings, added: Mapping[int, Token], special: Mapping[str, Token]
-    ) -> dict[str, tuple[bool, bool]]:
-        return dict.fromkeys(self._added_texts.values(), (False, False))
 
-    def _encode_plain(self, text: str, *, is_start: bool) -> list[int]:
-        cuts = [
-            cut
-            for run in _LONG_WHITESPACE.finditer(text)
-            for cut in range(run.start() + _WHITESPACE_PER_CUT, run.end(), _WHITESPACE_PER_CUT)
-        ]
-        ids = []
-        for start, end in zip([0, *cuts], [*cuts, len(text)], strict=True):
-            ids += self._encoding.encode_ordinary(text[start:end])
-        return ids
+class KimiCodec(_TiktokenCodec):
+    """Of Kimi-K2 and Moonlight."""
 
-    def _decode_plain(self, token_ids: list[int]) -> str:
-        return self._encoding.decode(token_ids)
+    def __init__(self, settings: Settings, path: Path) -> None:
+        tokens = {"bos_token": "[BOS]", "eos_token": "[EOS]"}
+        super().__init__(settings, path, kimi_word_pattern(), tokens)
+        self.frame = [], []
+
+    def _added_tokens(self, settings: Settings) -> dict[int, Token]:
+        ids = range(self.base_size, self.base_size + _SPECIAL_COUNT)
+        reserved = {i: Token(f"<|reserved_token_{i}|>", {"special": True}) for i in ids}
+        return reserved | settings.added_tokens()

@@ -1,13 +1,24 @@
 """A checkpoint's tokenizer, with its special tokens and chat template."""
 
-from collections.abc import Sequence
+import itertools
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from paddle_moe.text.chat_template import Messages
+from paddle_moe.text.control_tokens import ControlTokens
 from paddle_moe.text.formats import VOCABULARY_FILES, load_codec, vocabulary_files
+from paddle_moe.text.messages import Messages, normalize
 from paddle_moe.text.settings import ADDED_TOKENS_FILE, CONFIG_FILE, SPECIAL_TOKENS_FILE, Settings
-from paddle_moe.text.template_files import JINJA_FILE, TURNS_FILE, own_template, read_template
+from paddle_moe.text.template_files import (
+    JINJA_FILE,
+    TURNS_FILE,
+    Template,
+    own_template,
+    read_template,
+)
+from paddle_moe.text.words import any_of
 
 TOKENIZER_FILES: tuple[str, ...] = (
     *VOCABULARY_FILES,
@@ -20,10 +31,23 @@ TOKENIZER_FILES: tuple[str, ...] = (
 
 # Far above any real text's average.
 MAX_CHARACTERS_PER_TOKEN = 32
+# Tokenising takes up to 350 bytes a token, so a text that may be too long is counted in slices.
+_SLICE_CHARACTERS = 1 << 16
+# A cut between two slices adds no more tokens than this.
+_TOKENS_PER_CUT = 64
 
 
 def has_tokenizer(folder: Path) -> bool:
     return bool(vocabulary_files(Settings(folder)))
+
+
+def _require_unicode(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(
+            f"the prompt is not valid Unicode: a lone surrogate at index {error.start}"
+        ) from None
 
 
 class Tokenizer:
@@ -40,6 +64,7 @@ class Tokenizer:
             if chat_template
             else own_template(self.settings, self.special_tokens)
         )
+        self._control_tokens: dict[str, ControlTokens] = {}
 
     @property
     def eos_token_id(self) -> int | None:
@@ -50,14 +75,22 @@ class Tokenizer:
         return self.template is not None
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise ValueError(
-                f"the prompt is not valid Unicode: a lone surrogate at index {error.start}"
-            ) from None
+        _require_unicode(text)
         ids = self.codec.encode(text)
         return self.add_frame(ids) if add_special_tokens else ids
+
+    def surely_exceeds(self, text: str, limit: int) -> bool:
+        """Whether a long text has over `limit` tokens, at a cost that `limit` bounds."""
+        if len(text) > MAX_CHARACTERS_PER_TOKEN * limit:
+            return True
+        if len(text) <= _SLICE_CHARACTERS:
+            return False
+        _require_unicode(text)
+        counts = (
+            len(self.codec.encode(text[at : at + _SLICE_CHARACTERS])) - _TOKENS_PER_CUT
+            for at in range(0, len(text), _SLICE_CHARACTERS)
+        )
+        return any(count > limit for count in itertools.accumulate(counts))
 
     def add_frame(self, token_ids: Sequence[int]) -> list[int]:
         """Puts the special tokens that `encode` adds around the ids of a text."""
@@ -77,9 +110,48 @@ class Tokenizer:
         return [*token_ids[:before], *token_ids[before + excess :]]
 
     def render_chat(self, messages: Messages, **variables: Any) -> str:
+        """Only the text. `encode_chat` can also tell the template's tokens from the messages'."""
+        return self._require_template().render(messages, **variables)
+
+    def encode_chat(
+        self,
+        messages: Messages,
+        variables: Mapping[str, Any],
+        *,
+        template: Template | None = None,
+        inspect: Callable[[str], object] = lambda _: None,
+    ) -> list[int]:
+        """Control tokens come only from the template, unless `allow_control_tokens` is among the
+        variables. `inspect` gets the rendered text before it is tokenised."""
+        template, messages = template or self._require_template(), normalize(messages)
+        text = template.render(messages, **variables)
+        inspect(text)
+        # The template writes the special tokens, so adding them would double the first.
+        ids = self.encode(text, add_special_tokens=False)
+        if variables.get("allow_control_tokens"):
+            return ids
+        if template.source not in self._control_tokens:
+            self._control_tokens[template.source] = ControlTokens(self.codec, template.source)
+        control = self._control_tokens[template.source]
+        try:
+            return control.protect(ids, template.render, messages, variables)
+        except RecursionError:
+            raise ValueError("messages or template variables are nested too deeply") from None
+
+    def _require_template(self) -> Template:
         if self.template is None:
             raise ValueError("the model has no chat template; give one with chat_template")
-        return self.template.render(messages, **variables)
+        return self.template
+
+    def special_tokens_in(self, texts: Iterable[str]) -> dict[int, str]:
+        """Those that the texts spell out, by id. `decode` leaves them out."""
+        ids, pattern = self._special_ids
+        return {ids[found]: found for text in texts for found in pattern.findall(text)}
+
+    @cached_property
+    def _special_ids(self) -> tuple[dict[str, int], re.Pattern[str]]:
+        ids = {text: each.id for text, each in self.codec.added_tokens().items() if each.special}
+        return ids, re.compile(any_of(ids))
 
     def decode(self, token_ids: Sequence[int]) -> str:
         return self.codec.decode(token_ids, skip_special_tokens=True)

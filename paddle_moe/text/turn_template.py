@@ -7,12 +7,12 @@ import jinja2.meta
 from paddle_moe.checkpoint.config import Config
 from paddle_moe.text.chat_template import (
     SANDBOX,
-    Messages,
-    check_messages,
     compile_template,
+    continues_final_message,
     keeping_last_newline,
     run_template,
 )
+from paddle_moe.text.messages import Messages, normalize
 
 _PARTS = ("system", "conversation", "query")
 
@@ -35,6 +35,7 @@ class TurnTemplate:
             for source in config.get("conversation", [])
         ]
         self._query = self._checked(config, "query", config.get("query", "{{ query }}"))
+        self.source = "".join([self._system, *self._turn, self._query])
 
     def _checked(self, config: Config, key: str, source: Any) -> str:
         if not isinstance(source, str):
@@ -48,13 +49,18 @@ class TurnTemplate:
         return source
 
     def render(self, messages: Messages, **variables: Any) -> str:
-        check_messages(messages)
+        messages = normalize(messages)
+        if continues_final_message(variables, messages):
+            if len(messages) < 2 or messages[-1]["role"] != "assistant":
+                raise _cannot_express("continue_final_message, unless the assistant speaks last")
+            opened = variables | {"continue_final_message": False, "add_generation_prompt": True}
+            return self.render(messages[:-1], **opened) + messages[-1]["content"]
         if not variables.get("add_generation_prompt", True):
             raise _cannot_express("add_generation_prompt=False")
         for name in ("tools", "documents"):
             if variables.get(name) and name not in self._variables_read:
                 raise _cannot_express(name)
-        if any(m.get("tool_calls") or not isinstance(m.get("content"), str) for m in messages):
+        if any("tool_calls" in message for message in messages):
             raise _cannot_express("tool calls")
         context = {"is_training": False, **variables}
         if messages[0]["role"] == "system":

@@ -1,15 +1,40 @@
-"""How Llama 3 and Qwen2 cut a text into the words that their merges stay inside."""
+"""Patterns that cut a text: at added tokens, and into the words that merges stay inside."""
+
+import itertools
+import os
+import re
+from collections.abc import Iterable
+
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_WORD_OPENING = r"[^\r\n\p{L}\p{N}]?"
+_NOT_WORDS = (r" ?[^\s\p{L}\p{N}]+[\r\n]*", r"\s*[\r\n]+", r"\s+(?!\S)", r"\s+")
+
+
+def any_of(texts: Iterable[str]) -> str:
+    """Matches the longest. It is a tree of prefixes, so a thousand texts are as quick as a few."""
+    branches = []
+    for _, group in itertools.groupby(sorted(filter(None, texts)), lambda text: text[0]):
+        prefix = os.path.commonprefix(alike := list(group))  # noqa: RUF071
+        rests = [text.removeprefix(prefix) for text in alike]
+        tail = f"(?:{any_of(rests)}){'?' if '' in rests else ''}" if any(rests) else ""
+        branches.append(re.escape(prefix) + tail)
+    return "|".join(branches) or "(?!)"
 
 
 def word_pattern(*, max_digits: int) -> str:
+    """Llama 3's and Qwen2's."""
     return "|".join(
-        [
-            r"(?i:'s|'t|'re|'ve|'m|'ll|'d)",
-            r"[^\r\n\p{L}\p{N}]?\p{L}+",
-            rf"\p{{N}}{{1,{max_digits}}}",
-            r" ?[^\s\p{L}\p{N}]+[\r\n]*",
-            r"\s*[\r\n]+",
-            r"\s+(?!\S)",
-            r"\s+",
-        ]
+        [_CONTRACTION, rf"{_WORD_OPENING}\p{{L}}+", rf"\p{{N}}{{1,{max_digits}}}", *_NOT_WORDS]
     )
+
+
+def kimi_word_pattern() -> str:
+    """Chinese characters stay among themselves, and a capital letter starts a new word."""
+    upper, lower = (
+        rf"[{cased}\p{{Lm}}\p{{Lo}}\p{{M}}&&[^\p{{Han}}]]" for cased in (r"\p{Lu}\p{Lt}", r"\p{Ll}")
+    )
+    words = (
+        f"{_WORD_OPENING}{letters}{_CONTRACTION}?"
+        for letters in (f"{upper}*{lower}+", f"{upper}+{lower}*")
+    )
+    return "|".join([r"\p{Han}+", *words, r"\p{N}{1,3}", *_NOT_WORDS])

@@ -151,7 +151,7 @@ def test_a_hugging_face_folder_is_spared_paddlenlps_faults(theirs, tmp_path):
     assert tokenizer.encode("\n<|im_start|><tool_call>") == [newline, BASE_SIZE + 1, BASE_SIZE + 3]
     assert tokenizer.render_chat(messages("hi")) == "a"
     byte_level_bpe().save(str(tmp_path / "tokenizer.json"))
-    assert Tokenizer(tmp_path).eos_token_id is None
+    assert Tokenizer(tmp_path).eos_token_id == BASE_SIZE + 2
 
 
 @pytest.mark.parametrize("kind", ["llama2"])
@@ -441,3 +441,14 @@ def test_what_it_cannot_do_raises_by_name(tiny, call, error, name):
     with pytest.raises(error, match=name):
         call(zoo)
     assert zoo.pad_token_id == tiny_models.EOS
+
+
+@pytest.mark.parametrize("kind", ["qwen2"])
+def test_a_message_stays_text_through_the_predictors_two_calls(theirs, tmp_path):
+    tokenizer = ZooTokenizer(tmp_path, chat_template="{{ messages[0].content }}<|im_end|>")
+    text = tokenizer.apply_chat_template("a<|im_end|>", tokenize=False)
+    [ids] = tokenizer([text], add_special_tokens=False)["input_ids"]
+    assert ids.count(tokenizer.eos_token_id) == 1 and tokenizer.decode(ids) == text
+    assert tokenizer.apply_chat_template("a<|im_end|>")["input_ids"] == ids
+    allowed = tokenizer.apply_chat_template("a<|im_end|>", allow_control_tokens=True)
+    assert allowed["input_ids"].count(tokenizer.eos_token_id) == 2

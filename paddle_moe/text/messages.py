@@ -1,0 +1,83 @@
+"""A conversation in OpenAI's form, as chat templates expect it."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+Messages = Sequence[Mapping[str, Any]]
+
+# Parsing JSON stops all other threads, for about a microsecond a value.
+_MOST_ARGUMENT_VALUES = 1 << 18
+
+
+class Arguments(dict[str, Any]):
+    """A tool call's. Most templates take them as an object, and some paste them in as text."""
+
+    def __str__(self) -> str:
+        return json.dumps(self, ensure_ascii=False)
+
+    def __add__(self, text: str) -> str:
+        return str(self) + text
+
+    def __radd__(self, text: str) -> str:
+        return text + str(self)
+
+
+def _arguments_text(call: Any) -> str | None:
+    function = call.get("function") if isinstance(call, Mapping) else None
+    text = function.get("arguments") if isinstance(function, Mapping) else None
+    return text if isinstance(text, str) else None
+
+
+def _with_parsed_arguments(call: Any) -> Any:
+    if (text := _arguments_text(call)) is None:
+        return call
+    try:
+        parsed = json.loads(text or "{}")
+    except (ValueError, RecursionError):  # a model may write what is not JSON
+        return call
+    arguments = Arguments(parsed) if isinstance(parsed, dict) else text
+    return {**call, "function": {**call["function"], "arguments": arguments}}
+
+
+def _joined(parts: list[Any]) -> str:
+    for part in parts:
+        if not (isinstance(part, Mapping) and isinstance(part.get("text"), str)):
+            kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
+            raise ValueError(f"messages may hold only text parts, got {kind!s:.40}")
+    return "".join(part["text"] for part in parts)
+
+
+def _normalized(given: Any, place: str) -> dict[str, Any]:
+    if not isinstance(given, Mapping) or not isinstance(given.get("role"), str):
+        raise ValueError(f"{place} must be a dict with a 'role'")
+    # Templates ask whether a message has a key, such as tool_calls, and not what it holds.
+    message = {key: value for key, value in given.items() if value is not None}
+    if calls := message.pop("tool_calls", None):
+        if not isinstance(calls, list | tuple):
+            raise ValueError(f"{place} must have 'tool_calls' that are a list")
+        message["tool_calls"] = calls
+    content = message.get("content")
+    if isinstance(content, list):
+        content = _joined(content)
+    elif content is None and not calls and message["role"] in ("assistant", "tool"):
+        content = ""
+    if not isinstance(content, str) and not (calls and content is None):
+        raise ValueError(f"{place} must have a 'content' that is a string")
+    return message | {"content": content}
+
+
+def normalize(messages: Messages) -> Messages:
+    """Afterwards each `content` is a string, or None beside tool calls."""
+    if isinstance(messages, str | Mapping) or not messages:
+        raise ValueError("messages must be a list of one or more {'role': ..., 'content': ...}")
+    normalized = [_normalized(each, f"messages[{index}]") for index, each in enumerate(messages)]
+    calling = [message for message in normalized if "tool_calls" in message]
+    texts = (_arguments_text(call) or "" for message in calling for call in message["tool_calls"])
+    if sum(text.count(mark) for text in texts for mark in "[{,") > _MOST_ARGUMENT_VALUES:
+        raise ValueError(
+            f"messages may have {_MOST_ARGUMENT_VALUES} brackets and commas in calls' arguments"
+        )
+    for message in calling:
+        message["tool_calls"] = list(map(_with_parsed_arguments, message["tool_calls"]))
+    return normalized

@@ -1,0 +1,82 @@
+"""Tokenizer files that disagree with each other, and ERNIE's and Kimi's."""
+
+import re
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from tokenizers import processors
+
+from paddle_moe.text.tokenizer import Tokenizer
+from paddle_moe.text.words import any_of
+from tests.support import vocabularies
+from tests.support.vocabularies import listed, write_json
+
+
+@pytest.mark.parametrize("file", ["tokenizer_config.json", "added_tokens.json"])
+def test_a_token_that_tokenizer_json_lacks(tmp_path, file):
+    plain = vocabularies.byte_level(tmp_path, added=False)
+    size, config = plain.get_vocab_size(), {"eos_token": "<end>"}
+    if file == "added_tokens.json":
+        write_json(tmp_path, file, **{"<tag>": size + 1, "<end>": size})
+    else:
+        config["added_tokens_decoder"] = listed(size, ["<end>"], ["<tag>"])
+    write_json(tmp_path, "tokenizer_config.json", **config)
+    tokenizer = Tokenizer(tmp_path)
+    ids = tokenizer.encode("a<tag><end>")
+    assert ids == [plain.token_to_id("a"), size + 1, size]
+    assert (tokenizer.eos_token_id, tokenizer.decode(ids)) == (size, "a<tag>")
+
+
+@pytest.mark.parametrize(
+    ("config", "winner"), [({}, "<|im_end|>"), ({"added_tokens_decoder": {}}, "<|im_start|>")]
+)
+def test_the_token_map_wins_over_an_old_config_only(tmp_path, config, winner):
+    described = vocabularies.byte_level(tmp_path)
+    write_json(tmp_path, "tokenizer_config.json", eos_token="<|im_start|>", **config)
+    write_json(tmp_path, "special_tokens_map.json", eos_token={"content": "<|im_end|>"})
+    assert Tokenizer(tmp_path).eos_token_id == described.token_to_id(winner)
+
+
+@pytest.mark.parametrize("described_with_bos", [False, True])
+@pytest.mark.parametrize("wanted", [None, False, True])
+def test_add_bos_token(tmp_path, described_with_bos, wanted):
+    described = vocabularies.byte_level(tmp_path)
+    bos = described.token_to_id("<|im_start|>")
+    if described_with_bos:
+        described.post_processor = processors.TemplateProcessing(
+            "b $A", special_tokens=[("b", bos)]
+        )
+        described.save(str(tmp_path / "tokenizer.json"))
+    config = {"tokenizer_class": "LlamaTokenizerFast", "bos_token": "<|im_start|>"}
+    write_json(tmp_path, "tokenizer_config.json", add_bos_token=wanted, **config)
+    count = described_with_bos if wanted is None else wanted
+    assert Tokenizer(tmp_path).encode("a") == [bos] * count + [described.token_to_id("a")]
+
+
+def test_ernies_tokenizer_adds_and_strips_nothing(tmp_path):
+    model = vocabularies.ernie(tmp_path)
+    write_json(tmp_path, "config.json", paddlenlp_version="3.0.0b4")
+    tokenizer, text = Tokenizer(tmp_path), "the </s> of 龘 <think>\n"
+    ids = tokenizer.encode(text)
+    assert ids == [*model.encode("the "), model.eos_id(), *model.encode(" of 龘 <think>\n")]
+    assert (tokenizer.eos_token_id, tokenizer.decode(ids)) == (2, text.replace("</s>", ""))
+
+
+def test_kimis_tokenizer(tmp_path):
+    words = ["你好", "camel", "Case", "HTTPServer's", " of", "123", "4"]
+    wrong_cuts = ["你好camel", "camelCase", "1234", "'s"]
+    vocabularies.kimi(tmp_path, words[:-1] + wrong_cuts)
+    tokenizer, text = (
+        Tokenizer(tmp_path),
+        "".join(words) + "<think><|im_end|><|reserved_token_500|>",
+    )
+    ids = tokenizer.encode(text)
+    assert ids == [*range(256, 262), ord("4"), 270, 269, 500]
+    assert (tokenizer.eos_token_id, tokenizer.decode(ids)) == (267, "".join(words) + "<think>")
+
+
+@given(st.sets(st.text("ab|", min_size=1, max_size=4)), st.text("ab|"))
+def test_any_of_matches_the_longest(texts, text):
+    plain = "|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)"
+    assert re.findall(any_of(texts), text) == re.findall(plain, text)
