@@ -10,8 +10,8 @@ import sysconfig
 import time
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
-from typing import Any
+from contextlib import ExitStack, suppress
+from typing import Any, BinaryIO
 
 import psutil
 
@@ -39,6 +39,9 @@ _ENDING_SECONDS = 3
 _STARTING_SECONDS = 60
 # A service manager signals every process, and the parent may still need its ranks to finish.
 _IGNORING_SIGTERM = ["/bin/sh", "-c", 'trap "" TERM; exec "$@"', "sh"]
+# A rank ends when its connection to the parent closes, but a stopped one must first be continued.
+# This waits, in the background, for the end of its input, which only the parent holds open.
+_WAKING_AT_EOF = 'exec 3<&0; (trap "" TERM; read line <&3; kill -CONT "$@") &'
 _COMMON = {
     "GLOG_minloglevel": "1",
     "OMP_NUM_THREADS": "1",
@@ -113,7 +116,25 @@ def _kill(children: list[subprocess.Popen[bytes]]) -> None:
         child.wait()
 
 
-def _stop(hub: Hub, children: list[subprocess.Popen[bytes]], owner: int) -> None:
+def _wake_when_closed(children: list[subprocess.Popen[bytes]]) -> BinaryIO:
+    """The ranks are continued once the returned pipe closes, as it does when this process dies."""
+    tops = [psutil.Process(child.pid) for child in children]
+    ids = [str(each.pid) for top in tops for each in (top, *top.children(recursive=True))]
+    reader, writer = os.pipe()
+    with open(reader, "rb") as stdin:
+        subprocess.run(
+            ["/bin/sh", "-c", _WAKING_AT_EOF, "sh", *ids],
+            env={},
+            stdin=stdin,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+    return open(writer, "wb")
+
+
+def _stop(hub: Hub, children: list[subprocess.Popen[bytes]], pipes: ExitStack, owner: int) -> None:
+    pipes.close()
     if os.getpid() == owner:
         try:
             if hub.all_joined.is_set() and not hub.failure:  # mpiexec reports ranks that are killed
@@ -135,7 +156,8 @@ class StartedRanks:
         commands = _commands(size, on_gpu)
         self._hub = hub = Hub(size, starting_seconds=_STARTING_SECONDS)
         children: list[subprocess.Popen[bytes]] = []
-        self.close = weakref.finalize(self, _stop, hub, children, os.getpid())
+        pipes = ExitStack()
+        self.close = weakref.finalize(self, _stop, hub, children, pipes, os.getpid())
         inherited = {
             name: value
             for name, value in os.environ.items()
@@ -158,6 +180,7 @@ class StartedRanks:
                 )
                 children.append(child)
             self._wait_for_ranks(children)
+            pipes.enter_context(_wake_when_closed(children))
         except BaseException:
             self.close()
             raise

@@ -73,9 +73,12 @@ def test_a_rank_is_lost_while_decoding(start, transport, blow, reason):
 
 
 @BOTH
-def test_killing_the_parent_ends_every_rank(start, transport):
+@pytest.mark.parametrize("stopped", [[], [1], [0, 1]], ids=str)
+def test_killing_the_parent_ends_every_rank(start, transport, stopped):
     job = start(DECODES_FOR_EVER, transport)
     job.line()
+    for rank in stopped:
+        job.rank(rank).suspend()
     job.process.kill()
     job.finish(-signal.SIGKILL)
 
