@@ -43,6 +43,17 @@ def test_generate_prints_the_answer_and_nothing_else(model_folder):
     assert (done.stdout, done.stderr) == (printed(answer.text), "")
 
 
+def test_the_models_sampling_values_fill_the_flags_that_are_not_given(tmp_path):
+    folder = tiny_models.write("llama", tmp_path)
+    (folder / "generation_config.json").write_text('{"temperature": 2.0, "top_k": 5}')
+    options = ["--max_length", "20", "--top_k", "50", "--seed", "3"]
+    answer = LLM(folder).chat([user("a")], SamplingParams(20, 2.0, top_k=50, seed=3))
+    assert execute(command("generate", folder, "--prompt", "a", *options)).stdout == printed(
+        answer.text
+    )
+    assert execute(command("chat", folder, *options), input="a\n").stdout == printed(answer.text)
+
+
 def test_no_template_and_a_template_file(model_folder, tmp_path):
     folder = model_folder("llama")
     expected = printed(LLM(folder).generate("one\ntwo")[0].text)

@@ -74,6 +74,20 @@ def test_sentencepiece_spaces_and_byte_fallback():
         assert "".join(map(stream.push, tokens)) + stream.finish() == text
 
 
+@given(st.text("a 你好🙂é", min_size=1), st.integers(0, 40), st.booleans())
+def test_a_prompt_that_ends_inside_a_character(text, cut, completes):
+    """With SentencePiece's decoder, which spoils a whole run of bytes if any of them is wrong."""
+    tokenizer = Tokenizer(models.BPE({f"<0x{byte:02X}>": byte for byte in range(256)}, []))
+    tokenizer.decoder = decoders.ByteFallback()
+    data = text.encode()
+    cut %= len(data)
+    answer = data[cut:] if completes else "好a".encode()
+    expected = text.removeprefix(data[:cut].decode(errors="ignore")) if completes else "好a"
+    for decode in (tokenizer.decode, lambda ids: bytes(ids).decode(errors="replace")):
+        stream = TextStream(decode, (), list(data[:cut]))
+        assert "".join(map(stream.push, answer)) + stream.finish() == expected
+
+
 def test_spaces_survive_a_tokenizer_that_drops_all_leading_ones():
     stream = TextStream(lambda parts: "".join(parts).lstrip(), ())
     assert "".join(map(stream.push, ["a", " ", " ", " b"])) == "a   b"
@@ -107,6 +121,23 @@ def test_streamed_or_not(model_folder, answer_with, parts, text):
     [answer] = llm.generate([[BOS]], params)
     assert (answer.text, answer.finish_reason) == (text, "stop")
     assert "".join(llm.stream([BOS], params)) == text
+
+
+@pytest.mark.parametrize(
+    ("stop", "parts", "text", "length"),
+    [
+        ("<turn>", ["a", END_OF_TURN, "b", EOS], "a", 2),
+        ("a<turn>\n", ["xa", END_OF_TURN, "\nb", EOS], "x", 4),
+        ("a<turn>\n", ["xa", END_OF_TURN, "b", EOS], "xab", 5),
+        ("b</s>", ["ab", EOS], "a", 3),
+        ("turn", ["a", END_OF_TURN, "b", EOS], "ab", 4),
+    ],
+)
+def test_a_stop_string_with_a_special_token(model_folder, answer_with, stop, parts, text, length):
+    llm = LLM(model_folder("llama"))
+    answer_with(llm, *parts)
+    [answer] = llm.generate([[BOS]], SamplingParams(stop=stop))
+    assert (answer.text, len(answer.token_ids), answer.finish_reason) == (text, length, "stop")
 
 
 @pytest.mark.parametrize("end", [END_OF_TURN, 260, EOS])
@@ -152,3 +183,16 @@ def test_a_template_is_sandboxed_and_its_errors_are_clear(source, message):
 def test_malformed_messages(model_folder, messages):
     with pytest.raises(ValueError, match="messages"):
         LLM(model_folder("llama")).chat(messages)
+
+
+def test_a_huge_prompt_is_refused_after_a_small_part_of_it(tmp_path, monkeypatch):
+    llm = LLM(tiny_models.write("llama", tmp_path, config={"max_position_embeddings": 131072}))
+    encode, lengths = llm.tokenizer.codec.encode, []
+    monkeypatch.setattr(
+        llm.tokenizer.codec, "encode", lambda text: lengths.append(len(text)) or encode(text)
+    )
+    for call in (llm.generate, lambda text: llm.chat([{"role": "user", "content": text}])):
+        with pytest.raises(ValueError, match="allows 131072 tokens"):
+            call("7" * 4_000_000)
+    assert sum(lengths) < 2 * 200_000 and max(lengths) < 100_000
+    assert not llm.tokenizer.surely_exceeds("7" * 131072, 131072)

@@ -8,6 +8,7 @@ import sys
 import traceback
 from argparse import Namespace
 from collections.abc import Callable, Iterable
+from typing import Any
 
 from paddle_moe.cli.loading import given_options, import_paddle, load_llm
 from paddle_moe.cli.predictor_flags import take_from_script
@@ -18,11 +19,10 @@ from paddle_moe.server.settings import API_KEY_VARIABLE, Settings, open_listener
 Command = Callable[[Namespace], None]
 
 
-def _sampling_params(arguments: Namespace) -> SamplingParams:
+def _sampling_params(arguments: Namespace, model_defaults: dict[str, Any]) -> SamplingParams:
     names = ("temperature", "top_k", "top_p", "repetition_penalty", "seed", "stop")
-    return SamplingParams(
-        max_tokens=arguments.max_length, **{name: getattr(arguments, name) for name in names}
-    )
+    given = {name: value for name in names if (value := getattr(arguments, name)) is not None}
+    return SamplingParams(arguments.max_length, **model_defaults | given)
 
 
 def _opening_messages(arguments: Namespace) -> list[dict[str, str]]:
@@ -47,15 +47,17 @@ def _print_answer(pieces: Iterable[str]) -> str:
 
 def generate(arguments: Namespace) -> None:
     """Answer one prompt."""
-    params = _sampling_params(arguments)
+    _sampling_params(arguments, {})  # refused before the model loads
     prompt = _stdin().read().rstrip("\n") if arguments.prompt == "-" else arguments.prompt
     if not prompt:
         raise ValueError("the prompt is empty")
     raw = arguments.chat_template == "none"
     llm = load_llm(arguments, None if raw else arguments.chat_template)
+    params = _sampling_params(arguments, llm.sampling_defaults)
     if not raw and llm.tokenizer and llm.tokenizer.has_chat_template:
+        messages = [*_opening_messages(arguments), {"role": "user", "content": prompt}]
         _print_answer(
-            llm.stream([*_opening_messages(arguments), {"role": "user", "content": prompt}], params)
+            llm.stream(messages, params, allow_control_tokens=arguments.allow_control_tokens)
         )
     elif arguments.system is not None:
         raise ValueError("--system needs a chat template")
@@ -68,7 +70,7 @@ def generate(arguments: Namespace) -> None:
 
 def chat(arguments: Namespace) -> None:
     """Hold a conversation, one line a turn. Ctrl-D ends it."""
-    params = _sampling_params(arguments)
+    _sampling_params(arguments, {})  # refused before the model loads
     if arguments.chat_template == "none":
         raise ValueError("chat needs a chat template; generate works without one")
     llm = load_llm(arguments, arguments.chat_template)
@@ -76,7 +78,8 @@ def chat(arguments: Namespace) -> None:
         raise ValueError(
             "the model has no tokenizer with a chat template; give one with --chat_template"
         )
-    messages = _opening_messages(arguments)
+    params = _sampling_params(arguments, llm.sampling_defaults)
+    messages, allowed = _opening_messages(arguments), arguments.allow_control_tokens
     lines = _stdin()
     while True:
         if lines.isatty():
@@ -88,7 +91,9 @@ def chat(arguments: Namespace) -> None:
             continue
         question = {"role": "user", "content": line.removesuffix("\n")}
         try:
-            answer = _print_answer(llm.stream([*messages, question], params))
+            answer = _print_answer(
+                llm.stream([*messages, question], params, allow_control_tokens=allowed)
+            )
         except ValueError as error:
             if not lines.isatty():
                 raise
@@ -129,20 +134,27 @@ def serve(arguments: Namespace) -> None:
         raise ImportError('serve needs paddle_moe installed with the "serve" extra')
     if arguments.chat_template == "none":
         raise ValueError("serve needs no --chat_template none: /v1/completions applies no template")
-    key = arguments.api_key or os.environ.get(API_KEY_VARIABLE)
-    limits = arguments.max_body_bytes, arguments.max_choices, arguments.max_queue
-    settings = Settings(arguments.served_model_name or arguments.model_name_or_path, key, *limits)
-    may_be_public = bool(key) or arguments.allow_no_api_key
+    keys = [*filter(None, arguments.api_key)] or [os.environ.get(API_KEY_VARIABLE, "")]
+    settings = Settings(
+        arguments.served_model_name or arguments.model_name_or_path,
+        tuple(key.strip() for listed in keys for key in listed.split(",") if key.strip()),
+        arguments.max_body_bytes,
+        arguments.max_choices,
+        arguments.max_queue,
+        arguments.max_queue_tokens,
+        arguments.shutdown_seconds,
+    )
+    may_be_public = bool(settings.api_keys) or arguments.allow_no_api_key
     with open_listener(arguments.host, arguments.port, may_be_public=may_be_public) as listener:
         import_paddle()
         from paddle_moe.ops.device import means_gpu
-        from paddle_moe.server import app
+        from paddle_moe.server import process
 
         # Short steps, as every stream waits for the step that holds another request's prompt.
         short = 2048 if means_gpu(arguments.device) else 256
         arguments.max_step_tokens = arguments.max_step_tokens or short
         with load_llm(arguments, arguments.chat_template) as llm:
-            app.serve(llm, settings, listener)
+            process.serve(llm, settings, listener)
 
 
 def bench(arguments: Namespace) -> None:

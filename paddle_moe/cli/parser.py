@@ -48,30 +48,42 @@ def _add_engine_options(parser: argparse.ArgumentParser, *, with_model: bool = T
         _add_option(group, option.name)
 
 
-def _add_sampling_options(group: Any, *, temperature: float, top_p: float) -> None:
+def _add_sampling_options(group: Any, *defaults: float, from_model: bool) -> None:
+    """With `from_model`, a flag that is not given stays None, for the model's value to fill."""
     add = group.add_argument
     _add_count(group, "max_length", 1024, "new tokens at most")
-    add(
-        "--temperature",
-        type=float,
-        default=temperature,
-        metavar="T",
-        help="0 is greedy (default: %(default)s)",
+    flags = (
+        ("temperature", float, "T", "0 is greedy "),
+        ("top_k", int, "K", "0 keeps every token "),
+        ("top_p", float, "P", ""),
+        ("repetition_penalty", float, "R", ""),
     )
-    add("--top_k", type=int, default=0, metavar="K", help="0, the default, keeps every token")
-    add("--top_p", type=float, default=top_p, metavar="P", help="(default: %(default)s)")
-    add("--repetition_penalty", type=float, default=1.0, metavar="R", help="(default: %(default)s)")
+    origin = "generation_config.json's, or else " if from_model else ""
+    for (name, kind, metavar, help), default in zip(flags, defaults, strict=True):
+        add(
+            f"--{name}",
+            type=kind,
+            default=None if from_model else default,
+            metavar=metavar,
+            help=f"{help}(default: {origin}{default})",
+        )
     add("--seed", type=int, metavar="N", help="makes sampling repeatable")
     add(
         "--chat_template",
         metavar="FILE",
         help="a Jinja file or a chat_template.json instead of the model's template, or 'none'",
     )
+    add_boolean(
+        group,
+        "allow_control_tokens",
+        default=False,
+        help="a message's <|im_end|> and the like become that token, instead of staying text",
+    )
 
 
 def _add_answer_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("answer")
-    _add_sampling_options(group, temperature=0.0, top_p=1.0)
+    _add_sampling_options(group, 0, 0, 1, 1, from_model=True)
     group.add_argument("--system", metavar="TEXT", help="a system message")
     group.add_argument(
         "--stop",
@@ -88,7 +100,7 @@ def _add_predict_options(parser: argparse.ArgumentParser) -> None:
         "--data_file",
         type=lambda text: Path(text) if text else None,
         metavar="FILE",
-        help='JSON Lines with "src" and optionally "tgt" (default: a built-in prompt)',
+        help='JSON Lines or an array, with "src" and perhaps "tgt" (default: a built-in prompt)',
     )
     files.add_argument(
         "--output_file",
@@ -97,6 +109,7 @@ def _add_predict_options(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="(default: %(default)s)",
     )
+    add_boolean(files, "resume", default=False, help="keep the answers of a run that was cut short")
     _add_count(
         files, "batch_size", 1, "copies of the built-in prompt; --max_batch_size limits a batch"
     )
@@ -115,7 +128,7 @@ def _add_predict_options(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="sampling, the default, or greedy_search",
     )
-    _add_sampling_options(group, temperature=0.95, top_p=0.7)
+    _add_sampling_options(group, 0.95, 0, 0.7, 1, from_model=False)
     add_boolean(
         group, "benchmark", default=False, help="decode to --max_length, and report the rate"
     )
@@ -128,14 +141,23 @@ def _add_server_options(parser: argparse.ArgumentParser) -> None:
     add = group.add_argument
     add("--host", default="127.0.0.1", help="(default: %(default)s)")
     add("--port", type=int, default=8000, metavar="N", help="0 takes a free one (default: 8000)")
-    add("--api_key", metavar="KEY", help=f"(default: ${API_KEY_VARIABLE}, which others cannot see)")
+    add(
+        "--api_key",
+        action="extend",
+        nargs="+",
+        default=[],
+        metavar="KEY",
+        help=f"one or more (default: ${API_KEY_VARIABLE}, hidden from others, split at commas)",
+    )
     add_boolean(group, "allow_no_api_key", default=False, help="on a --host beyond loopback")
     add("--served_model_name", metavar="NAME", help="(default: --model_name_or_path)")
     add("--chat_template", metavar="FILE", help="instead of the model's template")
     _add_count(group, "max_body_bytes", Settings.max_body_bytes, "of one request")
     _add_count(group, "max_choices", Settings.max_choices, "n, for all of a request's prompts")
     _add_count(group, "max_queue", Settings.max_queue, "choices that are running or waiting")
-    parser.set_defaults(count_expert_tokens=True)
+    _add_count(group, "max_queue_tokens", Settings.max_queue_tokens, "of those choices' prompts")
+    _add_count(group, "shutdown_seconds", Settings.shutdown_seconds, "for requests after SIGTERM")
+    parser.set_defaults(count_expert_tokens=True, max_pause_ms=250)
 
 
 def build_parser() -> argparse.ArgumentParser:

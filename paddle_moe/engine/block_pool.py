@@ -6,6 +6,11 @@ from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
 
+def root_key(salt: str) -> bytes:
+    """What comes before a sequence's first block."""
+    return hashlib.sha256(b"salt " + salt.encode(errors="surrogatepass")).digest()
+
+
 def block_key(previous_key: bytes, tokens: Sequence[int]) -> bytes:
     """Names a full block by everything up to its end, so that only a whole prefix can match."""
     return hashlib.sha256(previous_key + array("i", tokens).tobytes()).digest()

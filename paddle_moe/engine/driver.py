@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from paddle_moe.engine.engine import Engine
-from paddle_moe.engine.jobs import Job
+from paddle_moe.engine.jobs import Job, join_group
 from paddle_moe.engine.ranked import RankedEngine
 from paddle_moe.engine.requests import Status
 
@@ -21,6 +21,11 @@ AnyEngine = Engine | RankedEngine
 
 # How often a caller looks at its result while another one runs the steps.
 _POLL_SECONDS = 0.005
+
+
+def describe(error: BaseException) -> str:
+    """Some errors, such as MemoryError, have no message."""
+    return f"{type(error).__name__}: {error}".removesuffix(": ")
 
 
 class Driver:
@@ -31,13 +36,15 @@ class Driver:
         # Filled without the lock: the garbage collector can close a stream while it is held.
         self._arriving: deque[Job] = deque()
         self._leaving: deque[Job] = deque()
-        self._consistent = True
+        # Why the requests that the engine holds cannot go on, or None while they can.
+        self._broken: str | None = None
         _drivers.add(self)
 
     @contextmanager
     def running(self, jobs: Sequence[Job]) -> Iterator[None]:
         """Submits the jobs, and on the way out aborts those that have not finished."""
         try:
+            join_group(jobs)
             self.submit(jobs)
             yield
         finally:
@@ -86,17 +93,21 @@ class Driver:
         # Not acquire(timeout): Ctrl-C between that and a `try` would leave the lock held for good.
         with self._lock:
             if engine := self.engine:
-                self._advance(engine, step=not step_unless())
+                try:
+                    self._advance(engine, step=not step_unless())
+                except Exception as error:
+                    self._broken = f"a step that this request shared failed: {describe(error)}"
+                    raise
 
     def _advance(self, engine: AnyEngine, step: bool) -> None:
         # Ctrl-C can land between any two lines below, so nothing that they left behind is trusted.
-        if not self._consistent:
+        if self._broken:
             engine.reset()
             for job in self._jobs.values():
                 if not job.finish_reason:
-                    job.fail("a step that this request shared was interrupted")
+                    job.fail(self._broken)
             self._jobs.clear()
-        self._consistent = False
+        self._broken = "a step that this request shared was interrupted"
         leaving = len(self._leaving)  # counted first: each of these has arrived by now
         while self._arriving:
             job = self._arriving[0]
@@ -112,7 +123,7 @@ class Driver:
                 receiver.receive(output)
                 if receiver.finish_reason:
                     self._drop(engine, receiver)
-        self._consistent = True
+        self._broken = None
 
     def _drop(self, engine: AnyEngine, job: Job) -> None:
         engine.abort(job.request.id)

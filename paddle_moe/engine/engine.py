@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import time
 from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
@@ -16,7 +17,9 @@ from paddle_moe.engine.drafts import Drafter
 from paddle_moe.engine.kv_cache import KvCache, cache_types
 from paddle_moe.engine.loader import load_decoder
 from paddle_moe.engine.options import Options
+from paddle_moe.engine.pacing import Pacer
 from paddle_moe.engine.requests import (
+    OUT_OF_MEMORY,
     SCORED_TOKENS_PER_STEP,
     FinishReason,
     Request,
@@ -27,6 +30,7 @@ from paddle_moe.engine.requests import (
 from paddle_moe.engine.runner import Runner
 from paddle_moe.engine.scheduler import Chunk, Scheduler, Sequence
 from paddle_moe.engine.zoo import read_spec
+from paddle_moe.layers.spec import DecoderSpec
 from paddle_moe.layers.weights import Precision
 from paddle_moe.ops.device import Device
 from paddle_moe.ops.native import paddle
@@ -87,6 +91,18 @@ class _Active:
         return sampler.Draw(params, self.seed, tokens, drafts, offsets)
 
 
+def context_length(spec: DecoderSpec, options: Options) -> tuple[int, str]:
+    """The most tokens of a prompt and its answer together, and what sets that."""
+    if not options.total_max_length:
+        return spec.rope.max_positions, "the model"
+    if options.total_max_length > spec.rope.max_positions:
+        raise ValueError(
+            f"total_max_length {options.total_max_length} is beyond the model's context "
+            f"of {spec.rope.max_positions} tokens"
+        )
+    return options.total_max_length, "total_max_length"
+
+
 class Engine:
     """On several ranks, those of a replica get the same calls, and all of them step together."""
 
@@ -98,9 +114,7 @@ class Engine:
     ) -> None:
         spec = read_spec(folder)
         cache_types(spec, options)  # refused before the weights are read
-        max_length, reason = spec.rope.max_positions, "the model"
-        if options.total_max_length:
-            max_length, reason = options.total_max_length, "total_max_length"
+        max_length, reason = context_length(spec, options)
         self._device = device = Device.named(options.device)
         options.check_device(device.is_gpu)
         precision = Precision(device, options.quant_type, options.dtype)
@@ -117,6 +131,9 @@ class Engine:
         self.limits = Limits(spec.vocabulary, max_length, reason)
         self._runner = Runner(decoder, self._cache, max_length, options.use_graphs)
         self._options, self._eos_token_ids = options, frozenset(eos_token_ids)
+        # The ranks of a replica must schedule alike, which their clocks would not allow.
+        pause_ms = options.max_pause_ms if ranks.tensor.size == 1 else None
+        self._pacer = Pacer(pause_ms / 1000) if pause_ms else None
         self._random: random.Random = random.SystemRandom()
         if ranks.tensor.size > 1:
             secret = ranks.share(self._random.getrandbits(128))[ranks.tensor.ranks[0]]
@@ -125,17 +142,16 @@ class Engine:
 
     def reset(self) -> None:
         """Forgets every request and cached prefix, whatever state an interruption left them in."""
-        pool = BlockPool(self._cache.blocks, self._cache.idle_blocks)
-        self.scheduler = Scheduler(
-            pool, ops.CACHE_BLOCK_TOKENS, self._options.max_batch_size, self._step_tokens
-        )
+        limits = self._options.max_batch_size, self._step_tokens
+        self.scheduler = Scheduler(self._new_pool(), ops.CACHE_BLOCK_TOKENS, *limits)
         self._active: dict[int, _Active] = {}
 
     def add(self, request: Request) -> None:
         """The request must have passed `limits.check`."""
         params = request.params
         use_prefix_cache = self._options.prefix_cache and params is not None
-        sequence = Sequence(request.id, list(request.prompt), use_prefix_cache)
+        salt = params.cache_salt if params else ""
+        sequence = Sequence(request.id, list(request.prompt), use_prefix_cache, salt, request.group)
         if params is None:
             sequence.max_chunk = SCORED_TOKENS_PER_STEP
         seed = params.seed if params and params.seed is not None else self._random.getrandbits(63)
@@ -169,12 +185,38 @@ class Engine:
         return Status(*scheduler.queue_lengths, *blocks, scheduler.preemptions, tokens)
 
     def step(self) -> list[StepOutput]:
-        chunks = self.scheduler.schedule()
+        start, pacer = time.perf_counter(), self._pacer
+        chunks = self.scheduler.schedule(pacer.step_tokens if pacer else None)
         if not chunks:
             self._decoder.serve_other_replicas()
             return []
+        try:
+            outputs = self._run(chunks)
+        except MemoryError as error:
+            if self._decoder.ranks.layout.size > 1:  # the others are waiting in a collective
+                raise
+            return self._fail_step(chunks, f"{OUT_OF_MEMORY}: {error}".removesuffix(": "))
+        if pacer:
+            pacer.record(chunks, time.perf_counter() - start)
+        for output in outputs:
+            if output.finish_reason:
+                self.abort(output.request_id)
+        return outputs
+
+    def _new_pool(self) -> BlockPool:
+        return BlockPool(self._cache.blocks, self._cache.idle_blocks)
+
+    def _fail_step(self, chunks: list[Chunk], cause: str) -> list[StepOutput]:
+        """A new pool drops the prefix cache, and first hands out blocks that are in memory."""
+        for chunk in chunks:
+            self.abort(chunk.sequence.id)
+        self.scheduler.restart(self._new_pool())
+        return [StepOutput(c.sequence.id, finish_reason="error", error=cause) for c in chunks]
+
+    def _run(self, chunks: list[Chunk]) -> list[StepOutput]:
         if self._options.speculate_method:
             chunks = self._with_drafts(chunks)
+        self._cache.check_growth(self.scheduler.pool.touched)
         sampled: list[Chunk] = []
         scored: list[Chunk] = []
         logit_rows: list[int] = []
@@ -201,9 +243,6 @@ class Engine:
             logits = self._device.tensor(rows[sampled_rows])
         if sampled:
             outputs += self._sample(sampled, logits)
-        for output in outputs:
-            if output.finish_reason:
-                self.abort(output.request_id)
         return outputs
 
     def _with_drafts(self, chunks: list[Chunk]) -> list[Chunk]:
@@ -268,7 +307,7 @@ class Engine:
             token,
             drawn.logprob,
             finish,
-            cached_tokens=sequence.prefix_hit or 0,
+            cached_tokens=sequence.prefix_hit,
             logit=drawn.logit,
             top_logprobs=drawn.alternatives,
         )

@@ -1,6 +1,6 @@
 """A request as its caller sees it: the engine's outputs, gathered into a result."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -26,8 +26,12 @@ class Job:
 
 
 class GenerationJob(Job):
-    def __init__(self, request: Request, text: TextStream | None) -> None:
+    def __init__(
+        self, request: Request, text: TextStream | None, context: Sequence[int] = ()
+    ) -> None:
+        """`context` is the prompt if the answer continues its text, and empty for a reply."""
         super().__init__(request)
+        self.context = context
         self.pieces: list[str] = []
         self._text = text
         self._token_ids: list[int] = []
@@ -36,12 +40,10 @@ class GenerationJob(Job):
         )
         self._top_logprobs: list[Alternatives] = []
         self._cached_tokens = 0
-
-    @property
-    def met_stop_string(self) -> bool:
-        return bool(self._text and self._text.stopped)
+        self.met_stop_token = False
 
     def receive(self, output: StepOutput) -> None:
+        self.met_stop_token = output.finish_reason == "stop"
         if output.token_id is not None:
             self._token_ids.append(output.token_id)
             self._cached_tokens = output.cached_tokens
@@ -50,8 +52,8 @@ class GenerationJob(Job):
             if self._logprobs is not None:
                 self._logprobs.append(output.logprob)
         if self._text:
-            is_text = output.token_id is not None and output.finish_reason != "stop"
-            piece = self._text.push(self._token_ids[-1]) if is_text else ""
+            push = self._text.push_special if self.met_stop_token else self._text.push
+            piece = "" if output.token_id is None else push(output.token_id)
             if output.finish_reason:
                 piece += self._text.finish()
             if piece:
@@ -83,3 +85,9 @@ class LogitsJob(Job):
         if output.logits is not None:
             self.logits[output.first_position :][: len(output.logits)] = output.logits
         super().receive(output)
+
+
+def join_group(jobs: Sequence[Job]) -> None:
+    """Has the scheduler count these as one caller's."""
+    for job in jobs:
+        job.request = job.request._replace(group=jobs[0].request.id)

@@ -1,7 +1,6 @@
 """The memory behind the block pool."""
 
 import math
-import weakref
 
 import numpy as np
 
@@ -17,7 +16,10 @@ from paddle_moe.layers.spec import DecoderSpec
 _IDLE_BYTES = 1 << 30
 # Of what a step leaves of a GPU's memory; the rest is for the allocator's waste and for graphs.
 _GPU_SHARE = 0.9
-_cpu_caches: "weakref.WeakSet[KvCache]" = weakref.WeakSet()
+# A default cache holds at least this many tokens, or the whole context if that is shorter.
+_LEAST_TOKENS = 4096
+# On CPU, the free memory is looked at again whenever the cache has grown by this much.
+_GROWTH_BYTES = 64 << 20
 
 
 def _step_bytes(spec: DecoderSpec, options: Options, tokens: int) -> int:
@@ -65,23 +67,34 @@ class KvCache:
         if options.kv_cache_tokens:
             self.blocks = -(-options.kv_cache_tokens // tokens)
         else:
-            # Room that other models have reserved on CPU still counts as free to the system.
-            reserved = sum(cache.nbytes for cache in _cpu_caches)
             budget = (
                 int((free - _step_bytes(spec, options, step_tokens)) * _GPU_SHARE)
                 if device.is_gpu
-                else (free - reserved) // 2
+                else free // 2
             )
             useful = options.max_batch_size * -(-max_length // tokens) + _IDLE_BYTES // block_bytes
-            self.blocks = max(1, min(useful, budget // block_bytes))
+            least = -(-min(max_length, _LEAST_TOKENS) // tokens)
+            self.blocks = max(least, min(useful, budget // block_bytes))
         idle_blocks = self.blocks if device.is_gpu else _IDLE_BYTES // ranks.on_host // block_bytes
         # The ranks of a replica must schedule alike, and any replica must take any request.
         self.blocks, self.idle_blocks = min(ranks.share(self.blocks)), min(ranks.share(idle_blocks))
         self.nbytes: int = self.blocks * block_bytes
-        host.require_memory(self.nbytes, free, f"a KV cache of {self.blocks * tokens} tokens")
+        advice = "; a lower total_max_length or kv_cache_tokens needs less"
+        host.require_memory(
+            self.nbytes, free, f"a KV cache of {self.blocks * tokens} tokens", advice
+        )
+        self._block_bytes = block_bytes
+        self._checked_blocks = self.blocks if device.is_gpu else 0
         self.layers = [
             [device.zeros((self.blocks, *shape), dtype) for shape, dtype in parts]
             for _ in range(spec.layers)
         ]
-        if not device.is_gpu:
-            _cpu_caches.add(self)
+
+    def check_growth(self, touched_blocks: int) -> None:
+        """On CPU, another model or process may since have taken the memory that this cache counted
+        on. Writing to it then would get the process killed."""
+        if touched_blocks > self._checked_blocks:
+            end = min(touched_blocks + _GROWTH_BYTES // self._block_bytes, self.blocks)
+            needed = (end - self._checked_blocks) * self._block_bytes
+            host.require_memory(needed, host.available_memory(), "the KV cache's growth")
+            self._checked_blocks = end

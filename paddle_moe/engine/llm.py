@@ -17,8 +17,9 @@ import numpy as np
 
 from paddle_moe import host
 from paddle_moe.checkpoint.config import Config
+from paddle_moe.engine import generation_config
 from paddle_moe.engine.driver import Driver
-from paddle_moe.engine.engine import Engine
+from paddle_moe.engine.engine import Engine, context_length
 from paddle_moe.engine.footprint import Footprint
 from paddle_moe.engine.jobs import GenerationJob, Job, LogitsJob
 from paddle_moe.engine.kv_cache import cache_types
@@ -26,6 +27,7 @@ from paddle_moe.engine.locate import locate
 from paddle_moe.engine.options import Options
 from paddle_moe.engine.ranked import RankedEngine
 from paddle_moe.engine.requests import (
+    OUT_OF_MEMORY,
     SCORED_TOKENS_PER_STEP,
     Completion,
     Request,
@@ -40,18 +42,16 @@ from paddle_moe.parallel.launcher import launcher
 from paddle_moe.parallel.layout import Layout, choose_layout
 from paddle_moe.parallel.ranks import Ranks
 from paddle_moe.parallel.team import gather_team
-from paddle_moe.text.chat_template import Messages
+from paddle_moe.text.messages import Messages
 from paddle_moe.text.stream import TextStream
-from paddle_moe.text.tokenizer import MAX_CHARACTERS_PER_TOKEN, Tokenizer, has_tokenizer
+from paddle_moe.text.tokenizer import Tokenizer, has_tokenizer
 
 Prompt = str | Sequence[int] | np.ndarray
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 
 def _eos_token_ids(folder: Path, tokenizer: Tokenizer | None) -> set[int]:
-    generation = Config.read(folder / "generation_config.json", optional=True)
-    config = generation if "eos_token_id" in generation else Config.read(folder / "config.json")
-    ids = set(config.token_ids("eos_token_id"))
+    ids = set(generation_config.eos_token_ids(folder))
     if tokenizer and tokenizer.eos_token_id is not None:
         ids.add(tokenizer.eos_token_id)
     return ids
@@ -64,7 +64,9 @@ def _layout(model: str | os.PathLike[str], options: Options) -> Layout:
 
 
 def _check_config(options: Options, layout: Layout, folder: Path) -> None:
-    cache_types(read_spec(folder), options)
+    spec = read_spec(folder)
+    cache_types(spec, options)
+    context_length(spec, options)
     config, on_gpu = Config.read(folder / "config.json"), means_gpu(options.device)
     # How many of a launcher's ranks share this host is known only once they have met.
     on_host = 1 if launcher()[0] else layout.size
@@ -120,6 +122,8 @@ class LLM:
         if chat_template or has_tokenizer(folder):
             self.tokenizer = Tokenizer(folder, Path(chat_template) if chat_template else None)
         eos_token_ids = _eos_token_ids(folder, self.tokenizer)
+        self.sampling_defaults = generation_config.sampling_defaults(folder)
+        """The fields of `SamplingParams` that generation_config.json sets."""
         loading = replace(self.options, progress=self.options.progress and _has_terminal())
         engine: Engine | RankedEngine
         if self.layout.size == 1:
@@ -143,7 +147,8 @@ class LLM:
     ) -> list[Completion]:
         """Continues each prompt, a string or a list of token ids, with no chat template.
 
-        `params` is for all prompts, or a list with one for each. A lone prompt's failure raises.
+        `params` is for all prompts, or a list with one for each; without any, the model's
+        `sampling_defaults` apply. A lone prompt's failure raises.
         Among several, a failed one warns and has finish_reason "error", and the rest go on.
         """
         batch = _pair_up(prompts, params)
@@ -178,7 +183,7 @@ class LLM:
         with closing(self._outputs(jobs)) as outputs:
             for index, output in outputs:
                 if output.token_id is None:
-                    raise RuntimeError(output.error)
+                    raise _failure(output.error)
                 yield Token(
                     index, output.token_id, output.logprob, output.logit, output.finish_reason
                 )
@@ -242,17 +247,17 @@ class LLM:
             )
         return self.tokenizer
 
-    def _encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        if len(text) > MAX_CHARACTERS_PER_TOKEN * self.limits.max_length:
+    def _check_text_length(self, text: str) -> None:
+        if self._require_tokenizer("text").surely_exceeds(text, self.limits.max_length):
             raise ValueError(
                 f"the prompt has {len(text)} characters, but {self.limits.max_length_reason} "
                 f"allows {self.limits.max_length} tokens"
             )
-        return self._require_tokenizer("text").encode(text, add_special_tokens=add_special_tokens)
 
     def _token_ids(self, prompt: Any) -> list[int]:
         if isinstance(prompt, str):
-            return self._encode(prompt, add_special_tokens=True) if prompt else []
+            self._check_text_length(prompt)
+            return self._require_tokenizer("text").encode(prompt) if prompt else []
         try:
             if isinstance(prompt, bytes | Mapping):
                 raise TypeError(f"got {type(prompt).__name__}")
@@ -266,16 +271,18 @@ class LLM:
         return request
 
     def _job(
-        self, token_ids: list[int], params: SamplingParams | None, context: list[int]
+        self, token_ids: list[int], params: SamplingParams | None, context: Sequence[int]
     ) -> GenerationJob:
-        params = SamplingParams() if params is None else params
+        params = SamplingParams(**self.sampling_defaults) if params is None else params
         if not isinstance(params, SamplingParams):
             raise TypeError(f"params must be a SamplingParams, got {type(params).__name__}")
         request = self._request(token_ids, params)
         tokenizer = self._require_tokenizer("stop") if params.stop else self.tokenizer
-        return GenerationJob(
-            request, TextStream(tokenizer.decode, params.stop, context) if tokenizer else None
-        )
+        if not tokenizer:
+            return GenerationJob(request, None)
+        specials = tokenizer.special_tokens_in(params.stop)
+        text = TextStream(tokenizer.decode, params.stop, context, specials)
+        return GenerationJob(request, text, context)
 
     def prompt_job(self, prompt: Any, params: SamplingParams | None) -> GenerationJob:
         token_ids = self._token_ids(prompt)
@@ -289,18 +296,16 @@ class LLM:
             job.fail(str(error))
             return job
 
-    def twin_job(
-        self, job: GenerationJob, params: SamplingParams, *, is_chat: bool
-    ) -> GenerationJob:
+    def twin_job(self, job: GenerationJob, params: SamplingParams) -> GenerationJob:
         """Another answer to a job's prompt."""
-        return self._job(job.request.prompt, params, [] if is_chat else job.request.prompt)
+        return self._job(job.request.prompt, params, job.context)
 
     def chat_job(
         self, messages: Messages, params: SamplingParams | None, variables: dict[str, Any]
     ) -> GenerationJob:
-        text = self._require_tokenizer("chat").render_chat(messages, **variables)
-        # The template writes the special tokens, so adding them would double the first.
-        return self._job(self._encode(text, add_special_tokens=False), params, context=[])
+        tokenizer = self._require_tokenizer("chat")
+        ids = tokenizer.encode_chat(messages, variables, inspect=self._check_text_length)
+        return self._job(ids, params, ids if variables.get("continue_final_message") else [])
 
     def _finish(self, jobs: Sequence[Job]) -> None:
         with self.driver.running(jobs):
@@ -333,6 +338,10 @@ class LLM:
         _raise_if_failed(job)
 
 
+def _failure(error: str | None) -> Exception:
+    return MemoryError(error) if str(error).startswith(OUT_OF_MEMORY) else RuntimeError(error)
+
+
 def _raise_if_failed(job: Job) -> None:
     if job.error:
-        raise RuntimeError(job.error)
+        raise _failure(job.error)

@@ -49,6 +49,9 @@ class Options:
     max_step_tokens: int | None = _option(
         None, "tokens in one step; longer prompts go in chunks (default: 1024, or 8192 on a GPU)"
     )
+    max_pause_ms: int | None = _option(
+        None, "shorten the steps that another caller's stream waits for, to about this at most"
+    )
     speculate_method: str | None = _option(
         None,
         "guess tokens from repeats in the context; answers do not change",

@@ -1,5 +1,6 @@
 """The plain data that goes into and comes out of the engine."""
 
+import hashlib
 import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ SCORED_TOKENS_PER_STEP = 512
 MOST_TOP_LOGPROBS = 20
 # (token id, log-probability), likeliest first.
 Alternatives = tuple[tuple[int, float], ...]
+OUT_OF_MEMORY = "a step ran out of memory"
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
@@ -20,6 +22,14 @@ def check_integer(name: str, value: Any, lowest: int, highest: int = 2**31 - 1) 
     is_integer = isinstance(value, int | np.integer) and not isinstance(value, bool)
     if not is_integer or not lowest <= value <= highest:
         raise ValueError(f"{name} must be an integer from {lowest} to {highest}, got {value!r}")
+
+
+def derive_seed(seed: int | None, index: int) -> int | None:
+    """For one of several answers. With seed + index, nearby seeds would share answers."""
+    if seed is None or index == 0:
+        return seed
+    digest = hashlib.sha256(f"{seed} {index}".encode()).digest()
+    return int.from_bytes(digest[:8], "little", signed=True)
 
 
 def _check_number(name: str, value: Any, lowest: float, highest: float) -> None:
@@ -34,7 +44,7 @@ class SamplingParams:
     temperature: float = 0.0
     """0 is greedy."""
     top_k: int = 0
-    """0 keeps every token."""
+    """0 or -1 keeps every token."""
     top_p: float = 1.0
     repetition_penalty: float = 1.0
     """Applies to the tokens of the prompt and of the answer."""
@@ -52,13 +62,16 @@ class SamplingParams:
     """The same, for each time that it has it."""
     top_logprobs: int = 0
     """The likeliest tokens to report at each position."""
+    cache_salt: str = ""
+    """Only requests with the same salt share cached prefixes."""
 
     def __post_init__(self) -> None:
         if self.max_tokens is not None:
             check_integer("max_tokens", self.max_tokens, 1)
         check_integer("min_tokens", self.min_tokens, 0)
         _check_number("temperature", self.temperature, 0, _FLOAT32_MAX)
-        check_integer("top_k", self.top_k, 0)
+        check_integer("top_k", self.top_k, -1)
+        object.__setattr__(self, "top_k", max(self.top_k, 0))
         _check_number("top_p", self.top_p, 0, 1)
         _check_number("repetition_penalty", self.repetition_penalty, 1e-6, 1e6)
         for name in ("presence_penalty", "frequency_penalty"):
@@ -67,9 +80,11 @@ class SamplingParams:
         if self.seed is not None:
             check_integer("seed", self.seed, -(2**63), 2**63 - 1)
         stop = (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
-        if not all(isinstance(text, str) and text for text in stop):
-            raise ValueError(f"stop must hold strings that are not empty, got {self.stop!r}")
-        object.__setattr__(self, "stop", stop)
+        if not all(isinstance(text, str) for text in stop):
+            raise ValueError(f"stop must hold strings, got {self.stop!r}")
+        object.__setattr__(self, "stop", tuple(filter(None, stop)))
+        if not isinstance(self.cache_salt, str):
+            raise ValueError(f"cache_salt must be a string, got {self.cache_salt!r}")
         object.__setattr__(self, "stop_token_ids", tuple(self.stop_token_ids or ()))
         for token in self.stop_token_ids:
             check_integer("each of stop_token_ids", token, 0)
@@ -105,6 +120,8 @@ class Request(NamedTuple):
     prompt: list[int]
     params: SamplingParams | None
     """None asks for the logits of every prompt token instead of an answer."""
+    group: int = 0
+    """The same for the prompts of one call, which together get one fair share of the batch."""
 
 
 class StepOutput(NamedTuple):

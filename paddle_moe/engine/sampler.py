@@ -33,6 +33,14 @@ class Drawn(NamedTuple):
     alternatives: Alternatives
 
 
+def _history(draw: Draw) -> list[int]:
+    """The tokens that the op is to penalise. `_with_offsets` penalises those with an offset."""
+    if draw.params.repetition_penalty == 1:
+        return []
+    tokens = [*draw.tokens, *draw.drafts]
+    return list(set(tokens) - draw.offsets.keys()) if draw.offsets else tokens
+
+
 def _settings(draws: Sequence[Draw]) -> dict[str, np.ndarray]:
     settings = {}
     if any(draw.params.temperature for draw in draws):
@@ -40,10 +48,7 @@ def _settings(draws: Sequence[Draw]) -> dict[str, np.ndarray]:
         settings["top_k"] = np.array([draw.params.top_k for draw in draws], np.int32)
         settings["top_p"] = np.array([draw.params.top_p for draw in draws], np.float32)
         settings["seeds"] = np.array([(draw.seed, draw.number) for draw in draws], np.int64)
-    histories = [
-        [*draw.tokens, *draw.drafts] if draw.params.repetition_penalty != 1 else []
-        for draw in draws
-    ]
+    histories = [_history(draw) for draw in draws]
     if any(histories):
         settings["repetition_penalty"] = np.array(
             [draw.params.repetition_penalty for draw in draws], np.float32
@@ -55,11 +60,21 @@ def _settings(draws: Sequence[Draw]) -> dict[str, np.ndarray]:
 
 
 def _with_offsets(logits: paddle.Tensor, draws: Sequence[Draw], device: Device) -> paddle.Tensor:
+    """The repetition penalty comes first, or it would rescale the offsets. A token with a finite
+    offset is in the answer, so that penalty applies to it."""
     rows = np.repeat(np.arange(len(draws)), [len(draw.offsets) for draw in draws])
     tokens = np.array([token for draw in draws for token in draw.offsets])
     offsets = np.array([offset for draw in draws for offset in draw.offsets.values()], np.float32)
     places = [device.tensor(rows), device.tensor(tokens)]
-    return paddle.index_put(logits, places, device.tensor(offsets), accumulate=True)
+    penalties = np.array([draw.params.repetition_penalty for draw in draws], np.float32)
+    if (penalties == 1).all():
+        return paddle.index_put(logits, places, device.tensor(offsets), accumulate=True)
+    values, penalty = (
+        paddle.gather_nd(logits, paddle.stack(places, 1)),
+        device.tensor(penalties[rows]),
+    )
+    penalized = paddle.where(values > 0, values / penalty, values * penalty)
+    return paddle.index_put(logits, places, penalized + device.tensor(offsets))
 
 
 def sample(logits: paddle.Tensor, draws: Sequence[Draw], device: Device) -> list[Drawn]:

@@ -1,40 +1,56 @@
 """The bodies of requests. A field that is not listed here is refused by name."""
 
-import json
-from typing import Annotated, Any, Literal, TypeVar
+import hashlib
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from paddle_moe.engine.jobs import GenerationJob
 from paddle_moe.engine.llm import LLM
-from paddle_moe.engine.requests import MOST_TOP_LOGPROBS, SamplingParams
+from paddle_moe.engine.requests import MOST_TOP_LOGPROBS, SamplingParams, derive_seed
+from paddle_moe.server import bounded_json
 from paddle_moe.server.errors import ApiError
 
 _MOST_STOPS, _LONGEST_STOP, _MOST_STOP_TOKENS = 32, 1024, 1024
 _MOST_MESSAGES = 16384
 # They cannot change an answer.
 _IGNORED = {
-    "user",
     "metadata",
     "store",
     "service_tier",
-    "safety_identifier",
     "prompt_cache_key",
     "prompt_cache_retention",
     "parallel_tool_calls",
 }
 # Unsupported, apart from these values, which ask for nothing.
 _NEUTRAL: dict[str, list[Any]] = {
-    "logit_bias": [{}],
+    "logit_bias": [{}, []],
     "tools": [[]],
     "functions": [[]],
     "tool_choice": ["none", "auto"],
     "function_call": ["none", "auto"],
-    "response_format": [{"type": "text"}],
+    "response_format": [{"type": "text"}, {}],
     "modalities": [["text"]],
     "echo": [False],
     "best_of": [1],
     "suffix": [""],
+    "min_p": [0],
+    "top_a": [0],
+    "typical_p": [1],
+    "length_penalty": [1],
+    "num_beams": [1],
+    "use_beam_search": [False],
+    "early_stopping": [False],
+    "no_repeat_ngram_size": [0],
+    "bad_words": [[]],
+    "documents": [[]],
+    "skip_special_tokens": [True],
+    "spaces_between_special_tokens": [True],
+    "include_stop_str_in_output": [False],
+    "return_token_ids": [False],
+    "return_tokens_as_token_ids": [False],
+    "priority": [0],
 }
 _SAME_NAMES = {
     "temperature",
@@ -48,7 +64,9 @@ _SAME_NAMES = {
     "stop",
     "stop_token_ids",
 }
+_TEMPLATE_VARIABLES = {"add_generation_prompt", "continue_final_message", "allow_control_tokens"}
 Count = Annotated[int, Field(ge=1)]
+Name = Annotated[str, Field(max_length=4096)]
 TopCount = Annotated[int, Field(ge=0, le=MOST_TOP_LOGPROBS)]
 
 
@@ -59,9 +77,14 @@ class _Strict(BaseModel):
 class StreamOptions(_Strict):
     include_usage: bool | None = None
     include_obfuscation: bool | None = None
+    continuous_usage_stats: Literal[False] | None = None
 
 
 class Body(_Strict):
+    # Values that ask for nothing on this route alone.
+    neutral: ClassVar[dict[str, list[Any]]]
+    may_hold_token_ids: ClassVar[bool]
+
     model: str | None = None
     n: Count = 1
     stream: bool = False
@@ -78,6 +101,9 @@ class Body(_Strict):
     min_tokens: int = 0
     ignore_eos: bool = False
     stop_token_ids: list[int] = Field([], max_length=_MOST_STOP_TOKENS, fail_fast=True)
+    user: Name | int = ""
+    safety_identifier: Name = ""
+    cache_salt: Name = ""
 
     @property
     def alternatives(self) -> int | None:
@@ -88,31 +114,43 @@ class Body(_Strict):
     def choices(self) -> int:
         return self.n
 
-    def first_jobs(self, llm: LLM) -> list[GenerationJob]:
-        """The first choice of each prompt."""
+    def jobs(self, llm: LLM, index: int, api_key: str) -> list[GenerationJob]:
+        """The `n` choices of one prompt."""
+        params = self._params(llm.sampling_defaults, api_key)
+        first = self._first_job(llm, index, params)
+        seeds = (derive_seed(self.seed, choice) for choice in range(1, self.n))
+        return [first, *(llm.twin_job(first, replace(params, seed=seed)) for seed in seeds)]
+
+    def _first_job(self, llm: LLM, index: int, params: SamplingParams) -> GenerationJob:
         raise NotImplementedError
 
-    def params(self, choice: int = 0) -> SamplingParams:
+    def _params(self, model_defaults: dict[str, Any], api_key: str) -> SamplingParams:
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
         if len(stops) > _MOST_STOPS or any(len(stop) > _LONGEST_STOP for stop in stops):
             raise ValueError(f"stop may hold {_MOST_STOPS} strings of {_LONGEST_STOP} characters")
+        given = self.model_dump(include=_SAME_NAMES, exclude_unset=True)
+        owner = ascii([api_key, self.user, self.safety_identifier, self.cache_salt])
         return SamplingParams(
             self.max_tokens,
-            seed=None if self.seed is None else self.seed ^ choice,
+            seed=self.seed,
             logprobs=self.alternatives is not None,
             top_logprobs=self.alternatives or 0,
-            **self.model_dump(include=_SAME_NAMES),
+            cache_salt=hashlib.sha256(owner.encode()).hexdigest(),
+            **self.model_dump(include=_SAME_NAMES) | model_defaults | given,
         )
 
 
 class CompletionBody(Body):
+    neutral = {"add_special_tokens": [True]}
+    may_hold_token_ids = True
+
     prompt: Any
     max_tokens: Count | None = 16
-    logprobs: TopCount | None = None
+    logprobs: TopCount | Literal[False] | None = None
 
     @property
     def alternatives(self) -> int | None:
-        return self.logprobs
+        return None if self.logprobs is False else self.logprobs
 
     @property
     def prompts(self) -> list[Any]:
@@ -125,9 +163,8 @@ class CompletionBody(Body):
     def choices(self) -> int:
         return self.n * len(self.prompts)
 
-    def first_jobs(self, llm: LLM) -> list[GenerationJob]:
-        params = self.params()
-        return [llm.prompt_job(prompt, params) for prompt in self.prompts]
+    def _first_job(self, llm: LLM, index: int, params: SamplingParams) -> GenerationJob:
+        return llm.prompt_job(self.prompts[index], params)
 
 
 class Message(BaseModel):
@@ -138,22 +175,22 @@ class Message(BaseModel):
     content: Any = None
 
     def for_template(self) -> dict[str, Any]:
-        message = self.model_dump(exclude_none=True)
-        if isinstance(self.content, list):
-            for part in self.content:
-                if not (isinstance(part, dict) and isinstance(part.get("text"), str)):
-                    kind = part.get("type") if isinstance(part, dict) else type(part).__name__
-                    raise ValueError(f"messages may hold only text parts, got {kind!s:.40}")
-            message["content"] = "".join(part["text"] for part in self.content)
-        return message | {"role": "system" if self.role == "developer" else self.role}
+        role = "system" if self.role == "developer" else self.role
+        return {"role": role, "content": self.content, **(self.model_extra or {})}
 
 
 class ChatBody(Body):
+    neutral = {"add_special_tokens": [False]}
+    may_hold_token_ids = False
+
     messages: list[Message] = Field(min_length=1, max_length=_MOST_MESSAGES, fail_fast=True)
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: TopCount = 0
     chat_template_kwargs: dict[str, Any] = {}
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    allow_control_tokens: bool = False
 
     def model_post_init(self, _: Any) -> None:
         self.max_tokens = self.max_completion_tokens or self.max_tokens
@@ -162,13 +199,14 @@ class ChatBody(Body):
     def alternatives(self) -> int | None:
         return self.top_logprobs if self.logprobs else None
 
-    def first_jobs(self, llm: LLM) -> list[GenerationJob]:
+    def _first_job(self, llm: LLM, index: int, params: SamplingParams) -> GenerationJob:
         if self.top_logprobs and not self.logprobs:
             raise ValueError("top_logprobs needs logprobs to be true")
         if taken := {"messages", "self"} & set(self.chat_template_kwargs):
             raise ValueError(f"chat_template_kwargs cannot set {taken.pop()}")
         messages = [message.for_template() for message in self.messages]
-        return [llm.chat_job(messages, self.params(), self.chat_template_kwargs)]
+        variables = self.model_dump(include=_TEMPLATE_VARIABLES, exclude_unset=True)
+        return llm.chat_job(messages, params, self.chat_template_kwargs | variables)
 
 
 AnyBody = TypeVar("AnyBody", bound=Body)
@@ -177,16 +215,17 @@ AnyBody = TypeVar("AnyBody", bound=Body)
 def parse(kind: type[AnyBody], data: bytes) -> AnyBody:
     """null counts as absent, except that for `max_tokens` it lifts the limit."""
     try:
-        given = json.loads(data)
-    except (ValueError, RecursionError) as error:
-        raise ApiError(400, f"the body is not valid JSON: {error}") from None
+        given = bounded_json.loads(data, count_numbers=not kind.may_hold_token_ids)
+    except ValueError as error:
+        raise ApiError(400, f"the body cannot be read as JSON: {error}") from None
     if not isinstance(given, dict):
         raise ApiError(400, "the body must be a JSON object")
+    neutral = _NEUTRAL | kind.neutral
     fields = {
         name: value
         for name, value in given.items()
         if name == "max_tokens"
-        or not (value is None or name in _IGNORED or value in _NEUTRAL.get(name, ()))
+        or not (value is None or name in _IGNORED or value in neutral.get(name, ()))
     }
     # Before pydantic, which would spend seconds on making an error for each of a great many.
     for names, model in ((fields, kind), (fields.get("stream_options"), StreamOptions)):

@@ -6,12 +6,15 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from queue import SimpleQueue
 
-from paddle_moe.engine.driver import Driver
+from paddle_moe.engine.driver import Driver, describe
 from paddle_moe.engine.jobs import Job
-from paddle_moe.engine.requests import Status
+from paddle_moe.engine.requests import Request, SamplingParams, Status
 
 # How often an idle engine is asked whether its ranks are alive.
 _IDLE_SECONDS = 0.5
+# `LLM` numbers its own requests from 0.
+_PROBE_ID = -1
+_log = logging.getLogger("uvicorn.error")
 
 
 class EngineThread:
@@ -46,13 +49,25 @@ class EngineThread:
         while not self._stopping:
             self._wake.clear()
             if self.driver.has_work:
-                self._unless_failed(self.driver.step)
+                self._unless_failed(self._step)
             self._unless_failed(self._check_ranks)
             while not self._questions.empty():
                 if (question := self._questions.get()).set_running_or_notify_cancel():
                     question.set_result(self._unless_failed(self.driver.status))
             if self._failed or not self.driver.has_work:
                 self._wake.wait(_IDLE_SECONDS)
+
+    def _step(self) -> None:
+        """After an error, the driver fails the requests that it held and starts afresh. If a
+        request for one token then raises too, the engine is beyond use."""
+        try:
+            self.driver.step()
+        except Exception:
+            self._check_ranks()
+            _log.exception("a step has failed")
+            probe = Job(Request(_PROBE_ID, [0], SamplingParams(1)))
+            with self.driver.running([probe]):
+                self.driver.wait(probe)
 
     def _check_ranks(self) -> None:
         if self.driver.engine and (failure := self.driver.engine.failure):
@@ -63,6 +78,6 @@ class EngineThread:
             return None if self._failed else work()
         except Exception as error:
             self._failed = True
-            logging.getLogger("uvicorn.error").exception("the engine has failed")
-            self._on_failure(f"the engine has failed: {error}")
+            _log.exception("the engine has failed")
+            self._on_failure(f"the engine has failed: {describe(error)}")
             return None

@@ -31,6 +31,11 @@ def _event(value: Json) -> str:
     return f"data: {json.dumps(value)}\n\n"
 
 
+def _opening(index: int) -> Json:
+    delta = {"role": "assistant", "content": ""}
+    return {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
+
+
 class Reply:
     def __init__(
         self, body: Body, generation: Generation, model: str, spell: Callable[[int], str]
@@ -47,26 +52,29 @@ class Reply:
         }
 
     async def whole(self) -> str:
-        """JSON, made a choice at a time so that a large reply holds up no other request."""
         deltas: list[list[Delta]] = [[] for _ in self._offsets]
         async for delta in self._generation:
             deltas[delta.choice].append(delta)
-        choices = []
-        for each in deltas:
-            choices.append(json.dumps(self._choice(each)))
-            await asyncio.sleep(0)
-        rest = json.dumps(self._head | {"usage": self._usage()})
-        return f'{rest[:-1]}, "choices": [{", ".join(choices)}]}}'
+
+        def value() -> Json:
+            return self._head | {"usage": self._usage(), "choices": [*map(self._choice, deltas)]}
+
+        if self._body.alternatives is None:
+            return json.dumps(value())
+        # Log-probabilities can take seconds to write. Unlike `dumps`, `iterencode` shares the GIL.
+        return await asyncio.to_thread(lambda: "".join(json.JSONEncoder().iterencode(value())))
 
     async def events(self) -> AsyncIterator[str]:
         with_usage = self._body.stream_options.include_usage
         head = self._head | ({"usage": None} if with_usage else {})
-        # OpenAI's client needs each choice to open in order, and with nothing in it.
-        for index in range(len(self._offsets) if self._is_chat else 0):
-            opening = {"index": index, "delta": {"role": "assistant", "content": ""}}
-            yield _event(head | {"choices": [opening | {"logprobs": None, "finish_reason": None}]})
+        opened = 0
         try:
             async for delta in self._generation:
+                # OpenAI's client needs each choice to open in order, and with nothing in it. That
+                # waits for a token, as load testers time the first event.
+                while self._is_chat and opened <= delta.choice:
+                    yield _event(head | {"choices": [_opening(opened)]})
+                    opened += 1
                 yield _event(head | {"choices": [self._choice([delta])]})
         except ApiError as error:
             yield _event(error.body())

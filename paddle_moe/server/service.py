@@ -2,22 +2,23 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
 
 from paddle_moe import ops
-from paddle_moe.engine.jobs import GenerationJob
+from paddle_moe.engine.jobs import GenerationJob, join_group
 from paddle_moe.engine.llm import LLM
-from paddle_moe.engine.requests import StepOutput
-from paddle_moe.server.bodies import Body, ChatBody
+from paddle_moe.engine.requests import OUT_OF_MEMORY, StepOutput
+from paddle_moe.server.bodies import Body, parse
 from paddle_moe.server.engine_thread import EngineThread
 from paddle_moe.server.errors import ApiError
 from paddle_moe.server.metrics import Metrics
 from paddle_moe.server.settings import Settings
 
-# These are tokenised one at a time, so that small ones never wait behind them.
+# These are parsed and tokenised one at a time, so that small ones never wait behind them.
 _LARGE_BODY_BYTES = 1 << 16
 
 
@@ -34,7 +35,9 @@ class Service:
         self.llm, self.settings, self.metrics = llm, settings, Metrics()
         self.failure: str | None = None
         self.generations: set[Generation] = set()
-        self._tokenising, self._for_large_bodies = 0, ThreadPoolExecutor(1)
+        self._closed: str | None = None
+        self._arriving = self._arriving_bytes = 0
+        self._for_large_bodies = ThreadPoolExecutor(1)
         self.loop = asyncio.get_running_loop()
         self.engine = EngineThread(llm.driver, self._from_engine_thread)
 
@@ -43,48 +46,80 @@ class Service:
 
     def _fail(self, failure: str) -> None:
         self.failure = failure
+        self.end_all(failure)
+
+    def end_all(self, reason: str) -> None:
+        """Also refuses any later request."""
+        self._closed = self._closed or reason
         for generation in list(self.generations):
-            generation.end(ApiError(503, failure))
+            generation.end(ApiError(503, reason))
 
     @property
     def load(self) -> int:
-        """The choices that have been accepted and have not ended."""
-        return self._tokenising + sum(len(each.unfinished) for each in self.generations)
+        """The choices that have not ended, and one for each request that is still arriving."""
+        return self._arriving + sum(len(each.unfinished) for each in self.generations)
 
-    def require_room(self, choices: int) -> None:
-        if self.failure:
-            raise ApiError(503, self.failure)
-        most = min(self.settings.max_choices, self.settings.max_queue)
-        if choices > most:
-            raise ApiError(400, f"n, for all prompts together, must be at most {most}", "n")
+    def require_model(self, name: str | None) -> None:
+        if name not in (None, self.settings.model_name):
+            message = f"this server has only the model {self.settings.model_name}"
+            raise ApiError(404, message, "model", "model_not_found")
+
+    def _require_room(self, choices: int) -> None:
+        if self._closed:
+            raise ApiError(503, self._closed)
         if self.load + choices > self.settings.max_queue:
-            raise ApiError(
-                429, f"the queue of {self.settings.max_queue} is full", code="queue_full"
-            )
+            raise _full(f"the queue of {self.settings.max_queue} is full")
 
-    async def start(self, body: Body, size: int, arrival: float) -> "Generation":
-        self.require_room(body.choices)
-        self._tokenising += body.choices
+    @contextmanager
+    def arrival(self, size: int) -> Iterator[None]:
+        """Counts a request toward the limits while its body is received and prepared."""
+        self._require_room(1)
+        size = size if size > _LARGE_BODY_BYTES else 0
+        if self._arriving_bytes + size > (limit := self.settings.max_arriving_bytes):
+            raise _full(f"large bodies of {limit} bytes in all may arrive at once")
+        self._arriving += 1
+        self._arriving_bytes += size
         try:
-            threads = self._for_large_bodies if size > _LARGE_BODY_BYTES else None
-            jobs = await self.loop.run_in_executor(threads, self._jobs, body)
+            yield
+        finally:
+            self._arriving -= 1
+            self._arriving_bytes -= size
+
+    async def prepare(
+        self, kind: type[Body], data: bytes, api_key: str
+    ) -> tuple[Body, list[GenerationJob]]:
+        """In other threads, a prompt at a time, so that cancelling it soon ends the work."""
+        threads = self._for_large_bodies if len(data) > _LARGE_BODY_BYTES else None
+        body = await self.loop.run_in_executor(threads, parse, kind, data)
+        self.require_model(body.model)
+        if body.choices > (most := min(self.settings.max_choices, self.settings.max_queue)):
+            raise ApiError(400, f"n, for all prompts together, must be at most {most}", "n")
+        self._require_room(body.choices - 1)
+        jobs: list[GenerationJob] = []
+        try:
+            for index in range(body.choices // body.n):
+                jobs += await self.loop.run_in_executor(
+                    threads, body.jobs, self.llm, index, api_key
+                )
         except ValueError as error:
             first_word = str(error).split()[0]
             raise ApiError(
-                400, str(error), first_word if first_word in type(body).model_fields else None
+                400, str(error), first_word if first_word in kind.model_fields else None
             ) from None
-        finally:
-            self._tokenising -= body.choices
-        self.require_room(0)  # the engine may have failed meanwhile
-        return Generation(self, jobs, body.n, arrival)
+        return body, jobs
 
-    def _jobs(self, body: Body) -> list[GenerationJob]:
-        is_chat = isinstance(body, ChatBody)
-        return [
-            self.llm.twin_job(first, body.params(choice), is_chat=is_chat) if choice else first
-            for first in body.first_jobs(self.llm)
-            for choice in range(body.n)
-        ]
+    def start(self, jobs: list[GenerationJob], n: int, arrival: float) -> "Generation":
+        self._require_room(len(jobs))
+        tokens, limit = sum(len(job.request.prompt) for job in jobs), self.settings.max_queue_tokens
+        if tokens > limit:
+            raise ApiError(400, f"n times the prompts' tokens must be at most {limit}", "n")
+        if tokens + sum(each.n * each.prompt_tokens for each in self.generations) > limit:
+            raise _full(f"the queue of {limit} prompt tokens is full")
+        return Generation(self, jobs, n, arrival)
+
+
+def _full(message: str) -> ApiError:
+    return ApiError(429, message, code="queue_full")
 
 
 class Generation:
@@ -92,6 +127,7 @@ class Generation:
 
     def __init__(self, service: Service, jobs: list[GenerationJob], n: int, arrival: float) -> None:
         self._service, self._jobs, self._arrival = service, jobs, arrival
+        self.n = n
         self._deltas: asyncio.Queue[Delta | ApiError] = asyncio.Queue()
         self._latest: dict[int, float] = {}
         self.unfinished = set(range(len(jobs)))
@@ -100,6 +136,7 @@ class Generation:
         self._followers: dict[int, list[GenerationJob]] = {}
         for choice, job in enumerate(jobs):
             job.listener = partial(self._hear, choice)
+        join_group(jobs)
         service.generations.add(self)
         service.metrics.prompt_tokens.inc(self.prompt_tokens)
         for first in range(0, len(jobs), n):
@@ -132,7 +169,7 @@ class Generation:
         job = self._jobs[choice]
         text = "".join(job.pieces)
         job.pieces.clear()
-        delta = Delta(choice, text, output, output.finish_reason != "stop" or job.met_stop_string)
+        delta = Delta(choice, text, output, not job.met_stop_token)
         self._service.loop.call_soon_threadsafe(self._receive, delta)
 
     def _receive(self, delta: Delta) -> None:
@@ -145,7 +182,8 @@ class Generation:
         if choice not in self.unfinished:
             return
         if output.error:
-            return self.end(ApiError(500, output.error))
+            status = 503 if output.error.startswith(OUT_OF_MEMORY) else 500
+            return self.end(ApiError(status, output.error))
         if choice in self._latest:
             metrics.next_token.observe(now - self._latest[choice])
         else:

@@ -7,15 +7,24 @@ from dataclasses import dataclass
 API_KEY_VARIABLE = "PADDLE_MOE_API_KEY"
 # For a client to send its body, and for one that has stopped reading to go on.
 STALL_SECONDS = 60
+HEADER_SECONDS = 10
 
 
 @dataclass(frozen=True)
 class Settings:
     model_name: str
-    api_key: str | None = None
+    api_keys: tuple[str, ...] = ()
     max_body_bytes: int = 8 << 20
     max_choices: int = 128
     max_queue: int = 1024
+    max_queue_tokens: int = 1 << 24
+    # Kubernetes kills a process 30 s after SIGTERM.
+    shutdown_seconds: int = 25
+
+    @property
+    def max_arriving_bytes(self) -> int:
+        """Of the large bodies that are being received, parsed or tokenised."""
+        return 8 * self.max_body_bytes
 
 
 def open_listener(host: str, port: int, *, may_be_public: bool) -> socket.socket:

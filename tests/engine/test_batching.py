@@ -1,6 +1,7 @@
 """Whatever shares a batch or a cache with a request, its result is its solo result, to the bit."""
 
 import gc
+import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -304,7 +305,9 @@ def test_the_forms_of_a_prompt(folder):
         {"max_tokens": 0},
         {"repetition_penalty": 0},
         {"seed": 2**64},
-        {"stop": [""]},
+        {"stop": [5]},
+        {"top_k": -2},
+        {"cache_salt": 5},
     ],
 )
 def test_a_wrong_sampling_parameter_is_named(params):
@@ -336,14 +339,18 @@ def test_completions_and_tokens_as_they_come(model_folder):
     assert [token.prompt_index for token in tokens if token.finish_reason] == [1, 0]
 
 
-def test_presence_and_frequency_penalties(folder):
+@pytest.mark.parametrize("repetition", [1, 0.4, 1.3])
+def test_presence_and_frequency_penalties_follow_the_repetition_penalty(folder, repetition):
     llm, prompt = LLM(folder), prompts_of(9)[0]
-    params = SamplingParams(40, ignore_eos=True, presence_penalty=0.7, frequency_penalty=0.4)
-    answer, plain = (a.token_ids for a in llm.generate([prompt] * 2, [params, SamplingParams(40)]))
-    for position, logits in enumerate(llm.logits(prompt + answer)[8:-1]):
+    plain = SamplingParams(40, ignore_eos=True, repetition_penalty=repetition)
+    params = replace(plain, presence_penalty=0.3, frequency_penalty=0.1)
+    answer, other = (each.token_ids for each in llm.generate([prompt] * 2, [params, plain]))
+    for position, logits in enumerate(llm.logits(prompt + answer)[8:-1].astype(np.float64)):
+        seen = prompt + answer[:position]
+        logits[seen] *= np.where(logits[seen] > 0, 1 / repetition, repetition)
         counts = np.bincount(answer[:position], minlength=len(logits)) if position else 0
-        assert answer[position] == np.argmax(logits - 0.7 * (counts > 0) - 0.4 * counts)
-    assert answer[: len(plain)] != plain
+        assert answer[position] == np.argmax(logits - 0.3 * (counts > 0) - 0.1 * counts)
+    assert answer != other
 
 
 def test_steps_leave_no_objects_behind(folder):
@@ -353,3 +360,69 @@ def test_steps_leave_no_objects_behind(folder):
         gc.collect()
         counts.append(len(gc.get_objects()))
     assert counts[2] - counts[1] < 30
+
+
+def test_values_that_ask_for_nothing():
+    assert SamplingParams(top_k=-1, stop=["", "a"]) == SamplingParams(stop="a")
+    assert SamplingParams(stop="") == SamplingParams()
+
+
+def test_only_the_same_salt_shares_a_prefix(folder):
+    llm = LLM(folder)
+    answers = [llm.generate([PROMPT], SamplingParams(1, cache_salt=salt))[0] for salt in "aba"]
+    assert [answer.cached_tokens for answer in answers] == [0, 0, 128]
+
+
+def test_a_short_call_does_not_wait_for_another_callers_many_prompts(folder, solo):
+    llm, prompts = LLM(folder, max_batch_size=4, max_step_tokens=64), prompts_of(*[100] * 12)
+    tokens = llm.stream_tokens(prompts, PARAMS)
+    drawn = [next(tokens) for _ in range(25)]
+    assert llm.status().running == 4
+    assert results(llm.generate([[5]], replace(PARAMS, max_tokens=2))) == solo(
+        [[5]], replace(PARAMS, max_tokens=2)
+    )
+    assert llm.status().waiting >= 8
+    drawn += tokens
+    found = [[token.id for token in drawn if token.prompt_index == index] for index in range(12)]
+    assert found == [token_ids for token_ids, *_ in solo(prompts)]
+
+
+def test_running_out_of_memory_fails_only_that_steps_requests(folder, solo, monkeypatch):
+    llm, prompts, run = LLM(folder, max_batch_size=2), prompts_of(3, 4, 5), Runner.run
+
+    def fail_once(*_):
+        monkeypatch.setattr(Runner, "run", run)
+        raise MemoryError
+
+    monkeypatch.setattr(Runner, "run", fail_once)
+    with pytest.warns(RuntimeWarning, match="2 of 3 prompts failed.*ran out of memory"):
+        *_, survivor = llm.generate(prompts, PARAMS)
+    assert results([survivor]) == solo(prompts[2:])
+    assert_idle(llm)
+
+
+@pytest.mark.parametrize(
+    ("written", "expected"),
+    [
+        ({"do_sample": True, "top_k": 20}, {"temperature": 1, "top_k": 20}),
+        (
+            {"temperature": 0.6, "top_p": 0.9, "max_new_tokens": 5},
+            {"temperature": 0.6, "top_p": 0.9},
+        ),
+        ({"decode_strategy": "sampling", "top_p": None}, {"temperature": 1}),
+        (
+            {"do_sample": False, "temperature": 0.6, "repetition_penalty": 1.5},
+            {"temperature": 0, "repetition_penalty": 1.5},
+        ),
+    ],
+)
+def test_the_models_sampling_values_apply_without_params(tmp_path, solo, written, expected):
+    folder = tiny_models.write("granite", tmp_path)
+    (folder / "generation_config.json").write_text(json.dumps(written))
+    llm = LLM(folder)
+    assert llm.sampling_defaults == expected
+    answers = {tuple(answer.token_ids) for answer in llm.generate([PROMPT] * 8)}
+    assert (len(answers) > 1) == (expected["temperature"] > 0)
+    greedy = SamplingParams()
+    assert results(llm.generate([PROMPT], greedy)) == solo([PROMPT], greedy)
+    assert answers != {tuple(solo([PROMPT], greedy)[0][0])}

@@ -10,6 +10,7 @@ from paddle_moe import LLM, SamplingParams, host
 from paddle_moe.checkpoint import stored as stored_tensors
 from paddle_moe.checkpoint.config import CheckpointError
 from tests.support import tiny_models
+from tests.support.tiny_configs import tensor_shapes
 from tests.support.tiny_models import PROMPT, write
 
 ROUTER = "model.layers.1.block_sparse_moe.router.layer.weight"
@@ -40,7 +41,9 @@ def test_a_read_only_sharded_folder_twice(model_folder, tmp_path, no_network):
 
 def test_a_cached_hub_model_needs_no_network(model_folder, tmp_path, monkeypatch, no_network):
     repository = tmp_path / "models--acme--tiny"
-    write("llama", repository / "snapshots" / ("a" * 40), shards=2)
+    folder = write("llama", repository / "snapshots" / ("a" * 40), shards=2)
+    for name in ("generation_config.json", "special_tokens_map.json", "added_tokens.json"):
+        (folder / name).write_text("{}")
     (repository / "refs").mkdir()
     (repository / "refs/main").write_text("a" * 40)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
@@ -143,10 +146,16 @@ def test_a_wrong_tensor_is_named(tmp_path, change, message):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"model_type": "mamba"}, "'mamba' is not supported.*granitemoe, llama"),
+        ({"model_type": "mamba"}, "'mamba' is not supported.*granitemoe, kimi_k2, llama"),
         ({"model_type": "os.path"}, "'os.path' is not supported"),
         ({"quantization_config": {"quant_method": "awq"}}, "awq"),
-        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "'dynamic' is not supported"),
+        ({"quantization_config": {"quant_algo": "NVFP4", "producer": {}}}, "NVFP4"),
+        ({"quantization_config": {"quantization": "wint2"}}, "wint2"),
+        ({"quantization_config": {"moe_quant_type": "w4a8", "is_quantized": True}}, "w4a8"),
+        ({"quantization": {"bits": 4, "group_size": 64}}, "bits 4"),
+        ({"is_quantized": True}, "is_quantized"),
+        ({"rope_scaling": {"type": "longrope", "factor": 2}}, "'longrope' is not supported"),
+        ({"rope_scaling": {"type": "dynamic", "alpha": 1000}}, "alpha"),
         ({"rope_scaling": {"type": "linear"}}, "factor is missing"),
         ({"rope_theta": 1}, "rope_theta must be above 1"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
@@ -194,8 +203,8 @@ def test_a_path_that_is_no_folder(tmp_path, no_network):
         LLM(write("llama", tmp_path) / "config.json")
 
 
-def test_what_cannot_fit_is_refused_before_it_is_allocated(model_folder, monkeypatch):
-    llm = LLM(model_folder("llama"), total_max_length=200_000)
+def test_what_cannot_fit_is_refused_before_it_is_allocated(model_folder, tmp_path, monkeypatch):
+    llm = LLM(write("llama", tmp_path, config={"max_position_embeddings": 200_000}))
     with pytest.raises(MemoryError, match="a KV cache of"):
         monkeypatch.setattr(host, "available_memory", lambda: 10**9)
         LLM(model_folder("llama"), kv_cache_tokens=10**8)
@@ -215,9 +224,35 @@ def test_what_cannot_fit_is_refused_before_it_is_allocated(model_folder, monkeyp
         {"quant_type": "a4w4"},
         {"tensor_parallel_degree": 0},
         {"max_batch_size": 0},
+        {"total_max_length": 1025},
         {"prefix_cache": "no"},
     ],
 )
 def test_a_wrong_option_is_named(model_folder, options):
     with pytest.raises(ValueError, match=next(iter(options))):
         LLM(model_folder("llama"), **options)
+
+
+def test_a_second_model_gets_a_real_context_or_an_error(tmp_path, monkeypatch):
+    config = {"max_position_embeddings": 10**7, "num_key_value_heads": 6, "head_dim": 4096}
+    shapes = tensor_shapes("llama", tiny_models.CONFIGS["llama"] | config)
+    tensors = {name: np.zeros(shape, np.float16) for name, shape in shapes.items()}
+    folder, token_bytes = (
+        write("llama", tmp_path, config=config, tensors=tensors),
+        2 * 2 * 6 * 4096 * 2,
+    )
+    monkeypatch.setattr(host, "available_memory", lambda: 16384 * token_bytes)
+    models = [LLM(folder) for _ in range(3)]
+    assert [llm.limits.max_length for llm in models] == [8192] * 3
+    monkeypatch.setattr(host, "available_memory", lambda: 5000 * token_bytes)
+    assert LLM(folder).limits.max_length == 4096
+    monkeypatch.setattr(host, "available_memory", lambda: 4000 * token_bytes)
+    with pytest.raises(MemoryError, match=r"a KV cache of 4096 tokens.*total_max_length"):
+        LLM(folder)
+
+    # The memory that the first ones counted on has gone since.
+    [before] = models[0].generate([[1]], SamplingParams(1))
+    monkeypatch.setattr(host, "available_memory", lambda: 10**6)
+    with pytest.raises(MemoryError, match="the KV cache's growth"):
+        models[0].generate([[1] * 2000])
+    assert models[0].generate([[1]], SamplingParams(1)) == [before]

@@ -1,9 +1,11 @@
 """The scheduler and block pool, against a cache that remembers what each slot was written for."""
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from paddle_moe.engine.block_pool import BlockPool
+from paddle_moe.engine.pacing import Pacer
 from paddle_moe.engine.scheduler import Chunk, Scheduler, Sequence
 
 BLOCK = 4
@@ -13,9 +15,19 @@ REQUESTS = st.lists(
         st.integers(1, 10),  # new tokens
         st.integers(0, 12),  # the step at which it arrives
         st.none() | st.integers(0, 25),  # the step at which its client leaves
+        st.integers(0, 2),  # its group
+        st.sampled_from("ab"),  # its salt
     ),
     max_size=12,
 )
+
+
+def slot_of(sequence, position):
+    return sequence.blocks[position // BLOCK], position % BLOCK
+
+
+def meaning_of(sequence, position):
+    return sequence.cache_salt, sequence.tokens[: position + 1]
 
 
 @settings(max_examples=300)
@@ -27,9 +39,9 @@ def test_every_request_ends_and_sees_only_its_own_prefix(
     scheduler = Scheduler(pool, BLOCK, batch, budget)
     slots, active = {}, {}
     for step in range(2000):
-        for index, (prompt, _, arrives, leaves) in enumerate(requests):
+        for index, (prompt, _, arrives, leaves, group, salt) in enumerate(requests):
             if step == arrives:
-                active[index] = Sequence(index, list(prompt))
+                active[index] = Sequence(index, list(prompt), cache_salt=salt, group=group)
                 scheduler.add(active[index])
             if step == leaves and index in active:
                 scheduler.remove(active.pop(index))
@@ -40,15 +52,10 @@ def test_every_request_ends_and_sees_only_its_own_prefix(
         for sequence, start, end, _ in chunks:
             assert start < end
             for position in range(start, end):
-                slots[sequence.blocks[position // BLOCK], position % BLOCK] = sequence.tokens[
-                    : position + 1
-                ]
+                slots[slot_of(sequence, position)] = meaning_of(sequence, position)
         for sequence, _, end, _ in chunks:
             for position in range(end):
-                assert (
-                    slots[sequence.blocks[position // BLOCK], position % BLOCK]
-                    == sequence.tokens[: position + 1]
-                )
+                assert slots[slot_of(sequence, position)] == meaning_of(sequence, position)
         assert capacity - pool.available == len({b for s in active.values() for b in s.blocks})
         for sequence, _, end, _ in chunks:
             if end == len(sequence.tokens):
@@ -86,3 +93,87 @@ def test_ended_requests_touch_no_more_memory_than_the_idle_limit():
         scheduler.publish(sequence)
         scheduler.remove(sequence)
     assert 20 <= pool.touched <= 20 + 3
+
+
+def step(scheduler):
+    """The sequences that get a token."""
+    chunks = scheduler.schedule()
+    answered = [sequence for sequence, _, end, _ in chunks if end == len(sequence.tokens)]
+    for sequence in answered:
+        scheduler.publish(sequence)
+        sequence.tokens.append(0)
+    return answered
+
+
+@pytest.mark.parametrize(
+    ("prompt_tokens", "blocks", "head_start"),
+    [
+        (2000, 10**6, 3),  # the step's tokens are taken
+        (5, 10**6, 20),  # the slots
+        (2000, 160, 60),  # the blocks
+    ],
+)
+def test_a_short_request_starts_at_once_behind_128_prompts(prompt_tokens, blocks, head_start):
+    scheduler = Scheduler(BlockPool(blocks, 0), 64, 128, 256)
+    for index in range(128):
+        scheduler.add(Sequence(index, [index] * prompt_tokens))
+    for _ in range(head_start):
+        step(scheduler)
+    scheduler.add(short := Sequence(128, [-1] * 100, group=1))
+    assert all(short in step(scheduler) for _ in range(5))
+
+
+def test_groups_end_up_with_equal_shares_of_the_slots_and_keep_them():
+    scheduler = Scheduler(BlockPool(10**6, 0), BLOCK, 12, 64)
+    for group in range(3):
+        for index in range(20):
+            scheduler.add(Sequence(20 * group + index, [index] * 3, group=group))
+        for _ in range(5):
+            step(scheduler)
+    preemptions = scheduler.preemptions
+    for _ in range(20):
+        assert sorted(sequence.group for sequence in step(scheduler)) == [0] * 4 + [1] * 4 + [2] * 4
+    assert scheduler.preemptions == preemptions
+
+
+def test_short_prompts_do_not_starve_a_long_one():
+    scheduler = Scheduler(BlockPool(10**6, 0), BLOCK, 128, 20)
+    scheduler.add(long := Sequence(0, [0] * 200))
+    for index in range(1, 21):
+        scheduler.add(Sequence(index, [index] * 20, group=index))
+        for sequence in step(scheduler):
+            if sequence is not long:
+                scheduler.remove(sequence)
+    assert len(long.tokens) > 200
+
+
+def test_requests_that_arrive_together_compute_their_common_start_once():
+    scheduler = Scheduler(BlockPool(10**6, 0), BLOCK, 128, 20)
+    sequences = [Sequence(index, [0] * 200 + [index] * 2, group=index) for index in range(8)]
+    for sequence in sequences:
+        scheduler.add(sequence)
+    for _ in range(12):
+        step(scheduler)
+    assert all(len(sequence.tokens) > 202 for sequence in sequences)
+    # The second gets the 18 tokens that the first leaves of its last step.
+    assert [sequence.prefix_hit for sequence in sequences] == [0, 182] + [200] * 6
+
+
+@pytest.mark.parametrize("seconds_a_token", [0.0001, 0.001, 0.004, 0.1])
+def test_steps_are_paced_only_while_another_group_decodes(seconds_a_token):
+    scheduler, pacer = Scheduler(BlockPool(10**6, 0), 64, 128, 256), Pacer(0.25)
+    scheduler.add(long := Sequence(0, [0] * 100_000))
+
+    def timed_step():
+        before, chunks = long.cached, scheduler.schedule(pacer.step_tokens)
+        seconds = 0.02 + seconds_a_token * sum(chunk.rows for chunk in chunks)
+        pacer.record(chunks, seconds)
+        return long.cached - before, seconds
+
+    assert timed_step()[0] == 256
+    scheduler.add(stream := Sequence(1, [1], group=1))
+    for _ in range(10):
+        tokens, seconds = timed_step()
+        assert tokens == 32 if seconds_a_token == 0.1 else seconds < 0.25
+        assert tokens == 255 or seconds > 0.15
+        stream.tokens.append(0)

@@ -80,8 +80,8 @@ def test_pre_emption_and_the_prefix_cache(model_folder, backend):
         np.testing.assert_allclose(answer.logprobs, on_cpu.logprobs, atol=1e-4)
 
 
-def test_the_cache_follows_free_device_memory(model_folder, backend):
-    llm = LLM(model_folder("llama"), total_max_length=10**8)
+def test_the_cache_follows_free_device_memory(model_folder, tmp_path, backend):
+    llm = LLM(tiny_models.write("llama", tmp_path, config={"max_position_embeddings": 10**8}))
     assert 0.5 < llm.driver.engine._cache.nbytes / llm.device.free_memory() < 0.9
     with pytest.raises(MemoryError, match="a KV cache"):
         LLM(model_folder("llama"), kv_cache_tokens=2_000_000)

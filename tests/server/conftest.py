@@ -2,13 +2,17 @@ import openai
 import pytest
 
 from paddle_moe import LLM
+from tests.support import tiny_models
 from tools.serving.process import Server
 
 
 @pytest.fixture(scope="session")
-def start(model_folder):
+def start(tmp_path_factory):
+    config = {"max_position_embeddings": 200_000}
+    granite = tiny_models.write("granite", tmp_path_factory.mktemp("served"), config=config)
+
     def start(*flags, model=None, **options):
-        folder = model or model_folder("granite")
+        folder = model or granite
         return Server(
             "--model_name_or_path", folder, "--served_model_name", "a/tiny", *flags, **options
         )

@@ -9,6 +9,7 @@ import openai
 import pytest
 
 from paddle_moe import SamplingParams
+from paddle_moe.engine.requests import derive_seed
 from tests.support.real_models import log_softmax
 from tests.support.tiny_models import CHAT_TOOLS, PROMPT
 from tools.serving.soak import soak
@@ -52,7 +53,7 @@ def test_several_prompts_with_several_choices_and_a_stop_string(client, llm, str
     for chunk in result if stream else [result]:
         for choice in chunk.choices:
             texts[choice.index] += choice.text
-    params = [replace(PARAMS, seed=4 ^ choice, stop=stop) for choice in range(3)] * 2
+    params = [replace(PARAMS, seed=derive_seed(4, choice), stop=stop) for choice in range(3)] * 2
     expected = llm.generate([prompt for prompt in prompts for _ in range(3)], params)
     assert texts == [answer.text for answer in expected] and len(set(texts)) > 3
     assert stream or (result.usage.prompt_tokens, result.choices[0].finish_reason) == (133, "stop")
@@ -153,7 +154,8 @@ def test_models(client):
         ("n", 9),
         ("seed", 2**63),
         ("max_tokens", 0),
-        ("stop", [""]),
+        ("min_p", 0.1),
+        ("skip_special_tokens", False),
         ("stop", ["a"] * 33),
         ("top_logprobs", 2),
         ("messages", []),
@@ -207,3 +209,37 @@ def test_metrics_count_every_routed_token(server, llm):
 def test_mixed_requests_with_disconnects_lose_nothing(server):
     assert len(soak(server, range(200))) == 4
     assert server.ask("/health")[0] == 200
+
+
+def test_nearby_seeds_share_no_choice(client):
+    replies = [
+        client.chat.completions.create(**SETTINGS | {"seed": seed}, messages=MESSAGES, n=4)
+        for seed in range(4)
+    ]
+    assert len({choice.message.content for reply in replies for choice in reply.choices}) == 16
+
+
+def test_values_that_ask_for_nothing(client, llm):
+    idle = {"top_k": -1, "min_p": 0, "stop": "", "skip_special_tokens": True, "logprobs": False}
+    chat = client.chat.completions.create(**SETTINGS, messages=MESSAGES, extra_body=idle)
+    assert chat.choices[0].message.content == llm.chat(MESSAGES, PARAMS).text
+    [text] = client.completions.create(**SETTINGS, prompt="a", extra_body=idle).choices
+    assert (text.text, text.logprobs) == (llm.generate("a", PARAMS)[0].text, None)
+
+
+@pytest.mark.parametrize(
+    "field", [None, "continue_final_message", "allow_control_tokens", "add_generation_prompt"]
+)
+def test_a_history_in_openais_form_and_the_templates_fields(client, llm, field):
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+    history = [
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "1", "content": "<turn>"},
+        {"role": "assistant", "content": "It is", "tool_calls": []},
+    ]
+    fields = {field: field != "add_generation_prompt"} if field else {}
+    reply = client.chat.completions.create(**SETTINGS, messages=history, extra_body=fields)
+    expected = llm.chat(history, PARAMS, **fields)
+    assert reply.choices[0].message.content == expected.text
+    lengths = reply.usage.prompt_tokens, len(llm.chat(history, PARAMS).prompt_token_ids)
+    assert lengths[0] == len(expected.prompt_token_ids) and (lengths[0] < lengths[1]) == bool(field)

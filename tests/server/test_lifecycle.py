@@ -3,17 +3,18 @@
 import json
 import os
 import signal
+import socket
 
 import openai
 import psutil
 import pytest
 
+from paddle_moe import LLM, SamplingParams
 from tests.parallel.jobs import wait_until
 from tests.server.conftest import client_of
 from tests.support import tiny_models
 
 ENDLESS = {"prompt": "secret words", "max_tokens": None, "ignore_eos": True}
-LONG_CONTEXT = ["--total_max_length", 200_000]
 
 
 def test_a_public_address_needs_a_key(start):
@@ -35,7 +36,7 @@ def test_a_public_address_needs_a_key(start):
 
 
 def test_a_full_queue_and_clients_that_leave_it(start):
-    with start("--max_queue", 2, *LONG_CONTEXT) as server:
+    with start("--max_queue", 2) as server:
         connections = [
             server.send("/v1/completions", ENDLESS | {"stream": s}) for s in (True, False)
         ]
@@ -48,7 +49,7 @@ def test_a_full_queue_and_clients_that_leave_it(start):
 
 
 def test_a_stream_goes_on_beside_a_long_prompt(start):
-    with start(*LONG_CONTEXT) as server:
+    with start() as server:
         long = server.send("/v1/completions", ENDLESS | {"stream": True})
         wait_until(lambda: server.metrics()["running"] == 1)
         before = server.metrics()["time_between_tokens_seconds_count"]
@@ -59,7 +60,7 @@ def test_a_stream_goes_on_beside_a_long_prompt(start):
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_sigterm_lets_a_request_finish_and_no_prompt_is_logged(start, ranks):
-    with start(*LONG_CONTEXT, "--tensor_parallel_degree", ranks) as server:
+    with start("--tensor_parallel_degree", ranks) as server:
         response = server.send(
             "/v1/completions", ENDLESS | {"max_tokens": 3000, "stream": True}
         ).getresponse()
@@ -81,8 +82,8 @@ def test_logits_that_are_not_finite_fail_one_request(start, tmp_path):
 
 
 @pytest.mark.parametrize("busy", [True, False])
-def test_a_dead_rank_fails_health_and_the_requests(start, busy):
-    with start("--data_parallel_degree", 2, *LONG_CONTEXT) as server:
+def test_a_dead_rank_fails_the_requests_and_ends_the_server(start, busy):
+    with start("--data_parallel_degree", 2) as server:
         assert server.ask("/v1/completions", {"prompt": "a", "n": 2})[0] == 200
         assert server.metrics()["expert_tokens_total"] > 0
         pending = [
@@ -93,16 +94,90 @@ def test_a_dead_rank_fails_health_and_the_requests(start, busy):
         for connection in pending:
             last = connection.getresponse().read().split(b"data: ")[-1]
             assert "died" in json.loads(last)["error"]["message"]
-        wait_until(lambda: server.ask("/health")[0] == 503)
-        assert server.ask("/v1/completions", {"prompt": "a"})[0] == 503
-        assert server.metrics()["engine_up"] == 0
+        assert "died" in server.process.communicate(timeout=30)[1].splitlines()[-1]
+        assert server.process.returncode == 1
 
 
 def test_ctrl_c_waits_for_a_request_and_a_second_one_drops_it(start):
-    with start(*LONG_CONTEXT) as server:
+    with start() as server:
         response = server.send("/v1/completions", ENDLESS | {"stream": True}).getresponse()
         server.process.send_signal(signal.SIGINT)
         assert "Ctrl-C again" in server.process.stderr.readline()
         assert len(response.read(200_000)) == 200_000
         server.process.send_signal(signal.SIGINT)
         assert server.process.wait(30) == 130
+
+
+def test_sigterm_has_a_deadline(start):
+    with start("--shutdown_seconds", 1) as server:
+        response = server.send("/v1/completions", ENDLESS | {"stream": True}).getresponse()
+        server.process.terminate()
+        assert b"shutting down" in response.read().split(b"data: ")[-1]
+        assert server.process.wait(30) == 0
+
+
+def patched(tmp_path, code):
+    """An environment in which the server first runs this."""
+    (tmp_path / "sitecustomize.py").write_text(code)
+    return os.environ | {"PYTHONPATH": str(tmp_path)}
+
+
+FAULT = """
+from paddle_moe.engine.runner import Runner
+run, is_broken = Runner.run, False
+
+def faulty(self, chunks, rows):
+    global is_broken
+    if is_broken or any(chunk.sequence.tokens == [9] for chunk in chunks):
+        is_broken = {lasts}
+        raise {error}
+    return run(self, chunks, rows)
+
+Runner.run = faulty
+"""
+
+
+@pytest.mark.parametrize(
+    ("error", "status", "cause"),
+    [("MemoryError", 503, "out of memory"), ("OSError", 500, "OSError")],
+)
+def test_a_failed_step_fails_its_requests_and_the_server_goes_on(
+    start, tmp_path, error, status, cause
+):
+    with start(env=patched(tmp_path, FAULT.format(error=error, lasts=False))) as server:
+        answer = server.ask("/v1/completions", {"prompt": [9]})
+        assert answer[0] == status and cause in answer[1]
+        assert server.ask("/v1/completions", {"prompt": [8]})[0] == server.ask("/health")[0] == 200
+
+
+def test_an_engine_that_stays_broken_ends_the_server(start, tmp_path):
+    with start(env=patched(tmp_path, FAULT.format(error="OSError('lost')", lasts=True))) as server:
+        assert "OSError: lost" in server.ask("/v1/completions", {"prompt": [9]})[1]
+        assert "OSError: lost" in server.process.communicate(timeout=30)[1].splitlines()[-1]
+        assert server.process.returncode == 1
+
+
+def test_a_half_sent_header_is_dropped_and_a_long_stream_is_not(start, tmp_path):
+    impatient = "from paddle_moe.server import settings; settings.HEADER_SECONDS = 0.5"
+    with start(env=patched(tmp_path, impatient)) as server:
+        stream = server.send("/v1/completions", ENDLESS | {"stream": True}).getresponse()
+        for earlier in (b"", b"GET /health HTTP/1.1\r\nHost: a\r\n\r\n"):
+            with socket.create_connection(("127.0.0.1", server.port), 30) as connection:
+                connection.sendall(earlier + b"POST /v1/completions HTTP/1.1\r\nHo")
+                assert connection.makefile("rb").read().count(b"200 OK") == bool(earlier)
+        assert server.metrics()["running"] == 1
+        stream.close()
+
+
+def test_the_models_sampling_values_fill_what_a_request_leaves_unset(start, tmp_path):
+    folder = tiny_models.write("llama", tmp_path)
+    (folder / "generation_config.json").write_text('{"temperature": 3.0, "top_k": 5}')
+    with start(model=folder) as server:
+        [choice] = (
+            client_of(server)
+            .completions.create(
+                model="a/tiny", prompt="a", seed=1, temperature=None, extra_body={"top_k": 50}
+            )
+            .choices
+        )
+    assert choice.text == LLM(folder).generate("a", SamplingParams(16, 3.0, 50, seed=1))[0].text
