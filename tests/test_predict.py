@@ -9,7 +9,9 @@ import pytest
 
 from paddle_moe import LLM, SamplingParams
 from paddle_moe.cli import loading, main
-from paddle_moe.cli.examples import OrderedOutput
+from paddle_moe.cli.answers import open_answers
+from paddle_moe.engine.requests import derive_seed
+from paddle_moe.text.tokenizer import Tokenizer
 from tests.support import tiny_models
 from tests.support.processes import COMMAND, ROOT, execute
 
@@ -31,7 +33,7 @@ def predict(model_folder, tmp_path, monkeypatch, capsys):
     """Runs the command in this process; gives its status, its stderr and the lines written."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(loading, "import_paddle", lambda: None)
-    handler = signal.getsignal(signal.SIGTERM)
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGHUP)}
 
     def run(data, *flags):
         if data is not None:
@@ -45,7 +47,8 @@ def predict(model_folder, tmp_path, monkeypatch, capsys):
         return status, capsys.readouterr().err, read_lines(output) if output.exists() else None
 
     yield run
-    signal.signal(signal.SIGTERM, handler)
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
 
 
 @pytest.fixture
@@ -107,7 +110,7 @@ def test_the_defaults_are_the_predictors(predict, llm):
     chat = [turn("user", "解释一下温故而知新")]
     assert [line["output"] for line in lines] == [
         llm.chat(chat, SamplingParams(9, 0.95, top_p=0.7, seed=seed, min_tokens=1)).text
-        for seed in (4, 5)
+        for seed in (4, derive_seed(4, 1))
     ]
 
 
@@ -156,6 +159,7 @@ def test_a_bad_line_is_named_before_the_model_is_looked_for(predict, tmp_path, l
         (["--top_p", "2"], "top_p"),
         (["--max_length", "4000"], "--total_max_length"),
         (["--max_length", "900"], "the model"),
+        (["--total_max_length", "2000"], "beyond the model's context"),
         (["--kv_cache_tokens", "64"], "the KV cache"),
         (["--chat_template", "absent.json"], "absent.json"),
         (["--output_file", "data.json"], "is the data file"),
@@ -168,6 +172,7 @@ def test_a_run_that_cannot_start_says_why_and_changes_no_file(predict, tmp_path,
     status, report, lines = predict([{"src": "a"}], *flags)
     assert (status, lines, read_lines(tmp_path / "data.json")) == (1, ["earlier"], [{"src": "a"}])
     assert message in report
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["data.json", "output.json"]
 
 
 def test_a_failed_prompt_keeps_its_line(predict, tmp_path):
@@ -183,42 +188,118 @@ def test_a_failed_prompt_keeps_its_line(predict, tmp_path):
     assert ["error" in line for line in lines] == [False, True, False]
 
 
-def test_lines_that_finished_early_are_kept_too(tmp_path):
-    output = OrderedOutput(tmp_path / "out.json")
+def test_other_keys_are_carried_and_an_array_is_read(predict):
+    data = [{"id": "007", "src": "a", "meta": {"tags": ["你"]}}, {"src": ["b"], "id": 2**70}]
+    status, _, lines = predict(data, *GREEDY)
+    assert status == 0 and [line["id"] for line in lines] == ["007", 2**70]
+    assert lines[0] == data[0] | {"tgt": "", "output": lines[0]["output"]}
+    for text in (json.dumps(data), "\ufeff\r\n" + json.dumps(data, indent=2).replace("\n", "\r\n")):
+        assert predict(text.encode(), *GREEDY)[2] == lines
+    assert "data.json, item 2" in predict(b'[{"src": "a"}, {}]')[1]
+    assert "starts as one JSON array, but is not" in predict(b'[{"src": "a"}')[1]
+
+
+@pytest.mark.parametrize(
+    "source", ["ab 你" * 200_000, ["q", "x" * 800_000, "y"], ["12345"] * 40_001], ids=len
+)
+def test_only_the_end_of_a_huge_prompt_is_tokenised(predict, llm, monkeypatch, source):
+    data = {"src": source} if isinstance(source, str) else {"src": source[::2], "tgt": source[1::2]}
+    texts = [source] if isinstance(source, str) else source
+    chat = [turn(("user", "assistant")[index % 2], text) for index, text in enumerate(texts)]
+    [expected] = llm.generate([llm.tokenizer.encode_chat(chat, {})[-200:]], SamplingParams(9))
+    encode, lengths = Tokenizer.encode, []
+
+    def counting(self, text, **options):
+        lengths.append(len(text))
+        return encode(self, text, **options)
+
+    monkeypatch.setattr(Tokenizer, "encode", counting)
+    _, report, [line] = predict([data], *GREEDY)
+    assert line["output"] == llm.tokenizer.decode(expected.token_ids) and "prompts cut" in report
+    assert max(lengths) < 150_000
+
+
+def test_a_message_stays_text(predict, llm):
+    chat = [turn("user", "a<turn>")]
+    for allowed in (False, True):
+        [line] = predict([{"src": "a<turn>"}], *GREEDY, "--allow_control_tokens", str(allowed))[2]
+        assert (
+            line["output"] == llm.chat(chat, SamplingParams(9), allow_control_tokens=allowed).text
+        )
+
+
+def test_without_an_earlier_output_the_finished_lines_are_written_in_order(tmp_path):
+    answers = open_answers(tmp_path / "out.json", list("abcd"))
+    with pytest.raises(ValueError, match="another run is writing"):
+        open_answers(tmp_path / "out.json", list("abcd"))
     for index in (3, 0, 2):
-        output.add(index, {"line": index})
-    assert read_lines(tmp_path / "out.json") == [{"line": 0}]
-    output.close()
-    assert read_lines(tmp_path / "out.json") == [{"line": index} for index in (0, 2, 3)]
+        answers.add(index, {"output": index}, failed=False)
+    assert "3 of 4 lines" in answers.close()
+    assert read_lines(tmp_path / "out.json") == [{"output": index} for index in (0, 2, 3)]
+
+
+def test_a_link_and_the_files_mode_are_kept(predict, tmp_path):
+    write_lines(tmp_path / "real.json", ["earlier"]).chmod(0o600)
+    (tmp_path / "output.json").symlink_to("real.json")
+    assert predict([{"src": "a"}])[2] == read_lines(tmp_path / "real.json") != ["earlier"]
+    assert (tmp_path / "real.json").stat().st_mode & 0o777 == 0o600
+
+
+def test_resuming_a_finished_run_answers_only_new_lines(predict, tmp_path):
+    write_lines(tmp_path / "output.json", [{"src": "a", "tgt": "", "output": "kept"}])
+    _, report, lines = predict([{"src": "a"}, {"src": "b"}], "--resume", *GREEDY)
+    assert "1 lines are done already" in report and lines[0]["output"] == "kept"
+    assert lines[1:] == predict([{"src": "b"}], *GREEDY)[2]
 
 
 def long_run(model_folder, tmp_path, count):
     data = write_lines(tmp_path / "data.json", [{"src": str(index)} for index in range(count)])
-    return ["--model_name_or_path", str(model_folder("llama")), "--data_file", str(data), *SHORT]
+    model = ["--model_name_or_path", str(model_folder("granite"))]
+    return [*model, "--data_file", str(data), *SHORT, "--seed", "1", "--max_batch_size", "4"]
 
 
-@pytest.mark.parametrize("signal_number", [signal.SIGINT, signal.SIGTERM])
-def test_an_interrupted_run_keeps_its_finished_lines(model_folder, tmp_path, signal_number):
-    flags = [*long_run(model_folder, tmp_path, 5000), "--max_length", "300"]
-    output = tmp_path / "output.json"
-    with subprocess.Popen(
-        [*COMMAND, "predict", *flags], cwd=tmp_path, stderr=subprocess.PIPE, text=True
-    ) as run:
-        while run.poll() is None and not (output.exists() and output.stat().st_size):
-            time.sleep(0.02)
-        run.send_signal(signal_number)
+@pytest.mark.parametrize("blow", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
+def test_an_interrupted_run_loses_nothing_and_resumes(predict, model_folder, tmp_path, blow):
+    flags = [*long_run(model_folder, tmp_path, 200), "--max_length", "100", "--min_length", "100"]
+    output, journal = tmp_path / "output.json", tmp_path / "output.json.partial"
+    unbroken = predict(None, *flags)[2]
+    write_lines(output, ["earlier"])
+    with subprocess.Popen([*COMMAND, "predict", *flags], stderr=subprocess.PIPE, text=True) as run:
+        while run.poll() is None and not (journal.exists() and journal.stat().st_size > 2000):
+            time.sleep(0.005)
+        run.send_signal(blow)
         report = run.communicate(timeout=60)[1]
-    sources = [int(line["src"]) for line in read_lines(output)]
-    assert run.returncode == 128 + signal_number and sources == sorted(sources) and sources[0] == 0
-    assert report.strip() == f"paddle-moe: wrote {len(sources)} of 5000 lines to output.json"
+    done = len(read_lines(journal))
+    assert 0 < done < 200 and read_lines(output) == ["earlier"]
+    if blow != signal.SIGKILL:
+        assert run.returncode == 128 + blow and "--resume goes on" in report
+    with journal.open("ab") as file:
+        file.write('{"output": "你'.encode()[:-1])
+    assert "other settings" in predict(None, *flags, "--resume", "--top_k", "3")[1]
+    status, report, lines = predict(None, *flags, "--resume")
+    assert (status, lines) == (0, unbroken) and f"{done} lines are done already" in report
+    assert not journal.exists()
 
 
-def test_a_full_disk_leaves_whole_lines(model_folder, tmp_path):
+@pytest.mark.parametrize("padding", ["", "x" * 2000], ids=["in the journal", "in the output"])
+def test_a_full_disk_loses_nothing(predict, model_folder, tmp_path, padding):
+    count = 3 if padding else 50
+    flags = long_run(model_folder, tmp_path, 0)
+    write_lines(tmp_path / "data.json", [{"src": "a", "padding": padding}] * count)
+    unbroken = predict(None, *flags)[2]
+    write_lines(tmp_path / "output.json", ["earlier"])
     done = execute(
-        [sys.executable, ROOT / "tools/predictor.py", *long_run(model_folder, tmp_path, 50)],
-        cwd=tmp_path,
+        [sys.executable, ROOT / "tools/predictor.py", *flags],
         check=False,
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000)),
     )
-    assert done.returncode == 1 and "cannot write output.json: File too large" in done.stderr
-    assert 0 < len(read_lines(tmp_path / "output.json")) < 50
+    assert done.returncode == 1 and "File too large" in done.stderr and "--resume" in done.stderr
+    assert read_lines(tmp_path / "output.json") == ["earlier"]
+    _, report, lines = predict(None, *flags, "--resume")
+    assert lines == unbroken and ": 0 lines are done" not in report
+
+
+def test_the_output_may_be_a_pipe(predict, model_folder, tmp_path):
+    flags = long_run(model_folder, tmp_path, 9)
+    done = execute([*COMMAND, "predict", *flags, "--output_file", "/dev/stdout"])
+    assert list(map(json.loads, done.stdout.split("\n")[:-1])) == predict(None, *flags)[2]

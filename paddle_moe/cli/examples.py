@@ -1,13 +1,17 @@
-"""The JSON Lines files of PaddleNLP's predictor."""
+"""The input file of PaddleNLP's predictor, and the lines that answer it."""
 
+import codecs
 import json
-import os
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 Texts = str | list[str]
+
+_LONGEST_LINE = 64 << 20
+_LARGEST_ARRAY = 1 << 30
 
 
 class Example(NamedTuple):
@@ -16,6 +20,8 @@ class Example(NamedTuple):
     source: Texts
     """A list holds the user's turns of a chat."""
     target: Texts
+    fields: Mapping[str, Any] = {}
+    """All of the line's, which the output keeps."""
 
     @property
     def messages(self) -> list[dict[str, str]]:
@@ -32,24 +38,35 @@ class Example(NamedTuple):
     def first_turn(self) -> "Example":
         if isinstance(self.source, str):
             return self
-        return Example(self.place, self.source[0], self.target[0])
+        return self._replace(source=self.source[0], target=self.target[0])
+
+    def ending(self, characters: int) -> "Example":
+        """Without what lies further than this from the prompt's end. Itself if nothing does."""
+        if isinstance(self.source, str):
+            is_long = len(self.source) > characters
+            return self._replace(source=self.source[-characters:]) if is_long else self
+        texts = [message["content"] for message in self.messages]
+        kept: list[str] = []
+        for text in reversed(texts):
+            if characters <= 0 and len(kept) % 2:  # a chat starts with the user
+                break
+            kept.append(text[-characters:] if characters > 0 else "")
+            characters -= len(text) + 1
+        kept.reverse()
+        return self if kept == texts else self._replace(source=kept[::2], target=[*kept[1::2], ""])
 
     def record(self, output: str) -> dict[str, Any]:
         if isinstance(self.source, str):
-            return {"src": self.source, "tgt": self.target, "output": output}
-        return {
-            "src": list(zip(self.source, self.target, strict=True)),
-            "tgt": "",
-            "output": output,
-        }
+            return {**self.fields, "src": self.source, "tgt": self.target, "output": output}
+        turns = list(zip(self.source, self.target, strict=True))
+        return {**self.fields, "src": turns, "tgt": "", "output": output}
 
 
 def _are_texts(value: Any) -> bool:
     return isinstance(value, list) and all(isinstance(text, str) for text in value)
 
 
-def _example(line: bytes, place: str) -> Example:
-    fields = json.loads(line.decode("utf-8-sig").rstrip("\r\n"))
+def _example(fields: Any, place: str) -> Example:
     if not isinstance(fields, dict) or "src" not in fields:
         raise ValueError('it must be a JSON object with "src"')
     source, target = fields["src"], fields.get("tgt")
@@ -62,69 +79,52 @@ def _example(line: bytes, place: str) -> Example:
         target = [*target, ""][: len(source)]
     else:
         raise ValueError('"src" must be a string, or a list of the turns of a chat')
-    json.dumps([source, target], ensure_ascii=False).encode()  # a lone surrogate cannot be written
-    return Example(place, source, target)
+    json.dumps(fields, ensure_ascii=False).encode()  # a lone surrogate cannot be written
+    return Example(place, source, target, fields)
+
+
+@contextmanager
+def _naming(place: str) -> Iterator[None]:
+    try:
+        yield
+    except json.JSONDecodeError as error:
+        raise ValueError(
+            f"{place}: not JSON: {error.msg} at column {error.colno}. "
+            'Each line must be one whole object, such as {"src": "Hello"}'
+        ) from None
+    except UnicodeError as error:
+        raise ValueError(f"{place}: not valid UTF-8 text: {error}") from None
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{place}: {error}") from None
+
+
+def _array_examples(path: Path, data: bytes) -> Iterator[Example]:
+    with _naming(str(path)):
+        if len(data) > _LARGEST_ARRAY:
+            raise ValueError(f"one JSON array may have {_LARGEST_ARRAY} bytes; use JSON Lines")
+        try:
+            items = json.loads(data.decode("utf-8-sig"))
+        except json.JSONDecodeError as error:
+            raise ValueError(f"it starts as one JSON array, but is not: {error}") from None
+    for number, item in enumerate(items, start=1):
+        with _naming(place := f"{path}, item {number}"):
+            yield _example(item, place)
 
 
 def read_examples(path: Path) -> Iterator[Example]:
-    with path.open("rb") as lines:
-        for number, line in enumerate(lines, start=1):
-            place = f"{path}, line {number}"
-            try:
-                if line.decode("utf-8-sig").strip():
-                    yield _example(line, place)
-            except json.JSONDecodeError as error:
-                raise ValueError(
-                    f"{place}: not JSON: {error.msg} at column {error.colno}. "
-                    'Each line must be one whole object, such as {"src": "Hello"}'
-                ) from None
-            except UnicodeError as error:
-                raise ValueError(f"{place}: not valid UTF-8 text: {error}") from None
-            except (ValueError, RecursionError) as error:
-                raise ValueError(f"{place}: {error}") from None
-
-
-def check_output(path: Path, data_file: Path | None) -> None:
-    """Finds, without touching the file, what would go wrong once the model is loaded."""
-    if data_file and path.exists() and path.samefile(data_file):
-        raise ValueError(f"--output_file {path} is the data file, which it would overwrite")
-    if path.is_dir() or not path.parent.is_dir():
-        raise ValueError(f"--output_file {path} must be a file in a folder that exists")
-    if not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise ValueError(f"--output_file {path} is not writable")
-
-
-class OrderedOutput:
-    """Writes each record once all before it are written. The file is replaced at the first one."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._file: Any = None
-        self._waiting: dict[int, bytes] = {}
-        self._whole_bytes = self.written = 0
-
-    def add(self, index: int, record: dict[str, Any]) -> None:
-        self._waiting[index] = json.dumps(record, ensure_ascii=False).encode() + b"\n"
-        while self.written in self._waiting:
-            self._write(self._waiting.pop(self.written))
-
-    def close(self) -> None:
-        """Also writes the records that are still waiting for earlier ones."""
-        for index in sorted(self._waiting):
-            self._write(self._waiting.pop(index))
-        if self._file:
-            self._file.close()
-
-    def _write(self, line: bytes) -> None:
-        try:
-            self._file = self._file or self._path.open("wb", buffering=0)
-            done = 0
-            while done < len(line):
-                done += self._file.write(line[done:])
-        except OSError as error:
-            self._waiting.clear()
-            with suppress(OSError):
-                os.truncate(self._path, self._whole_bytes)
-            raise OSError(f"cannot write {self._path}: {error.strerror}") from None
-        self._whole_bytes += len(line)
-        self.written += 1
+    """The file is JSON Lines, or one JSON array."""
+    with path.open("rb") as file:
+        blank_lines = 0
+        for number, line in enumerate(iter(partial(file.readline, _LONGEST_LINE + 1), b""), 1):
+            start = line.removeprefix(codecs.BOM_UTF8).lstrip()[:1]
+            if start == b"[" and number == blank_lines + 1:
+                rest = file.read(_LARGEST_ARRAY)
+                yield from _array_examples(path, b"\n" * blank_lines + line + rest)
+                return
+            with _naming(place := f"{path}, line {number}"):
+                if len(line) > _LONGEST_LINE:
+                    raise ValueError(f"a line may have {_LONGEST_LINE} bytes")
+                if (text := line.decode("utf-8-sig").rstrip("\r\n")).strip():
+                    yield _example(json.loads(text), place)
+                else:
+                    blank_lines += 1

@@ -133,7 +133,6 @@ def _add_predict_options(parser: argparse.ArgumentParser) -> None:
         group, "benchmark", default=False, help="decode to --max_length, and report the rate"
     )
     predictor_flags.add_flags(parser)
-    parser.set_defaults(total_max_length=4096)
 
 
 def _add_server_options(parser: argparse.ArgumentParser) -> None:

@@ -1,28 +1,34 @@
 """`paddle-moe predict`: PaddleNLP's predictor.py on our engine."""
 
+import hashlib
+import os
 import signal
 import sys
 import time
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tqdm import tqdm
 
-from paddle_moe.cli.examples import Example, OrderedOutput, check_output, read_examples
+from paddle_moe.cli.answers import Answers, check_output, open_answers
+from paddle_moe.cli.examples import Example, read_examples
 from paddle_moe.cli.loading import load_llm
 from paddle_moe.cli.predictor_flags import refuse_unsupported
 from paddle_moe.engine.locate import locate
-from paddle_moe.engine.requests import SamplingParams
+from paddle_moe.engine.requests import SamplingParams, derive_seed
 from paddle_moe.engine.zoo import read_spec
-from paddle_moe.text.tokenizer import Tokenizer
+from paddle_moe.text.tokenizer import MAX_CHARACTERS_PER_TOKEN, Tokenizer
 
 if TYPE_CHECKING:
     from paddle_moe.engine.llm import LLM
 
 _BUILT_IN_PROMPT = "解释一下温故而知新"
+_TOTAL_MAX_LENGTH = 4096
+# What an answer depends on besides its prompt and its SamplingParams.
+_MODEL_FLAGS = ("model_name_or_path", "dtype", "quant_type", "kv_cache_dtype", "cachekv_int8_type")
 
 
 def _report(affected: Sequence[Example], what: str) -> None:
@@ -47,7 +53,7 @@ def _sampling_params(arguments: Namespace, count: int) -> list[SamplingParams]:
             top_k=arguments.top_k,
             top_p=arguments.top_p,
             repetition_penalty=arguments.repetition_penalty,
-            seed=None if arguments.seed is None else arguments.seed + index,
+            seed=derive_seed(arguments.seed, index),
             ignore_eos=arguments.benchmark,
         )
         for index in range(count)
@@ -62,14 +68,32 @@ def _check_length(arguments: Namespace, limit: int, reason: str) -> None:
         )
 
 
+def _encode_ending(
+    example: Example, encode: Callable[[Example], list[int]], limit: int
+) -> list[int]:
+    """The ids of the whole prompt, or of well over its last `limit` tokens: a huge one would take
+    gigabytes to tokenise."""
+    characters = MAX_CHARACTERS_PER_TOKEN * max(limit, 1024)
+    while True:
+        ids = encode(ending := example.ending(characters))
+        if ending is example or len(ids) > 2 * max(limit, 1024):
+            return ids
+        characters *= 2
+
+
 def _encode(
-    examples: list[Example], tokenizer: Tokenizer, as_chat: bool, limit: int
+    examples: list[Example], tokenizer: Tokenizer, as_chat: bool, arguments: Namespace
 ) -> list[list[int]]:
-    prompts, cut = [], []
+    def encode(example: Example) -> list[int]:
+        if not as_chat:
+            return tokenizer.encode(str(example.source))
+        variables = {"allow_control_tokens": arguments.allow_control_tokens}
+        return tokenizer.encode_chat(example.messages, variables)
+
+    prompts, cut, limit = [], [], arguments.src_length
     for example in examples:
         try:
-            text = tokenizer.render_chat(example.messages) if as_chat else str(example.source)
-            ids = tokenizer.encode(text, add_special_tokens=not as_chat)
+            ids = _encode_ending(example, encode, limit)
             if not ids:
                 raise ValueError("the prompt is empty")
             prompts.append(tokenizer.keep_last(ids, limit, has_special_tokens=not as_chat))
@@ -81,34 +105,53 @@ def _encode(
     return prompts
 
 
+def _keys(
+    arguments: Namespace, prompts: list[list[int]], params: list[SamplingParams]
+) -> list[str]:
+    """A stored answer is taken up again only under the same key."""
+    model = [os.path.normpath(getattr(arguments, name) or "") for name in _MODEL_FLAGS]
+    return [
+        hashlib.sha256(ascii([model, *request]).encode()).hexdigest()[:32]
+        for request in zip(range(len(prompts)), prompts, params, strict=True)
+    ]
+
+
+def _exit_on_signals() -> None:
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, lambda number, _: sys.exit(128 + number))
+
+
 def _answer(
     llm: "LLM",
     tokenizer: Tokenizer,
     examples: list[Example],
-    prompts: list[list[int]],
-    params: list[SamplingParams],
+    requests: dict[int, tuple[list[int], SamplingParams]],
+    answers: Answers,
     arguments: Namespace,
 ) -> None:
-    output, failures, new_tokens = OrderedOutput(arguments.output_file), [], 0
-    start = time.perf_counter()
-    bar = tqdm(total=len(examples), unit="line", disable=None if arguments.progress else True)
-    try:
-        with bar, closing(output), closing(llm.as_completed(prompts, params)) as completions:
-            for index, completion in completions:
-                ids = completion.token_ids
-                text = tokenizer.decode(ids[:-1] if completion.finish_reason == "stop" else ids)
-                record = examples[index].record(text)
-                if completion.error:
-                    record["error"] = completion.error
-                    failures.append(f"{examples[index].place}: {completion.error}")
-                output.add(index, record)
-                new_tokens += len(ids)
-                bar.update()
-                if not arguments.data_file:
-                    sys.stdout.buffer.write(f"{text}\n".encode())
-    finally:
-        share = f"{output.written} of {len(examples)} lines"
-        print(f"paddle-moe: wrote {share} to {arguments.output_file}", file=sys.stderr)
+    """`requests` are by the index of their example."""
+    failures, new_tokens, start = [], 0, time.perf_counter()
+    indices, (prompts, params) = list(requests), zip(*requests.values(), strict=True)
+    bar = tqdm(
+        total=len(examples),
+        initial=len(answers.records),
+        unit="line",
+        disable=None if arguments.progress else True,
+    )
+    with bar, closing(llm.as_completed(prompts, params)) as completions:
+        for position, completion in completions:
+            index, ids = indices[position], completion.token_ids
+            text = tokenizer.decode(ids[:-1] if completion.finish_reason == "stop" else ids)
+            record = examples[index].record(text)
+            if completion.error:
+                record["error"] = completion.error
+                failures.append(f"{examples[index].place}: {completion.error}")
+            answers.add(index, record, failed=bool(completion.error))
+            new_tokens += len(ids)
+            bar.update()
+            if not arguments.data_file:
+                sys.stdout.buffer.write(f"{text}\n".encode())
     if arguments.benchmark:
         rate = new_tokens / (time.perf_counter() - start)
         print(f"paddle-moe: {new_tokens} new tokens, {rate:.1f} a second", file=sys.stderr)
@@ -118,7 +161,7 @@ def _answer(
 
 def predict(arguments: Namespace) -> None:
     refuse_unsupported(arguments)
-    _check_length(arguments, arguments.total_max_length, "--total_max_length")
+    _check_length(arguments, arguments.total_max_length or _TOTAL_MAX_LENGTH, "--total_max_length")
     examples = [Example("the built-in prompt", _BUILT_IN_PROMPT, "")] * arguments.batch_size
     if arguments.data_file:
         examples = list(read_examples(arguments.data_file))
@@ -128,7 +171,9 @@ def predict(arguments: Namespace) -> None:
     check_output(arguments.output_file, arguments.data_file)
 
     folder = locate(arguments.model_name_or_path)
-    _check_length(arguments, read_spec(folder).rope.max_positions, "the model")
+    context = read_spec(folder).rope.max_positions
+    _check_length(arguments, context, "the model")
+    arguments.total_max_length = arguments.total_max_length or min(_TOTAL_MAX_LENGTH, context)
     template = arguments.chat_template or arguments.model_name_or_path
     no_template = template.lower() == "none"
     is_own = no_template or template == arguments.model_name_or_path
@@ -138,9 +183,18 @@ def predict(arguments: Namespace) -> None:
         chats = [example for example in examples if len(example.messages) > 1]
         _report(chats, "chats of which only the first turn is answered, with no chat template")
         examples = [example.first_turn() for example in examples]
-    prompts = _encode(examples, tokenizer, as_chat, arguments.src_length)
+    prompts = _encode(examples, tokenizer, as_chat, arguments)
 
-    with load_llm(arguments) as llm:
-        _check_length(arguments, llm.limits.max_length, llm.limits.max_length_reason)
-        signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
-        _answer(llm, tokenizer, examples, prompts, params, arguments)
+    answers = open_answers(arguments.output_file, _keys(arguments, prompts, params))
+    try:
+        if arguments.resume:
+            answers.resume([example.record("") for example in examples])
+            print(f"paddle-moe: {len(answers.records)} lines are done already", file=sys.stderr)
+        pairs = enumerate(zip(prompts, params, strict=True))
+        if requests := {index: pair for index, pair in pairs if index not in answers.records}:
+            with load_llm(arguments) as llm:
+                _check_length(arguments, llm.limits.max_length, llm.limits.max_length_reason)
+                _exit_on_signals()
+                _answer(llm, tokenizer, examples, requests, answers, arguments)
+    finally:
+        print(f"paddle-moe: {answers.close()}", file=sys.stderr)

@@ -1,0 +1,171 @@
+"""Where `predict` keeps its answers, so that no way of ending loses them or an earlier output.
+
+Each answer is appended to a journal beside the output file as soon as it is finished. The output
+file is only ever replaced whole.
+"""
+
+import fcntl
+import json
+import os
+import shutil
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+Record = dict[str, Any]
+
+
+def _line(value: Any) -> bytes:
+    return json.dumps(value, ensure_ascii=False).encode() + b"\n"
+
+
+def _is_stream(path: Path) -> bool:
+    """Such as /dev/stdout, which holds nothing that could be lost."""
+    return path.exists() and not path.is_file()
+
+
+def check_output(path: Path, data_file: Path | None) -> None:
+    """Finds, without touching the file, what would go wrong once the model is loaded."""
+    if data_file and path.exists() and path.samefile(data_file):
+        raise ValueError(f"--output_file {path} is the data file, which it would overwrite")
+    if path.is_dir() or not path.parent.is_dir():
+        raise ValueError(f"--output_file {path} must be a file in a folder that exists")
+    if path.exists() and not os.access(path, os.W_OK):
+        raise ValueError(f"--output_file {path} is not writable")
+    if not _is_stream(path) and not os.access(path.resolve().parent, os.W_OK):
+        raise ValueError(f"--output_file {path} is in a folder that is not writable")
+
+
+@contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise OSError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _whole_objects(lines: Iterable[bytes]) -> Iterator[Record]:
+    """A kill or a full disk can leave part of a line."""
+    for line in lines:
+        with suppress(ValueError):
+            if isinstance(value := json.loads(line), dict):
+                yield value
+
+
+class StreamedAnswers:
+    """Writes each record once all before it are written."""
+
+    def __init__(self, path: Path) -> None:
+        self.records: dict[int, Record] = {}
+        self._path, self._file, self._next = path, path.open("wb"), 0
+
+    def resume(self, unanswered: Sequence[Record]) -> None:
+        raise ValueError(f"--resume needs an --output_file that is a file, not {self._path}")
+
+    def add(self, index: int, record: Record, *, failed: bool) -> None:
+        self.records[index] = record
+        while self._next in self.records:
+            self._file.write(_line(self.records[self._next]))
+            self._next += 1
+        self._file.flush()
+
+    def close(self) -> str:
+        with self._file:
+            late = sorted(index for index in self.records if index > self._next)
+            self._file.writelines(_line(self.records[index]) for index in late)
+        return f"wrote {len(self.records)} lines to {self._path}"
+
+
+class JournaledAnswers:
+    def __init__(self, path: Path, keys: Sequence[str]) -> None:
+        """Each line's key stands for its place, its prompt and the settings."""
+        self.records: dict[int, Record] = {}
+        self._name, self._path, self._keys = path, path.resolve(), keys
+        self._journal_path = self._path.with_name(f"{self._path.name}.partial")
+        with _naming(self._journal_path):
+            self._journal = self._journal_path.open("a+b", buffering=0)
+            self._copy_mode(self._journal_path)
+        try:
+            fcntl.flock(self._journal, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self._journal.close()
+            raise ValueError(f"another run is writing {path}") from None
+        except OSError:  # some network file systems have no locks
+            pass
+        if self._journal.tell():
+            self._append(b"\n")  # in case the last line is not whole
+
+    def resume(self, unanswered: Sequence[Record]) -> None:
+        """Takes over the answers of the journal or, if there is none, of the output file."""
+        with self._journal_path.open("rb") as lines:
+            outputs = {each.get("key"): each.get("output") for each in _whole_objects(lines)}
+        for index, key in enumerate(self._keys):
+            if key in outputs:
+                self.records[index] = unanswered[index] | {"output": outputs[key]}
+        if outputs and not self.records:
+            raise ValueError(
+                f"--resume: the answers in {self._journal_path} are for another model, other "
+                "settings or other prompts; give the flags of that run, or leave out --resume"
+            )
+        if not outputs and self._path.exists():
+            with self._path.open("rb") as lines:
+                pairs = zip(_whole_objects(lines), unanswered, strict=False)
+                for index, (record, wanted) in enumerate(pairs):
+                    if "output" in record and _line(record | {"output": ""}) == _line(wanted):
+                        self.add(index, record, failed=False)
+
+    def add(self, index: int, record: Record, *, failed: bool) -> None:
+        self.records[index] = record
+        if not failed:
+            entry = {"line": index + 1, "output": record["output"], "key": self._keys[index]}
+            self._append(_line(entry))
+
+    def close(self) -> str:
+        """Says what became of the answers."""
+        share = f"{len(self.records)} of {len(self._keys)} lines"
+        advice = f"{share} are finished, and kept in {self._journal_path}; --resume goes on"
+        with self._journal:
+            if len(self.records) == len(self._keys):
+                try:
+                    self._replace_output()
+                except OSError as error:
+                    raise OSError(f"{error}. {advice}") from None
+                self._journal_path.unlink()
+                return f"wrote {share} to {self._name}"
+            if not self._journal_path.stat().st_size:
+                self._journal_path.unlink()
+            if self.records and not self._path.exists():
+                with suppress(OSError):  # the journal has them
+                    self._replace_output()
+        return advice if self.records else "no line was finished"
+
+    def _append(self, data: bytes) -> None:
+        with _naming(self._journal_path):
+            while data:
+                data = data[self._journal.write(data) :]
+
+    def _copy_mode(self, target: Path) -> None:
+        """The answers are as private as the file that they replace."""
+        with suppress(OSError):
+            shutil.copymode(self._path, target)
+
+    def _replace_output(self) -> None:
+        new = self._path.with_name(f"{self._path.name}.new")
+        try:
+            with _naming(self._name):
+                with new.open("wb") as file:
+                    self._copy_mode(new)
+                    file.writelines(_line(self.records[index]) for index in sorted(self.records))
+                    file.flush()
+                    os.fsync(file.fileno())
+                new.replace(self._path)
+        finally:
+            new.unlink(missing_ok=True)
+
+
+Answers = StreamedAnswers | JournaledAnswers
+
+
+def open_answers(path: Path, keys: Sequence[str]) -> Answers:
+    return StreamedAnswers(path) if _is_stream(path) else JournaledAnswers(path, keys)
