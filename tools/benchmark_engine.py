@@ -68,11 +68,11 @@ def speculation() -> None:
 
 
 def sizes() -> None:
-    llm = LLM(SMOL, quant_type="a8w8", total_max_length=16001)
+    llm = LLM(SMOL, quant_type="a8w8")
     print_heading("SmolLM2 in a8w8", "Tokens a second")
     for work in (*map(Workload, (1, 16, 256)), *(Workload(1, 16, n) for n in (1, 4, 32, 128))):
         print_row(work, _rate(llm, work))
-    for work in (Workload(4096), Workload(16000)):
+    for work in (Workload(4096), Workload(8000)):
         print_row(work, f"{tokens_per_second(llm, work):,.0f}")
 
 

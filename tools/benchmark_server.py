@@ -1,6 +1,7 @@
-"""Times `paddle-moe serve` beside `LLM.generate`, and then soaks it on a small cache.
+"""Times `paddle-moe serve` beside `LLM.generate`, soaks it on a small cache, and measures what one
+client's heavy requests cost the others.
 
-python -m tools.benchmark_server
+python -m tools.benchmark_server throughput endurance isolation
 """
 
 import json
@@ -14,7 +15,9 @@ import numpy as np
 
 from paddle_moe import LLM, SamplingParams
 from tests.support import tiny_models
-from tools.benchmark import SMOL
+from tools.benchmark import GRANITE, SMOL
+from tools.report import run_chosen
+from tools.serving.pauses import report_pauses, report_waits
 from tools.serving.process import Server
 from tools.serving.soak import soak
 
@@ -69,6 +72,12 @@ def endurance() -> None:
                 print(f"{dict(kinds)}: {memory:.1f} MB, {preempted:.0f} pre-emptions")
 
 
+def isolation() -> None:
+    with Server("--model_name_or_path", GRANITE, "--quant_type", "a8w8") as server:
+        report_pauses(server)
+        print()
+        report_waits(server)
+
+
 if __name__ == "__main__":
-    throughput()
-    endurance()
+    run_chosen(__doc__, throughput, endurance, isolation)
