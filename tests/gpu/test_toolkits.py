@@ -3,6 +3,7 @@
 The mock is the CPU build's headers and library under another package name. Nothing runs on a GPU.
 """
 
+import os
 import re
 import shutil
 import sys
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from native_build import gpu
 from native_build.units import ROOT
 from paddle_moe.ops.native import paddle
 from tests.support.processes import execute, python
@@ -101,3 +103,11 @@ def test_no_hot_kernel_spills(built):
     hot = [(name, int(size)) for name, size in spills if HOT_KERNEL.search(name)]
     assert len(hot) >= 2 * 18  # architectures x kernels
     assert [kernel for kernel in hot if kernel[1] > 0] == []
+
+
+@pytest.mark.skipif("OLD_CUDA_HOME" not in os.environ, reason="needs a toolkit up to CUDA 12.4")
+def test_an_older_toolkit_compiles_the_launches(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_HOME", os.environ["OLD_CUDA_HOME"])
+    command = gpu.cuda("sm_80").command
+    assert command[0].startswith(os.environ["OLD_CUDA_HOME"])
+    execute([*command, "-c", ROOT / "csrc/gpu/moe_rows.cu", "-o", tmp_path / "moe_rows.o"])
