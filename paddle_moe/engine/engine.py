@@ -28,7 +28,8 @@ from paddle_moe.engine.requests import (
     StepOutput,
 )
 from paddle_moe.engine.runner import Runner
-from paddle_moe.engine.scheduler import Chunk, Scheduler, Sequence
+from paddle_moe.engine.scheduler import Scheduler
+from paddle_moe.engine.sequence import Chunk, Sequence
 from paddle_moe.engine.zoo import read_spec
 from paddle_moe.layers.spec import DecoderSpec
 from paddle_moe.layers.weights import Precision

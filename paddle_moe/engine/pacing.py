@@ -1,6 +1,7 @@
 """Keeps steps short while streams wait for them, on a fast machine and on a slow one."""
 
-from paddle_moe.engine.scheduler import LEAST_PROMPT_TOKENS, Chunk
+from paddle_moe.engine.scheduler import LEAST_PROMPT_TOKENS
+from paddle_moe.engine.sequence import Chunk
 
 # Steps vary, and grow longer with the context, so the aim is below the limit.
 _SHARE_OF_LIMIT = 0.7

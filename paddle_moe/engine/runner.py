@@ -6,7 +6,7 @@ import numpy as np
 
 from paddle_moe import ops
 from paddle_moe.engine.kv_cache import KvCache
-from paddle_moe.engine.scheduler import Chunk
+from paddle_moe.engine.sequence import Chunk
 from paddle_moe.layers.decoder import Decoder
 from paddle_moe.layers.plan import StepPlan
 from paddle_moe.ops.device import Device

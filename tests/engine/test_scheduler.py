@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 
 from paddle_moe.engine.block_pool import BlockPool
 from paddle_moe.engine.pacing import Pacer
-from paddle_moe.engine.scheduler import Chunk, Scheduler, Sequence
+from paddle_moe.engine.scheduler import Scheduler
+from paddle_moe.engine.sequence import Chunk, Sequence
 
 BLOCK = 4
 REQUESTS = st.lists(
