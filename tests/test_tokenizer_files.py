@@ -38,6 +38,14 @@ def test_the_token_map_wins_over_an_old_config_only(tmp_path, config, winner):
     assert Tokenizer(tmp_path).eos_token_id == described.token_to_id(winner)
 
 
+def test_every_list_of_further_special_tokens_counts(tmp_path):
+    size = vocabularies.byte_level(tmp_path).get_vocab_size()
+    lists = {"additional_special_tokens": ["<x>"], "extra_special_tokens": {"image_token": "<z>"}}
+    write_json(tmp_path, "tokenizer_config.json", **lists)
+    write_json(tmp_path, "special_tokens_map.json", additional_special_tokens=["<y>"])
+    assert Tokenizer(tmp_path).encode("<x><y><z>") == [size, size + 1, size + 2]
+
+
 @pytest.mark.parametrize("described_with_bos", [False, True])
 @pytest.mark.parametrize("wanted", [None, False, True])
 def test_add_bos_token(tmp_path, described_with_bos, wanted):

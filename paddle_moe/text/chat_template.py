@@ -72,15 +72,19 @@ def run_template(source: str, variables: Mapping[str, Any]) -> str:
         raise ValueError(f"the chat template failed: {error}") from None
 
 
+def boolean_variable(variables: Mapping[str, Any], name: str) -> bool:
+    if (value := variables.get(name)) not in (None, False, True):
+        raise ValueError(f"{name} must be true or false, got {value!r:.40}")
+    return bool(value)
+
+
 def continues_final_message(variables: Mapping[str, Any], messages: Messages) -> bool:
-    wanted = variables.get("continue_final_message")
-    if wanted not in (None, False, True):
-        raise ValueError(f"continue_final_message must be true or false, got {wanted!r:.40}")
+    wanted = boolean_variable(variables, "continue_final_message")
     if wanted and variables.get("add_generation_prompt"):
         raise ValueError("continue_final_message and add_generation_prompt exclude each other")
     if wanted and messages[-1]["content"] is None:
         raise ValueError("continue_final_message needs a last message with content")
-    return bool(wanted)
+    return wanted
 
 
 class ChatTemplate:

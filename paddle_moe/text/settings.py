@@ -100,13 +100,17 @@ class Settings:
         """Those of `named` and the additional ones, by text."""
         tokens = [named[role] for role in ROLES if role in named and named[role].text]
         key = "additional_special_tokens"
-        if configs := [config for config in self._by_rising_priority if key in config]:
-            values = configs[-1].get(key)
-            if not isinstance(values, list):
-                raise configs[-1].refuse(key, f"must be a list, got {values!r}")
-            tokens += [_required_token(value, configs[-1], key) for value in values]
-        if isinstance(extra := self.config.get("extra_special_tokens"), list):  # transformers 5
-            tokens += [_required_token(each, self.config, "extra_special_tokens") for each in extra]
+        configs = [config for config in self._by_rising_priority if key in config]
+        for config in (
+            configs[-1:] if self.follows_paddlenlp or self.lists_added_tokens else configs
+        ):
+            if not isinstance(values := config.get(key), list):
+                raise config.refuse(key, f"must be a list, got {values!r}")
+            tokens += [_required_token(value, config, key) for value in values]
+        extra = self.config.get("extra_special_tokens", [])
+        if not self.follows_paddlenlp and isinstance(extra, list | dict):
+            values = extra.values() if isinstance(extra, dict) else extra
+            tokens += filter(None, map(_token, values))
         first_by_text: dict[str, Token] = {}
         for token in tokens:
             first_by_text.setdefault(token.text, token)

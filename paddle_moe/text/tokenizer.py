@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from paddle_moe.text.chat_template import boolean_variable
 from paddle_moe.text.control_tokens import ControlTokens
 from paddle_moe.text.formats import VOCABULARY_FILES, load_codec, vocabulary_files
 from paddle_moe.text.messages import Messages, normalize
@@ -128,7 +129,7 @@ class Tokenizer:
         inspect(text)
         # The template writes the special tokens, so adding them would double the first.
         ids = self.encode(text, add_special_tokens=False)
-        if variables.get("allow_control_tokens"):
+        if boolean_variable(variables, "allow_control_tokens"):
             return ids
         if template.source not in self._control_tokens:
             self._control_tokens[template.source] = ControlTokens(self.codec, template.source)
