@@ -1,7 +1,9 @@
 """One expert's matrix inside a stacked parameter, as PaddleNLP's tools expect to find it."""
 
 import copy
+import re
 from collections import OrderedDict
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from paddle_moe.ops.native import paddle
@@ -52,12 +54,19 @@ class ExpertMatrix(Parameter):
         """An in-place op changes the first, and PaddleNLP's `_share_data_with` the second."""
         return self.inplace_version, self.data_ptr()
 
+    def _home(self) -> paddle.Tensor:
+        is_stacked = isinstance(self.linear, StackedLinear)
+        return self.linear.view() if is_stacked else self.linear.weight.detach()
+
     def write_back(self) -> None:
         if self._is_initialized() and self._version != self._written:
-            is_stacked = isinstance(self.linear, StackedLinear)
-            home = self.linear.view() if is_stacked else self.linear.weight.detach()
-            paddle.assign(self.detach(), home)
+            paddle.assign(self.detach(), self._home())
             self._written = self._version
+
+    def refresh(self) -> None:
+        self.write_back()
+        paddle.assign(self._home(), self)
+        self._written = self._version
 
     def set_value(self, value: Any) -> None:
         # Paddle's set_value checks shape and type, but ignores a view's strides for an array.
@@ -80,6 +89,24 @@ class ExpertMatrix(Parameter):
     def __reduce_ex__(self, _: Any) -> Any:
         """As `paddle.save` stores a parameter."""
         return tuple, ((self.name, self.numpy()),)
+
+
+def _on_current_values(method: Callable[..., Any]) -> Callable[..., Any]:
+    """The model may have been trained since the copy was made, which writing it back would undo."""
+
+    def in_place(self: ExpertMatrix, *arguments: Any, **options: Any) -> Any:
+        self.refresh()
+        result = method(self, *arguments, **options)
+        self._written = None  # not every in-place op changes the version
+        self.write_back()
+        return result
+
+    return in_place
+
+
+for _name in dir(paddle.Tensor):
+    if re.fullmatch(r"[a-z]\w*_|__setitem__", _name) and _name not in vars(ExpertMatrix):
+        setattr(ExpertMatrix, _name, _on_current_values(getattr(paddle.Tensor, _name)))
 
 
 class StackedLinear(paddle.nn.Linear):

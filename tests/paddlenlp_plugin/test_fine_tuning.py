@@ -122,6 +122,16 @@ def test_an_old_state_dict_and_copies_change_nothing(tmp_path):
     np.testing.assert_array_equal(saved[ENTRY].numpy(), before[ENTRY])
 
 
+def test_an_in_place_op_on_an_old_entry_keeps_the_training_since():
+    model = accelerate(build("Qwen2Moe"))
+    old, other = model.state_dict()[ENTRY], model.state_dict()[ENTRY]
+    train(model)
+    state = arrays(model.state_dict())
+    old.scale_(2.0)
+    other.scale_(3.0)
+    assert_serves(model, state | {ENTRY: 6 * state[ENTRY]})
+
+
 def test_an_optimizer_from_before_the_experts_were_separated_raises():
     model = accelerate(build("Qwen2Moe"))
     optimizer = paddle.optimizer.AdamW(parameters=model.parameters())
