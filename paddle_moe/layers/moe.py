@@ -195,9 +195,7 @@ class MoE(ShardedLayer):
         if passes > _PASSES_PER_CHECK and passes % _PASSES_PER_CHECK:
             return
         names = ["router"] if self.latent_size is None else ["router", "descend", "ascend"]
-        sums = self.ranks.share(
-            {name: getattr(self, name).detach().astype("float32").sum(1).numpy() for name in names}
-        )
+        sums = self.ranks.share({name: _fingerprint(getattr(self, name)) for name in names})
         for rank, name in itertools.product(range(len(sums)), names):
             # The two projections are sharded within a replica, so only replicas hold copies.
             first = 0 if name == "router" else rank % self.ranks.tensor.size
@@ -223,6 +221,12 @@ class MoE(ShardedLayer):
 
     def extra_repr(self) -> str:
         return f"{self.num_experts} experts, top_k={self.top_k}, latent_size={self.latent_size}"
+
+
+def _fingerprint(matrix: paddle.Tensor) -> np.ndarray:
+    """A weighted sum of each row. Plain sums would not move under inputs of zero mean."""
+    weights = paddle.to_tensor(np.cos(np.arange(matrix.shape[1]) ** 2), "float32", matrix.place)
+    return (matrix.detach().astype("float32") * weights).sum(1).numpy()
 
 
 def _autocast(x: paddle.Tensor) -> paddle.Tensor:
