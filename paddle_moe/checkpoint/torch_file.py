@@ -9,6 +9,7 @@ import pickle
 import struct
 import zipfile
 from collections import OrderedDict
+from dataclasses import replace
 from io import BufferedReader
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -94,11 +95,14 @@ def list_tensors(path: Path, file: BufferedReader) -> list[StoredTensor]:
             views = _Unpickler(archive.open(members["data.pkl"])).load()
         if not isinstance(views, dict):
             raise ValueError("it is not a dictionary of tensors")
-        tensors = []
+        tensors: list[StoredTensor] = []
+        by_view: dict[_View, StoredTensor] = {}
         for name, view in dict.items(views):
             if not isinstance(name, str) or not isinstance(view, _View):
                 raise ValueError(f"its entry {name!r} is not a tensor")
-            tensors.append(_tensor(name, path, file, view, members[f"data/{view.storage}"]))
+            if view not in by_view:
+                by_view[view] = _tensor(name, path, file, view, members[f"data/{view.storage}"])
+            tensors.append(replace(by_view[view], name=name))
         return tensors
     except Exception as error:  # a damaged pickle can raise nearly anything
         raise CheckpointError(

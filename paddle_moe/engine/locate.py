@@ -15,8 +15,8 @@ from paddle_moe.checkpoint.fp8 import MODELOPT_FILE
 from paddle_moe.checkpoint.tensors import SINGLE_FILES, index_file, weight_files
 from paddle_moe.engine.generation_config import GENERATION_FILE
 from paddle_moe.engine.zoo import read_spec
-from paddle_moe.text.settings import ADDED_TOKENS_FILE, CONFIG_FILE, SPECIAL_TOKENS_FILE
-from paddle_moe.text.template_files import JINJA_FILE, TURNS_FILE
+from paddle_moe.text.settings import ADDED_TOKENS_FILE, CONFIG_FILE, SPECIAL_TOKENS_FILE, Settings
+from paddle_moe.text.template_files import JINJA_FILE, own_template
 from paddle_moe.text.tokenizer import TOKENIZER_FILES, has_tokenizer
 
 _SMALL_FILES = ["config.json", GENERATION_FILE, MODELOPT_FILE, *TOKENIZER_FILES]
@@ -67,9 +67,8 @@ def _lacking(folder: Path, weights: bool) -> str | None:
 
 def _optional_files_lacking(folder: Path) -> list[str]:
     """Those that the model may not have, but that would change its answers if it has."""
-    tokenizer, wanted = Config.read(folder / CONFIG_FILE, optional=True), [GENERATION_FILE]
-    if "chat_template" not in tokenizer and not (folder / TURNS_FILE).exists():
-        wanted.append(JINJA_FILE)
+    tokenizer = Config.read(folder / CONFIG_FILE, optional=True)
+    wanted = [GENERATION_FILE, JINJA_FILE]
     if "added_tokens_decoder" not in tokenizer:
         wanted += SPECIAL_TOKENS_FILE, ADDED_TOKENS_FILE
     return [name for name in wanted if not (folder / name).exists()]
@@ -109,7 +108,9 @@ def _complete_snapshot(name: str, folder: Path) -> None:
         with _hub_errors(name):
             listing = hub.model_info(name, revision=folder.name, timeout=_LISTING_SECONDS)
     except _Unavailable as error:
-        if important := [file for file in unknown if file in (GENERATION_FILE, JINJA_FILE)]:
+        has_template = own_template(Settings(folder), {}) is not None
+        missed = [GENERATION_FILE] if has_template else [GENERATION_FILE, JINJA_FILE]
+        if important := [file for file in missed if file in unknown]:
             warnings.warn(
                 f"the cached {name} lacks {' and '.join(important)}, and Hugging Face could not "
                 f"be asked whether the model has such a file: {error}",

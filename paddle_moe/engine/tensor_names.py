@@ -18,6 +18,7 @@ _ROTARY_TABLES = ".rotary_emb."
 _VALUE_HEADS = ("v_head.", "value_head.")
 # Each holds the gate's rows first, whatever its name says.
 _GATE_AND_UP = ("gate_up_proj", "gate_up_fused_proj", "up_gate_proj")
+_FROM_HIDDEN, _TO_HIDDEN = ("k_proj", "qkv_proj", "gate"), ("o_proj", "down_proj")
 _PADDLE_VERSION_KEYS = ("paddlenlp_version", "paddleformers_version")
 
 
@@ -33,10 +34,12 @@ def _is_transposed(stored: dict[str, StoredTensor], spec: DecoderSpec, config: C
     """Paddle's libraries save either way under Hugging Face's names, so the shapes decide."""
     votes = 0
     for name, tensor in stored.items():
-        projection = name.removesuffix(".weight").rpartition(".")[2]
-        if len(tensor.shape) == 2 and projection in ("k_proj", "qkv_proj", "down_proj", "o_proj"):
+        owner, _, projection = name.removesuffix(".weight").rpartition(".")
+        # Not the experts' matrices, as neither of their sides need be the hidden size.
+        is_dense = ".experts." not in owner and len(tensor.shape) == 2
+        if is_dense and projection in (*_FROM_HIDDEN, *_TO_HIDDEN):
             first, second = (size == spec.hidden for size in tensor.shape)
-            votes += first - second if projection in ("k_proj", "qkv_proj") else second - first
+            votes += first - second if projection in _FROM_HIDDEN else second - first
     if votes:
         return votes > 0
     is_pickled = any(tensor.path.suffix == ".pdparams" for tensor in stored.values())
@@ -47,7 +50,7 @@ def _find_layout(stored: dict[str, StoredTensor], spec: DecoderSpec, config: Con
     prefixes = {name.partition(".")[0] for name in stored}
     if (family := config.get("model_type")) in prefixes:
         return _Layout(f"{family}.", transposed=True, grouped_qkv=True)
-    if "ernie" in prefixes:  # ERNIE's own code groups them only if each head has its own key
+    if "ernie" in prefixes:  # ERNIE's qkv_proj is grouped only if every head has its own key
         return _Layout("ernie.", transposed=True, grouped_qkv=spec.heads == spec.kv_heads)
     transposed = _is_transposed(stored, spec, config)
     return _Layout("model.", transposed, grouped_qkv=transposed)
@@ -119,12 +122,10 @@ class TensorNames:
                         f"{tensor.path}: {tensor.name} and {other.name} are the same weight"
                     )
                 self.tensors[part_name] = part
-        if (
-            spec.tied_embeddings
-            and HEAD_NAME in self.tensors
-            and EMBEDDING_NAME not in self.tensors
-        ):
-            self.tensors[EMBEDDING_NAME] = self.tensors.pop(HEAD_NAME)
+        # A tied matrix may be stored under either name, and by PyTorch under both.
+        head = self.tensors.get(HEAD_NAME) if spec.tied_embeddings else None
+        if head and self.tensors.setdefault(EMBEDDING_NAME, head).read_block is head.read_block:
+            del self.tensors[HEAD_NAME]
 
     def stored_spec(self) -> DecoderSpec:
         """The config's, except that a stored head is used even if tied, as transformers does."""

@@ -29,10 +29,13 @@ def folder(tmp_path):
     return tiny_models.write("llama", tmp_path / "model")
 
 
-def test_a_cache_with_only_some_files_is_completed_once(tmp_path, folder):
+@pytest.mark.parametrize("older_template", [None, "{{ messages }}"])
+def test_a_cache_with_only_some_files_is_completed_once(tmp_path, folder, older_template):
     config = json.loads((folder / "tokenizer_config.json").read_text())
     (folder / "chat_template.jinja").write_text(config.pop("chat_template"))
-    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    (folder / "tokenizer_config.json").write_text(
+        json.dumps(config | {"chat_template": older_template})
+    )
     (folder / "generation_config.json").write_text("{}")
     partial_download = """
         import huggingface_hub
@@ -41,7 +44,8 @@ def test_a_cache_with_only_some_files_is_completed_once(tmp_path, folder):
     with hubs.serve(tmp_path, hugging_face={"acme/a": folder}) as (environment, fetched):
         python(partial_download, env=environment)
         offline = python(LOOK_UP, "acme/a", env=environment | {"HF_HUB_OFFLINE": "1"})
-        assert "lacks generation_config.json and chat_template.jinja" in offline.stderr
+        assert "lacks generation_config.json" in offline.stderr
+        assert ("chat_template.jinja" in offline.stderr) == (older_template is None)
         assert "model.safetensors" in offline.stdout
         fetched.clear()
         assert look_up(environment, "acme/a").split() == sorted(p.name for p in folder.iterdir())

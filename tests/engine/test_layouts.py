@@ -117,6 +117,14 @@ def test_a_pytorch_file_whole_and_in_shards(tmp_path, name):
     assert_is(name, tmp_path)
 
 
+def test_a_tied_matrix_under_both_names_is_held_once(model_folder, tmp_path):
+    tensors = weights("granite")
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"]
+    torch_files.save(tensors, without_weights("granite", tmp_path) / "pytorch_model.bin")
+    assert_is("granite", tmp_path)
+    assert LLM(tmp_path).weight_bytes == LLM(model_folder("granite")).weight_bytes
+
+
 class MakesAFolder:
     def __init__(self, path):
         self.path = str(path)
