@@ -26,7 +26,7 @@ class BlockPool:
     def __init__(self, capacity: int, idle_limit: int) -> None:
         self.capacity = capacity
         self.touched = 0
-        self._idle_limit = idle_limit
+        self.idle_limit = idle_limit
         self._holders: dict[int, int] = {}
         self._blank: list[int] = []
         self._idle: OrderedDict[int, None] = OrderedDict()
@@ -40,8 +40,8 @@ class BlockPool:
     def find(self, key: bytes) -> int | None:
         return self._blocks_by_key.get(key)
 
-    def is_held(self, block: int) -> bool:
-        return block in self._holders
+    def holders(self, block: int) -> int:
+        return self._holders.get(block, 0)
 
     def share(self, block: int) -> None:
         """Holds a block that `find` returned."""
@@ -51,7 +51,7 @@ class BlockPool:
     def take(self) -> int:
         if self._blank:
             block = self._blank.pop()
-        elif self.touched < self.capacity and len(self._idle) <= self._idle_limit:
+        elif self.touched < self.capacity and len(self._idle) <= self.idle_limit:
             block = self.touched
             self.touched += 1
         else:

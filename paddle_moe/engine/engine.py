@@ -39,6 +39,8 @@ from paddle_moe.parallel.ranks import Ranks
 
 # Guesses are nearly free only while a step is bound by reading the weights.
 _ROWS_WITH_DRAFTS = 16
+# Steps in a row that may run out of memory before the engine raises.
+_MOST_FAILED_STEPS = 3
 _NOT_FINITE = (
     "the model's logits are not finite; "
     "if its keys or values exceed float16, kv_cache_dtype float32 holds them"
@@ -135,6 +137,7 @@ class Engine:
         # The ranks of a replica must schedule alike, which their clocks would not allow.
         pause_ms = options.max_pause_ms if ranks.tensor.size == 1 else None
         self._pacer = Pacer(pause_ms / 1000) if pause_ms else None
+        self._failed_steps = 0
         self._random: random.Random = random.SystemRandom()
         if ranks.tensor.size > 1:
             secret = ranks.share(self._random.getrandbits(128))[ranks.tensor.ranks[0]]
@@ -194,9 +197,12 @@ class Engine:
         try:
             outputs = self._run(chunks)
         except MemoryError as error:
-            if self._decoder.ranks.layout.size > 1:  # the others are waiting in a collective
+            self._failed_steps += 1
+            # Other ranks would be left waiting in a collective.
+            if self._decoder.ranks.layout.size > 1 or self._failed_steps > _MOST_FAILED_STEPS:
                 raise
             return self._fail_step(chunks, f"{OUT_OF_MEMORY}: {error}".removesuffix(": "))
+        self._failed_steps = 0
         if pacer:
             pacer.record(chunks, time.perf_counter() - start)
         for output in outputs:
@@ -208,7 +214,7 @@ class Engine:
         return BlockPool(self._cache.blocks, self._cache.idle_blocks)
 
     def _fail_step(self, chunks: list[Chunk], cause: str) -> list[StepOutput]:
-        """A new pool drops the prefix cache, and first hands out blocks that are in memory."""
+        """Fails the step's requests. The others restart in an empty pool, on memory in use."""
         for chunk in chunks:
             self.abort(chunk.sequence.id)
         self.scheduler.restart(self._new_pool())
@@ -217,7 +223,7 @@ class Engine:
     def _run(self, chunks: list[Chunk]) -> list[StepOutput]:
         if self._options.speculate_method:
             chunks = self._with_drafts(chunks)
-        self._cache.check_growth(self.scheduler.pool.touched)
+        self._cache.check_growth(self.scheduler.pool)
         sampled: list[Chunk] = []
         scored: list[Chunk] = []
         logit_rows: list[int] = []

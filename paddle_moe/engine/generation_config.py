@@ -1,9 +1,10 @@
 """What a model's makers say about generating with it."""
 
+import warnings
 from pathlib import Path
 from typing import Any
 
-from paddle_moe.checkpoint.config import CheckpointError, Config
+from paddle_moe.checkpoint.config import Config
 from paddle_moe.engine.requests import SamplingParams
 
 GENERATION_FILE = "generation_config.json"
@@ -20,18 +21,24 @@ def eos_token_ids(folder: Path) -> list[int]:
 def sampling_defaults(folder: Path) -> dict[str, Any]:
     """The fields of `SamplingParams` that the model sets."""
     config = Config.read(folder / GENERATION_FILE, optional=True)
-    values = {name: config.get(name) for name in (*_PENALTIES, *_SAMPLING) if name in config}
+    values: dict[str, Any] = {}
+    for name in (*_PENALTIES, *_SAMPLING):
+        if (value := config.get(name)) is None:
+            continue
+        if name == "top_k" and isinstance(value, float) and value.is_integer():
+            value = int(value)
+        try:
+            SamplingParams(**{name: value})
+            values[name] = value
+        except ValueError as error:  # no reason to refuse a caller who gives their own values
+            warnings.warn(f"{config.origin}: {error}; it is ignored", RuntimeWarning, stacklevel=3)
     samples = None
     if "do_sample" in config:
-        samples = config.flag("do_sample")
+        samples = bool(config.get("do_sample"))
     elif "decode_strategy" in config:  # PaddleNLP's spelling
         samples = config.get("decode_strategy") == "sampling"
     if samples:
         values.setdefault("temperature", 1.0)
     elif samples is not None:
         values = {name: values[name] for name in _PENALTIES if name in values} | {"temperature": 0}
-    try:
-        SamplingParams(**values)
-    except ValueError as error:
-        raise CheckpointError(f"{config.origin}: {error}") from None
     return values

@@ -6,6 +6,7 @@ import numpy as np
 
 from paddle_moe import host, ops
 from paddle_moe.checkpoint.config import CheckpointError
+from paddle_moe.engine.block_pool import BlockPool
 from paddle_moe.engine.options import Options
 from paddle_moe.engine.requests import SCORED_TOKENS_PER_STEP
 from paddle_moe.formats import KV_CACHE_TYPES, cache_row_width
@@ -83,18 +84,22 @@ class KvCache:
         host.require_memory(
             self.nbytes, free, f"a KV cache of {self.blocks * tokens} tokens", advice
         )
-        self._block_bytes = block_bytes
+        self._block_bytes, self._ranks = block_bytes, ranks
         self._checked_blocks = self.blocks if device.is_gpu else 0
         self.layers = [
             [device.zeros((self.blocks, *shape), dtype) for shape, dtype in parts]
             for _ in range(spec.layers)
         ]
 
-    def check_growth(self, touched_blocks: int) -> None:
+    def check_growth(self, pool: BlockPool) -> None:
         """On CPU, another model or process may since have taken the memory that this cache counted
         on. Writing to it then would get the process killed."""
-        if touched_blocks > self._checked_blocks:
-            end = min(touched_blocks + _GROWTH_BYTES // self._block_bytes, self.blocks)
-            needed = (end - self._checked_blocks) * self._block_bytes
-            host.require_memory(needed, host.available_memory(), "the KV cache's growth")
-            self._checked_blocks = end
+        if pool.touched <= self._checked_blocks:
+            return
+        end = min(pool.touched + _GROWTH_BYTES // self._block_bytes, self.blocks)
+        needed, free = (end - self._checked_blocks) * self._block_bytes, host.available_memory()
+        # The ranks of a replica must keep the same prefixes, and would not measure alike.
+        if free < needed + 4 * _GROWTH_BYTES and self._ranks.tensor.size == 1:
+            self.idle_blocks = pool.idle_limit = 0  # old prefixes now give way before it grows
+        host.require_memory(needed, free, "the KV cache's growth")
+        self._checked_blocks = end

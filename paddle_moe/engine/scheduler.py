@@ -1,12 +1,15 @@
 """Decides what each step computes. It holds integers and queues, and no tensors."""
 
+import itertools
 from collections import Counter, OrderedDict
+from collections.abc import Iterator
 
 from paddle_moe.engine.block_pool import BlockPool, block_key, root_key
+from paddle_moe.engine.pacing import share_tokens
 from paddle_moe.engine.sequence import Chunk, Sequence
 
-# However short a step should be, prompts get this many of its tokens.
-LEAST_PROMPT_TOKENS = 32
+# Looking up this many tokens in the prefix cache counts as computing one.
+_LOOKUPS_PER_TOKEN = 256
 
 
 class Scheduler:
@@ -34,7 +37,11 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         """The sequence must always fit the pool by itself."""
-        self._waiting.setdefault(sequence.group, OrderedDict())[sequence.id] = sequence
+        queue = self._waiting.setdefault(sequence.group, OrderedDict())
+        if queue and not sequence.preempted:
+            last = next(reversed(queue.values()))
+            sequence.queued_behind = last.queued_behind + len(last.tokens)
+        queue[sequence.id] = sequence
 
     def remove(self, sequence: Sequence) -> None:
         self._stop_waiting(sequence)
@@ -47,22 +54,25 @@ class Scheduler:
 
     def restart(self, pool: BlockPool) -> None:
         """Has every running sequence start over in a new pool."""
-        while self._running:
-            self._preempt()
+        for sequence in reversed(list(self._running.values())):
+            self._preempt(sequence)
         self.pool = pool
 
-    def schedule(self, shared_step_tokens: int | None = None) -> list[Chunk]:
+    def schedule(self, paced_tokens: int | None = None) -> list[Chunk]:
         """The next step. Its tokens count as cached from here on.
 
-        `shared_step_tokens` is a tighter limit for a step that several groups are waiting for.
+        `paced_tokens` is a tighter limit for a step that several groups are waiting for.
         """
         preemptions = self.preemptions
         for sequence in list(self._running.values()):
             self._grow(sequence)
         if self._waiting and self.preemptions == preemptions:
             self._admit_waiting()
-        chunks = []
-        for sequence, count in self._share_tokens(shared_step_tokens).items():
+        running, chunks = self._running.values(), []
+        for sequence in running:
+            if sequence.uncached > 1:  # a prompt with the same start may have ended meanwhile
+                self._take_prefix(sequence, self._find_prefix(sequence))
+        for sequence, count in share_tokens(running, self._max_step_tokens, paced_tokens).items():
             if count:
                 chunks.append(Chunk(sequence, sequence.cached, sequence.cached + count))
                 sequence.cached += count
@@ -95,46 +105,29 @@ class Scheduler:
     def _blocks_for(self, sequence: Sequence) -> int:
         return -(-len(sequence.tokens) // self._block_tokens)
 
-    def _share_tokens(self, shared_step_tokens: int | None) -> dict[Sequence, int]:
-        """Decoding comes first. Half of the rest goes to the shortest prompts, so that none waits
-        behind a long one, and the other half to the oldest, so that every one ends."""
-        counts = {sequence: int(sequence.uncached == 1) for sequence in self._running.values()}
-        prompts = [sequence for sequence, count in counts.items() if not count]
-        for sequence in prompts:
-            self._take_prefix(sequence, self._find_prefix(sequence))
-        decoding = len(counts) - len(prompts)
-        budget = self._max_step_tokens - decoding
-        if shared_step_tokens is not None and decoding and len(self._running_by_group) > 1:
-            budget = min(budget, max(shared_step_tokens - decoding, LEAST_PROMPT_TOKENS))
-        shortest_first = sorted(prompts, key=lambda sequence: sequence.uncached)
-        for order, kept in ((shortest_first, budget - budget // 2), (prompts, 0)):
-            for sequence in order:
-                wanted = min(sequence.uncached, sequence.max_chunk) - counts[sequence]
-                count = min(wanted, budget - kept)
-                counts[sequence] += count
-                budget -= count
-        return counts
-
     def _grow(self, sequence: Sequence) -> None:
         """Gives it blocks for all its tokens, unless it is pre-empted instead."""
         while sequence.id in self._running and len(sequence.blocks) < self._blocks_for(sequence):
             if self.pool.available:
                 sequence.blocks.append(self.pool.take())
             else:
-                self._preempt()
+                self._preempt(next(self._beyond_share(0)))
 
-    def _preempt(self) -> None:
-        most = max(self._running_by_group.values())
-        youngest = next(
-            sequence
-            for sequence in reversed(self._running.values())
-            if self._running_by_group[sequence.group] == most
-        )
-        self.remove(youngest)
-        self.add(youngest)
-        youngest.preempted = True
-        self._waiting[youngest.group].move_to_end(youngest.id, last=False)
-        self._waiting.move_to_end(youngest.group, last=False)
+    def _beyond_share(self, share: int) -> Iterator[Sequence]:
+        """The youngest of the largest group, again and again, until no group has over `share`."""
+        counts, left = self._running_by_group.copy(), list(reversed(self._running.values()))
+        while (most := max(counts.values(), default=0)) > share:
+            youngest = next(sequence for sequence in left if counts[sequence.group] == most)
+            left.remove(youngest)
+            counts[youngest.group] -= 1
+            yield youngest
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self.remove(sequence)
+        sequence.preempted = True
+        self.add(sequence)
+        self._waiting[sequence.group].move_to_end(sequence.id, last=False)
+        self._waiting.move_to_end(sequence.group, last=False)
         self.preemptions += 1
 
     def _stop_waiting(self, sequence: Sequence) -> None:
@@ -143,36 +136,69 @@ class Scheduler:
             del self._waiting[sequence.group]
 
     def _admit_waiting(self) -> None:
-        """A group is admitted only a step's worth of prompts at a time, so groups take turns."""
-        prompt_tokens: Counter[int] = Counter()
+        """A group is admitted only a step's worth of prompts at a time, so groups take turns.
+
+        If the next sequence does not fit, shorter ones may overtake it. It pre-empts those as soon
+        as that makes room, so they do not delay it.
+        """
+        work: Counter[int] = Counter()
         for sequence in self._running.values():
-            prompt_tokens[sequence.group] += sequence.uncached
-        while ready := [g for g in self._waiting if prompt_tokens[g] < self._max_step_tokens]:
-            group = min(ready, key=self._running_by_group.__getitem__)
-            sequence = next(iter(self._waiting[group].values()))
-            # Nobody passes a sequence that does not fit, or a long one might never start.
-            if not self._admit(sequence):
+            work[sequence.group] += sequence.uncached
+        blocked: Sequence | None = None
+        while firsts := [
+            next(iter(queue.values()))
+            for group, queue in self._waiting.items()
+            if work[group] < self._max_step_tokens and not (blocked and blocked.group == group)
+        ]:
+            if blocked:
+                sequence = min(firsts, key=lambda first: len(first.tokens))
+            else:
+                sequence = min(firsts, key=lambda first: self._running_by_group[first.group])
+            if self._admit(sequence):
+                work[sequence.group] += sequence.uncached + sequence.cached // _LOOKUPS_PER_TOKEN
+                if blocked:
+                    blocked.overtakers.append(sequence.id)
+            elif blocked:
                 return
-            prompt_tokens[group] += sequence.uncached
-            if group in self._waiting:
-                self._waiting.move_to_end(group)
+            else:
+                blocked = sequence
 
     def _admit(self, sequence: Sequence) -> bool:
         found = self._find_prefix(sequence)
-        while (
-            len(self._running) >= self._slots
-            or self._blocks_for(sequence) - sum(map(self.pool.is_held, found)) > self.pool.available
-        ):
-            # With a lead of only one, the two groups would just change places.
-            if max(self._running_by_group.values()) < self._running_by_group[sequence.group] + 2:
-                return False
-            self._preempt()
+        if (victims := self._victims_for(sequence, found)) is None:
+            return False
+        for victim in victims:
+            self._preempt(victim)
         self._stop_waiting(sequence)
+        if sequence.group in self._waiting:
+            self._waiting.move_to_end(sequence.group)
         self._running[sequence.id] = sequence
         self._running_by_group[sequence.group] += 1
+        sequence.overtakers.clear()
         self._take_prefix(sequence, found)
         self._grow(sequence)
         return True
+
+    def _victims_for(self, sequence: Sequence, found: list[int]) -> list[Sequence] | None:
+        """What must be pre-empted for it to fit, or None if it cannot be made to fit."""
+        sequence.overtakers = [each for each in sequence.overtakers if each in self._running]
+        candidates = itertools.chain(
+            (self._running[each] for each in reversed(sequence.overtakers)),
+            # A group with just one more would only swap places with this one.
+            self._beyond_share(self._running_by_group[sequence.group] + 1),
+        )
+        shared = {block for block in found if self.pool.holders(block)}
+        lacking = self._blocks_for(sequence) - len(shared) - self.pool.available
+        victims: list[Sequence] = []
+        released: Counter[int] = Counter()
+        while lacking > 0 or len(self._running) - len(victims) >= self._slots:
+            if (victim := next(candidates, None)) is None:
+                return None
+            if victim not in victims:
+                victims.append(victim)
+                released.update(own := set(victim.blocks) - shared)
+                lacking -= sum(released[block] == self.pool.holders(block) for block in own)
+        return victims
 
     def _find_prefix(self, sequence: Sequence) -> list[int]:
         """The published blocks that continue what the sequence has cached."""
@@ -186,7 +212,6 @@ class Scheduler:
         return found
 
     def _take_prefix(self, sequence: Sequence, found: list[int]) -> None:
-        """Also after admission: a prompt with the same start may have been computed since."""
         if not found:
             return
         first = sequence.cached // self._block_tokens

@@ -21,6 +21,11 @@ class Sequence:
     blocks: list[int] = field(default_factory=list)
     keys: list[bytes] = field(default_factory=list)
     published: int = 0
+    queued_behind: int = 0
+    """Tokens of its group's prompts that were waiting when it was added."""
+    overtakers: list[int] = field(default_factory=list)
+    """The ids of the sequences that were admitted while it was next and did not fit."""
+    steps_skipped: int = 0
 
     @property
     def uncached(self) -> int:

@@ -404,7 +404,7 @@ def test_running_out_of_memory_fails_only_that_steps_requests(folder, solo, monk
 @pytest.mark.parametrize(
     ("written", "expected"),
     [
-        ({"do_sample": True, "top_k": 20}, {"temperature": 1, "top_k": 20}),
+        ({"do_sample": True, "top_k": 20.0}, {"temperature": 1, "top_k": 20}),
         (
             {"temperature": 0.6, "top_p": 0.9, "max_new_tokens": 5},
             {"temperature": 0.6, "top_p": 0.9},
@@ -426,3 +426,10 @@ def test_the_models_sampling_values_apply_without_params(tmp_path, solo, written
     greedy = SamplingParams()
     assert results(llm.generate([PROMPT], greedy)) == solo([PROMPT], greedy)
     assert answers != {tuple(solo([PROMPT], greedy)[0][0])}
+
+
+def test_a_sampling_value_that_cannot_work_does_not_stop_the_model(tmp_path):
+    folder = tiny_models.write("granite", tmp_path)
+    (folder / "generation_config.json").write_text('{"repetition_penalty": 0, "top_p": 0.5}')
+    with pytest.warns(RuntimeWarning, match="repetition_penalty must be"):
+        assert LLM(folder).sampling_defaults == {"top_p": 0.5}

@@ -44,6 +44,7 @@ def test_a_cached_hub_model_needs_no_network(model_folder, tmp_path, monkeypatch
     folder = write("llama", repository / "snapshots" / ("a" * 40), shards=2)
     for name in ("generation_config.json", "special_tokens_map.json", "added_tokens.json"):
         (folder / name).write_text("{}")
+    (folder / "chat_template.jinja").write_text(tiny_models.CHAT_TEMPLATE)
     (repository / "refs").mkdir()
     (repository / "refs/main").write_text("a" * 40)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
@@ -256,3 +257,9 @@ def test_a_second_model_gets_a_real_context_or_an_error(tmp_path, monkeypatch):
     with pytest.raises(MemoryError, match="the KV cache's growth"):
         models[0].generate([[1] * 2000])
     assert models[0].generate([[1]], SamplingParams(1)) == [before]
+
+    # With little left, old prefixes give way before the cache grows.
+    monkeypatch.setattr(host, "available_memory", lambda: 200 << 20)
+    for token in range(2, 12):
+        models[1].generate([[token] * 130], SamplingParams(1))
+    assert models[1].driver.engine.scheduler.pool.touched <= 4

@@ -178,3 +178,49 @@ def test_steps_are_paced_only_while_another_group_decodes(seconds_a_token):
         assert tokens == 32 if seconds_a_token == 0.1 else seconds < 0.25
         assert tokens == 255 or seconds > 0.15
         stream.tokens.append(0)
+
+
+def test_a_short_request_is_not_crowded_out_by_a_long_prompt_and_many_shorter_ones():
+    scheduler = Scheduler(BlockPool(10**6, 0), 64, 128, 256)
+    scheduler.add(Sequence(0, [0] * 20_000))
+    for index in range(1, 129):
+        scheduler.add(Sequence(index, [index] * 200, group=1))
+    for _ in range(5):
+        step(scheduler)
+    scheduler.add(short := Sequence(129, [-1] * 250, group=2))
+    assert [short in step(scheduler) for _ in range(2)] == [False, True]
+
+
+def test_short_requests_overtake_one_that_does_not_fit_and_do_not_delay_it():
+    scheduler = Scheduler(BlockPool(64, 0), 64, 128, 4096)
+    scheduler.add(first := Sequence(0, [0] * 2000))
+    step(scheduler)
+    scheduler.add(long := Sequence(1, [1] * 4000, group=1))
+    for index in range(2, 6):
+        scheduler.add(short := Sequence(index, [index] * 2, group=index))
+        assert short in step(scheduler)
+    assert scheduler.preemptions == 0 and not long.cached
+    scheduler.remove(first)
+    assert long in step(scheduler)
+
+
+def test_nothing_is_pre_empted_in_vain():
+    scheduler = Scheduler(BlockPool(64, 0), 64, 128, 4096)
+    for index in range(8):
+        scheduler.add(Sequence(index, [index] * 400))
+    step(scheduler)
+    scheduler.add(Sequence(8, [8] * 4000, group=1))
+    assert len(step(scheduler)) == 8 and scheduler.preemptions == 0
+
+
+def test_in_paced_steps_a_large_groups_choices_decode_in_turn():
+    scheduler = Scheduler(BlockPool(10**6, 0), 64, 128, 256)
+    sequences = [Sequence(index, [1], group=index // 100) for index in range(101)]
+    for sequence in sequences:
+        scheduler.add(sequence)
+    for _ in range(20):
+        chunks = scheduler.schedule(paced_tokens=11)
+        assert len(chunks) == 11
+        for chunk in chunks:
+            chunk.sequence.tokens.append(0)
+    assert [len(sequence.tokens) for sequence in sequences] == [3] * 100 + [21]
