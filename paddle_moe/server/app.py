@@ -4,7 +4,7 @@ import asyncio
 import json
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from fastapi import Depends, FastAPI, Request, Response
@@ -33,12 +33,13 @@ def _too_large(limit: int) -> ApiError:
     return ApiError(413, f"the body is larger than the limit of {limit} bytes")
 
 
-async def _read(request: Request, limit: int) -> bytes:
+async def _read(request: Request, limit: int, count: Callable[[int], None]) -> bytes:
     data = bytearray()
     async for piece in request.stream():
         data += piece
         if len(data) > limit:
             raise _too_large(limit)
+        count(len(data))
     return bytes(data)
 
 
@@ -78,14 +79,11 @@ def build_app(service: Service) -> FastAPI:
 
     async def generate(request: Request, kind: type[Body]) -> Response:
         arrival, limit = time.monotonic(), settings.max_body_bytes
-        # A body that comes in chunks may grow to the limit, whatever length it declares.
-        is_chunked = "transfer-encoding" in request.headers
-        size = limit if is_chunked else int(request.headers.get("content-length", 0))
-        if size > limit:
+        if int(request.headers.get("content-length", 0)) > limit:
             raise _too_large(limit)
-        with service.arrival(size):
+        with service.arrival() as count:
             try:
-                data = await asyncio.wait_for(_read(request, limit), STALL_SECONDS)
+                data = await asyncio.wait_for(_read(request, limit, count), STALL_SECONDS)
             except (asyncio.TimeoutError, ClientDisconnect):
                 raise ApiError(408, f"the body did not arrive within {STALL_SECONDS} s") from None
             watchers.add(watcher := asyncio.create_task(_disconnection(request)))
@@ -96,11 +94,11 @@ def build_app(service: Service) -> FastAPI:
             gone = ApiError(_GONE, "the client has left")
             if preparing.cancel():
                 raise gone
-        body, jobs = preparing.result()
-        generation = service.start(jobs, body.n, arrival)
+        form, jobs = preparing.result()
+        generation = service.start(jobs, form.n, arrival)
         watcher.add_done_callback(lambda _: generation.end(gone))
-        reply = Reply(body, generation, settings.model_name, spell)
-        if body.stream:
+        reply = Reply(form, generation, settings.model_name, spell)
+        if form.stream:
             return StreamingResponse(
                 reply.events(), 200, {"Cache-Control": "no-cache"}, "text/event-stream"
             )

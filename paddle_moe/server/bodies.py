@@ -2,7 +2,7 @@
 
 import hashlib
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -80,6 +80,17 @@ class StreamOptions(_Strict):
     continuous_usage_stats: Literal[False] | None = None
 
 
+class ReplyForm(NamedTuple):
+    """All that a reply needs of its body, which can be large and so is not kept."""
+
+    is_chat: bool
+    n: int
+    choices: int
+    alternatives: int | None
+    stream: bool
+    with_usage: bool
+
+
 class Body(_Strict):
     # Values that ask for nothing on this route alone.
     neutral: ClassVar[dict[str, list[Any]]]
@@ -113,6 +124,10 @@ class Body(_Strict):
     @property
     def choices(self) -> int:
         return self.n
+
+    def reply_form(self) -> ReplyForm:
+        is_chat, with_usage = isinstance(self, ChatBody), bool(self.stream_options.include_usage)
+        return ReplyForm(is_chat, self.n, self.choices, self.alternatives, self.stream, with_usage)
 
     def jobs(self, llm: LLM, index: int, api_key: str) -> list[GenerationJob]:
         """The `n` choices of one prompt."""

@@ -14,7 +14,7 @@ from paddle_moe.engine.requests import Request, SamplingParams, Status
 _IDLE_SECONDS = 0.5
 # `LLM` numbers its own requests from 0.
 _PROBE_ID = -1
-_log = logging.getLogger("uvicorn.error")
+LOG = logging.getLogger("uvicorn.error")
 
 
 class EngineThread:
@@ -64,7 +64,7 @@ class EngineThread:
             self.driver.step()
         except Exception:
             self._check_ranks()
-            _log.exception("a step has failed")
+            LOG.exception("a step has failed")
             probe = Job(Request(_PROBE_ID, [0], SamplingParams(1)))
             with self.driver.running([probe]):
                 self.driver.wait(probe)
@@ -78,6 +78,6 @@ class EngineThread:
             return None if self._failed else work()
         except Exception as error:
             self._failed = True
-            _log.exception("the engine has failed")
+            LOG.exception("the engine has failed")
             self._on_failure(f"the engine has failed: {describe(error)}")
             return None

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
-from paddle_moe.server.bodies import Body, ChatBody
+from paddle_moe.server.bodies import ReplyForm
 from paddle_moe.server.errors import ApiError
 from paddle_moe.server.service import Delta, Generation
 from paddle_moe.text.tokenizer import Tokenizer
@@ -38,15 +38,14 @@ def _opening(index: int) -> Json:
 
 class Reply:
     def __init__(
-        self, body: Body, generation: Generation, model: str, spell: Callable[[int], str]
+        self, form: ReplyForm, generation: Generation, model: str, spell: Callable[[int], str]
     ) -> None:
-        self._body, self._generation, self._spell = body, generation, spell
-        self._is_chat = isinstance(body, ChatBody)
-        self._offsets = [0] * body.choices
-        chat_object = "chat.completion.chunk" if body.stream else "chat.completion"
+        self._form, self._generation, self._spell = form, generation, spell
+        self._offsets = [0] * form.choices
+        chat_object = "chat.completion.chunk" if form.stream else "chat.completion"
         self._head = {
-            "id": f"{'chatcmpl' if self._is_chat else 'cmpl'}-{uuid.uuid4().hex}",
-            "object": chat_object if self._is_chat else "text_completion",
+            "id": f"{'chatcmpl' if self._form.is_chat else 'cmpl'}-{uuid.uuid4().hex}",
+            "object": chat_object if self._form.is_chat else "text_completion",
             "created": int(time.time()),
             "model": model,
         }
@@ -59,20 +58,20 @@ class Reply:
         def value() -> Json:
             return self._head | {"usage": self._usage(), "choices": [*map(self._choice, deltas)]}
 
-        if self._body.alternatives is None:
+        if self._form.alternatives is None:
             return json.dumps(value())
         # Log-probabilities can take seconds to write. Unlike `dumps`, `iterencode` shares the GIL.
         return await asyncio.to_thread(lambda: "".join(json.JSONEncoder().iterencode(value())))
 
     async def events(self) -> AsyncIterator[str]:
-        with_usage = self._body.stream_options.include_usage
+        with_usage = self._form.with_usage
         head = self._head | ({"usage": None} if with_usage else {})
         opened = 0
         try:
             async for delta in self._generation:
                 # OpenAI's client needs each choice to open in order, and with nothing in it. That
                 # waits for a token, as load testers time the first event.
-                while self._is_chat and opened <= delta.choice:
+                while self._form.is_chat and opened <= delta.choice:
                     yield _event(head | {"choices": [_opening(opened)]})
                     opened += 1
                 yield _event(head | {"choices": [self._choice([delta])]})
@@ -94,17 +93,19 @@ class Reply:
 
     def _choice(self, deltas: Sequence[Delta]) -> Json:
         text, logprobs = "".join(delta.text for delta in deltas), None
-        if self._body.alternatives is not None:
+        if self._form.alternatives is not None:
             scored = [delta for delta in deltas if delta.is_text_token]
-            logprobs = self._chat_logprobs(scored) if self._is_chat else self._text_logprobs(scored)
+            logprobs = (
+                self._chat_logprobs(scored) if self._form.is_chat else self._text_logprobs(scored)
+            )
         chat = (
             {"delta": {"content": text}}
-            if self._body.stream
+            if self._form.stream
             else {"message": {"role": "assistant", "content": text}}
         )
         return {
             "index": deltas[0].choice,
-            **(chat if self._is_chat else {"text": text}),
+            **(chat if self._form.is_chat else {"text": text}),
             "logprobs": logprobs,
             "finish_reason": deltas[-1].output.finish_reason,
         }

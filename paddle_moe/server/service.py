@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
@@ -12,8 +12,8 @@ from paddle_moe import ops
 from paddle_moe.engine.jobs import GenerationJob, join_group
 from paddle_moe.engine.llm import LLM
 from paddle_moe.engine.requests import OUT_OF_MEMORY, StepOutput
-from paddle_moe.server.bodies import Body, parse
-from paddle_moe.server.engine_thread import EngineThread
+from paddle_moe.server.bodies import Body, ReplyForm, parse
+from paddle_moe.server.engine_thread import LOG, EngineThread
 from paddle_moe.server.errors import ApiError
 from paddle_moe.server.metrics import Metrics
 from paddle_moe.server.settings import Settings
@@ -71,23 +71,30 @@ class Service:
             raise _full(f"the queue of {self.settings.max_queue} is full")
 
     @contextmanager
-    def arrival(self, size: int) -> Iterator[None]:
-        """Counts a request toward the limits while its body is received and prepared."""
+    def arrival(self) -> Iterator[Callable[[int], None]]:
+        """Counts a request toward the limits while its body is received and prepared. The function
+        that it gives takes the bytes received so far."""
         self._require_room(1)
-        size = size if size > _LARGE_BODY_BYTES else 0
-        if self._arriving_bytes + size > (limit := self.settings.max_arriving_bytes):
-            raise _full(f"large bodies of {limit} bytes in all may arrive at once")
+        counted = 0
+
+        def count(size: int) -> None:
+            nonlocal counted
+            if size > _LARGE_BODY_BYTES:
+                self._arriving_bytes += size - counted
+                counted = size
+                if self._arriving_bytes > (limit := self.settings.max_arriving_bytes):
+                    raise _full(f"large bodies of {limit} bytes in all may arrive at once")
+
         self._arriving += 1
-        self._arriving_bytes += size
         try:
-            yield
+            yield count
         finally:
             self._arriving -= 1
-            self._arriving_bytes -= size
+            self._arriving_bytes -= counted
 
     async def prepare(
         self, kind: type[Body], data: bytes, api_key: str
-    ) -> tuple[Body, list[GenerationJob]]:
+    ) -> tuple[ReplyForm, list[GenerationJob]]:
         """In other threads, a prompt at a time, so that cancelling it soon ends the work."""
         threads = self._for_large_bodies if len(data) > _LARGE_BODY_BYTES else None
         body = await self.loop.run_in_executor(threads, parse, kind, data)
@@ -106,7 +113,7 @@ class Service:
             raise ApiError(
                 400, str(error), first_word if first_word in kind.model_fields else None
             ) from None
-        return body, jobs
+        return body.reply_form(), jobs
 
     def start(self, jobs: list[GenerationJob], n: int, arrival: float) -> "Generation":
         self._require_room(len(jobs))
@@ -183,6 +190,7 @@ class Generation:
             return
         if output.error:
             status = 503 if output.error.startswith(OUT_OF_MEMORY) else 500
+            LOG.error("a request has failed: %s", output.error)
             return self.end(ApiError(status, output.error))
         if choice in self._latest:
             metrics.next_token.observe(now - self._latest[choice])

@@ -57,13 +57,14 @@ def test_the_first_event_comes_with_the_first_token(start):
 
 def test_bodies_and_prompts_count_toward_limits(start):
     with start("--max_body_bytes", 100_000, "--max_queue_tokens", 1000) as server:
-        large = {"prompt": "a", "metadata": "x" * 99_000}
+        large, start_of_one = {"prompt": "a", "metadata": "x" * 99_000}, b" " * 99_999
         arriving = [
-            server.send("/v1/completions", b"{", **{"Content-Length": "100000"}) for _ in range(8)
+            server.send("/v1/completions", start_of_one, **{"Content-Length": "100000"})
+            for _ in range(8)
         ]
         wait_until(lambda: server.metrics()["queue_length"] == 8)
-        assert server.ask("/v1/completions", large)[0] == 429
-        assert server.ask("/v1/completions", {"prompt": "a"})[0] == 200
+        wait_until(lambda: server.ask("/v1/completions", large)[0] == 429)
+        assert server.ask("/v1/completions", iter([b'{"prompt": "a"}']))[0] == 200
         arriving.pop().close()
         wait_until(lambda: server.ask("/v1/completions", large)[0] == 200)
 
@@ -96,3 +97,15 @@ def test_json_that_would_stall_the_server_is_refused(text, message):
 def test_brackets_in_strings_and_token_ids_do_not_count():
     value = {"prompt": '[{\\"\\' * 300_000, "ids": [1] * 300_000, "temperature": 0.5}
     assert bounded_json.loads(json.dumps(value).encode(), count_numbers=False) == value
+
+
+def test_a_body_is_not_kept_while_its_answer_runs(start):
+    unused = {"chat_template_kwargs": {"unused": [[]] * 250_000}, "stream": True, **ENDLESS}
+    body = json.dumps({"messages": [{"role": "user", "content": "a"}], **unused}).encode()
+    with start() as server:
+        streams, sizes = [], []
+        for _ in range(12):
+            streams.append(server.send("/v1/chat/completions", body).getresponse())
+            assert streams[-1].status == 200
+            sizes.append(server.metrics()["process_resident_memory_bytes"])
+        assert sizes[-1] - sizes[1] < 80e6  # each parsed body takes 16 MB

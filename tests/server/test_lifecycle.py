@@ -157,6 +157,13 @@ def test_an_engine_that_stays_broken_ends_the_server(start, tmp_path):
         assert server.process.returncode == 1
 
 
+def test_memory_that_never_comes_back_ends_the_server(start, tmp_path):
+    with start(env=patched(tmp_path, FAULT.format(error="MemoryError", lasts=True))) as server:
+        assert all(server.ask("/v1/completions", {"prompt": [9]})[0] >= 500 for _ in range(4))
+        assert "MemoryError" in server.process.communicate(timeout=30)[1].splitlines()[-1]
+        assert server.process.returncode == 1
+
+
 def test_a_half_sent_header_is_dropped_and_a_long_stream_is_not(start, tmp_path):
     impatient = "from paddle_moe.server import settings; settings.HEADER_SECONDS = 0.5"
     with start(env=patched(tmp_path, impatient)) as server:
