@@ -186,6 +186,10 @@ def test_a_failed_prompt_keeps_its_line(predict, tmp_path):
     )
     assert status == 1 and "line 2: the model's logits are not finite" in report
     assert ["error" in line for line in lines] == [False, True, False]
+    flags = [*GREEDY, "--model_name_or_path", str(folder), "--max_length", "1"]
+    assert "2 lines are done already" in predict(data, *flags, "--resume")[1]
+    # A run without any answer leaves the earlier output.
+    assert predict([{"src": "!"}], *flags)[::2] == (1, lines)
 
 
 def test_other_keys_are_carried_and_an_array_is_read(predict):
@@ -234,7 +238,7 @@ def test_without_an_earlier_output_the_finished_lines_are_written_in_order(tmp_p
         open_answers(tmp_path / "out.json", list("abcd"))
     for index in (3, 0, 2):
         answers.add(index, {"output": index}, failed=False)
-    assert "3 of 4 lines" in answers.close()
+    assert "3 of 4 answers" in answers.close()
     assert read_lines(tmp_path / "out.json") == [{"output": index} for index in (0, 2, 3)]
 
 
@@ -245,11 +249,9 @@ def test_a_link_and_the_files_mode_are_kept(predict, tmp_path):
     assert (tmp_path / "real.json").stat().st_mode & 0o777 == 0o600
 
 
-def test_resuming_a_finished_run_answers_only_new_lines(predict, tmp_path):
-    write_lines(tmp_path / "output.json", [{"src": "a", "tgt": "", "output": "kept"}])
-    _, report, lines = predict([{"src": "a"}, {"src": "b"}], "--resume", *GREEDY)
-    assert "1 lines are done already" in report and lines[0]["output"] == "kept"
-    assert lines[1:] == predict([{"src": "b"}], *GREEDY)[2]
+def test_resuming_never_takes_answers_of_unknown_origin(predict, tmp_path):
+    write_lines(tmp_path / "output.json", [{"src": "a", "tgt": "", "output": "another model's"}])
+    assert predict([{"src": "a"}], "--resume", *GREEDY)[2] == predict([{"src": "a"}], *GREEDY)[2]
 
 
 def long_run(model_folder, tmp_path, count):
@@ -303,3 +305,6 @@ def test_the_output_may_be_a_pipe(predict, model_folder, tmp_path):
     flags = long_run(model_folder, tmp_path, 9)
     done = execute([*COMMAND, "predict", *flags, "--output_file", "/dev/stdout"])
     assert list(map(json.loads, done.stdout.split("\n")[:-1])) == predict(None, *flags)[2]
+    with write_lines(tmp_path / "log", ["earlier"]).open("a") as log:
+        subprocess.run([*COMMAND, "predict", *flags, "--output_file", "/dev/stdout"], stdout=log)
+    assert read_lines(tmp_path / "log") == ["earlier", *read_lines(tmp_path / "output.json")]

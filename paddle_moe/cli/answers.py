@@ -4,6 +4,7 @@ Each answer is appended to a journal beside the output file as soon as it is fin
 file is only ever replaced whole.
 """
 
+import errno
 import fcntl
 import json
 import os
@@ -21,14 +22,20 @@ def _line(value: Any) -> bytes:
 
 
 def _is_stream(path: Path) -> bool:
-    """Such as /dev/stdout, which holds nothing that could be lost."""
-    return path.exists() and not path.is_file()
+    """A pipe, a device or an open descriptor, even if that leads to a file."""
+    is_descriptor = os.path.abspath(path).startswith(("/dev/std", "/dev/fd/", "/proc/"))
+    return is_descriptor or (path.exists() and not path.is_file())
+
+
+def _journal_of(path: Path) -> Path:
+    return Path(f"{path.resolve()}.partial")
 
 
 def check_output(path: Path, data_file: Path | None) -> None:
     """Finds, without touching the file, what would go wrong once the model is loaded."""
-    if data_file and path.exists() and path.samefile(data_file):
-        raise ValueError(f"--output_file {path} is the data file, which it would overwrite")
+    for written in (path, _journal_of(path)):
+        if data_file and written.exists() and written.samefile(data_file):
+            raise ValueError(f"--output_file: {written} is the data file, which it would overwrite")
     if path.is_dir() or not path.parent.is_dir():
         raise ValueError(f"--output_file {path} must be a file in a folder that exists")
     if path.exists() and not os.access(path, os.W_OK):
@@ -58,7 +65,7 @@ class StreamedAnswers:
 
     def __init__(self, path: Path) -> None:
         self.records: dict[int, Record] = {}
-        self._path, self._file, self._next = path, path.open("wb"), 0
+        self._path, self._file, self._next = path, path.open("ab"), 0
 
     def resume(self, unanswered: Sequence[Record]) -> None:
         raise ValueError(f"--resume needs an --output_file that is a file, not {self._path}")
@@ -82,7 +89,8 @@ class JournaledAnswers:
         """Each line's key stands for its place, its prompt and the settings."""
         self.records: dict[int, Record] = {}
         self._name, self._path, self._keys = path, path.resolve(), keys
-        self._journal_path = self._path.with_name(f"{self._path.name}.partial")
+        self._journal_path = _journal_of(path)
+        self._failures = 0
         with _naming(self._journal_path):
             self._journal = self._journal_path.open("a+b", buffering=0)
             self._copy_mode(self._journal_path)
@@ -97,7 +105,7 @@ class JournaledAnswers:
             self._append(b"\n")  # in case the last line is not whole
 
     def resume(self, unanswered: Sequence[Record]) -> None:
-        """Takes over the answers of the journal or, if there is none, of the output file."""
+        """Takes over the journal's answers. Nothing says what made those of the output file."""
         with self._journal_path.open("rb") as lines:
             outputs = {each.get("key"): each.get("output") for each in _whole_objects(lines)}
         for index, key in enumerate(self._keys):
@@ -108,37 +116,32 @@ class JournaledAnswers:
                 f"--resume: the answers in {self._journal_path} are for another model, other "
                 "settings or other prompts; give the flags of that run, or leave out --resume"
             )
-        if not outputs and self._path.exists():
-            with self._path.open("rb") as lines:
-                pairs = zip(_whole_objects(lines), unanswered, strict=False)
-                for index, (record, wanted) in enumerate(pairs):
-                    if "output" in record and _line(record | {"output": ""}) == _line(wanted):
-                        self.add(index, record, failed=False)
 
     def add(self, index: int, record: Record, *, failed: bool) -> None:
         self.records[index] = record
+        self._failures += failed
         if not failed:
             entry = {"line": index + 1, "output": record["output"], "key": self._keys[index]}
             self._append(_line(entry))
 
     def close(self) -> str:
         """Says what became of the answers."""
-        share = f"{len(self.records)} of {len(self._keys)} lines"
-        advice = f"{share} are finished, and kept in {self._journal_path}; --resume goes on"
+        total, answered = len(self._keys), len(self.records) - self._failures
+        kept = f"{answered} of {total} answers are kept in {self._journal_path}; --resume goes on"
         with self._journal:
-            if len(self.records) == len(self._keys):
-                try:
+            try:
+                if len(self.records) == total and answered:
                     self._replace_output()
-                except OSError as error:
-                    raise OSError(f"{error}. {advice}") from None
+                elif self.records and not self._path.exists():
+                    with suppress(OSError):  # the journal has them
+                        self._replace_output()
+            except OSError as error:
+                raise OSError(f"{error}. {kept}") from None
+            if answered == total or not self._journal_path.stat().st_size:
                 self._journal_path.unlink()
-                return f"wrote {share} to {self._name}"
-            if not self._journal_path.stat().st_size:
-                self._journal_path.unlink()
-            if self.records and not self._path.exists():
-                with suppress(OSError):  # the journal has them
-                    self._replace_output()
-        return advice if self.records else "no line was finished"
+        if answered == total:
+            return f"wrote {total} of {total} lines to {self._name}"
+        return kept if answered else "no line was answered"
 
     def _append(self, data: bytes) -> None:
         with _naming(self._journal_path):
@@ -151,7 +154,7 @@ class JournaledAnswers:
             shutil.copymode(self._path, target)
 
     def _replace_output(self) -> None:
-        new = self._path.with_name(f"{self._path.name}.new")
+        new = Path(f"{self._journal_path}.new")
         try:
             with _naming(self._name):
                 with new.open("wb") as file:
@@ -159,7 +162,12 @@ class JournaledAnswers:
                     file.writelines(_line(self.records[index]) for index in sorted(self.records))
                     file.flush()
                     os.fsync(file.fileno())
-                new.replace(self._path)
+                try:
+                    new.replace(self._path)
+                except OSError as error:
+                    if error.errno != errno.EBUSY:  # a file that is mounted by itself, as by Docker
+                        raise
+                    shutil.copyfile(new, self._path)
         finally:
             new.unlink(missing_ok=True)
 
