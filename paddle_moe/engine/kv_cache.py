@@ -97,9 +97,12 @@ class KvCache:
         if pool.touched <= self._checked_blocks:
             return
         end = min(pool.touched + _GROWTH_BYTES // self._block_bytes, self.blocks)
-        needed, free = (end - self._checked_blocks) * self._block_bytes, host.available_memory()
-        # The ranks of a replica must keep the same prefixes, and would not measure alike.
-        if free < needed + 4 * _GROWTH_BYTES and self._ranks.tensor.size == 1:
-            self.idle_blocks = pool.idle_limit = 0  # old prefixes now give way before it grows
+        free = host.available_memory()
+        if free < (end - self._checked_blocks) * self._block_bytes + 4 * _GROWTH_BYTES:
+            end = pool.touched
+            # The ranks of a replica must keep the same prefixes, and would not measure alike.
+            if self._ranks.tensor.size == 1:
+                self.idle_blocks = pool.idle_limit = 0  # old prefixes give way before it grows
+        needed = (end - self._checked_blocks) * self._block_bytes
         host.require_memory(needed, free, "the KV cache's growth")
         self._checked_blocks = end

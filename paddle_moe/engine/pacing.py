@@ -8,7 +8,7 @@ from paddle_moe.engine.sequence import Chunk, Sequence
 # However short a step should be, it has this many tokens for prompts, and this many for decoding.
 _LEAST_PROMPT_TOKENS, _LEAST_DECODE_TOKENS = 32, 8
 # Steps vary, and grow longer with the context, so the aim is below the limit.
-_SHARE_OF_LIMIT = 0.7
+_SHARE_OF_LIMIT = 0.6
 
 
 class Pacer:

@@ -176,7 +176,7 @@ def test_steps_are_paced_only_while_another_group_decodes(seconds_a_token):
     for _ in range(10):
         tokens, seconds = timed_step()
         assert tokens == 32 if seconds_a_token == 0.1 else seconds < 0.25
-        assert tokens == 255 or seconds > 0.15
+        assert tokens == 255 or seconds > 0.25 / 2
         stream.tokens.append(0)
 
 
