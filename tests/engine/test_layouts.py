@@ -1,7 +1,6 @@
 """The same tiny models as other libraries save them, against transformers' logits."""
 
 import json
-import os
 import re
 
 import numpy as np
@@ -13,6 +12,7 @@ from paddle_moe.checkpoint.config import CheckpointError
 from tests.engine.test_families import error_of
 from tests.support import torch_files
 from tests.support.tiny_models import CONFIGS, weights, write
+from tests.support.torch_files import MakesAFolder
 
 
 def assert_is(name, folder):
@@ -123,14 +123,6 @@ def test_a_tied_matrix_under_both_names_is_held_once(model_folder, tmp_path):
     torch_files.save(tensors, without_weights("granite", tmp_path) / "pytorch_model.bin")
     assert_is("granite", tmp_path)
     assert LLM(tmp_path).weight_bytes == LLM(model_folder("granite")).weight_bytes
-
-
-class MakesAFolder:
-    def __init__(self, path):
-        self.path = str(path)
-
-    def __reduce__(self):
-        return os.mkdir, (self.path,)
 
 
 @pytest.mark.parametrize(

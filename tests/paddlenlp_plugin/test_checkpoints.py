@@ -1,5 +1,4 @@
 import json
-import os
 import pickle
 
 import numpy as np
@@ -12,6 +11,7 @@ from paddle_moe.ops.native import paddle
 from tests.paddlenlp_plugin import stock_models
 from tests.paddlenlp_plugin.saved_models import stock_logits, tiny_twin
 from tests.support import tiny_models
+from tests.support.torch_files import MakesAFolder
 
 IDS = [1, 7, 52, 9, 9, 30, 4, 18, 41, 3, 25]
 FUSED = {"fuse_attention_qkv": True, "fuse_attention_ffn": True}
@@ -102,14 +102,6 @@ def test_older_pickle_protocols(tmp_path, protocol):
     model.save_pretrained(str(tmp_path))
     paddle.save(model.state_dict(), str(tmp_path / "model_state.pdparams"), protocol=protocol)
     assert_loads_as(tmp_path, stock_logits(model, IDS))
-
-
-class MakesAFolder:
-    def __init__(self, path):
-        self.path = str(path)
-
-    def __reduce__(self):
-        return os.mkdir, (self.path,)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """pytorch_model.bin, as `torch.save` writes it, without PyTorch."""
 
 import io
+import os
 import pickle
 import sys
 import types
@@ -51,3 +52,13 @@ def save(tensors, path):
         _Pickler(data := io.BytesIO(), archive).dump(OrderedDict(tensors))
         archive.writestr("model/data.pkl", data.getvalue())
         archive.writestr("model/byteorder", "little")
+
+
+class MakesAFolder:
+    """If a pickle of it is run."""
+
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
