@@ -148,8 +148,8 @@ class LLM:
         """Continues each prompt, a string or a list of token ids, with no chat template.
 
         `params` is for all prompts, or a list with one for each; without any, the model's
-        `sampling_defaults` apply. A lone prompt's failure raises.
-        Among several, a failed one warns and has finish_reason "error", and the rest go on.
+        `sampling_defaults` apply. A lone prompt's failure raises. Among several, a failed one warns
+        and has finish_reason "error", and the rest go on.
         """
         batch = _pair_up(prompts, params)
         if len(batch) == 1:

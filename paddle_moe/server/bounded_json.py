@@ -21,10 +21,9 @@ def _check_size(data: bytes, count_numbers: bool) -> None:
         values = max(values, np.count_nonzero(syntax == ord(",")))
     if values > _MOST_VALUES:
         raise ValueError(f"it has more than {_MOST_VALUES} values")
-    if (
-        np.cumsum(np.where(opens[opens | closes], 1, -1)[: 2 * _MOST_VALUES]).max(initial=0)
-        > _MOST_LEVELS
-    ):
+    # Valid JSON within that limit has no more brackets than these.
+    brackets = opens[opens | closes][: 2 * _MOST_VALUES]
+    if np.cumsum(np.where(brackets, 1, -1)).max(initial=0) > _MOST_LEVELS:
         raise ValueError(f"it is nested more than {_MOST_LEVELS} deep")
 
 
