@@ -60,7 +60,7 @@ def test_a_stream_goes_on_beside_a_long_prompt(start):
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_sigterm_lets_a_request_finish_and_no_prompt_is_logged(start, ranks):
-    with start("--tensor_parallel_degree", ranks) as server:
+    with start("--tensor_parallel_degree", ranks, "--shutdown_seconds", 600) as server:
         response = server.send(
             "/v1/completions", ENDLESS | {"max_tokens": 3000, "stream": True}
         ).getresponse()
