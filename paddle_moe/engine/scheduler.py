@@ -138,8 +138,8 @@ class Scheduler:
     def _admit_waiting(self) -> None:
         """A group is admitted only a step's worth of prompts at a time, so groups take turns.
 
-        If the next sequence does not fit, shorter ones may overtake it. It pre-empts those as soon
-        as that makes room, so they do not delay it.
+        If the next sequence does not fit, shorter ones may overtake it. It pre-empts those that
+        came after it as soon as that makes room, so they do not delay it.
         """
         work: Counter[int] = Counter()
         for sequence in self._running.values():
@@ -156,7 +156,8 @@ class Scheduler:
                 sequence = min(firsts, key=lambda first: self._running_by_group[first.group])
             if self._admit(sequence):
                 work[sequence.group] += sequence.uncached + sequence.cached // _LOOKUPS_PER_TOKEN
-                if blocked:
+                # Only a later request gives way, or three could pre-empt each other in a circle.
+                if blocked and sequence.id > blocked.id:
                     blocked.overtakers.append(sequence.id)
             elif blocked:
                 return

@@ -24,7 +24,7 @@ class Sequence:
     queued_behind: int = 0
     """Tokens of its group's prompts that were waiting when it was added."""
     overtakers: list[int] = field(default_factory=list)
-    """The ids of the sequences that were admitted while it was next and did not fit."""
+    """The ids of the later sequences that were admitted while it was next and did not fit."""
     steps_skipped: int = 0
 
     @property

@@ -224,3 +224,16 @@ def test_in_paced_steps_a_large_groups_choices_decode_in_turn():
         for chunk in chunks:
             chunk.sequence.tokens.append(0)
     assert [len(sequence.tokens) for sequence in sequences] == [3] * 100 + [21]
+
+
+def test_requests_that_overtake_each_other_all_end():
+    """Each is (prompt tokens, new tokens, group). They could pre-empt each other in a circle."""
+    requests = [(8, 8, 3), (40, 6, 1), (20, 1, 3), (36, 2, 2)]
+    scheduler = Scheduler(BlockPool(13, 0), BLOCK, 5, 18)
+    for index, (length, _, group) in enumerate(requests):
+        scheduler.add(Sequence(index, [index] * length, group=group))
+    for _ in range(150):
+        for sequence in step(scheduler):
+            if len(sequence.tokens) == sum(requests[sequence.id][:2]):
+                scheduler.remove(sequence)
+    assert scheduler.queue_lengths == (0, 0)
