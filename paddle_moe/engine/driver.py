@@ -16,16 +16,12 @@ from paddle_moe.engine.engine import Engine
 from paddle_moe.engine.jobs import Job, join_group
 from paddle_moe.engine.ranked import RankedEngine
 from paddle_moe.engine.requests import Status
+from paddle_moe.parallel.channel import describe_error
 
 AnyEngine = Engine | RankedEngine
 
 # How often a caller looks at its result while another one runs the steps.
 _POLL_SECONDS = 0.005
-
-
-def describe(error: BaseException) -> str:
-    """Some errors, such as MemoryError, have no message."""
-    return f"{type(error).__name__}: {error}".removesuffix(": ")
 
 
 class Driver:
@@ -96,7 +92,9 @@ class Driver:
                 try:
                     self._advance(engine, step=not step_unless())
                 except Exception as error:
-                    self._broken = f"a step that this request shared failed: {describe(error)}"
+                    self._broken = (
+                        f"a step that this request shared failed: {describe_error(error)}"
+                    )
                     raise
 
     def _advance(self, engine: AnyEngine, step: bool) -> None:

@@ -30,6 +30,11 @@ def timeout_seconds() -> float:
     return int(text)
 
 
+def describe_error(error: BaseException) -> str:
+    """With its type, as some errors, such as MemoryError, have no message."""
+    return f"{type(error).__name__}: {error}".removesuffix(": ")
+
+
 def rank_error(summary: str, trace: str) -> RankError:
     error = RankError(summary)
     error.__cause__ = RuntimeError(f"on that rank:\n{trace}") if trace else None

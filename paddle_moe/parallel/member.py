@@ -19,6 +19,7 @@ from paddle_moe.parallel.channel import (
     Channel,
     Message,
     RankError,
+    describe_error,
     rank_error,
     start_thread,
     timeout_seconds,
@@ -104,7 +105,7 @@ class Member:
             self._exit()
 
     def _report(self, error: BaseException) -> None:
-        summary = f"rank {self.rank} failed: {type(error).__name__}: {error}".removesuffix(": ")
+        summary = f"rank {self.rank} failed: {describe_error(error)}"
         self._channel.send("failed", summary, "".join(traceback.format_exception(error)))
 
     def _receive(self, message: Message) -> None:

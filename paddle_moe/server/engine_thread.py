@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from queue import SimpleQueue
 
-from paddle_moe.engine.driver import Driver, describe
+from paddle_moe.engine.driver import Driver
 from paddle_moe.engine.jobs import Job
 from paddle_moe.engine.requests import Request, SamplingParams, Status
+from paddle_moe.parallel.channel import describe_error
 
 # How often an idle engine is asked whether its ranks are alive.
 _IDLE_SECONDS = 0.5
@@ -79,5 +80,5 @@ class EngineThread:
         except Exception as error:
             self._failed = True
             LOG.exception("the engine has failed")
-            self._on_failure(f"the engine has failed: {describe(error)}")
+            self._on_failure(f"the engine has failed: {describe_error(error)}")
             return None
