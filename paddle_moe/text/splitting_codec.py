@@ -106,8 +106,12 @@ class SplittingCodec(Codec):
                 plain = plain.lstrip()
             if has_next and self._strips[parts[at + 1]][0]:
                 plain = plain.rstrip()
-            for token in self._encode_plain(plain, is_start=at == 0) if plain else ():
-                ids += self.spell(spelled[token]) if token in spelled else (token,)
+            tokens = self._encode_plain(plain, is_start=at == 0) if plain else []
+            if spelled:
+                for token in tokens:
+                    ids += self.spell(spelled[token]) if token in spelled else (token,)
+            else:
+                ids += tokens
             if has_next:
                 ids.append(self._ids[parts[at + 1]])
         return ids
