@@ -35,7 +35,7 @@ class Norm(paddle.nn.Layer):
             or weight.dtype not in FLOAT_TYPES
         ):
             return self.stock_forward(hidden_states)
-        return ops.rms_norm(hidden_states, weight.detach(), self.variance_epsilon)
+        return ops.rms_norm(hidden_states, weight, self.variance_epsilon)
 
 
 class Attention(paddle.nn.Layer):
