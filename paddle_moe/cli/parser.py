@@ -48,18 +48,20 @@ def _add_engine_options(parser: argparse.ArgumentParser, *, with_model: bool = T
         _add_option(group, option.name)
 
 
-def _add_sampling_options(group: Any, *defaults: float, from_model: bool) -> None:
+def _add_sampling_options(
+    group: Any, *, temperature: float, top_p: float, from_model: bool
+) -> None:
     """With `from_model`, a flag that is not given stays None, for the model's value to fill."""
     add = group.add_argument
     _add_count(group, "max_length", 1024, "new tokens at most")
     flags = (
-        ("temperature", float, "T", "0 is greedy "),
-        ("top_k", int, "K", "0 keeps every token "),
-        ("top_p", float, "P", ""),
-        ("repetition_penalty", float, "R", ""),
+        ("temperature", float, temperature, "T", "0 is greedy "),
+        ("top_k", int, 0, "K", "0 keeps every token "),
+        ("top_p", float, top_p, "P", ""),
+        ("repetition_penalty", float, 1, "R", ""),
     )
     origin = "generation_config.json's, or else " if from_model else ""
-    for (name, kind, metavar, help), default in zip(flags, defaults, strict=True):
+    for name, kind, default, metavar, help in flags:
         add(
             f"--{name}",
             type=kind,
@@ -83,7 +85,7 @@ def _add_sampling_options(group: Any, *defaults: float, from_model: bool) -> Non
 
 def _add_answer_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("answer")
-    _add_sampling_options(group, 0, 0, 1, 1, from_model=True)
+    _add_sampling_options(group, temperature=0, top_p=1, from_model=True)
     group.add_argument("--system", metavar="TEXT", help="a system message")
     group.add_argument(
         "--stop",
@@ -128,7 +130,7 @@ def _add_predict_options(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="sampling, the default, or greedy_search",
     )
-    _add_sampling_options(group, 0.95, 0, 0.7, 1, from_model=False)
+    _add_sampling_options(group, temperature=0.95, top_p=0.7, from_model=False)
     add_boolean(
         group, "benchmark", default=False, help="decode to --max_length, and report the rate"
     )

@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 
 _BUILT_IN_PROMPT = "解释一下温故而知新"
 _TOTAL_MAX_LENGTH = 4096
+# More than a template adds by itself, so that a cut never reaches the tokens that are kept.
+_LEAST_ENDING_TOKENS = 1024
 # What an answer depends on besides its prompt and its SamplingParams.
 _MODEL_FLAGS = ("model_name_or_path", "dtype", "quant_type", "kv_cache_dtype", "cachekv_int8_type")
 
@@ -73,10 +75,11 @@ def _encode_ending(
 ) -> list[int]:
     """The ids of the whole prompt, or of well over its last `limit` tokens: a huge one would take
     gigabytes to tokenise."""
-    characters = MAX_CHARACTERS_PER_TOKEN * max(limit, 1024)
+    limit = max(limit, _LEAST_ENDING_TOKENS)
+    characters = MAX_CHARACTERS_PER_TOKEN * limit
     while True:
         ids = encode(ending := example.ending(characters))
-        if ending is example or len(ids) > 2 * max(limit, 1024):
+        if ending is example or len(ids) > 2 * limit:
             return ids
         characters *= 2
 
