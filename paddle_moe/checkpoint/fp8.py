@@ -43,8 +43,9 @@ def fp8_block(config: Config) -> tuple[int, int] | None:
     """The rows and columns that share a scale, or None for floats. Any other method is refused."""
     section = config.section("quantization_config")
     if section.get("quant_method") != "fp8":
-        for key in ("quantization_config", "compression_config", "quantization"):
-            if key == "quantization_config" or isinstance(config.get(key), dict):
+        _refuse_any_method(config, "quantization_config")
+        for key in ("compression_config", "quantization"):
+            if isinstance(config.get(key), dict):
                 _refuse_any_method(config, key)
         config.require("is_quantized", False)
         return None

@@ -64,11 +64,10 @@ def _yarn_scales(scaling: Config, factor: float) -> tuple[float, float]:
 
 
 def _scaling(config: Config) -> tuple[str, Config]:
-    scaling = config.section("rope_parameters")
-    if config.section("rope_scaling").items():
+    scaling, given = config.section("rope_parameters"), config.section("rope_scaling")
+    if given.items():
         # Users add `rope_scaling` to a config whose base is in `rope_parameters`.
         base = {key: scaling.get(key) for key in _BASE_KEYS if key in scaling}
-        given = config.section("rope_scaling")
         scaling = Config(base | dict(given.items()), given.origin)
     kind_key = "rope_type" if "rope_type" in scaling else "type"
     kind = scaling.choice(kind_key, ("default", "linear", "dynamic", "llama3", "yarn"), "default")
