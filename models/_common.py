@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
-from paddle_moe.checkpoint.config import Config
-from paddle_moe.checkpoint.rope import read_rope
-from paddle_moe.layers.spec import DecoderSpec
+from paddle_moe.config import Config
+from paddle_moe.decoder.rope import read_rope
+from paddle_moe.decoder.spec import DecoderSpec
 
 ACTIVATIONS = {
     "silu": "silu",

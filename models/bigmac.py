@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from paddle_moe.models._common import dense_decoder, expert_counts
 
-from paddle_moe.checkpoint.config import Config
-from paddle_moe.layers.spec import DecoderSpec, ExpertsSpec, Routing
+from paddle_moe.config import Config
+from paddle_moe.decoder.spec import DecoderSpec, ExpertsSpec, Routing
 
 FORMAT_VERSION = 1
 

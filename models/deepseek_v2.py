@@ -8,8 +8,8 @@ from paddle_moe.models._common import (
     prediction_layers,
 )
 
-from paddle_moe.checkpoint.config import Config
-from paddle_moe.layers.spec import DecoderSpec, ExpertsSpec, LatentSpec, Routing
+from paddle_moe.config import Config
+from paddle_moe.decoder.spec import DecoderSpec, ExpertsSpec, LatentSpec, Routing
 
 # "gready" is PaddleNLP's default.
 _METHODS = ("greedy", "gready", "group_limited_greedy", "noaux_tc")

@@ -2,8 +2,8 @@
 
 from paddle_moe.models import deepseek_v2
 
-from paddle_moe.checkpoint.config import Config
-from paddle_moe.layers.spec import DecoderSpec
+from paddle_moe.config import Config
+from paddle_moe.decoder.spec import DecoderSpec
 
 BIASED_ROUTING = {
     "scoring_func": "sigmoid",

@@ -7,8 +7,8 @@ from paddle_moe.models._common import (
     expert_counts,
 )
 
-from paddle_moe.checkpoint.config import Config
-from paddle_moe.layers.spec import DecoderSpec, ExpertsSpec, Routing
+from paddle_moe.config import Config
+from paddle_moe.decoder.spec import DecoderSpec, ExpertsSpec, Routing
 
 
 def describe(config: Config) -> DecoderSpec:

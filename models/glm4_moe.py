@@ -8,8 +8,8 @@ from paddle_moe.models._common import (
     prediction_layers,
 )
 
-from paddle_moe.checkpoint.config import Config
-from paddle_moe.layers.spec import DecoderSpec
+from paddle_moe.config import Config
+from paddle_moe.decoder.spec import DecoderSpec
 
 
 def describe(config: Config) -> DecoderSpec:

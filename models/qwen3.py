@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from paddle_moe.models import qwen2
 
-from paddle_moe.checkpoint.config import Config
-from paddle_moe.layers.spec import DecoderSpec
+from paddle_moe.config import Config
+from paddle_moe.decoder.spec import DecoderSpec
 
 
 def describe(config: Config) -> DecoderSpec:

@@ -13,10 +13,11 @@ LEVELS = [
     {"cli"},
     {"server", "paddlenlp", "models"},
     {"engine"},
-    {"layers", "text"},
-    {"parallel", "checkpoint"},
+    {"checkpoint"},
+    {"decoder", "layers", "text"},
+    {"parallel"},
     {"ops"},
-    {"host", "formats", "_lazy"},
+    {"config", "host", "formats", "_lazy"},
 ]
 LEVEL_OF = {part: level for level, parts in enumerate(LEVELS) for part in parts}
 

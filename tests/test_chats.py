@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer as Described
 
 from paddle_moe import LLM
-from paddle_moe.checkpoint.config import Config
+from paddle_moe.config import Config
 from paddle_moe.text.chat_template import ChatTemplate
 from paddle_moe.text.tokenizer import Tokenizer
 from paddle_moe.text.turn_template import TurnTemplate

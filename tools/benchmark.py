@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from paddle_moe import LLM, ops
-from paddle_moe.engine.locate import locate
-from paddle_moe.engine.speed import Workload, tokens_per_second
-from paddle_moe.engine.zoo import read_spec
+from paddle_moe.checkpoint.locate import locate
+from paddle_moe.checkpoint.zoo import read_spec
+from paddle_moe.cli.speed import Workload, tokens_per_second
 from tools import ceilings
 
 GRANITE, SMOL = "ibm-granite/granite-3.1-1b-a400m-instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"

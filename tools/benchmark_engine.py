@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from paddle_moe import LLM, SamplingParams
-from paddle_moe.engine.speed import Workload, tokens_per_second
+from paddle_moe.cli.speed import Workload, tokens_per_second
 from paddle_moe.formats import QUANT_TYPES
 from tools.benchmark import GRANITE, SMOL
 from tools.report import print_heading, print_row, run_chosen

@@ -20,7 +20,7 @@ from paddlenlp.transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCa
 from safetensors.numpy import load_file
 
 from paddle_moe import LLM, SamplingParams, cli, ops
-from paddle_moe.engine.locate import locate
+from paddle_moe.checkpoint.locate import locate
 from paddle_moe.ops.native import paddle
 from paddle_moe.paddlenlp import accelerate, enable
 

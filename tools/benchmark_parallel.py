@@ -10,9 +10,9 @@ training there. Those two need root.
 import statistics
 
 from paddle_moe import LLM
-from paddle_moe.engine.speed import Workload, tokens_per_second
+from paddle_moe.cli.speed import Workload, tokens_per_second
 from paddle_moe.parallel import Layout
-from paddle_moe.parallel.started import StartedRanks
+from paddle_moe.parallel.launch.started import StartedRanks
 from tools.parallel import on_ranks, slow_link
 from tools.report import print_heading, print_row, run_chosen
 from tools.training.formulas import copies

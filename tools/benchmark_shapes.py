@@ -15,8 +15,8 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from paddle_moe import LLM, SamplingParams, ops
-from paddle_moe.engine.speed import Workload, tokens_per_second
-from paddle_moe.engine.zoo import read_spec
+from paddle_moe.checkpoint.zoo import read_spec
+from paddle_moe.cli.speed import Workload, tokens_per_second
 from tools import ceilings, random_checkpoint
 
 # Few tokens and no dense layer, so that nearly all of a step is the layers in question.

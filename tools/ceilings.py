@@ -14,11 +14,11 @@ import numpy as np
 
 from native_build import cpu, units
 from paddle_moe import LLM, ops
-from paddle_moe.engine.speed import Workload
+from paddle_moe.cli.speed import Workload
+from paddle_moe.decoder.spec import DecoderSpec
+from paddle_moe.decoder.stack import Decoder
+from paddle_moe.decoder.weights import Precision
 from paddle_moe.formats import EIGHT_BIT_TWINS
-from paddle_moe.layers.decoder import Decoder
-from paddle_moe.layers.spec import DecoderSpec
-from paddle_moe.layers.weights import Precision
 from paddle_moe.ops.device import Device
 
 _SAMPLED_STEPS = 8

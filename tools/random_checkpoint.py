@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from safetensors.numpy import save_file
 
-from paddle_moe.checkpoint.config import Config
-from paddle_moe.engine.zoo import describe
-from paddle_moe.layers.decoder import Decoder
-from paddle_moe.layers.weights import Precision
+from paddle_moe.checkpoint.zoo import describe
+from paddle_moe.config import Config
+from paddle_moe.decoder.stack import Decoder
+from paddle_moe.decoder.weights import Precision
 from paddle_moe.ops.device import Device
 
 LLAMA_2_7B = {

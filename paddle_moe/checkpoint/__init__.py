@@ -1,1 +1,1 @@
-"""Reading a model's files: its configuration and its tensors."""
+"""Finding, reading, sizing and loading a model's files."""

@@ -3,8 +3,8 @@
 from dataclasses import replace
 from pathlib import Path
 
-from paddle_moe.checkpoint.config import CheckpointError, Config
 from paddle_moe.checkpoint.stored import BlockScales, StoredTensor
+from paddle_moe.config import CheckpointError, Config
 
 MODELOPT_FILE = "hf_quant_config.json"
 _METHOD_KEYS = (

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from paddle_moe import host
-from paddle_moe.checkpoint.config import CheckpointError
 from paddle_moe.checkpoint.stored import StoredTensor, as_matrix
+from paddle_moe.config import CheckpointError
 
 _PARAMETER_NAMES = "StructuredToParameterName@@"
 # Paddle keeps bfloat16 as uint16.

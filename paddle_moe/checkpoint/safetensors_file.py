@@ -6,8 +6,8 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from paddle_moe.checkpoint.config import CheckpointError
 from paddle_moe.checkpoint.stored import StoredTensor, tensor_in_file
+from paddle_moe.config import CheckpointError
 
 _FLOAT_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16", "F8_E4M3": "float8_e4m3fn"}
 

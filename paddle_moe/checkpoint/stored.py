@@ -11,7 +11,7 @@ from typing import NamedTuple
 import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
 import numpy as np
 
-from paddle_moe.checkpoint.config import CheckpointError
+from paddle_moe.config import CheckpointError
 
 # Small enough that a piece is still in the processor's cache when it is packed.
 _PIECE_BYTES = 4 << 20

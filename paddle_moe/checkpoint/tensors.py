@@ -5,8 +5,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from paddle_moe.checkpoint import pdparams_file, safetensors_file, torch_file
-from paddle_moe.checkpoint.config import CheckpointError, Config
 from paddle_moe.checkpoint.stored import StoredTensor
+from paddle_moe.config import CheckpointError, Config
 
 # In order of preference.
 SINGLE_FILES = ("model.safetensors", "model_state.pdparams", "pytorch_model.bin")

@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from paddle_moe.checkpoint.config import CheckpointError
 from paddle_moe.checkpoint.stored import StoredTensor, tensor_in_file
+from paddle_moe.config import CheckpointError
 
 _FLOAT_TYPES = {"Float": "float32", "Half": "float16", "BFloat16": "bfloat16"}
 # The pickle holds only names and shapes: about 150 bytes for each tensor.

@@ -160,7 +160,7 @@ def serve(arguments: Namespace) -> None:
 def bench(arguments: Namespace) -> None:
     """Measure prefill and decode in tokens a second."""
     llm = load_llm(arguments)
-    from paddle_moe.engine.speed import Workload, tokens_per_second
+    from paddle_moe.cli.speed import Workload, tokens_per_second
 
     print(llm.device if llm.layout.size == 1 else llm.layout, file=sys.stderr)
     batches = sorted({1, arguments.batch_size})
@@ -175,7 +175,7 @@ def bench(arguments: Namespace) -> None:
 
 def accuracy(arguments: Namespace) -> None:
     """Measure a setting's KL divergence from the exact model, and its perplexity, on a text."""
-    from paddle_moe.engine.locate import locate
+    from paddle_moe.checkpoint.locate import locate
     from paddle_moe.text.tokenizer import MAX_CHARACTERS_PER_TOKEN, Tokenizer
 
     try:
@@ -194,7 +194,7 @@ def accuracy(arguments: Namespace) -> None:
     arguments.kv_cache_tokens = arguments.kv_cache_tokens or window
     exactly = {"dtype": "float32", "quant_type": None, "kv_cache_dtype": None}
     llm, exact = load_llm(arguments), load_llm(Namespace(**vars(arguments) | exactly))
-    from paddle_moe.engine.accuracy import measure
+    from paddle_moe.cli.accuracy import measure
 
     result = measure(llm, exact, ids, window)
     print(f"Tokens scored   {result.tokens}")

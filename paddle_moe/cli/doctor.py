@@ -14,8 +14,8 @@ from paddle_moe.ops.cases import all_cases
 from paddle_moe.ops.device import Device
 from paddle_moe.ops.native import library, paddle
 from paddle_moe.ops.recording import Recording
+from paddle_moe.parallel.launch.team import gather_team
 from paddle_moe.parallel.layout import choose_layout
-from paddle_moe.parallel.team import gather_team
 
 # The references take seconds, but many ranks may share a core.
 _DEVICE_SECONDS = 600

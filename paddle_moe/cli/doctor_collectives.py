@@ -8,10 +8,10 @@ import numpy as np
 from paddle_moe.ops.device import Device
 from paddle_moe.ops.native import paddle
 from paddle_moe.parallel import world
-from paddle_moe.parallel.channel import RankError, timeout_seconds
 from paddle_moe.parallel.group import Group
+from paddle_moe.parallel.launch.channel import RankError, timeout_seconds
+from paddle_moe.parallel.launch.team import Team
 from paddle_moe.parallel.layout import Layout
-from paddle_moe.parallel.team import Team
 
 _WIDTH, _REPEATS = 1024, 10
 # The collective, to be called with the tensor of the first array, and what it must give.

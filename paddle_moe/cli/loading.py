@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from paddle_moe.cli.predictor_flags import implied_options
 from paddle_moe.engine.options import Options
-from paddle_moe.parallel.launcher import launcher
+from paddle_moe.parallel.launch.launcher import launcher
 
 if TYPE_CHECKING:
     from paddle_moe.engine.llm import LLM

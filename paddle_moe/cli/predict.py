@@ -13,13 +13,13 @@ from typing import TYPE_CHECKING
 
 from tqdm import tqdm
 
+from paddle_moe.checkpoint.locate import locate
+from paddle_moe.checkpoint.zoo import read_spec
 from paddle_moe.cli.answers import Answers, check_output, open_answers
 from paddle_moe.cli.examples import Example, read_examples
 from paddle_moe.cli.loading import load_llm
 from paddle_moe.cli.predictor_flags import refuse_unsupported
-from paddle_moe.engine.locate import locate
 from paddle_moe.engine.requests import SamplingParams, derive_seed
-from paddle_moe.engine.zoo import read_spec
 from paddle_moe.text.tokenizer import MAX_CHARACTERS_PER_TOKEN, Tokenizer
 
 if TYPE_CHECKING:

@@ -11,11 +11,14 @@ from pathlib import Path
 import numpy as np
 
 from paddle_moe import ops
+from paddle_moe.checkpoint.loader import load_decoder
+from paddle_moe.checkpoint.zoo import read_spec
+from paddle_moe.decoder.spec import DecoderSpec
+from paddle_moe.decoder.weights import Precision
 from paddle_moe.engine import sampler
 from paddle_moe.engine.block_pool import BlockPool
 from paddle_moe.engine.drafts import Drafter
 from paddle_moe.engine.kv_cache import KvCache, cache_types
-from paddle_moe.engine.loader import load_decoder
 from paddle_moe.engine.options import Options
 from paddle_moe.engine.pacing import Pacer
 from paddle_moe.engine.requests import (
@@ -30,9 +33,6 @@ from paddle_moe.engine.requests import (
 from paddle_moe.engine.runner import Runner
 from paddle_moe.engine.scheduler import Scheduler
 from paddle_moe.engine.sequence import Chunk, Sequence
-from paddle_moe.engine.zoo import read_spec
-from paddle_moe.layers.spec import DecoderSpec
-from paddle_moe.layers.weights import Precision
 from paddle_moe.ops.device import Device
 from paddle_moe.ops.native import paddle
 from paddle_moe.parallel.ranks import Ranks

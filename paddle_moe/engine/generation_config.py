@@ -4,10 +4,9 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from paddle_moe.checkpoint.config import Config
+from paddle_moe.config import GENERATION_FILE, Config
 from paddle_moe.engine.requests import SamplingParams
 
-GENERATION_FILE = "generation_config.json"
 _PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
 _SAMPLING = ("temperature", "top_k", "top_p")
 

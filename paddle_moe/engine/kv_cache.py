@@ -5,13 +5,13 @@ import math
 import numpy as np
 
 from paddle_moe import host, ops
-from paddle_moe.checkpoint.config import CheckpointError
+from paddle_moe.config import CheckpointError
+from paddle_moe.decoder.spec import DecoderSpec
+from paddle_moe.decoder.stack import Decoder
 from paddle_moe.engine.block_pool import BlockPool
 from paddle_moe.engine.options import Options
 from paddle_moe.engine.requests import SCORED_TOKENS_PER_STEP
 from paddle_moe.formats import KV_CACHE_TYPES, cache_row_width
-from paddle_moe.layers.decoder import Decoder
-from paddle_moe.layers.spec import DecoderSpec
 
 # What the prefix cache may keep, on CPU, of requests that have ended.
 _IDLE_BYTES = 1 << 30

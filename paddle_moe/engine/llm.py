@@ -16,14 +16,15 @@ from typing import Any
 import numpy as np
 
 from paddle_moe import host
-from paddle_moe.checkpoint.config import Config
+from paddle_moe.checkpoint.footprint import Footprint
+from paddle_moe.checkpoint.locate import locate
+from paddle_moe.checkpoint.zoo import read_spec
+from paddle_moe.config import Config
 from paddle_moe.engine import generation_config
 from paddle_moe.engine.driver import Driver
 from paddle_moe.engine.engine import Engine, context_length
-from paddle_moe.engine.footprint import Footprint
 from paddle_moe.engine.jobs import GenerationJob, Job, LogitsJob
 from paddle_moe.engine.kv_cache import cache_types
-from paddle_moe.engine.locate import locate
 from paddle_moe.engine.options import Options
 from paddle_moe.engine.ranked import RankedEngine
 from paddle_moe.engine.requests import (
@@ -36,12 +37,11 @@ from paddle_moe.engine.requests import (
     StepOutput,
     Token,
 )
-from paddle_moe.engine.zoo import read_spec
 from paddle_moe.ops.device import Device, card_bytes, means_gpu
-from paddle_moe.parallel.launcher import launcher
+from paddle_moe.parallel.launch.launcher import launcher
+from paddle_moe.parallel.launch.team import gather_team
 from paddle_moe.parallel.layout import Layout, choose_layout
 from paddle_moe.parallel.ranks import Ranks
-from paddle_moe.parallel.team import gather_team
 from paddle_moe.text.messages import Messages
 from paddle_moe.text.stream import TextStream
 from paddle_moe.text.tokenizer import Tokenizer, has_tokenizer

@@ -5,7 +5,7 @@ from typing import Any
 
 from paddle_moe.engine.requests import check_integer
 from paddle_moe.formats import CPU_ONLY_QUANT_TYPES, KV_CACHE_TYPES, QUANT_TYPES
-from paddle_moe.parallel.launcher import launcher
+from paddle_moe.parallel.launch.launcher import launcher
 from paddle_moe.parallel.layout import rank_count
 
 

@@ -8,13 +8,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from paddle_moe.checkpoint.locate import locate
 from paddle_moe.engine.engine import Engine, Limits
-from paddle_moe.engine.locate import locate
 from paddle_moe.engine.options import Options
 from paddle_moe.engine.requests import Request, Status, StepOutput
+from paddle_moe.parallel.launch.team import Team
 from paddle_moe.parallel.layout import Layout
 from paddle_moe.parallel.ranks import Ranks, join
-from paddle_moe.parallel.team import Team
 
 
 class _Command(NamedTuple):

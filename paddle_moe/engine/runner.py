@@ -5,10 +5,10 @@ from functools import cache
 import numpy as np
 
 from paddle_moe import ops
+from paddle_moe.decoder.plan import StepPlan
+from paddle_moe.decoder.stack import Decoder
 from paddle_moe.engine.kv_cache import KvCache
 from paddle_moe.engine.sequence import Chunk
-from paddle_moe.layers.decoder import Decoder
-from paddle_moe.layers.plan import StepPlan
 from paddle_moe.ops.device import Device
 from paddle_moe.ops.native import paddle
 from paddle_moe.ops.recording import Recording

@@ -1,4 +1,4 @@
-"""Public layers, and the one decoder stack that every family runs on."""
+"""`paddle.nn.Layer`s for anyone's model: a trainable MoE, and layers sharded over ranks."""
 
 from typing import TYPE_CHECKING
 

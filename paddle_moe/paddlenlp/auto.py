@@ -9,11 +9,11 @@ from typing import Any
 import paddlenlp.transformers as stock
 from paddlenlp.generation import GenerationConfig
 
-from paddle_moe.checkpoint.config import CheckpointError, Config
+from paddle_moe.checkpoint.locate import locate
+from paddle_moe.checkpoint.zoo import families
+from paddle_moe.config import CheckpointError, Config
 from paddle_moe.engine.llm import LLM
-from paddle_moe.engine.locate import locate
 from paddle_moe.engine.options import Options
-from paddle_moe.engine.zoo import families
 from paddle_moe.ops.native import paddle
 from paddle_moe.paddlenlp.config import change_config, read_config, require_same_model
 from paddle_moe.paddlenlp.model import ZooModelForCausalLM

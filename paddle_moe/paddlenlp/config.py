@@ -7,8 +7,8 @@ from typing import Any
 from paddlenlp.transformers import PretrainedConfig
 from paddlenlp.transformers.auto.configuration import CONFIG_MAPPING
 
-from paddle_moe.checkpoint.config import Config
-from paddle_moe.engine.zoo import describe
+from paddle_moe.checkpoint.zoo import describe
+from paddle_moe.config import Config
 
 
 class ZooConfig(PretrainedConfig):

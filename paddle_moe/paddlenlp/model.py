@@ -9,7 +9,7 @@ import numpy as np
 from paddlenlp.generation import GenerationConfig
 from paddlenlp.transformers.model_outputs import CausalLMOutputWithPast
 
-from paddle_moe.checkpoint.config import Config
+from paddle_moe.config import Config
 from paddle_moe.engine.llm import LLM
 from paddle_moe.ops.native import paddle
 from paddle_moe.paddlenlp.generation import Settings, as_array, in_columns, real_tokens, refuse

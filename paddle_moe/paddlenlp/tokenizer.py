@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 from paddlenlp.transformers.tokenizer_utils import ChatTemplate as PaddleChatTemplate
 from paddlenlp.transformers.tokenizer_utils import PretrainedTokenizer
 
-from paddle_moe.checkpoint.config import Config
+from paddle_moe.config import Config
 from paddle_moe.text.chat_template import ChatTemplate, keeping_last_newline
 from paddle_moe.text.codec import Piece
 from paddle_moe.text.messages import Messages

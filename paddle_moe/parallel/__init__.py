@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 from paddle_moe._lazy import lazy_names
 
 if TYPE_CHECKING:
-    from paddle_moe.parallel.channel import RankError as RankError
     from paddle_moe.parallel.group import Group as Group
+    from paddle_moe.parallel.launch.channel import RankError as RankError
     from paddle_moe.parallel.layout import Layout as Layout
     from paddle_moe.parallel.ranks import Ranks as Ranks
     from paddle_moe.parallel.ranks import join as join
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 __all__, __getattr__ = lazy_names(
     __name__,
     {
-        "channel": ["RankError"],
+        "launch.channel": ["RankError"],
         "group": ["Group"],
         "layout": ["Layout"],
         "ranks": ["Ranks", "join"],

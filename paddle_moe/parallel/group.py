@@ -8,9 +8,9 @@ from typing import Any
 from paddle_moe.ops.memory import byte_count
 from paddle_moe.ops.native import paddle
 from paddle_moe.ops.recording import run_unrecorded, unrecorded
-from paddle_moe.parallel.channel import timeout_seconds
+from paddle_moe.parallel.launch.channel import timeout_seconds
+from paddle_moe.parallel.launch.member import Member
 from paddle_moe.parallel.layout import split
-from paddle_moe.parallel.member import Member
 from paddle_moe.parallel.shared import SharedByCopies
 from paddle_moe.parallel.transport import Link
 

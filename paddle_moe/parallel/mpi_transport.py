@@ -7,7 +7,7 @@ from typing import Any
 
 from paddle_moe.ops.memory import byte_count
 from paddle_moe.ops.native import paddle
-from paddle_moe.parallel.member import Member
+from paddle_moe.parallel.launch.member import Member
 
 try:
     import mpi4py

@@ -6,8 +6,8 @@ from itertools import accumulate, combinations
 from typing import Any
 
 from paddle_moe.ops.native import paddle
-from paddle_moe.parallel.member import Member
-from paddle_moe.parallel.processes import LOOPBACK, confine_to_loopback, free_port
+from paddle_moe.parallel.launch.member import Member
+from paddle_moe.parallel.launch.processes import LOOPBACK, confine_to_loopback, free_port
 
 distributed = paddle.distributed
 

@@ -7,7 +7,7 @@ from typing import Any
 from paddle_moe.ops.device import Device
 from paddle_moe.parallel import world
 from paddle_moe.parallel.group import Group
-from paddle_moe.parallel.launcher import launcher
+from paddle_moe.parallel.launch.launcher import launcher
 from paddle_moe.parallel.layout import Layout, choose_layout, rank_count
 from paddle_moe.parallel.shared import SharedByCopies
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from paddle_moe.ops.native import paddle
-from paddle_moe.parallel.member import Member
+from paddle_moe.parallel.launch.member import Member
 
 
 class Link(Protocol):

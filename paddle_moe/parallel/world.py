@@ -10,12 +10,12 @@ from contextlib import suppress
 from paddle_moe import ops
 from paddle_moe.ops.device import Device, gpu_count
 from paddle_moe.ops.native import paddle
-from paddle_moe.parallel import processes
-from paddle_moe.parallel.channel import RankError, start_thread
 from paddle_moe.parallel.group import Group, LinkedGroup
-from paddle_moe.parallel.hub import Hub
-from paddle_moe.parallel.launcher import launcher
-from paddle_moe.parallel.member import Member
+from paddle_moe.parallel.launch import processes
+from paddle_moe.parallel.launch.channel import RankError, start_thread
+from paddle_moe.parallel.launch.hub import Hub
+from paddle_moe.parallel.launch.launcher import launcher
+from paddle_moe.parallel.launch.member import Member
 from paddle_moe.parallel.transport import Link, Transport
 
 _world: "World | None" = None

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from paddle_moe.checkpoint.config import CheckpointError, Config
+from paddle_moe.config import CheckpointError, Config
 
 
 def read_bytes(path: Path) -> bytes:

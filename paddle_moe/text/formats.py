@@ -2,7 +2,7 @@
 
 import re
 
-from paddle_moe.checkpoint.config import CheckpointError
+from paddle_moe.config import CheckpointError
 from paddle_moe.text.codec import Codec
 from paddle_moe.text.files import read_bytes
 from paddle_moe.text.settings import (

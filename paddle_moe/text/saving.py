@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from paddle_moe.checkpoint.config import Config
+from paddle_moe.config import Config
 from paddle_moe.text.files import read_bytes
 from paddle_moe.text.settings import CONFIG_FILE, FOLLOWS_PADDLENLP, SPECIAL_TOKENS_FILE
 from paddle_moe.text.template_files import JINJA_FILE, TURNS_FILE, Template

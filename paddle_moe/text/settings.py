@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from paddle_moe.checkpoint.config import Config
+from paddle_moe.config import Config
 from paddle_moe.text.files import read_token_ids
 
 CONFIG_FILE = "tokenizer_config.json"

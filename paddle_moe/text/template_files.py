@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from paddle_moe.checkpoint.config import Config
+from paddle_moe.config import Config
 from paddle_moe.text.chat_template import ChatTemplate, keeping_last_newline
 from paddle_moe.text.files import read_text
 from paddle_moe.text.settings import Settings

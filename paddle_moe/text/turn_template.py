@@ -4,7 +4,7 @@ from typing import Any
 
 import jinja2.meta
 
-from paddle_moe.checkpoint.config import Config
+from paddle_moe.config import Config
 from paddle_moe.text.chat_template import (
     SANDBOX,
     compile_template,

@@ -10,7 +10,7 @@ from tests.support.processes import python
 
 LOOK_UP = """
     import sys
-    from paddle_moe.engine.locate import locate
+    from paddle_moe.checkpoint.locate import locate
 
     sys.modules["paddlenlp"] = None
     try:

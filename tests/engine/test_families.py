@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from paddle_moe import LLM, SamplingParams
-from paddle_moe.checkpoint.config import CheckpointError, Config
-from paddle_moe.checkpoint.rope import read_rope
-from paddle_moe.engine.zoo import describe, families
+from paddle_moe.checkpoint.zoo import describe, families
+from paddle_moe.config import CheckpointError, Config
+from paddle_moe.decoder.rope import read_rope
 from paddle_moe.ops.native import paddle
 from tests.support import tiny_models
 from tests.support.tensors import run

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from paddle_moe import LLM, SamplingParams
-from paddle_moe.checkpoint.config import CheckpointError, Config
-from paddle_moe.engine.footprint import Footprint
-from paddle_moe.layers.weights import Matrix
+from paddle_moe.checkpoint.footprint import Footprint
+from paddle_moe.config import CheckpointError, Config
+from paddle_moe.decoder.weights import Matrix
 from paddle_moe.ops.device import Device
 from paddle_moe.parallel import Layout
 from tests.support import fp8_models, hubs, tiny_models

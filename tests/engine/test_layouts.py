@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from paddle_moe import LLM
-from paddle_moe.checkpoint.config import CheckpointError
+from paddle_moe.config import CheckpointError
 from tests.engine.test_families import error_of
 from tests.support import torch_files
 from tests.support.tiny_models import CONFIGS, weights, write

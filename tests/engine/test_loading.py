@@ -8,7 +8,7 @@ import pytest
 
 from paddle_moe import LLM, SamplingParams, host
 from paddle_moe.checkpoint import stored as stored_tensors
-from paddle_moe.checkpoint.config import CheckpointError
+from paddle_moe.config import CheckpointError
 from tests.support import tiny_models
 from tests.support.tiny_configs import tensor_shapes
 from tests.support.tiny_models import PROMPT, write

@@ -6,7 +6,7 @@ import pytest
 
 from paddle_moe import LLM
 from paddle_moe.checkpoint import stored
-from paddle_moe.checkpoint.config import CheckpointError
+from paddle_moe.config import CheckpointError
 from paddle_moe.ops.native import paddle
 from tests.paddlenlp_plugin import stock_models
 from tests.paddlenlp_plugin.saved_models import stock_logits, tiny_twin

@@ -9,7 +9,7 @@ from tests.support.processes import python
 
 LOOK_UP = """
     import json, sys
-    from paddle_moe.engine.locate import locate
+    from paddle_moe.checkpoint.locate import locate
 
     def look_up(name):
         if name == "hide PaddleNLP":

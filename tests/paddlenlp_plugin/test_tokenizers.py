@@ -14,7 +14,7 @@ from paddlenlp.generation import GenerationConfig, TextIteratorStreamer
 from paddlenlp.transformers import AutoTokenizer
 from paddlenlp.trl import llm_utils
 
-from paddle_moe.checkpoint.config import CheckpointError
+from paddle_moe.config import CheckpointError
 from paddle_moe.paddlenlp.tokenizer import ZooTokenizer
 from paddle_moe.text.stream import TextStream
 from paddle_moe.text.tokenizer import TOKENIZER_FILES, Tokenizer, has_tokenizer

@@ -4,7 +4,7 @@ import pytest
 
 from paddle_moe import LLM, SamplingParams
 from paddle_moe.engine import llm
-from paddle_moe.parallel.started import StartedRanks
+from paddle_moe.parallel.launch.started import StartedRanks
 from tests.parallel.jobs import wait_until
 
 

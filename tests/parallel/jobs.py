@@ -15,7 +15,7 @@ from pathlib import Path
 
 import psutil
 
-from paddle_moe.parallel.processes import outer_addresses
+from paddle_moe.parallel.launch.processes import outer_addresses
 from tests.support.processes import ROOT
 
 MPIEXEC = Path(sysconfig.get_path("scripts")) / "mpiexec"

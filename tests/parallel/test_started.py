@@ -11,7 +11,7 @@ import pytest
 
 from paddle_moe import LLM
 from paddle_moe.parallel import RankError
-from paddle_moe.parallel.started import StartedRanks
+from paddle_moe.parallel.launch.started import StartedRanks
 from tests.parallel import on_ranks
 from tests.parallel.jobs import Job, wait_until
 

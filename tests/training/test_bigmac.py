@@ -9,7 +9,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from paddle_moe import LLM
-from paddle_moe.checkpoint.config import CheckpointError
+from paddle_moe.config import CheckpointError
 from paddle_moe.ops.native import paddle
 from tests.support.processes import COMMAND, ROOT, execute
 from tests.support.tiny_models import DATA

@@ -7,12 +7,12 @@ from collections.abc import Callable
 import numpy as np
 
 from paddle_moe import ops, parallel
-from paddle_moe.engine.loader import load_decoder
-from paddle_moe.engine.locate import locate
-from paddle_moe.engine.zoo import read_spec
+from paddle_moe.checkpoint.loader import load_decoder
+from paddle_moe.checkpoint.locate import locate
+from paddle_moe.checkpoint.zoo import read_spec
+from paddle_moe.decoder.feed_forward import RoutedExperts
+from paddle_moe.decoder.weights import Precision
 from paddle_moe.layers import MoE
-from paddle_moe.layers.feed_forward import RoutedExperts
-from paddle_moe.layers.weights import Precision
 from paddle_moe.ops.device import Device
 from paddle_moe.ops.native import paddle
 from paddle_moe.parallel.exchange import Exchange

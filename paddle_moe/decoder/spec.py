@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Literal
 
-from paddle_moe.checkpoint.rope import Rope
+from paddle_moe.decoder.rope import Rope
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from typing import Any, Protocol
 
 from paddle_moe.ops.device import means_gpu
 from paddle_moe.parallel import world
-from paddle_moe.parallel.launcher import launcher
-from paddle_moe.parallel.started import StartedRanks
+from paddle_moe.parallel.launch.launcher import launcher
+from paddle_moe.parallel.launch.started import StartedRanks
 
 # A launcher's ranks serve every team of the program, one call at a time.
 _launched_lock = threading.RLock()

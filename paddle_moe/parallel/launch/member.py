@@ -15,7 +15,7 @@ from multiprocessing.connection import answer_challenge, deliver_challenge
 from queue import SimpleQueue
 from typing import Any, NoReturn
 
-from paddle_moe.parallel.channel import (
+from paddle_moe.parallel.launch.channel import (
     Channel,
     Message,
     RankError,
@@ -24,7 +24,7 @@ from paddle_moe.parallel.channel import (
     start_thread,
     timeout_seconds,
 )
-from paddle_moe.parallel.processes import unlink_shared_memory
+from paddle_moe.parallel.launch.processes import unlink_shared_memory
 
 # For a launched program to report a failure itself, and for a departed rank's last data to arrive.
 GRACE_SECONDS = 5

@@ -4,9 +4,9 @@ import importlib
 import pkgutil
 from pathlib import Path
 
-from paddle_moe.checkpoint.config import Config
 from paddle_moe.checkpoint.fp8 import fp8_block, refuse_modelopt
-from paddle_moe.layers.spec import DecoderSpec
+from paddle_moe.config import Config
+from paddle_moe.decoder.spec import DecoderSpec
 
 _ZOO = "paddle_moe.models"
 

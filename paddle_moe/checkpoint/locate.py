@@ -10,11 +10,10 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
-from paddle_moe.checkpoint.config import CheckpointError, Config
 from paddle_moe.checkpoint.fp8 import MODELOPT_FILE
 from paddle_moe.checkpoint.tensors import SINGLE_FILES, index_file, weight_files
-from paddle_moe.engine.generation_config import GENERATION_FILE
-from paddle_moe.engine.zoo import read_spec
+from paddle_moe.checkpoint.zoo import read_spec
+from paddle_moe.config import GENERATION_FILE, CheckpointError, Config
 from paddle_moe.text.settings import ADDED_TOKENS_FILE, CONFIG_FILE, SPECIAL_TOKENS_FILE, Settings
 from paddle_moe.text.template_files import JINJA_FILE, own_template
 from paddle_moe.text.tokenizer import TOKENIZER_FILES, has_tokenizer

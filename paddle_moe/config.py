@@ -6,6 +6,8 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+GENERATION_FILE = "generation_config.json"
+
 
 class CheckpointError(ValueError):
     """The model's files are missing, damaged, or ask for something that is not implemented."""

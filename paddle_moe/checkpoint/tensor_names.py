@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from paddle_moe.checkpoint.config import CheckpointError, Config
 from paddle_moe.checkpoint.stored import StoredTensor
-from paddle_moe.layers.decoder import EMBEDDING_NAME, HEAD_NAME
-from paddle_moe.layers.spec import DecoderSpec
+from paddle_moe.config import CheckpointError, Config
+from paddle_moe.decoder.spec import DecoderSpec
+from paddle_moe.decoder.stack import EMBEDDING_NAME, HEAD_NAME
 
 # Old checkpoints store what the config already says.
 _ROTARY_TABLES = ".rotary_emb."

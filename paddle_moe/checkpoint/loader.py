@@ -7,16 +7,16 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
-from paddle_moe.checkpoint.config import CheckpointError, Config
+from paddle_moe.checkpoint.footprint import Footprint
 from paddle_moe.checkpoint.fp8 import attach_scales
 from paddle_moe.checkpoint.stored import StoredTensor
+from paddle_moe.checkpoint.tensor_names import TensorNames
 from paddle_moe.checkpoint.tensors import open_tensors
-from paddle_moe.engine.footprint import Footprint
-from paddle_moe.engine.tensor_names import TensorNames
+from paddle_moe.config import CheckpointError, Config
+from paddle_moe.decoder.spec import DecoderSpec
+from paddle_moe.decoder.stack import EMBEDDING_NAME, Decoder
+from paddle_moe.decoder.weights import Fp8Rows, Matrix, Precision, Source, inputs_per_scale
 from paddle_moe.formats import FP8_FORMATS
-from paddle_moe.layers.decoder import EMBEDDING_NAME, Decoder
-from paddle_moe.layers.spec import DecoderSpec
-from paddle_moe.layers.weights import Fp8Rows, Matrix, Precision, Source, inputs_per_scale
 from paddle_moe.parallel.ranks import Ranks
 
 

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from dataclasses import asdict
 
 from paddle_moe import ops
-from paddle_moe.layers.linear import Linear
-from paddle_moe.layers.spec import DecoderSpec, ExpertsSpec
-from paddle_moe.layers.weights import (
+from paddle_moe.decoder.linear import Linear
+from paddle_moe.decoder.spec import DecoderSpec, ExpertsSpec
+from paddle_moe.decoder.weights import (
     Columns,
     Matrix,
     Part,

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from paddle_moe import ops
-from paddle_moe.layers.attention import Attention
-from paddle_moe.layers.feed_forward import Mlp, RoutedExperts
-from paddle_moe.layers.latent_attention import LatentAttention
-from paddle_moe.layers.plan import LayerCache, StepPlan
-from paddle_moe.layers.spec import DecoderSpec
-from paddle_moe.layers.weights import Matrix, Precision, Source, Vector, whole
+from paddle_moe.decoder.attention import Attention
+from paddle_moe.decoder.feed_forward import Mlp, RoutedExperts
+from paddle_moe.decoder.latent_attention import LatentAttention
+from paddle_moe.decoder.plan import LayerCache, StepPlan
+from paddle_moe.decoder.spec import DecoderSpec
+from paddle_moe.decoder.weights import Matrix, Precision, Source, Vector, whole
 from paddle_moe.ops.native import paddle
 from paddle_moe.parallel.ranks import Ranks
 

@@ -9,11 +9,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from paddle_moe import ops
-from paddle_moe.layers.attention import head_rows, output_projection, rotated_channels
-from paddle_moe.layers.linear import Linear
-from paddle_moe.layers.plan import LayerCache, StepPlan
-from paddle_moe.layers.spec import DecoderSpec, LatentSpec
-from paddle_moe.layers.weights import Matrix, Part, Precision, Source, Vector, whole
+from paddle_moe.decoder.attention import head_rows, output_projection, rotated_channels
+from paddle_moe.decoder.linear import Linear
+from paddle_moe.decoder.plan import LayerCache, StepPlan
+from paddle_moe.decoder.spec import DecoderSpec, LatentSpec
+from paddle_moe.decoder.weights import Matrix, Part, Precision, Source, Vector, whole
 from paddle_moe.ops.native import paddle
 from paddle_moe.parallel.group import Group
 

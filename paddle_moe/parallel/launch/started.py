@@ -18,10 +18,15 @@ import psutil
 import paddle_moe
 from paddle_moe import host, ops
 from paddle_moe.ops.device import gpu_count
-from paddle_moe.parallel.channel import RankError, timeout_seconds
-from paddle_moe.parallel.hub import Hub
-from paddle_moe.parallel.launcher import LAUNCHER_VARIABLES
-from paddle_moe.parallel.processes import LOOPBACK, SHARED_MEMORY, free_port, unlink_shared_memory
+from paddle_moe.parallel.launch.channel import RankError, timeout_seconds
+from paddle_moe.parallel.launch.hub import Hub
+from paddle_moe.parallel.launch.launcher import LAUNCHER_VARIABLES
+from paddle_moe.parallel.launch.processes import (
+    LOOPBACK,
+    SHARED_MEMORY,
+    free_port,
+    unlink_shared_memory,
+)
 
 # A rank imports what its parent would, and nothing of the user's script.
 _PROGRAM = """
@@ -29,7 +34,7 @@ import json, sys
 sys.path[:], places = json.loads(sys.argv[1])
 import paddle_moe
 paddle_moe.__path__[:] = places
-from paddle_moe.parallel.worker import main
+from paddle_moe.parallel.launch.worker import main
 main()
 """
 # Of a process that has imported Paddle, and of MPICH's queues for one rank.

@@ -1,7 +1,7 @@
 from collections.abc import Iterator, Sequence
 
 from paddle_moe import ops
-from paddle_moe.layers.weights import Columns, Matrix, Part, Precision, Source, Vector, stacked
+from paddle_moe.decoder.weights import Columns, Matrix, Part, Precision, Source, Vector, stacked
 from paddle_moe.ops.native import paddle
 from paddle_moe.parallel.group import Group
 

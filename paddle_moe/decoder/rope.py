@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from paddle_moe.checkpoint.config import Config
+from paddle_moe.config import Config
 
 _BASE_KEYS = ("rope_theta", "partial_rotary_factor")
 

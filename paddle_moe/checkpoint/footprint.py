@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from paddle_moe import host
-from paddle_moe.checkpoint.config import Config
 from paddle_moe.checkpoint.fp8 import fp8_block
-from paddle_moe.engine.zoo import describe
+from paddle_moe.checkpoint.zoo import describe
+from paddle_moe.config import Config
+from paddle_moe.decoder.stack import Decoder
+from paddle_moe.decoder.weights import Matrix, Precision
 from paddle_moe.formats import CPU_ONLY_QUANT_TYPES, FP8_FORMATS, QUANT_TYPES
-from paddle_moe.layers.decoder import Decoder
-from paddle_moe.layers.weights import Matrix, Precision
 from paddle_moe.ops.device import Device
 from paddle_moe.parallel.layout import Layout
 from paddle_moe.parallel.ranks import Ranks

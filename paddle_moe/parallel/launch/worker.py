@@ -3,9 +3,9 @@
 import os
 import signal
 
-from paddle_moe.parallel.launcher import launcher
-from paddle_moe.parallel.member import Member
-from paddle_moe.parallel.processes import LOOPBACK, confine_to_loopback
+from paddle_moe.parallel.launch.launcher import launcher
+from paddle_moe.parallel.launch.member import Member
+from paddle_moe.parallel.launch.processes import LOOPBACK, confine_to_loopback
 
 
 def main() -> None:

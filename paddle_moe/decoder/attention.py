@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from paddle_moe import ops
-from paddle_moe.layers.linear import Linear
-from paddle_moe.layers.plan import LayerCache, StepPlan
-from paddle_moe.layers.spec import DecoderSpec
-from paddle_moe.layers.weights import Columns, Part, Precision, Source, Vector, stacked
+from paddle_moe.decoder.linear import Linear
+from paddle_moe.decoder.plan import LayerCache, StepPlan
+from paddle_moe.decoder.spec import DecoderSpec
+from paddle_moe.decoder.weights import Columns, Part, Precision, Source, Vector, stacked
 from paddle_moe.ops.native import paddle
 from paddle_moe.ops.recording import unrecorded
 from paddle_moe.parallel.group import Group

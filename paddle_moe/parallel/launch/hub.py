@@ -14,7 +14,7 @@ from multiprocessing.connection import answer_challenge, deliver_challenge
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from paddle_moe.parallel.channel import (
+from paddle_moe.parallel.launch.channel import (
     Channel,
     Message,
     RankError,
@@ -23,7 +23,7 @@ from paddle_moe.parallel.channel import (
     start_thread,
     timeout_seconds,
 )
-from paddle_moe.parallel.processes import LOOPBACK
+from paddle_moe.parallel.launch.processes import LOOPBACK
 
 
 class Hub:

@@ -1,0 +1,1 @@
+"""The inference stack that every model family runs on."""

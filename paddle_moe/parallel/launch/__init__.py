@@ -1,0 +1,1 @@
+"""Starting the processes of the ranks, and supervising them."""
