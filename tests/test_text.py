@@ -8,14 +8,16 @@ from tokenizers import Tokenizer, decoders, models
 from paddle_moe import LLM, SamplingParams
 from paddle_moe.engine import sampler
 from paddle_moe.text.chat_template import ChatTemplate
-from paddle_moe.text.stream import TextStream
+from paddle_moe.text.detokenizer import IncrementalDetokenizer
 from tests.support import tiny_models
 from tests.support.tiny_models import BOS, CHAT, END_OF_TURN, EOS
 
 
 def stream_pieces(tokens, stop=(), context=()):
     """Here a token is its own bytes."""
-    stream = TextStream(lambda parts: b"".join(parts).decode(errors="replace"), stop, context)
+    stream = IncrementalDetokenizer(
+        lambda parts: b"".join(parts).decode(errors="replace"), stop, context
+    )
     pieces = []
     for token in tokens:
         pieces.append(stream.push(token))
@@ -70,7 +72,7 @@ def test_sentencepiece_spaces_and_byte_fallback():
         ([6, 0], [1], " world"),
         ([0, 3, 4, 5, 3, 4, 5], [1], " world"),
     ]:
-        stream = TextStream(tokenizer.decode, (), context)
+        stream = IncrementalDetokenizer(tokenizer.decode, (), context)
         assert "".join(map(stream.push, tokens)) + stream.finish() == text
 
 
@@ -84,12 +86,12 @@ def test_a_prompt_that_ends_inside_a_character(text, cut, completes):
     answer = data[cut:] if completes else "好a".encode()
     expected = text.removeprefix(data[:cut].decode(errors="ignore")) if completes else "好a"
     for decode in (tokenizer.decode, lambda ids: bytes(ids).decode(errors="replace")):
-        stream = TextStream(decode, (), list(data[:cut]))
+        stream = IncrementalDetokenizer(decode, (), list(data[:cut]))
         assert "".join(map(stream.push, answer)) + stream.finish() == expected
 
 
 def test_spaces_survive_a_tokenizer_that_drops_all_leading_ones():
-    stream = TextStream(lambda parts: "".join(parts).lstrip(), ())
+    stream = IncrementalDetokenizer(lambda parts: "".join(parts).lstrip(), ())
     assert "".join(map(stream.push, ["a", " ", " ", " b"])) == "a   b"
 
 

@@ -13,10 +13,8 @@ from pathlib import Path
 from paddle_moe.checkpoint.fp8 import MODELOPT_FILE
 from paddle_moe.checkpoint.tensors import SINGLE_FILES, index_file, weight_files
 from paddle_moe.checkpoint.zoo import read_spec
-from paddle_moe.config import GENERATION_FILE, CheckpointError, Config
-from paddle_moe.text.settings import ADDED_TOKENS_FILE, CONFIG_FILE, SPECIAL_TOKENS_FILE, Settings
-from paddle_moe.text.template_files import JINJA_FILE, own_template
-from paddle_moe.text.tokenizer import TOKENIZER_FILES, has_tokenizer
+from paddle_moe.config import GENERATION_FILE, CheckpointError
+from paddle_moe.text.tokenizer import TOKENIZER_FILES, has_tokenizer, optional_tokenizer_files
 
 _SMALL_FILES = ["config.json", GENERATION_FILE, MODELOPT_FILE, *TOKENIZER_FILES]
 # Found at run time, as the core does not import the plug-in.
@@ -57,7 +55,7 @@ def _hub_errors(name: str) -> Iterator[None]:
 
 def _lacking(folder: Path, weights: bool) -> str | None:
     """The first of the files that every model has."""
-    needed = ["config.json", CONFIG_FILE]
+    needed = ["config.json", "tokenizer_config.json"]
     if weights:
         needed += weight_files(folder) or SINGLE_FILES
     missing = next((name for name in needed if not (folder / name).exists()), None)
@@ -66,10 +64,7 @@ def _lacking(folder: Path, weights: bool) -> str | None:
 
 def _optional_files_lacking(folder: Path) -> list[str]:
     """Those that the model may not have, but that would change its answers if it has."""
-    tokenizer = Config.read(folder / CONFIG_FILE, optional=True)
-    wanted = [GENERATION_FILE, JINJA_FILE]
-    if "added_tokens_decoder" not in tokenizer:
-        wanted += SPECIAL_TOKENS_FILE, ADDED_TOKENS_FILE
+    wanted = [GENERATION_FILE, *optional_tokenizer_files(folder)]
     return [name for name in wanted if not (folder / name).exists()]
 
 
@@ -107,8 +102,7 @@ def _complete_snapshot(name: str, folder: Path) -> None:
         with _hub_errors(name):
             listing = hub.model_info(name, revision=folder.name, timeout=_LISTING_SECONDS)
     except _Unavailable as error:
-        has_template = own_template(Settings(folder), {}) is not None
-        missed = [GENERATION_FILE] if has_template else [GENERATION_FILE, JINJA_FILE]
+        missed = [GENERATION_FILE, *optional_tokenizer_files(folder, important_only=True)]
         if important := [file for file in missed if file in unknown]:
             warnings.warn(
                 f"the cached {name} lacks {' and '.join(important)}, and Hugging Face could not "

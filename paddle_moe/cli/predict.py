@@ -99,7 +99,7 @@ def _encode(
             ids = _encode_ending(example, encode, limit)
             if not ids:
                 raise ValueError("the prompt is empty")
-            prompts.append(tokenizer.keep_last(ids, limit, has_special_tokens=not as_chat))
+            prompts.append(tokenizer.truncate_left(ids, limit, has_special_tokens=not as_chat))
         except ValueError as error:
             raise ValueError(f"{example.place}: {error}") from None
         if len(ids) > limit:

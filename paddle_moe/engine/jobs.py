@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from paddle_moe.engine.requests import Alternatives, Completion, FinishReason, Request, StepOutput
-from paddle_moe.text.stream import TextStream
+from paddle_moe.text.detokenizer import IncrementalDetokenizer
 
 
 class Job:
@@ -27,7 +27,7 @@ class Job:
 
 class GenerationJob(Job):
     def __init__(
-        self, request: Request, text: TextStream | None, context: Sequence[int] = ()
+        self, request: Request, text: IncrementalDetokenizer | None, context: Sequence[int] = ()
     ) -> None:
         """`context` is the prompt if the answer continues its text, and empty for a reply."""
         super().__init__(request)

@@ -42,8 +42,8 @@ from paddle_moe.parallel.launch.launcher import launcher
 from paddle_moe.parallel.launch.team import gather_team
 from paddle_moe.parallel.layout import Layout, choose_layout
 from paddle_moe.parallel.ranks import Ranks
+from paddle_moe.text.detokenizer import IncrementalDetokenizer
 from paddle_moe.text.messages import Messages
-from paddle_moe.text.stream import TextStream
 from paddle_moe.text.tokenizer import Tokenizer, has_tokenizer
 
 Prompt = str | Sequence[int] | np.ndarray
@@ -281,7 +281,7 @@ class LLM:
         if not tokenizer:
             return GenerationJob(request, None)
         specials = tokenizer.special_tokens_in(params.stop)
-        text = TextStream(tokenizer.decode, params.stop, context, specials)
+        text = IncrementalDetokenizer(tokenizer.decode, params.stop, context, specials)
         return GenerationJob(request, text, context)
 
     def prompt_job(self, prompt: Any, params: SamplingParams | None) -> GenerationJob:

@@ -21,9 +21,9 @@ _LEAST_LOGPROB = -9999.0
 def token_speller(tokenizer: Tokenizer) -> Callable[[int], str]:
     """A token is decoded behind another, as at the start of a text it can lose its space."""
     anchor = tokenizer.encode("a", add_special_tokens=False)
-    skipped = len(tokenizer.codec.decode(anchor, skip_special_tokens=False))
+    skipped = len(tokenizer.decode(anchor, skip_special_tokens=False))
     return lru_cache(1 << 16)(
-        lambda token: tokenizer.codec.decode([*anchor, token], skip_special_tokens=False)[skipped:]
+        lambda token: tokenizer.decode([*anchor, token], skip_special_tokens=False)[skipped:]
     )
 
 

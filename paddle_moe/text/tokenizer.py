@@ -42,6 +42,18 @@ def has_tokenizer(folder: Path) -> bool:
     return bool(vocabulary_files(Settings(folder)))
 
 
+def optional_tokenizer_files(folder: Path, *, important_only: bool = False) -> list[str]:
+    """The files that a model need not have, but that would change this folder's tokenizer.
+
+    The only important one is the chat template, and only if the folder has no other.
+    """
+    config = Settings(folder)
+    if important_only:
+        return [] if own_template(config, {}) else [JINJA_FILE]
+    legacy_files = [] if config.lists_added_tokens else [SPECIAL_TOKENS_FILE, ADDED_TOKENS_FILE]
+    return [JINJA_FILE, *legacy_files]
+
+
 def _require_unicode(text: str) -> None:
     try:
         text.encode()
@@ -98,7 +110,7 @@ class Tokenizer:
         before, after = self.codec.frame
         return [*before, *token_ids, *after]
 
-    def keep_last(
+    def truncate_left(
         self, token_ids: Sequence[int], limit: int, *, has_special_tokens: bool
     ) -> list[int]:
         """Cuts from the left to `limit` ids, sparing the special tokens that `encode` added."""
@@ -154,5 +166,5 @@ class Tokenizer:
         ids = {text: each.id for text, each in self.codec.added_tokens().items() if each.special}
         return ids, re.compile(any_of(ids))
 
-    def decode(self, token_ids: Sequence[int]) -> str:
-        return self.codec.decode(token_ids, skip_special_tokens=True)
+    def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool = True) -> str:
+        return self.codec.decode(token_ids, skip_special_tokens=skip_special_tokens)

@@ -16,7 +16,7 @@ from paddlenlp.trl import llm_utils
 
 from paddle_moe.config import CheckpointError
 from paddle_moe.paddlenlp.tokenizer import ZooTokenizer
-from paddle_moe.text.stream import TextStream
+from paddle_moe.text.detokenizer import IncrementalDetokenizer
 from paddle_moe.text.tokenizer import TOKENIZER_FILES, Tokenizer, has_tokenizer
 from tests.support import tiny_models
 from tests.support.paddlenlp_tokenizers import BASE_SIZE, KINDS, byte_level_bpe, write
@@ -193,7 +193,7 @@ def test_any_ids_stream_as_they_decode(theirs, tmp_path):
     tokenizer, generator = Tokenizer(tmp_path), random.Random(0)
 
     def streamed(ids):
-        stream = TextStream(tokenizer.decode, ())
+        stream = IncrementalDetokenizer(tokenizer.decode, ())
         return "".join(map(stream.push, ids)) + stream.finish()
 
     assert streamed(tokenizer.encode("a 龘🙂  好 b")) == "a 龘🙂  好 b"
@@ -211,7 +211,7 @@ def test_a_million_spaces(theirs, tmp_path):
     assert tokenizer.decode(tokenizer.encode(text)) == text
 
 
-def test_keep_last_equals_paddlenlps_left_truncation(theirs, tmp_path):
+def test_truncate_left_equals_paddlenlps_left_truncation(theirs, tmp_path):
     edit(tmp_path, add_eos_token=True)
     theirs = AutoTokenizer.from_pretrained(str(tmp_path), truncation_side="left")
     ours, text = Tokenizer(tmp_path), "one two three four"
@@ -219,9 +219,9 @@ def test_keep_last_equals_paddlenlps_left_truncation(theirs, tmp_path):
         ids = ours.encode(text, add_special_tokens=special)
         for limit in (3, len(ids) - 1, len(ids), 99):
             cut = theirs(text, max_length=limit, truncation=True, add_special_tokens=special)
-            assert ours.keep_last(ids, limit, has_special_tokens=special) == cut["input_ids"]
+            assert ours.truncate_left(ids, limit, has_special_tokens=special) == cut["input_ids"]
     with pytest.raises(ValueError, match="no room"):
-        ours.keep_last(ours.encode(text), len(ours.encode("")), has_special_tokens=True)
+        ours.truncate_left(ours.encode(text), len(ours.encode("")), has_special_tokens=True)
 
 
 def test_byte_order_marks_crlf_and_blank_lines(theirs, tmp_path):

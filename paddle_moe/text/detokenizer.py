@@ -9,7 +9,7 @@ _CONTEXT_TOKENS = 4
 _MOST_BYTES_OF_A_PART = 3
 
 
-class TextStream:
+class IncrementalDetokenizer:
     """Releases text once it is certain: never half a character, nor the start of a stop string."""
 
     def __init__(
