@@ -12,7 +12,7 @@ import statistics
 from paddle_moe import LLM
 from paddle_moe.cli.speed import Workload, tokens_per_second
 from paddle_moe.parallel import Layout
-from paddle_moe.parallel.launch.started import StartedRanks
+from paddle_moe.parallel.launch.spawn import SpawnExecutor
 from tools.parallel import on_ranks, slow_link
 from tools.report import print_heading, print_row, run_chosen
 from tools.training.formulas import copies
@@ -40,9 +40,9 @@ def layouts() -> None:
 def traffic(tokens: int = 2048, hidden: int = 2048, experts: int = 128, top_k: int = 8) -> None:
     print_heading("Ranks", "Copies of a token", "Formula, MB", "Sent, MB", "Difference")
     for size in (2, 4, 8):
-        team = StartedRanks(size, on_gpu=False)
-        sent = statistics.mean(team.call(on_ranks.bytes_sent, tokens, hidden, experts, top_k))
-        team.close()
+        executor = SpawnExecutor(size, on_gpu=False)
+        sent = statistics.mean(executor.call(on_ranks.bytes_sent, tokens, hidden, experts, top_k))
+        executor.close()
         each = copies(size, experts, top_k)
         expected = tokens * each * (size - 1) / size * 2 * hidden * 4
         print(

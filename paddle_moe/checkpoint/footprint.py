@@ -29,7 +29,7 @@ class Footprint:
     def weight_bytes(self) -> int:
         """Of the first rank, which has the most, as the CPU packs them. A GPU's are close."""
         precision = Precision(Device.named("cpu"), self.quant_type, self.dtype)
-        decoder = Decoder(describe(self.config), precision, Ranks.first_of(self.layout))
+        decoder = Decoder(describe(self.config), precision, Ranks.unconnected(self.layout))
         is_wide = self.config.get("dtype", self.config.get("torch_dtype")) == "float32"
         floats = "float32" if is_wide else "bfloat16"
         in_layers = FP8_FORMATS[128] if fp8_block(self.config) else floats

@@ -14,7 +14,7 @@ from paddle_moe.ops.cases import all_cases
 from paddle_moe.ops.device import Device
 from paddle_moe.ops.native import library, paddle
 from paddle_moe.ops.recording import Recording
-from paddle_moe.parallel.launch.team import gather_team
+from paddle_moe.parallel.launch.executor import create_executor
 from paddle_moe.parallel.layout import choose_layout
 
 # The references take seconds, but many ranks may share a core.
@@ -89,6 +89,8 @@ def examine(options: Options) -> Iterator[str]:
     if layout.size == 1:
         yield from _report_devices([_check_device(options.device)])
         return
-    team = gather_team(layout.size, options.device)
-    yield from _report_devices(team.call(_check_device, options.device, timeout=_DEVICE_SECONDS))
-    yield from check_collectives(team, layout, options.device)
+    executor = create_executor(layout.size, options.device)
+    yield from _report_devices(
+        executor.call(_check_device, options.device, timeout=_DEVICE_SECONDS)
+    )
+    yield from check_collectives(executor, layout, options.device)

@@ -7,10 +7,10 @@ import numpy as np
 
 from paddle_moe.ops.device import Device
 from paddle_moe.ops.native import paddle
-from paddle_moe.parallel import world
 from paddle_moe.parallel.group import Group
-from paddle_moe.parallel.launch.channel import RankError, timeout_seconds
-from paddle_moe.parallel.launch.team import Team
+from paddle_moe.parallel.launch.context import get_context
+from paddle_moe.parallel.launch.errors import RankError, timeout_seconds
+from paddle_moe.parallel.launch.executor import Executor
 from paddle_moe.parallel.layout import Layout
 
 _WIDTH, _REPEATS = 1024, 10
@@ -44,13 +44,13 @@ def _all_to_all(group: Group) -> Trial:
 
 
 def _transport() -> str:
-    return world.enter().transport.name
+    return get_context().transport.name
 
 
 def _run(trial: Callable[[Group], Trial], groups: list[range], device_name: str | None) -> float:
     """The seconds of one call."""
     device = Device.named(device_name)
-    collective, given, expected = trial(world.enter().group(groups, device))
+    collective, given, expected = trial(get_context().group(groups, device))
     for dtype in ("float16", "bfloat16", "float32"):
         result = collective(device.tensor(given.astype(dtype))).astype("float32").numpy()
         if not np.array_equal(result, expected):
@@ -63,9 +63,9 @@ def _run(trial: Callable[[Group], Trial], groups: list[range], device_name: str 
     return (time.perf_counter() - start) / _REPEATS
 
 
-def check_collectives(team: Team, layout: Layout, device_name: str | None) -> Iterator[str]:
+def check_collectives(executor: Executor, layout: Layout, device_name: str | None) -> Iterator[str]:
     """Among all ranks, and then in the layout's own groups if those differ."""
-    yield f"Transport   {team.call(_transport)[0]}, {layout.size} ranks"
+    yield f"Transport   {executor.call(_transport)[0]}, {layout.size} ranks"
     groupings = {"all ranks": [range(layout.size)]}
     if layout.tensor > 1 and layout.data > 1:
         groupings |= {"each replica": layout.tensor_groups(), "replicas": layout.data_groups()}
@@ -73,7 +73,7 @@ def check_collectives(team: Team, layout: Layout, device_name: str | None) -> It
         for trial in (_all_reduce, _all_gather, _all_to_all):
             name = trial.__name__[1:].replace("_", "-")
             try:
-                seconds = team.call(_run, trial, groups, device_name, timeout=timeout_seconds())
+                seconds = executor.call(_run, trial, groups, device_name, timeout=timeout_seconds())
             except RankError as error:
                 raise RankError(f"{name} among {among}: {error}") from error
             yield f"{name:12}right among {among}; {max(seconds) * 1e6:.0f} µs for a few KB"

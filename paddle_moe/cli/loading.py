@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from paddle_moe.cli.predictor_flags import implied_options
 from paddle_moe.engine.options import Options
-from paddle_moe.parallel.launch.launcher import launcher
+from paddle_moe.parallel.launch.launcher import launcher_name
 
 if TYPE_CHECKING:
     from paddle_moe.engine.llm import LLM
@@ -41,19 +41,20 @@ def runs_command(arguments: Namespace) -> bool:
     Only a user's script runs on every rank, as it would without us.
     """
     if (
-        not launcher()[0]
+        not launcher_name()
         or "script" in arguments
         or Options(**given_options(arguments)).rank_count == 1
     ):
         return True
     import_paddle()
-    from paddle_moe.parallel import world
+    from paddle_moe.parallel.launch.context import get_context
 
-    everyone = world.enter()
-    if "port" in arguments and not everyone.hub:  # the server finishes its requests on all ranks
+    context = get_context()
+    if "port" in arguments and not context.coordinator:
+        # The server on rank 0 needs this rank to finish its requests after a signal.
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, signal.SIG_IGN)
-    return everyone.follow_rank_zero()
+    return context.follow_rank_zero()
 
 
 def load_llm(arguments: Namespace, chat_template: str | None = None) -> "LLM":

@@ -16,7 +16,7 @@ from paddle_moe.engine.engine import Engine
 from paddle_moe.engine.jobs import Job, join_group
 from paddle_moe.engine.ranked import RankedEngine
 from paddle_moe.engine.requests import Status
-from paddle_moe.parallel.launch.channel import describe_error
+from paddle_moe.parallel.launch.errors import describe_error
 
 AnyEngine = Engine | RankedEngine
 

@@ -140,7 +140,7 @@ class Engine:
         self._failed_steps = 0
         self._random: random.Random = random.SystemRandom()
         if ranks.tensor.size > 1:
-            secret = ranks.share(self._random.getrandbits(128))[ranks.tensor.ranks[0]]
+            secret = ranks.all_gather_object(self._random.getrandbits(128))[ranks.tensor.ranks[0]]
             self._random = random.Random(secret)
         self.reset()
 

@@ -76,9 +76,11 @@ class KvCache:
             useful = options.max_batch_size * -(-max_length // tokens) + _IDLE_BYTES // block_bytes
             least = -(-min(max_length, _LEAST_TOKENS) // tokens)
             self.blocks = max(least, min(useful, budget // block_bytes))
-        idle_blocks = self.blocks if device.is_gpu else _IDLE_BYTES // ranks.on_host // block_bytes
+        idle_bytes = _IDLE_BYTES // ranks.local_world_size
+        idle_blocks = self.blocks if device.is_gpu else idle_bytes // block_bytes
         # The ranks of a replica must schedule alike, and any replica must take any request.
-        self.blocks, self.idle_blocks = min(ranks.share(self.blocks)), min(ranks.share(idle_blocks))
+        self.blocks = min(ranks.all_gather_object(self.blocks))
+        self.idle_blocks = min(ranks.all_gather_object(idle_blocks))
         self.nbytes: int = self.blocks * block_bytes
         advice = "; a lower total_max_length or kv_cache_tokens needs less"
         host.require_memory(

@@ -38,8 +38,8 @@ from paddle_moe.engine.requests import (
     Token,
 )
 from paddle_moe.ops.device import Device, card_bytes, means_gpu
-from paddle_moe.parallel.launch.launcher import launcher
-from paddle_moe.parallel.launch.team import gather_team
+from paddle_moe.parallel.launch.executor import create_executor
+from paddle_moe.parallel.launch.launcher import launcher_name
 from paddle_moe.parallel.layout import Layout, choose_layout
 from paddle_moe.parallel.ranks import Ranks
 from paddle_moe.text.detokenizer import IncrementalDetokenizer
@@ -69,7 +69,7 @@ def _check_config(options: Options, layout: Layout, folder: Path) -> None:
     context_length(spec, options)
     config, on_gpu = Config.read(folder / "config.json"), means_gpu(options.device)
     # How many of a launcher's ranks share this host is known only once they have met.
-    on_host = 1 if launcher()[0] else layout.size
+    on_host = 1 if launcher_name() else layout.size
     available = card_bytes() if on_gpu else host.available_memory() // on_host
     footprint = Footprint(config, options.quant_type, options.dtype, layout)
     footprint.require(footprint.weight_bytes(), available, on_gpu)
@@ -129,8 +129,9 @@ class LLM:
         if self.layout.size == 1:
             engine = Engine(folder, loading, eos_token_ids, Ranks())
         else:
-            team, name = gather_team(self.layout.size, device), os.fspath(model_name_or_path)
-            engine = RankedEngine(team, self.layout, name, folder, loading, eos_token_ids)
+            executor = create_executor(self.layout.size, device)
+            name = os.fspath(model_name_or_path)
+            engine = RankedEngine(executor, self.layout, name, folder, loading, eos_token_ids)
         self.limits, self.weight_bytes = engine.limits, engine.weight_bytes
         self.driver = Driver(engine)
         self._request_ids = itertools.count()

@@ -5,7 +5,7 @@ from typing import Any
 
 from paddle_moe.engine.requests import check_integer
 from paddle_moe.formats import CPU_ONLY_QUANT_TYPES, KV_CACHE_TYPES, QUANT_TYPES
-from paddle_moe.parallel.launch.launcher import launcher
+from paddle_moe.parallel.launch.launcher import launcher_world_size
 from paddle_moe.parallel.layout import rank_count
 
 
@@ -91,4 +91,4 @@ class Options:
 
     @property
     def rank_count(self) -> int:
-        return rank_count(*self.degrees, launched=launcher()[1])
+        return rank_count(*self.degrees, launched=launcher_world_size())

@@ -12,9 +12,10 @@ from paddle_moe.checkpoint.locate import locate
 from paddle_moe.engine.engine import Engine, Limits
 from paddle_moe.engine.options import Options
 from paddle_moe.engine.requests import Request, Status, StepOutput
-from paddle_moe.parallel.launch.team import Team
+from paddle_moe.parallel.launch.context import join
+from paddle_moe.parallel.launch.executor import Executor
 from paddle_moe.parallel.layout import Layout
-from paddle_moe.parallel.ranks import Ranks, join
+from paddle_moe.parallel.ranks import Ranks
 
 
 class _Command(NamedTuple):
@@ -64,19 +65,19 @@ class RankedEngine:
 
     def __init__(
         self,
-        team: Team,
+        executor: Executor,
         layout: Layout,
         name: str,
         folder: Path,
         options: Options,
         eos_token_ids: Collection[int],
     ) -> None:
-        self._team, self._replicas, self._key = team, range(layout.data), next(_keys)
-        self.close = weakref.finalize(self, team.release, partial(_unload, self._key))
+        self._executor, self._replicas, self._key = executor, range(layout.data), next(_keys)
+        self.close = weakref.finalize(self, executor.release, partial(_unload, self._key))
         # Bound to the function is what may differ between the ranks of a launcher.
         load = partial(_load, name, folder.absolute(), options.progress)
         try:
-            loaded = team.call(
+            loaded = executor.call(
                 load, self._key, replace(options, progress=False), layout, sorted(eos_token_ids)
             )
         except BaseException:
@@ -88,7 +89,7 @@ class RankedEngine:
 
     @property
     def failure(self) -> Exception | None:
-        return self._team.failure
+        return self._executor.failure
 
     def reset(self) -> None:
         self._commands = [_Command(replica, "reset") for replica in self._replicas]
@@ -117,5 +118,5 @@ class RankedEngine:
 
     def _ask_replicas(self, query: str) -> list[Any]:
         commands, self._commands = self._commands, []
-        answers = self._team.call(_run, self._key, commands, query)
+        answers = self._executor.call(_run, self._key, commands, query)
         return [answer for answer in answers if answer is not None]

@@ -134,7 +134,7 @@ class MoE(ShardedLayer):
             self.descend = self.sharded_parameter(shapes["descend"], range(width), shard)
             self.ascend = self.sharded_parameter(shapes["ascend"], shard)
 
-        seed = ranks.share(paddle.randint(0, 2**31 - 1).item())[0]
+        seed = ranks.all_gather_object(paddle.randint(0, 2**31 - 1).item())[0]
         for index, (name, shape) in enumerate(shapes.items()):
             parameter = getattr(self, name)
             parameter.weight_loader(parameter, _RandomWeight(shape, (seed, index)))
@@ -195,7 +195,9 @@ class MoE(ShardedLayer):
         if passes > _PASSES_PER_CHECK and passes % _PASSES_PER_CHECK:
             return
         names = ["router"] if self.latent_size is None else ["router", "descend", "ascend"]
-        sums = self.ranks.share({name: _fingerprint(getattr(self, name)) for name in names})
+        sums = self.ranks.all_gather_object(
+            {name: _fingerprint(getattr(self, name)) for name in names}
+        )
         for rank, name in itertools.product(range(len(sums)), names):
             # The two projections are sharded within a replica, so only replicas hold copies.
             first = 0 if name == "router" else rank % self.ranks.tensor.size

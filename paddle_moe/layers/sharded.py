@@ -16,7 +16,7 @@ from paddle_moe.ops.memory import from_numpy
 from paddle_moe.ops.native import paddle
 from paddle_moe.parallel.differentiable import gathered_columns, own_columns, summed, used_by_all
 from paddle_moe.parallel.group import Group
-from paddle_moe.parallel.ranks import join
+from paddle_moe.parallel.launch.context import join
 
 
 def load_shard(

@@ -6,17 +6,18 @@ from paddle_moe._lazy import lazy_names
 
 if TYPE_CHECKING:
     from paddle_moe.parallel.group import Group as Group
-    from paddle_moe.parallel.launch.channel import RankError as RankError
+    from paddle_moe.parallel.launch.context import join as join
+    from paddle_moe.parallel.launch.errors import RankError as RankError
     from paddle_moe.parallel.layout import Layout as Layout
     from paddle_moe.parallel.ranks import Ranks as Ranks
-    from paddle_moe.parallel.ranks import join as join
 
 __all__, __getattr__ = lazy_names(
     __name__,
     {
-        "launch.channel": ["RankError"],
+        "launch.context": ["join"],
+        "launch.errors": ["RankError"],
         "group": ["Group"],
         "layout": ["Layout"],
-        "ranks": ["Ranks", "join"],
+        "ranks": ["Ranks"],
     },
 )

@@ -8,18 +8,18 @@ from typing import Any
 from paddle_moe.ops.memory import byte_count
 from paddle_moe.ops.native import paddle
 from paddle_moe.ops.recording import run_unrecorded, unrecorded
-from paddle_moe.parallel.launch.channel import timeout_seconds
-from paddle_moe.parallel.launch.member import Member
+from paddle_moe.parallel.launch.errors import timeout_seconds
+from paddle_moe.parallel.launch.worker import Worker
 from paddle_moe.parallel.layout import split
 from paddle_moe.parallel.shared import SharedByCopies
 from paddle_moe.parallel.transport import Link
 
-# A transport can notice a dead rank before the hub has said which it was.
+# A transport can notice a dead rank before the coordinator has said which it was.
 _VERDICT_SECONDS = 2
 
 
 class Group(SharedByCopies):
-    """A rank by itself. Every member of a group must make the same calls in the same order."""
+    """A rank by itself. Every worker of a group must make the same calls in the same order."""
 
     def __init__(self, ranks: range = range(1), index: int = 0) -> None:
         self.ranks, self.index, self.size = ranks, index, len(ranks)
@@ -49,14 +49,14 @@ class LinkedGroup(Group):
     def __init__(
         self,
         ranks: range,
-        member: Member,
+        worker: Worker,
         link: Link,
         wire: paddle.base.core.Place,
         home: paddle.base.core.Place,
     ) -> None:
         """The link's tensors are at `wire`, and the caller's at `home`."""
-        super().__init__(ranks, ranks.index(member.rank))
-        self._member, self._link, self._wire, self._home = member, link, wire, home
+        super().__init__(ranks, ranks.index(worker.rank))
+        self._worker, self._link, self._wire, self._home = worker, link, wire, home
         self._staged = type(wire) is not type(home)
 
     def all_reduce(self, x: paddle.Tensor) -> paddle.Tensor:
@@ -117,12 +117,12 @@ class LinkedGroup(Group):
 
     def _run(self, collective: Callable[..., object], sent: int, *arguments: Any) -> None:
         self.bytes_sent += sent
-        self._member.collective = (self.ranks,)
+        self._worker.collective = (self.ranks,)
         try:
             collective(*arguments)
         except Exception as error:
             # gloo gives up after 30 s, which may be before a silent rank has been named.
-            self._member.check(timeout_seconds() if "TIMEOUT" in str(error) else _VERDICT_SECONDS)
+            self._worker.check(timeout_seconds() if "TIMEOUT" in str(error) else _VERDICT_SECONDS)
             raise
         finally:
-            self._member.collective = None
+            self._worker.collective = None

@@ -7,7 +7,7 @@ from typing import Any
 
 from paddle_moe.ops.memory import byte_count
 from paddle_moe.ops.native import paddle
-from paddle_moe.parallel.launch.member import Member
+from paddle_moe.parallel.launch.worker import Worker
 
 try:
     import mpi4py
@@ -28,8 +28,8 @@ def _memory(x: paddle.Tensor) -> MPI.buffer:
 
 
 class _MpiLink:
-    def __init__(self, communicator: MPI.Comm, member: Member) -> None:
-        self._communicator, self._member = communicator, member
+    def __init__(self, communicator: MPI.Comm, worker: Worker) -> None:
+        self._communicator, self._worker = communicator, worker
 
     def summing(self, x: paddle.Tensor) -> Callable[[], None]:
         start, message = self._communicator.Iallreduce, (_memory(x), MPI.FLOAT)
@@ -56,7 +56,7 @@ class _MpiLink:
             if waited < _SPIN_SECONDS:
                 os.sched_yield()
             else:
-                self._member.check(min(waited * _NAP_SHARE, _LONGEST_NAP_SECONDS))
+                self._worker.check(min(waited * _NAP_SHARE, _LONGEST_NAP_SECONDS))
 
 
 class MpiTransport:
@@ -66,12 +66,12 @@ class MpiTransport:
         self.rank, self.size = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
         self.place = paddle.CPUPlace()
 
-    def share(self, value: Any) -> list[Any]:
+    def all_gather_object(self, value: Any) -> list[Any]:
         return MPI.COMM_WORLD.allgather(value)
 
-    def link(self, groups: Sequence[range], member: Member) -> _MpiLink:
+    def link(self, groups: Sequence[range], worker: Worker) -> _MpiLink:
         own = next(index for index, group in enumerate(groups) if self.rank in group)
-        return _MpiLink(MPI.COMM_WORLD.Split(own, self.rank), member)
+        return _MpiLink(MPI.COMM_WORLD.Split(own, self.rank), worker)
 
     def close(self) -> None:
         if not MPI.Is_finalized():

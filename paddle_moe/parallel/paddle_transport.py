@@ -6,8 +6,8 @@ from itertools import accumulate, combinations
 from typing import Any
 
 from paddle_moe.ops.native import paddle
-from paddle_moe.parallel.launch.member import Member
 from paddle_moe.parallel.launch.processes import LOOPBACK, confine_to_loopback, free_port
+from paddle_moe.parallel.launch.worker import Worker
 
 distributed = paddle.distributed
 
@@ -78,17 +78,17 @@ class PaddleTransport:
             self.name = "RCCL" if paddle.is_compiled_with_rocm() else "NCCL"
             self.place = paddle.CUDAPlace(distributed.ParallelEnv().device_id)
 
-    def share(self, value: Any) -> list[Any]:
+    def all_gather_object(self, value: Any) -> list[Any]:
         values: list[Any] = []
         distributed.all_gather_object(values, value)
         return values
 
-    def link(self, groups: Sequence[range], member: Member) -> _CardLink | _GlooLink:
+    def link(self, groups: Sequence[range], worker: Worker) -> _CardLink | _GlooLink:
         index, own = next((i, tuple(group)) for i, group in enumerate(groups) if self.rank in group)
         if self._on_cards:
             return _CardLink([distributed.new_group(list(group)) for group in groups][index])
         wanted = [ranks for group in groups for ranks in (tuple(group), *combinations(group, 2))]
-        self._open_gloo([r for r in dict.fromkeys(wanted) if r not in self._gloo_groups], member)
+        self._open_gloo([r for r in dict.fromkeys(wanted) if r not in self._gloo_groups], worker)
         pairs = {
             index: self._gloo_groups[min(other, self.rank), max(other, self.rank)]
             for index, other in enumerate(own)
@@ -96,7 +96,7 @@ class PaddleTransport:
         }
         return _GlooLink(self._gloo_groups[own], pairs)
 
-    def _open_gloo(self, groups: list[tuple[int, ...]], member: Member) -> None:
+    def _open_gloo(self, groups: list[tuple[int, ...]], worker: Worker) -> None:
         """Each gets a store of its own, on its first rank. `new_group` has all gloo groups meet
         under the same keys of one store, where a rank can read an earlier group's address."""
         core, hosted = paddle.base.core, {}
@@ -107,7 +107,9 @@ class PaddleTransport:
                 hosted[ranks] = port, core.TCPStore(host, port, True, 0)
                 if host == LOOPBACK:
                     confine_to_loopback(port)
-        addresses = member.share({ranks: (host, port) for ranks, (port, _) in hosted.items()})
+        addresses = worker.all_gather_object(
+            {ranks: (host, port) for ranks, (port, _) in hosted.items()}
+        )
         for ranks in groups:
             number, self._gloo_groups[ranks] = _FIRST_GLOO_GROUP + len(self._gloo_groups), None
             if self.rank in ranks:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from paddle_moe.ops.native import paddle
-from paddle_moe.parallel.launch.member import Member
+from paddle_moe.parallel.launch.worker import Worker
 
 
 class Link(Protocol):
@@ -27,10 +27,10 @@ class Transport(Protocol):
     size: int
     place: paddle.base.core.Place
 
-    def share(self, value: Any) -> list[Any]:
-        """Every rank's value, for as long as there is no hub to do that."""
+    def all_gather_object(self, value: Any) -> list[Any]:
+        """Every rank's value, for as long as there is no coordinator to do that."""
 
-    def link(self, groups: Sequence[range], member: Member) -> Link:
+    def link(self, groups: Sequence[range], worker: Worker) -> Link:
         """Among the ranks of this one's group. Every rank must call it with the same groups."""
 
     def close(self) -> None: ...

@@ -9,7 +9,7 @@ from queue import SimpleQueue
 from paddle_moe.engine.driver import Driver
 from paddle_moe.engine.jobs import Job
 from paddle_moe.engine.requests import Request, SamplingParams, Status
-from paddle_moe.parallel.launch.channel import describe_error
+from paddle_moe.parallel.launch.errors import describe_error
 
 # How often an idle engine is asked whether its ranks are alive.
 _IDLE_SECONDS = 0.5

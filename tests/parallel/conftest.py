@@ -4,15 +4,15 @@ import pytest
 
 from paddle_moe import LLM, SamplingParams
 from paddle_moe.engine import llm
-from paddle_moe.parallel.launch.started import StartedRanks
+from paddle_moe.parallel.launch.spawn import SpawnExecutor
 from tests.parallel.jobs import wait_until
 
 
-class SharedRanks(StartedRanks):
+class SharedExecutor(SpawnExecutor):
     """They outlast each `LLM`, so that many cases share one start."""
 
-    def release(self, tidy):
-        self.call(tidy)
+    def release(self, cleanup):
+        self.call(cleanup)
 
 
 @pytest.fixture(scope="module")
@@ -21,15 +21,15 @@ def started(request):
     transport, size = request.param
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PADDLE_MOE_TRANSPORT", transport)
-        team = SharedRanks(size, on_gpu=False)
-    team.size, team.transport = size, transport
-    yield team
-    team.close()
+        executor = SharedExecutor(size, on_gpu=False)
+    executor.size, executor.transport = size, transport
+    yield executor
+    executor.close()
 
 
 @pytest.fixture
-def team(started, monkeypatch):
-    monkeypatch.setattr(llm, "gather_team", lambda size, device: started)
+def executor(started, monkeypatch):
+    monkeypatch.setattr(llm, "create_executor", lambda size, device: started)
     return started
 
 

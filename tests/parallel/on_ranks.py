@@ -9,12 +9,12 @@ import numpy as np
 from paddle_moe import layers, ops, parallel
 from paddle_moe.ops.device import Device
 from paddle_moe.ops.native import library, paddle
-from paddle_moe.parallel import world
 from paddle_moe.parallel.exchange import Exchange
+from paddle_moe.parallel.launch.context import get_context
 
 
 def transport_name():
-    return world.enter().transport.name
+    return get_context().transport.name
 
 
 def use_backend(path):

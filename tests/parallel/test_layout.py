@@ -64,7 +64,7 @@ def test_a_refusal_names_layouts_that_work(size, degrees, reason):
 
 
 def test_a_layout_is_refused_before_any_rank_starts(model_folder, monkeypatch):
-    monkeypatch.delattr(llm, "gather_team")
+    monkeypatch.delattr(llm, "create_executor")
     with pytest.raises(ValueError, match="tensor_parallel_degree=4 data_parallel_degree=2"):
         LLM(model_folder("llama"), tensor_parallel_degree=8)
 

@@ -59,42 +59,44 @@ def assert_like_one_rank(folder, some_layouts):
                 np.testing.assert_allclose(actual.logprobs, expected.logprobs, atol=1e-3)
 
 
-def model_layouts(team, name):
+def model_layouts(executor, name):
     config = tiny_models.CONFIGS[name]
     has_experts = "num_experts_per_tok" in config
-    found = layouts(team.size, config["num_attention_heads"])
+    found = layouts(executor.size, config["num_attention_heads"])
     return [layout for layout in found if has_experts or layout.expert == 1]
 
 
-def test_the_transport_is_the_one_asked_for(team):
-    expected = {"mpi": "MPI", "paddle": "gloo"}[team.transport]
-    assert team.call(on_ranks.transport_name) == [expected] * team.size
+def test_the_transport_is_the_one_asked_for(executor):
+    expected = {"mpi": "MPI", "paddle": "gloo"}[executor.transport]
+    assert executor.call(on_ranks.transport_name) == [expected] * executor.size
 
 
 @pytest.mark.parametrize("vocabulary", [101, 3])
-def test_embedding_and_head(team, rng, vocabulary):
+def test_embedding_and_head(executor, rng, vocabulary):
     table, x = np.abs(matrices(rng, vocabulary, 24)), -np.abs(normal(rng, 5, 24))
     ids = rng.permutation(vocabulary).reshape(1, -1)  # those on every shard's edges too
-    results = team.call(on_ranks.embed_and_score, table, ids, x)
+    results = executor.call(on_ranks.embed_and_score, table, ids, x)
     np.testing.assert_array_equal(np.concatenate([held for _, held, _, _ in results]), table)
     for read, held, rows, logits in results:
-        assert read == held.size <= -(-vocabulary // team.size) * 24
+        assert read == held.size <= -(-vocabulary // executor.size) * 24
         np.testing.assert_array_equal(rows, table[ids], strict=True)
         assert logits.max() < 0
         np.testing.assert_allclose(logits, x.astype(float) @ table.T, rtol=1e-5)
 
 
-def test_every_rank_refuses_an_id_outside_the_vocabulary(team):
-    assert all("ids" in error for error in team.call(on_ranks.embedding_error, 101, 101))
+def test_every_rank_refuses_an_id_outside_the_vocabulary(executor):
+    assert all("ids" in error for error in executor.call(on_ranks.embedding_error, 101, 101))
 
 
 @pytest.mark.parametrize(("width", "dtype"), [(37, "float32"), (2, "float32"), (48, "bfloat16")])
-def test_linear_layers(team, rng, width, dtype):
+def test_linear_layers(executor, rng, width, dtype):
     x, up, down = normal(rng, 2, 3, 20), matrices(rng, width, 20), matrices(rng, 20, width)
     up_bias, down_bias = normal(rng, width), normal(rng, 20)
     hidden = x.astype(float) @ up.T + up_bias
     share = 1e-5 if dtype == "float32" else 2e-2
-    for gathered, *outputs in team.call(on_ranks.linears, x, up, up_bias, down, down_bias, dtype):
+    for gathered, *outputs in executor.call(
+        on_ranks.linears, x, up, up_bias, down, down_bias, dtype
+    ):
         assert_close(gathered, hidden, share)
         for output in outputs:
             assert_close(output, hidden @ down.T + down_bias, share)
@@ -106,25 +108,27 @@ def routed_tokens(rng, tokens, experts, top_k, hidden):
 
 
 @pytest.mark.parametrize("experts", [7, 2])
-def test_exchange_with_ranks_that_have_no_tokens(team, rng, experts):
+def test_exchange_with_ranks_that_have_no_tokens(executor, rng, experts):
     gate_up, down = matrices(rng, experts, 2 * 11, 16), matrices(rng, experts, 16, 11)
-    for layout in layouts(team.size):
+    for layout in layouts(executor.size):
         counts = [[5, 0, 1, 0] * 2, [0] * 8, [9, 17, 3, 4] * 2]
         steps = [
             [routed_tokens(rng, n, experts, 2, 16) for n in step[: layout.data]] for step in counts
         ]
-        for rank, results in enumerate(team.call(on_ranks.exchange, layout, steps, gate_up, down)):
+        for rank, results in enumerate(
+            executor.call(on_ranks.exchange, layout, steps, gate_up, down)
+        ):
             for step, (actual, sent) in zip(steps, results, strict=True):
                 expected = reference.fused_moe(*step[rank // layout.tensor], gate_up, down)
                 np.testing.assert_allclose(actual, expected, atol=2e-5, err_msg=str(layout))
                 assert layout.data > 1 or sent == 0
 
 
-def test_a_token_crosses_to_a_rank_once(team, rng):
-    experts, top_k, hidden, size = 24, 6, 16, team.size
+def test_a_token_crosses_to_a_rank_once(executor, rng):
+    experts, top_k, hidden, size = 24, 6, 16, executor.size
     gate_up, down = matrices(rng, experts, 8, hidden), matrices(rng, experts, hidden, 4)
     step = [routed_tokens(rng, 200, experts, top_k, hidden) for _ in range(size)]
-    results = team.call(on_ranks.exchange, Layout(1, size, size), [step], gate_up, down)
+    results = executor.call(on_ranks.exchange, Layout(1, size, size), [step], gate_up, down)
     copies = sum(
         len(set(token // (experts // size)) - {rank})
         for rank in range(size)
@@ -135,31 +139,31 @@ def test_a_token_crosses_to_a_rank_once(team, rng):
 
 
 @pytest.mark.parametrize("name", AWKWARD)
-def test_layouts_equal_one_rank(team, model_folder, name):
-    found = model_layouts(team, name)
-    if team.size == 8 or team.transport == "paddle":  # slow to run: the models take turns
+def test_layouts_equal_one_rank(executor, model_folder, name):
+    found = model_layouts(executor, name)
+    if executor.size == 8 or executor.transport == "paddle":  # slow to run: the models take turns
         found = found[AWKWARD.index(name) % 3 :: 3] or found[-1:]
     assert_like_one_rank(model_folder(name), found)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", FAMILIES)
-def test_every_family_in_every_layout(team, model_folder, name):
-    found = model_layouts(team, name)
-    if team.size == 8 or team.transport == "paddle":
+def test_every_family_in_every_layout(executor, model_folder, name):
+    found = model_layouts(executor, name)
+    if executor.size == 8 or executor.transport == "paddle":
         found = found[FAMILIES.index(name) % 3 :: 3] or found[-1:]
     assert_like_one_rank(model_folder(name), found)
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_every_family_equals_transformers(team, model_folder, name):
-    found = model_layouts(team, name)
+def test_every_family_equals_transformers(executor, model_folder, name):
+    found = model_layouts(executor, name)
     with load(model_folder(name), found[-1 - FAMILIES.index(name) % 2]) as llm:
         expected = tiny_models.expectations()[f"{name}.logits"]
         assert_close(llm.logits(PROMPT)[STORED_POSITIONS], expected)
 
 
-def test_two_experts_and_widths_below_the_rank_count(team, tmp_path, monkeypatch):
+def test_two_experts_and_widths_below_the_rank_count(executor, tmp_path, monkeypatch):
     narrow = {
         "num_experts": 2,
         "num_experts_per_tok": 1,
@@ -168,7 +172,7 @@ def test_two_experts_and_widths_below_the_rank_count(team, tmp_path, monkeypatch
         "shared_expert_intermediate_size": 2,
     }
     monkeypatch.setitem(tiny_models.CONFIGS, "qwen2_moe", tiny_models.CONFIGS["qwen2_moe"] | narrow)
-    found = model_layouts(team, "qwen2_moe")
+    found = model_layouts(executor, "qwen2_moe")
     assert_like_one_rank(tiny_models.write("qwen2_moe", tmp_path), {found[0], *found[-2:]})
 
 
@@ -177,7 +181,7 @@ def test_two_experts_and_widths_below_the_rank_count(team, tmp_path, monkeypatch
     [{"quant_type": "a8w8"}, {"quant_type": "weight_only_int4"}, {"dtype": "float16"}],
     ids=str,
 )
-def test_a_lossy_format_loses_no_more_than_on_one_rank(team, model_folder, options):
+def test_a_lossy_format_loses_no_more_than_on_one_rank(executor, model_folder, options):
     folder = model_folder("ernie4_5_moe")
     exact = load(folder).logits(PROMPT)
 
@@ -185,14 +189,14 @@ def test_a_lossy_format_loses_no_more_than_on_one_rank(team, model_folder, optio
         return np.median(np.abs(llm.logits(PROMPT) - exact))
 
     limit = 1.3 * error(load(folder, **options))
-    for layout in model_layouts(team, "ernie4_5_moe")[::2]:
+    for layout in model_layouts(executor, "ernie4_5_moe")[::2]:
         with load(folder, layout, **options) as llm:
             assert 0 < error(llm) < limit
 
 
-def test_ranks_draw_the_same_tokens_without_a_seed(team, model_folder):
+def test_ranks_draw_the_same_tokens_without_a_seed(executor, model_folder):
     params = SamplingParams(max_tokens=20, temperature=5, ignore_eos=True, logprobs=True)
-    with load(model_folder("mixtral"), model_layouts(team, "mixtral")[-1]) as llm:
+    with load(model_folder("mixtral"), model_layouts(executor, "mixtral")[-1]) as llm:
         first, second = llm.generate([PROMPT[:4]] * 2, params)
     assert first.token_ids != second.token_ids
     logits = load(model_folder("mixtral")).logits(PROMPT[:4] + first.token_ids)[3:-1].astype(float)
@@ -201,17 +205,20 @@ def test_ranks_draw_the_same_tokens_without_a_seed(team, model_folder):
 
 
 @pytest.mark.parametrize("name", ["granite_aligned", "olmoe"])
-def test_on_an_emulated_gpu_in_16_bits(team, model_folder, name):
+def test_on_an_emulated_gpu_in_16_bits(executor, model_folder, name):
     folder, params = (
         model_folder(name),
         SamplingParams(max_tokens=4, ignore_eos=True, logprobs=True),
     )
-    if (team.transport, team.size) not in (("mpi", 4), ("paddle", 2)):
+    if (executor.transport, executor.size) not in (("mpi", 4), ("paddle", 2)):
         pytest.skip("emulation is slow")
     expected = load(folder).generate(PROMPTS[1:3], params)
-    team.call(on_ranks.use_backend, str(emulator.library(emulator.QUICK_TARGETS[0])))
+    executor.call(on_ranks.use_backend, str(emulator.library(emulator.QUICK_TARGETS[0])))
     try:
-        for layout in {Layout(2, team.size // 2, team.size), Layout(team.size // 2, 2, 2)}:
+        for layout in {
+            Layout(2, executor.size // 2, executor.size),
+            Layout(executor.size // 2, 2, 2),
+        }:
             with load(folder, layout, dtype="float16") as llm:
                 for actual, wanted in zip(
                     llm.generate(PROMPTS[1:3], params), expected, strict=True
@@ -219,26 +226,26 @@ def test_on_an_emulated_gpu_in_16_bits(team, model_folder, name):
                     assert actual.token_ids == wanted.token_ids
                     np.testing.assert_allclose(actual.logprobs, wanted.logprobs, atol=0.03)
     finally:
-        team.call(on_ranks.use_backend, "")
+        executor.call(on_ranks.use_backend, "")
 
 
 @pytest.mark.paddlenlp
-def test_paddlenlps_transposed_and_fused_checkpoint(team, tmp_path):
+def test_paddlenlps_transposed_and_fused_checkpoint(executor, tmp_path):
     from tests.paddlenlp_plugin import stock_models
 
     fused = {"fuse_attention_qkv": True, "fuse_attention_ffn": True}
     model = stock_models.build("Qwen2Moe", **fused)
-    model.save_pretrained(str(tmp_path), safe_serialization=team.size % 2 == 0)
+    model.save_pretrained(str(tmp_path), safe_serialization=executor.size % 2 == 0)
     ids = [1, 7, 52, 9, 9, 30]
     expected = load(tmp_path).logits(ids)
-    for layout in layouts(team.size, model.config.num_attention_heads)[-2:]:
+    for layout in layouts(executor.size, model.config.num_attention_heads)[-2:]:
         with load(tmp_path, layout) as llm:
             assert_close(llm.logits(ids), expected)
 
 
-def test_shards_that_cut_the_blocks_of_an_fp8_checkpoint(team, tmp_path, monkeypatch):
+def test_shards_that_cut_the_blocks_of_an_fp8_checkpoint(executor, tmp_path, monkeypatch):
     coded, exact = fp8_models.write("deepseek_v3", tmp_path, [128, 128], monkeypatch)
-    expected, layout = load(exact).logits(PROMPT), model_layouts(team, "deepseek_v3")[0]
+    expected, layout = load(exact).logits(PROMPT), model_layouts(executor, "deepseek_v3")[0]
     with load(coded, layout) as llm:
         assert_close(llm.logits(PROMPT), expected)
     quantized = []
@@ -263,13 +270,13 @@ def training_case(rng, options, counts):
     [{"expert_size": 11, "num_experts": 7}, {"expert_size": 2, "num_experts": 2, "latent_size": 5}],
     ids=["gated", "bigmac"],
 )
-def test_gradients_equal_one_ranks(team, rng, options):
-    for layout in layouts(team.size)[:: 3 if team.size == 8 else 1]:
+def test_gradients_equal_one_ranks(executor, rng, options):
+    for layout in layouts(executor.size)[:: 3 if executor.size == 8 else 1]:
         counts = [6, 0, 1, 9, 0, 2, 3, 4][: layout.data]
         arguments, balance, outputs, inputs = training_case(
             rng, options | {"hidden_size": 7, "top_k": 2}, counts
         )
-        results = team.call(on_ranks.train_step, layout, *arguments)
+        results = executor.call(on_ranks.train_step, layout, *arguments)
         assert np.mean([result[1] for result in results]) == pytest.approx(balance, 1e-5)
         for rank, (y, _, dx, gradients, _) in enumerate(results):
             replica = rank // layout.tensor
@@ -277,8 +284,8 @@ def test_gradients_equal_one_ranks(team, rng, options):
                 np.testing.assert_allclose(actual, expected, atol=1e-4, err_msg=str(layout))
 
 
-def test_a_training_step_sends_what_the_formula_says(team, rng):
-    size, hidden, latent, tokens = team.size, 64, 48, 1500 // team.size
+def test_a_training_step_sends_what_the_formula_says(executor, rng):
+    size, hidden, latent, tokens = executor.size, 64, 48, 1500 // executor.size
     options = {
         "hidden_size": hidden,
         "expert_size": 1,
@@ -289,7 +296,7 @@ def test_a_training_step_sends_what_the_formula_says(team, rng):
     arguments, *_ = training_case(rng, options, [tokens] * size)
     arguments[1]["values"]["router"] = np.eye(24, hidden, dtype=np.float32)  # uniform routing
     sent = np.mean(
-        [r[-1] for r in team.call(on_ranks.train_step, Layout(1, size, size), *arguments)]
+        [r[-1] for r in executor.call(on_ranks.train_step, Layout(1, size, size), *arguments)]
     )
     copies = formulas.copies(size, 24, 4)
     rows = formulas.step_traffic(
@@ -299,44 +306,44 @@ def test_a_training_step_sends_what_the_formula_says(team, rng):
     assert sent == pytest.approx(rows + shared, 0.02)
 
 
-def test_a_new_layer_is_the_same_in_every_layout(team, rng):
+def test_a_new_layer_is_the_same_in_every_layout(executor, rng):
     x = normal(rng, 5, 8)
     paddle.seed(0)
     expected = MoE(8, 70, 5, 2, latent_size=4, gated=True)(paddle.to_tensor(x)).numpy()
-    for layout in layouts(team.size)[::2]:
-        for actual in team.call(on_ranks.initial_output, layout, x):
+    for layout in layouts(executor.size)[::2]:
+        for actual in executor.call(on_ranks.initial_output, layout, x):
             assert_close(actual, expected, 1e-5)
 
 
-def test_gradients_through_the_linear_layers(team, rng):
+def test_gradients_through_the_linear_layers(executor, rng):
     x, up, down = normal(rng, 4, 6), matrices(rng, 3, 6), matrices(rng, 5, 3)
-    inputs, shards = zip(*team.call(on_ranks.linear_gradients, x, up, down), strict=True)
-    assert_close(np.array(inputs), np.tile(down.sum(0) @ up, (team.size, 4, 1)), 1e-5)
+    inputs, shards = zip(*executor.call(on_ranks.linear_gradients, x, up, down), strict=True)
+    assert_close(np.array(inputs), np.tile(down.sum(0) @ up, (executor.size, 4, 1)), 1e-5)
     assert_close(np.concatenate(shards), np.outer(down.sum(0), x.sum(0)), 1e-5)
 
 
-def test_the_bigmac_family(team):
+def test_the_bigmac_family(executor):
     expected = load(VERSION_1).logits(IDS)
-    for layout in layouts(team.size, heads=2)[-2:]:
+    for layout in layouts(executor.size, heads=2)[-2:]:
         with load(VERSION_1, layout) as llm:
             assert_close(llm.logits(IDS), expected)
 
 
-def test_a_second_backward_pass_and_a_changed_weight_raise(team):
-    for twice, changed in team.call(on_ranks.misuse, Layout(1, team.size, team.size)):
+def test_a_second_backward_pass_and_a_changed_weight_raise(executor):
+    for twice, changed in executor.call(on_ranks.misuse, Layout(1, executor.size, executor.size)):
         assert "only one backward pass" in twice and "were changed" in changed
 
 
 @pytest.mark.parametrize("latent_size", [None, 3])
-def test_clipping_gives_one_ranks_result_and_paddles_clip_raises(team, rng, latent_size):
+def test_clipping_gives_one_ranks_result_and_paddles_clip_raises(executor, rng, latent_size):
     options = {"hidden_size": 7, "expert_size": 5, "num_experts": 5, "top_k": 2}
     options["latent_size"] = latent_size
     ours, paddles = ClipGradByGlobalNorm(0.2), paddle.nn.ClipGradByGlobalNorm(0.2)
-    for layout in layouts(team.size)[:: 3 if team.size == 8 else 1]:
+    for layout in layouts(executor.size)[:: 3 if executor.size == 8 else 1]:
         case = options, [normal(rng, 6, 7) for _ in range(layout.data)]
         expected = on_ranks.clipped_training(Layout(), *case, paddles)
         assert np.abs(on_ranks.clipped_training(Layout(), *case, None) - expected).max() != 0
-        for actual in team.call(on_ranks.clipped_training, layout, *case, ours):
+        for actual in executor.call(on_ranks.clipped_training, layout, *case, ours):
             np.testing.assert_allclose(actual, expected, atol=1e-4, err_msg=str(layout))
-        for error in team.call(on_ranks.clipped_training, layout, *case, paddles):
+        for error in executor.call(on_ranks.clipped_training, layout, *case, paddles):
             assert "differs from its copy on rank" in error

@@ -11,7 +11,7 @@ import pytest
 
 from paddle_moe import LLM
 from paddle_moe.parallel import RankError
-from paddle_moe.parallel.launch.started import StartedRanks
+from paddle_moe.parallel.launch.spawn import SpawnExecutor
 from tests.parallel import on_ranks
 from tests.parallel.jobs import Job, wait_until
 
@@ -124,18 +124,18 @@ def test_a_fork_neither_uses_nor_ends_the_ranks(start, one_rank_answer):
 def test_slow_and_idle_ranks_survive_asleep_and_an_error_ends_all(monkeypatch, jobs, transport):
     monkeypatch.setenv("PADDLE_MOE_TRANSPORT", transport)
     monkeypatch.setenv("PADDLE_MOE_RANK_TIMEOUT", "2")
-    team = StartedRanks(2, on_gpu=False)
-    ranks = [psutil.Process(pid) for pid in team.call(on_ranks.process_id)]
+    executor = SpawnExecutor(2, on_gpu=False)
+    ranks = [psutil.Process(pid) for pid in executor.call(on_ranks.process_id)]
 
     def busy_seconds():
         return sum(sum(rank.cpu_times()[:2]) for rank in ranks)
 
     before = busy_seconds()
-    assert team.call(on_ranks.sum_after_a_slow_rank, 3) == [2, 2]
+    assert executor.call(on_ranks.sum_after_a_slow_rank, 3) == [2, 2]
     time.sleep(3)
     assert busy_seconds() - before < 2  # spinning would take 9
     with pytest.raises(RankError, match="rank 1 failed: OSError: no such shard") as raised:
-        team.call(on_ranks.fail_on_rank_one)
+        executor.call(on_ranks.fail_on_rank_one)
     assert "in fail_on_rank_one" in str(raised.value.__cause__)
     wait_until(lambda: not any(rank.is_running() for rank in ranks))
 

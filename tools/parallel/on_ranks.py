@@ -41,11 +41,11 @@ def time_on_link(ranks: parallel.Ranks, step: Callable[[], object]) -> tuple[flo
     step()
     seconds, before = [], bytes_on_link()
     for _ in range(_ROUNDS):
-        ranks.share(None)
+        ranks.all_gather_object(None)
         start = time.perf_counter()
         step()
-        seconds.append(max(ranks.share(time.perf_counter() - start)))
-    sent = statistics.mean(ranks.share(bytes_on_link() - before)) / _ROUNDS
+        seconds.append(max(ranks.all_gather_object(time.perf_counter() - start)))
+    sent = statistics.mean(ranks.all_gather_object(bytes_on_link() - before)) / _ROUNDS
     return statistics.median(seconds), sent
 
 

@@ -14,31 +14,7 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 BEAT_SECONDS = 0.5
-_DEFAULT_TIMEOUT = "60"
 Message = tuple[Any, ...]
-
-
-class RankError(RuntimeError):
-    """A rank raised, died or fell silent, and with that all of them have ended."""
-
-
-def timeout_seconds() -> float:
-    """How long a rank may go without a heartbeat."""
-    text = os.environ.get("PADDLE_MOE_RANK_TIMEOUT") or _DEFAULT_TIMEOUT
-    if not text.isdecimal() or int(text) < 2:
-        raise ValueError(f"PADDLE_MOE_RANK_TIMEOUT must be 2 or more seconds, got {text!r}")
-    return int(text)
-
-
-def describe_error(error: BaseException) -> str:
-    """With its type, as some errors, such as MemoryError, have no message."""
-    return f"{type(error).__name__}: {error}".removesuffix(": ")
-
-
-def rank_error(summary: str, trace: str) -> RankError:
-    error = RankError(summary)
-    error.__cause__ = RuntimeError(f"on that rank:\n{trace}") if trace else None
-    return error
 
 
 def start_thread(function: Callable[..., object], *arguments: Any) -> threading.Thread:

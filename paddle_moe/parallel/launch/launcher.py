@@ -7,9 +7,11 @@ _SIZES = {"PADDLE_TRAINERS_NUM": "paddle", "PMI_SIZE": "mpi", "OMPI_COMM_WORLD_S
 LAUNCHER_VARIABLES = tuple(_SIZES)
 
 
-def launcher() -> tuple[str | None, int]:
-    """("paddle" or "mpi", the number of ranks), or (None, 1)."""
-    for variable, name in _SIZES.items():
-        if (size := int(os.environ.get(variable) or 1)) > 1:
-            return name, size
-    return None, 1
+def launcher_name() -> str | None:
+    """Returns "paddle" or "mpi" if that launcher has started several ranks, and otherwise None."""
+    return next((_SIZES[name] for name in _SIZES if int(os.environ.get(name) or 1) > 1), None)
+
+
+def launcher_world_size() -> int:
+    """Returns the number of ranks that a launcher has started, or 1 without a launcher."""
+    return next((size for name in _SIZES if (size := int(os.environ.get(name) or 1)) > 1), 1)

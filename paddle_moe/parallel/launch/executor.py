@@ -8,15 +8,15 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from paddle_moe.ops.device import means_gpu
-from paddle_moe.parallel import world
-from paddle_moe.parallel.launch.launcher import launcher
-from paddle_moe.parallel.launch.started import StartedRanks
+from paddle_moe.parallel.launch.context import get_context
+from paddle_moe.parallel.launch.launcher import launcher_name
+from paddle_moe.parallel.launch.spawn import SpawnExecutor
 
-# A launcher's ranks serve every team of the program, one call at a time.
+# A launcher's ranks serve every executor of the program, one call at a time.
 _launched_lock = threading.RLock()
 
 
-class Team(Protocol):
+class Executor(Protocol):
     def call(
         self, function: Callable[..., Any], *arguments: Any, timeout: float | None = None
     ) -> list[Any]:
@@ -25,8 +25,8 @@ class Team(Protocol):
     @property
     def failure(self) -> Exception | None: ...
 
-    def release(self, tidy: Callable[[], None]) -> None:
-        """Ends ranks that were started for this team. Ranks that stay run `tidy`."""
+    def release(self, cleanup: Callable[[], None]) -> None:
+        """Ends ranks that were started for this executor. Ranks that stay run `cleanup`."""
 
 
 def _digest(value: Any) -> bytes:
@@ -37,37 +37,37 @@ def _digest(value: Any) -> bytes:
     return hashlib.sha256(data.getbuffer()).digest()
 
 
-class _LaunchedRanks:
+class _LauncherExecutor:
     def __init__(self) -> None:
-        self._world = world.enter()
+        self._context = get_context()
 
     def call(
         self, function: Callable[..., Any], *arguments: Any, timeout: float | None = None
     ) -> list[Any]:
-        hub, member = self._world.hub, self._world.member
+        coordinator, worker = self._context.coordinator, self._context.worker
         with _launched_lock:
-            if hub and self._world.is_led:
-                return hub.call(function, *arguments, timeout=timeout)
-            with member.reporting():
-                if len(set(member.share(_digest(arguments)))) > 1:
+            if coordinator and self._context.is_led:
+                return coordinator.call(function, *arguments, timeout=timeout)
+            with worker.reporting():
+                if len(set(worker.all_gather_object(_digest(arguments)))) > 1:
                     raise RuntimeError(
                         "the ranks made different calls; under a launcher, each must make "
                         "the same calls with the same arguments, in the same order"
                     )
-                return member.share(function(*arguments))
+                return worker.all_gather_object(function(*arguments))
 
     @property
     def failure(self) -> Exception | None:
-        return self._world.member.failure
+        return self._context.worker.failure
 
-    def release(self, tidy: Callable[[], None]) -> None:
+    def release(self, cleanup: Callable[[], None]) -> None:
         # Nothing is waited for: the garbage collector may call this in the middle of a call.
-        if self._world.hub and self._world.is_led:
-            self._world.hub.post(tidy)
+        if self._context.coordinator and self._context.is_led:
+            self._context.coordinator.post(cleanup)
         else:
-            tidy()
+            cleanup()
 
 
-def gather_team(size: int, device: str | None) -> Team:
+def create_executor(size: int, device: str | None) -> Executor:
     """The launcher's ranks if there is one, and else `size` new ones."""
-    return _LaunchedRanks() if launcher()[0] else StartedRanks(size, means_gpu(device))
+    return _LauncherExecutor() if launcher_name() else SpawnExecutor(size, means_gpu(device))

@@ -18,8 +18,8 @@ import psutil
 import paddle_moe
 from paddle_moe import host, ops
 from paddle_moe.ops.device import gpu_count
-from paddle_moe.parallel.launch.channel import RankError, timeout_seconds
-from paddle_moe.parallel.launch.hub import Hub
+from paddle_moe.parallel.launch.coordinator import Coordinator
+from paddle_moe.parallel.launch.errors import RankError, timeout_seconds
 from paddle_moe.parallel.launch.launcher import LAUNCHER_VARIABLES
 from paddle_moe.parallel.launch.processes import (
     LOOPBACK,
@@ -34,7 +34,7 @@ import json, sys
 sys.path[:], places = json.loads(sys.argv[1])
 import paddle_moe
 paddle_moe.__path__[:] = places
-from paddle_moe.parallel.launch.worker import main
+from paddle_moe.parallel.launch.spawned_main import main
 main()
 """
 # Of a process that has imported Paddle, and of MPICH's queues for one rank.
@@ -138,20 +138,24 @@ def _wake_when_closed(children: list[subprocess.Popen[bytes]]) -> BinaryIO:
     return open(writer, "wb")
 
 
-def _stop(hub: Hub, children: list[subprocess.Popen[bytes]], pipes: ExitStack, owner: int) -> None:
+def _stop(
+    coordinator: Coordinator, children: list[subprocess.Popen[bytes]], pipes: ExitStack, owner: int
+) -> None:
     pipes.close()
     if os.getpid() == owner:
         try:
-            if hub.all_joined.is_set() and not hub.failure:  # mpiexec reports ranks that are killed
-                hub.dismiss()
+            if (
+                coordinator.all_joined.is_set() and not coordinator.failure
+            ):  # mpiexec reports ranks that are killed
+                coordinator.dismiss()
                 with suppress(subprocess.TimeoutExpired):
                     children[0].wait(_ENDING_SECONDS)
         finally:
-            hub.close()
+            coordinator.close()
             _kill(children)
 
 
-class StartedRanks:
+class SpawnExecutor:
     """Processes that run functions for this one, and end with it however it ends."""
 
     def __init__(self, size: int, on_gpu: bool) -> None:
@@ -159,17 +163,17 @@ class StartedRanks:
             raise ValueError(f"{size} ranks need a card each, and Paddle sees {gpu_count()}")
         host.require_memory(size * _RANK_BYTES, host.available_memory(), f"starting {size} ranks")
         commands = _commands(size, on_gpu)
-        self._hub = hub = Hub(size, starting_seconds=_STARTING_SECONDS)
+        self._coordinator = coordinator = Coordinator(size, starting_seconds=_STARTING_SECONDS)
         children: list[subprocess.Popen[bytes]] = []
         pipes = ExitStack()
-        self.close = weakref.finalize(self, _stop, hub, children, pipes, os.getpid())
+        self.close = weakref.finalize(self, _stop, coordinator, children, pipes, os.getpid())
         inherited = {
             name: value
             for name, value in os.environ.items()
             if name not in (*LAUNCHER_VARIABLES, "MASTER_ADDR", "MASTER_PORT")
         }
         ours = {
-            "PADDLE_MOE_HUB": f"{hub.port} {hub.key.hex()}",
+            "PADDLE_MOE_COORDINATOR": f"{coordinator.port} {coordinator.key.hex()}",
             "PADDLE_MOE_NUM_THREADS": str(max(ops.get_num_threads() // size, 1)),
             "PADDLE_MOE_ISA": ops.get_isa(),
         }
@@ -189,23 +193,23 @@ class StartedRanks:
         except BaseException:
             self.close()
             raise
-        hub.on_failure = lambda: _kill(children)
+        coordinator.on_failure = lambda: _kill(children)
 
     def call(
         self, function: Callable[..., Any], *arguments: Any, timeout: float | None = None
     ) -> list[Any]:
-        return self._hub.call(function, *arguments, timeout=timeout)
+        return self._coordinator.call(function, *arguments, timeout=timeout)
 
     @property
     def failure(self) -> Exception | None:
-        return self._hub.failure
+        return self._coordinator.failure
 
-    def release(self, tidy: Callable[[], None]) -> None:
+    def release(self, cleanup: Callable[[], None]) -> None:
         self.close()
 
     def _wait_for_ranks(self, children: list[subprocess.Popen[bytes]]) -> None:
         deadline = time.monotonic() + max(timeout_seconds(), _STARTING_SECONDS)
-        while not self._hub.all_joined.wait(0.05):
+        while not self._coordinator.all_joined.wait(0.05):
             if codes := [code for child in children if (code := child.poll()) is not None]:
                 raise RankError(f"a rank ended as it started, with exit status {codes[0]}")
             if time.monotonic() > deadline:

@@ -14,19 +14,12 @@ from multiprocessing.connection import answer_challenge, deliver_challenge
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from paddle_moe.parallel.launch.channel import (
-    Channel,
-    Message,
-    RankError,
-    broadcast,
-    rank_error,
-    start_thread,
-    timeout_seconds,
-)
+from paddle_moe.parallel.launch.channel import Channel, Message, broadcast, start_thread
+from paddle_moe.parallel.launch.errors import RankError, rank_error, timeout_seconds
 from paddle_moe.parallel.launch.processes import LOOPBACK
 
 
-class Hub:
+class Coordinator:
     """Relays what the ranks share, has them call functions, and tells all of the first failure."""
 
     def __init__(self, size: int, host: str = LOOPBACK, starting_seconds: float = 0) -> None:
