@@ -19,7 +19,7 @@ from tokenizers import ByteLevelBPETokenizer
 
 from paddle_moe.cli.values import count
 from paddle_moe.ops.native import paddle
-from tools.training.model import LanguageModel
+from tools.bigmac_model import LanguageModel
 
 HIDDEN, CONTEXT, BATCH, VOCABULARY = 128, 64, 16, 512
 # As in the paper, experts are ungated and the same size in both, and the latent is a quarter.

@@ -16,7 +16,7 @@ from tests.support import fp8_models, hubs, tiny_models
 from tests.support.processes import COMMAND, execute
 from tests.support.real_models import log_softmax
 from tests.support.tiny_models import PROMPT
-from tools.random_checkpoint import DEEPSEEK_V3
+from tools.benchmarks.support.random_checkpoint import DEEPSEEK_V3
 
 SAMPLED = SamplingParams(5, temperature=1, seed=1, ignore_eos=True, logprobs=True)
 

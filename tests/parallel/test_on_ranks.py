@@ -17,7 +17,7 @@ from tests.support.tensors import matrices, normal
 from tests.support.tiny_models import PROMPT, STORED_POSITIONS
 from tests.training.test_bigmac import IDS, VERSION_1
 from tests.training.test_layer import naive_gradients
-from tools.training import formulas
+from tools.benchmarks.support import formulas
 
 TEAMS = [(transport, size) for transport in ("mpi", "paddle") for size in (2, 3, 4)] + [("mpi", 8)]
 pytestmark = pytest.mark.parametrize("started", TEAMS, indirect=True, ids=lambda t: f"{t[0]}{t[1]}")

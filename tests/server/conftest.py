@@ -3,7 +3,7 @@ import pytest
 
 from paddle_moe import LLM
 from tests.support import tiny_models
-from tools.serving.process import Server
+from tools.benchmarks.support.server_process import Server
 
 
 @pytest.fixture(scope="session")

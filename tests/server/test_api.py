@@ -12,7 +12,7 @@ from paddle_moe import SamplingParams
 from paddle_moe.engine.requests import derive_seed
 from tests.support.real_models import log_softmax
 from tests.support.tiny_models import CHAT_TOOLS, PROMPT
-from tools.serving.soak import soak
+from tools.benchmarks.support.soak import soak
 
 MESSAGES = [{"role": "user", "content": "你好 🙂"}]
 SETTINGS = {"model": "a/tiny", "max_tokens": 30, "temperature": 1.5, "seed": 4}

@@ -1,4 +1,4 @@
-"""What each rank runs for tools/benchmark_parallel.py."""
+"""What each rank runs for tools/benchmarks/parallel.py."""
 
 import statistics
 import time
@@ -16,8 +16,8 @@ from paddle_moe.layers import MoE
 from paddle_moe.ops.device import Device
 from paddle_moe.ops.native import paddle
 from paddle_moe.parallel.exchange import Exchange
-from tools.parallel.per_expert import PerExpertExchange, PerExpertMoE
-from tools.parallel.slow_link import bytes_on_link
+from tools.benchmarks.support.per_expert import PerExpertExchange, PerExpertMoE
+from tools.benchmarks.support.slow_link import bytes_on_link
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 _ROUNDS = 5

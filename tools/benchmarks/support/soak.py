@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
-from tools.serving.process import Server
+from tools.benchmarks.support.server_process import Server
 
 _MALFORMED = [
     b"",

@@ -1,6 +1,6 @@
 """Memory and speed at the shapes of large models, with random weights, as Markdown tables.
 
-    python -m tools.benchmark_shapes [memory] [layers]
+    python -m tools.benchmarks.shapes [memory] [layers]
 
 It needs 15 GB of memory, and as much in the temporary folder.
 """
@@ -17,7 +17,7 @@ from pathlib import Path
 from paddle_moe import LLM, SamplingParams, ops
 from paddle_moe.checkpoint.zoo import read_spec
 from paddle_moe.cli.speed import Workload, tokens_per_second
-from tools import ceilings, random_checkpoint
+from tools.benchmarks.support import ceilings, random_checkpoint
 
 # Few tokens and no dense layer, so that nearly all of a step is the layers in question.
 _ONLY_LAYERS = {"num_hidden_layers": 6, "vocab_size": 2048, "first_k_dense_replace": 0}

@@ -1,6 +1,6 @@
 """Times the ops called alone, beside the same work in plain Paddle, and prints a Markdown table.
 
-python -m tools.benchmark_ops
+python -m tools.benchmarks.ops
 """
 
 import statistics

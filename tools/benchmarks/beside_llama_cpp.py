@@ -1,6 +1,6 @@
 """Times LLM.generate beside llama.cpp, turn and turn about, and prints a Markdown table.
 
-    python -m tools.benchmark --llama_cpp BIN_FOLDER --gguf GGUF_FOLDER
+    python -m tools.benchmarks.beside_llama_cpp --llama_cpp BIN_FOLDER --gguf GGUF_FOLDER
 
 BIN_FOLDER has llama-bench and llama-batched-bench, built for this processor. GGUF_FOLDER has
 NAME-F16.gguf, NAME-Q8_0.gguf and NAME-Q4_0.gguf for each model, where NAME is the last part of its
@@ -18,7 +18,7 @@ from paddle_moe import LLM, ops
 from paddle_moe.checkpoint.locate import locate
 from paddle_moe.checkpoint.zoo import read_spec
 from paddle_moe.cli.speed import Workload, tokens_per_second
-from tools import ceilings
+from tools.benchmarks.support import ceilings
 
 GRANITE, SMOL = "ibm-granite/granite-3.1-1b-a400m-instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Our quant_type, and llama.cpp's format of the same width.

@@ -1,5 +1,5 @@
 // Prints this machine's ceilings as JSON: memory bandwidth, and the float32 and int8 multiply-add
-// rates of the widest vectors that the kernels use. tools/benchmark.py builds and runs it.
+// rates of the widest vectors that the kernels use. ceilings.py builds and runs it.
 #include <sys/mman.h>
 
 #include <algorithm>

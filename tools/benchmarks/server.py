@@ -1,7 +1,7 @@
 """Times `paddle-moe serve` beside `LLM.generate`, soaks it on a small cache, and measures what one
 client's heavy requests cost the others.
 
-python -m tools.benchmark_server throughput endurance isolation
+python -m tools.benchmarks.server throughput endurance isolation
 """
 
 import json
@@ -15,11 +15,11 @@ import numpy as np
 
 from paddle_moe import LLM, SamplingParams
 from tests.support import tiny_models
-from tools.benchmark import GRANITE, SMOL
-from tools.report import run_chosen
-from tools.serving.pauses import report_pauses, report_waits
-from tools.serving.process import Server
-from tools.serving.soak import soak
+from tools.benchmarks.beside_llama_cpp import GRANITE, SMOL
+from tools.benchmarks.support.pauses import report_pauses, report_waits
+from tools.benchmarks.support.report import run_chosen
+from tools.benchmarks.support.server_process import Server
+from tools.benchmarks.support.soak import soak
 
 _CLIENTS, _REQUESTS = 16, 64
 

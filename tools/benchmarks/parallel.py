@@ -1,6 +1,6 @@
 """Measures running on several ranks, and prints Markdown tables.
 
-    python -m tools.benchmark_parallel layouts traffic link training
+    python -m tools.benchmarks.parallel layouts traffic link training
 
 `layouts` sets 2 ranks against one rank with all the threads. `traffic` counts the bytes of the
 exchange. `link` times one layer between two network namespaces, and `training` one step of
@@ -13,9 +13,9 @@ from paddle_moe import LLM
 from paddle_moe.cli.speed import Workload, tokens_per_second
 from paddle_moe.parallel import Layout
 from paddle_moe.parallel.launch.spawn import SpawnExecutor
-from tools.parallel import on_ranks, slow_link
-from tools.report import print_heading, print_row, run_chosen
-from tools.training.formulas import copies
+from tools.benchmarks.support import on_ranks, slow_link
+from tools.benchmarks.support.formulas import copies
+from tools.benchmarks.support.report import print_heading, print_row, run_chosen
 
 _WORKLOADS = [Workload(512), Workload(1, 64), Workload(1, 16, 16)]
 _ROUNDS = 3

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from tools.report import print_heading, print_row
-from tools.serving.process import Server
+from tools.benchmarks.support.report import print_heading, print_row
+from tools.benchmarks.support.server_process import Server
 
 _CHAT, _TEXT = "/v1/chat/completions", "/v1/completions"
 

@@ -1,6 +1,6 @@
 """Times forward plus backward of one MoE layer beside plain Paddle and transformers.
 
-    python -m tools.benchmark_training PYTHON
+    python -m tools.benchmarks.training PYTHON
 
 PYTHON is an interpreter that has torch and transformers.
 """
@@ -13,8 +13,8 @@ from functools import partial
 from paddle_moe import ops
 from paddle_moe.layers import MoE
 from paddle_moe.ops.native import paddle
-from tools import ceilings
-from tools.training.peer import EXPERTS, HIDDEN, TOP_K, median_seconds
+from tools.benchmarks.support import ceilings
+from tools.benchmarks.support.transformers_moe import EXPERTS, HIDDEN, TOP_K, median_seconds
 
 
 class ExpertLoop(paddle.nn.Layer):
@@ -67,7 +67,12 @@ def main() -> None:
         layers = MoE(HIDDEN, width, EXPERTS, TOP_K), ExpertLoop(width)
         for tokens in (64, 2048):
             ours, loop = (median_seconds(_step(layer, tokens)) for layer in layers)
-            command = [python, "-m", "tools.training.peer", *map(str, (width, tokens, threads))]
+            command = [
+                python,
+                "-m",
+                "tools.benchmarks.support.transformers_moe",
+                *map(str, (width, tokens, threads)),
+            ]
             peer = float(subprocess.check_output(command))
             share = 18 * tokens * TOP_K * HIDDEN * width / machine.float32 / ours
             others = " | ".join(f"{t * 1e3:,.0f} ({t / ours:.1f}×)" for t in (loop, peer))

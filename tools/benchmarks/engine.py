@@ -1,6 +1,6 @@
 """Times `LLM.generate` away from the headline cases, and prints Markdown tables.
 
-python -m tools.benchmark_engine formats speculation sizes neighbour
+python -m tools.benchmarks.engine formats speculation sizes neighbour
 """
 
 import os
@@ -14,10 +14,10 @@ from typing import Any
 from paddle_moe import LLM, SamplingParams
 from paddle_moe.cli.speed import Workload, tokens_per_second
 from paddle_moe.formats import QUANT_TYPES
-from tools.benchmark import GRANITE, SMOL
-from tools.report import print_heading, print_row, run_chosen
+from tools.benchmarks.beside_llama_cpp import GRANITE, SMOL
+from tools.benchmarks.support.report import print_heading, print_row, run_chosen
 
-_PASSAGE = Path(__file__).parent.parent / "tests/data/passage.txt"
+_PASSAGE = Path(__file__).parents[2] / "tests/data/passage.txt"
 _ROUNDS = 3
 
 

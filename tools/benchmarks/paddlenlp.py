@@ -1,6 +1,6 @@
 """Times the three ways in from PaddleNLP on SmolLM2-135M, and prints a Markdown table.
 
-python -m tools.benchmark_paddlenlp
+python -m tools.benchmarks.paddlenlp
 """
 
 import copy
@@ -25,7 +25,7 @@ from paddle_moe.ops.native import paddle
 from paddle_moe.paddlenlp import accelerate, enable
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_PASSAGE = Path(__file__).parents[1] / "tests/data/passage.txt"
+_PASSAGE = Path(__file__).parents[2] / "tests/data/passage.txt"
 _ROUNDS = 5
 
 
