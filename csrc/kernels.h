@@ -1,8 +1,9 @@
-// What every back end implements. Plain structs, pointers, sizes and a stream: nothing of Paddle.
+// The interface that every back end implements. It uses only plain structs, pointers, sizes and a
+// stream, and nothing from Paddle.
 //
-// The caller has checked shapes and types, and all arrays are dense and row-major. Values that live
-// in device memory (ids, offsets, lengths) are the back end's to check. A workspace size depends on
-// the argument struct alone, never on what it points to, so a recorded launch can be replayed on
+// The caller has checked shapes and types, and all arrays are dense and row-major. The back end
+// must check values that live in device memory (ids, offsets, lengths). A workspace size depends
+// only on the argument struct, never on what it points to, so a recorded launch can be replayed on
 // new data.
 #pragma once
 
@@ -11,17 +12,17 @@
 
 namespace pm {
 
-// Tokens in one block of the paged KV cache.
+// The block size of the paged KV cache, in tokens.
 constexpr int64_t kCacheBlockTokens = 64;
 // Keeps an int8 dot product inside int32: 127 * 127 * 2^17 < 2^31.
 constexpr int64_t kMaxQuantizedInputs = int64_t{1} << 17;
 constexpr int64_t kMaxExperts = int64_t{1} << 16;
 constexpr int64_t kMaxExpertGroups = 1024;
-// Of either side of a weight matrix.
-constexpr int64_t kMaxWidth = int64_t{1} << 24;
+// The limit on each dimension of a weight matrix, and on the vocabulary size.
+constexpr int64_t kMaxDim = int64_t{1} << 24;
 
 enum class DType : int32_t { kFloat32, kFloat16, kBFloat16 };
-// kFp8 is E4M3 with a scale for every 128 inputs of a row, and kFp8By64 with one for every 64.
+// kFp8 is E4M3 with one scale per 128 inputs of a row; kFp8By64 has one per 64 inputs.
 enum class WeightFormat : int32_t {
   kFloat32,
   kFloat16,
@@ -34,13 +35,13 @@ enum class WeightFormat : int32_t {
   kFp8By64,
 };
 enum class Fp8Format : int32_t { kE4M3, kE5M2 };
-// Of a cache that has one byte a channel.
-enum class Coding : int32_t { kNone, kInt8, kE4M3 };
+// How a KV cache is quantised. Both quantised modes store one byte per channel.
+enum class KvQuantMode : int32_t { kNone, kInt8, kE4M3 };
 enum class Nonlinearity : int32_t { kNone, kSilu, kGelu, kGeluTanh, kRelu, kRelu2 };
 enum class Scoring : int32_t { kSoftmax, kSigmoid };
 
-// When gated, the first half of a product's outputs goes through the nonlinearity and multiplies
-// the second half.
+// A gated activation (as in SwiGLU) applies the nonlinearity to the first half of a GEMM's outputs,
+// and multiplies the result by the second half.
 struct Activation {
   Nonlinearity nonlinearity;
   bool gated;
@@ -52,15 +53,15 @@ struct Weight {
   WeightFormat format;
   bool packed;
   int64_t groups, outputs, inputs;
-  bool transposed;  // a plain weight stored as [inputs, outputs], for a product with no activation
+  bool transposed;  // unpacked and stored as [inputs, outputs]; allows no activation
 };
 
-// Writes rows [first_row, first_row + rows) of a packed weight, counted through all its groups, so
-// that a checkpoint can arrive in pieces. The packed memory starts out as zeros.
+// Packs rows [first_row, first_row + rows) of a weight, so that a checkpoint can be loaded in
+// pieces. Rows are numbered through all the groups. The packed memory must start out as zeros.
 struct PackArgs {
-  const void* source;  // [rows, inputs]; of the weight's own type unless that is quantised
+  const void* source;  // [rows, inputs]; has the weight's dtype unless the weight is quantised
   DType source_dtype;
-  const float* scales;  // for an FP8 format, whose source is codes: [rows, groups of inputs]
+  const float* scales;  // [rows, input groups]; only for FP8, whose source is already FP8
   int64_t first_row, rows;
   void* packed;
   WeightFormat format;
@@ -71,7 +72,7 @@ struct PackArgs {
 struct ToFp8Args {
   DType dtype;
   const void* x;
-  const float* given_scales;  // [rows], or null to bring each row's peak to the largest code
+  const float* given_scales;  // [rows], or null to compute each row's scale from its abs max
   int64_t rows, width;
   Fp8Format format;
   uint8_t* codes;
@@ -87,16 +88,16 @@ struct FromFp8Args {
   void* out;
 };
 
-// out[r] = activation(x[gather[r]] * weight[g]^T + bias) for offsets[g] <= r < offsets[g + 1].
-// Rows past the last offset are zero.
+// A grouped GEMM: out[r] = activation(x[gather[r]] * weight[g]^T + bias) for offsets[g] <= r <
+// offsets[g + 1]. Rows past the last offset are zero.
 struct MatmulArgs {
   DType dtype;
   const void* x;  // [x_rows, inputs]
   int64_t x_rows;
   Weight weight;
   const float* bias;       // [outputs], or null
-  const int32_t* offsets;  // [groups + 1], or null for a dense product
-  const int32_t* gather;   // [rows], or null for r itself
+  const int32_t* offsets;  // [groups + 1], or null for a dense GEMM
+  const int32_t* gather;   // [rows], or null for the identity
   Activation activation;
   DType out_dtype;
   void* out;  // [rows, gated ? outputs / 2 : outputs]
@@ -104,7 +105,7 @@ struct MatmulArgs {
   bool per_head;  // row r uses weight[r % groups]; there are no offsets and no gather
 };
 
-// Row r of a product is data[gather[r]], or data[r] if `gather` is null.
+// A GEMM operand whose row r is data[gather[r]], or data[r] if `gather` is null.
 struct GatheredRows {
   const void* data;  // [count, width]
   const int32_t* gather;
@@ -120,7 +121,8 @@ struct WeightGradientArgs {
   float* out;  // [groups, left.width, right.width]
 };
 
-// The backward pass of y = activation(sums) * row_weights, which also gives y again.
+// The backward pass of y = activation(sums) * row_weights, where `sums` is a GEMM's output before
+// its activation. It also recomputes y.
 struct ActivationGradientArgs {
   DType dtype;
   const void* sums;          // [rows, gated ? 2 * width : width]
@@ -145,17 +147,17 @@ struct RmsNormArgs {
   void* sum;  // null without a residual
 };
 
-// `count` runs of `width` channels, each normalised alone and multiplied by `weight`.
-struct NormedHeads {
+// RMSNorm over each of `heads` consecutive heads, which all share `weight`.
+struct HeadNorm {
   const float* weight;
-  int64_t count, width;
+  int64_t heads, head_dim;
 };
 
-// A row starts with the queries' heads and then the keys'. The rest of it is copied.
+// Normalises the query heads and the key heads that each row starts with, and copies the rest.
 struct QkNormArgs {
   DType dtype;
   const void* qkv;
-  NormedHeads queries, keys;
+  HeadNorm queries, keys;
   float epsilon;
   int64_t tokens, channels;
   void* out;
@@ -171,48 +173,49 @@ struct AddSharedArgs {
   void* out;
 };
 
-// The table holds the ids from `first_id` on. The other ids of the vocabulary give zeros.
+// `table` is the vocabulary shard that starts at `first_id`. Ids in other shards give zeros.
 struct EmbeddingArgs {
   DType dtype;
   const int32_t* ids;
   int64_t tokens;
-  Weight table;  // one group of floats, kA8W8 or kWeightOnlyInt8
-  int64_t first_id, vocabulary;
+  Weight table;  // a single group, in a float format, kA8W8 or kWeightOnlyInt8
+  int64_t first_id, vocab_size;
   float scale;
   void* out;  // [tokens, table.inputs]
 };
 
-// Among equal scores the lower index wins. The ids of a row are distinct whatever its logits hold.
+// Top-k routing. Ties go to the lower index, and a token's expert ids are distinct even if its
+// logits are not finite.
 struct RouteArgs {
   const float* logits;  // [tokens, experts]
-  const float* bias;    // [experts], or null; steers the choice and leaves the weights alone
+  const float* bias;    // [experts], or null; affects which experts win but not their weights
   int64_t tokens, experts, top_k;
   Scoring scoring;
   bool renormalize;
   float scale;
   int64_t groups, top_groups;
-  int64_t group_top;  // a group's score is the sum of its `group_top` best
+  int64_t group_top;  // a group's score is the sum of its `group_top` best expert scores
   float* weights;     // [tokens, top_k], best first
   int32_t* expert_ids;
 };
 
-struct ExpertChoice {
+struct SelectedExperts {
   const int32_t* expert_ids;  // [tokens, top_k]
   int64_t tokens, top_k;
-  const int32_t* expert_map;  // [mapped_experts]: the local expert or -1; null for the identity
+  const int32_t* expert_map;  // [mapped_experts]: local expert id or -1; null for the identity
   int64_t mapped_experts;
 };
 
-// Sorts (token, choice) pairs into rows by local expert, and by token within an expert.
+// Sorts the (token, expert) pairs into rows, by local expert and then by token.
 struct DispatchArgs {
-  ExpertChoice choice;
+  SelectedExperts selected;
   int64_t experts;
   int32_t* offsets;     // [experts + 1]
   int32_t* row_tokens;  // [tokens * top_k]; -1 past the last offset
   int32_t* token_rows;  // [tokens, top_k]; -1 where the expert is not local
 };
 
-// out[t, r] is r if rank r holds any of token t's experts, and else `ranks`.
+// out[t, r] is r if rank r holds any of token t's experts, and `ranks` otherwise.
 struct TokenRanksArgs {
   const int32_t* expert_ids;     // [tokens, top_k]
   const int32_t* expert_ranges;  // [ranks, 2]: each rank's first expert, and one past its last
@@ -220,13 +223,14 @@ struct TokenRanksArgs {
   int32_t* out;  // [tokens, ranks]
 };
 
-// counts[e] grows by the number of ids that are e.
+// Adds to counts[e] the number of times that e occurs in `expert_ids`.
 struct TallyArgs {
   const int32_t* expert_ids;
   int64_t pairs, experts;
   int64_t* counts;
 };
 
+// out[t] is the sum over k of weights[t, k] * rows[token_rows[t, k]], skipping entries of -1.
 struct CombineArgs {
   DType dtype;
   const void* rows;  // [row_count, width]
@@ -240,7 +244,7 @@ struct FusedMoeArgs {
   DType dtype;
   const void* x;         // [tokens, gate_up.inputs]
   const float* weights;  // [tokens, top_k]
-  ExpertChoice choice;
+  SelectedExperts selected;
   Weight gate_up, down;
   Activation activation;
   void* out;  // [tokens, down.outputs]
@@ -255,74 +259,76 @@ struct RopeTableArgs {
   float* table;  // [tokens, 2 * pairs]
 };
 
-// [blocks, kv_heads, kCacheBlockTokens * width]; the order within a block is the back end's own.
-// With a coding, a head's bytes in a block are followed by a float32 scale for each token. Keys in
-// kInt8 are rotated first.
-struct Cache {
+// A paged cache of [blocks, kv_heads, kCacheBlockTokens * head_dim]. Each back end chooses the
+// order within a block. In a quantised cache, a head's bytes in a block are followed by one float32
+// scale per token, and int8 keys go through a Hadamard transform before they are quantised.
+struct KvCache {
   void* data;
-  DType dtype;  // kFloat16 with a coding
-  int64_t width;
-  Coding coding;
+  DType dtype;  // kFloat16 if quantised
+  int64_t head_dim;
+  KvQuantMode quant_mode;
 };
 
-// Sequence s owns rows [query_starts[s], query_starts[s + 1]), the last of its lengths[s] tokens.
+// Sequence s has lengths[s] tokens in all. The last of them are this step's queries, which are rows
+// [query_starts[s], query_starts[s + 1]).
 struct PagedBatch {
   int64_t tokens, blocks;
-  const int32_t* block_tables;  // [sequences, table_width]
+  const int32_t* block_tables;  // [sequences, max_seq_blocks]
   const int32_t* query_starts;  // [sequences + 1]
   const int32_t* lengths;       // [sequences]
-  int64_t sequences, table_width;
+  int64_t sequences, max_seq_blocks;
   const float* rope;  // [tokens, 2 * rope_pairs], or null; pairs channel i with i + rope_pairs
   int64_t rope_pairs;
 };
 
-// Rotates queries and keys, appends keys and values to the cache, and attends causally. A value
-// that the cache's type cannot hold is stored as NaN, so that it cannot pass for a result.
+// Applies RoPE to queries and keys, appends keys and values to the cache, and attends causally. A
+// value that overflows the cache's dtype is stored as NaN, so that the overflow shows in the
+// output.
 struct PagedAttentionArgs {
   DType dtype;
   const void* qkv;  // [tokens, all query heads | all key heads | all value heads]
   int64_t heads, kv_heads;
-  Cache keys, values;
+  KvCache keys, values;
   PagedBatch batch;
-  int64_t window;  // the most keys that a query sees, its own included; 0 for all
+  int64_t window;  // sliding window in keys, including the query's own; 0 for none
   float scale;
-  void* out;  // [tokens, heads * values.width]
+  void* out;  // [tokens, heads * values.head_dim]
 };
 
-// The same with one KV head, whose key is a latent and then rotated channels, and whose value is
-// that latent. The cache holds the key alone.
+// Paged multi-head latent attention (MLA). There is one KV head, whose key is the latent followed
+// by the RoPE channels, and whose value is the latent. The cache therefore holds only keys.
 struct LatentAttentionArgs {
   DType dtype;
-  const void* q_latent;  // [tokens, heads, latent_width]
-  const void* q_rope;    // [tokens, heads, cache.width - latent_width]
-  const void* latent;    // [tokens, latent_width]
-  const void* k_rope;    // [tokens, cache.width - latent_width]
-  int64_t heads, latent_width;
-  Cache cache;
+  const void* q_latent;  // [tokens, heads, latent_dim]
+  const void* q_rope;    // [tokens, heads, cache.head_dim - latent_dim]
+  const void* latent;    // [tokens, latent_dim]
+  const void* k_rope;    // [tokens, cache.head_dim - latent_dim]
+  int64_t heads, latent_dim;
+  KvCache cache;
   PagedBatch batch;
   float scale;
-  void* out;  // [tokens, heads, latent_width]
+  void* out;  // [tokens, heads, latent_dim]
 };
 
-// When causal, a sequence's real queries are the last min(queries, length) of its real keys, and
-// the others give zeros.
+// Attention over a padded batch, without a cache. When causal, a sequence's unpadded queries line
+// up with the last min(queries, length) of its unpadded keys, and padded queries give zeros.
 struct AttentionArgs {
   DType dtype;
-  const void* q;           // [batch, queries, heads, key_width]
-  const void* k;           // [batch, keys, kv_heads, key_width]
-  const void* v;           // [batch, keys, kv_heads, value_width]
-  const int32_t* lengths;  // [batch] real keys, or null
-  int64_t batch, queries, keys, heads, kv_heads, key_width, value_width;
+  const void* q;           // [batch, queries, heads, qk_head_dim]
+  const void* k;           // [batch, keys, kv_heads, qk_head_dim]
+  const void* v;           // [batch, keys, kv_heads, v_head_dim]
+  const int32_t* lengths;  // [batch]: the number of unpadded keys, or null
+  int64_t batch, queries, keys, heads, kv_heads, qk_head_dim, v_head_dim;
   bool causal, left_padded;
   float scale;
-  void* out;  // [batch, queries, heads, value_width]
+  void* out;  // [batch, queries, heads, v_head_dim]
 };
 
-// Every per-row array may be null, which switches that setting off. A row with NaN, +inf or nothing
-// but -inf gets id -1.
+// Any per-row array may be null, which turns that sampling parameter off. A row gets id -1 if it
+// contains NaN or +inf, or if all its logits are -inf.
 struct SampleArgs {
-  const float* logits;  // [rows, vocabulary]
-  int64_t rows, vocabulary;
+  const float* logits;  // [rows, vocab_size]
+  int64_t rows, vocab_size;
   const float* temperature;  // 0 is greedy
   const int32_t* top_k;      // 0 keeps all
   const float* top_p;
@@ -331,31 +337,31 @@ struct SampleArgs {
   const int32_t* history;  // [rows, history_width] tokens to penalise, padded with -1
   int64_t history_width;
   int32_t* ids;
-  float* logprobs;  // of the chosen token under the unmodified logits
+  float* logprobs;  // the chosen token's log-probability under the unmodified logits
 };
 
 template <class Args>
 struct Kernel {
   size_t (*workspace_bytes)(const Args* args);
-  // Returns null, or a message that lasts until this thread's next launch. The workspace is
-  // aligned to 64 bytes and may hold anything.
+  // Returns null, or an error message that is valid until this thread's next launch. The workspace
+  // is aligned to 64 bytes and is not initialised.
   const char* (*run)(const Args* args, void* workspace, void* stream);
 };
 
-// What a device with memory of its own adds. Each function returns null or a message.
+// The extra functions of a device with its own memory. Each returns null or an error message.
 //
-// Its kernels cannot wait to see whether an index was in range. They skip a bad one, and the first
-// call after the device has met it reports it.
+// Such a device runs kernels asynchronously, so a launch cannot report an index that is out of
+// range. The kernel skips the index, and the first call after that reports the error.
 struct DeviceRuntime {
   // Makes `device` this thread's current one. The first call for a device may allocate and wait.
   const char* (*open)(int32_t device);
-  // The device's name and architecture, and how it multiplies matrices.
+  // Writes the device's name, its architecture and the matrix instruction in use.
   const char* (*describe)(char* text, size_t size);
   const char* (*free_bytes)(size_t* bytes);
   // `from` is host memory, and may be reused as soon as this returns.
   const char* (*upload)(void* to, const void* from, size_t bytes, void* stream);
   const char* (*synchronize)(void* stream);
-  // Makes a graph of what `enqueue` launches on the stream that it is given.
+  // Captures a graph of the kernels that `enqueue` launches on the stream passed to it.
   const char* (*capture)(const char* (*enqueue)(const void* context, void* stream),
                          const void* context, void** graph);
   const char* (*launch_graph)(void* graph, void* stream);
@@ -363,10 +369,10 @@ struct DeviceRuntime {
 };
 
 struct Backend {
-  // Null for the CPU, whose activations are always float32: its caller widens and narrows.
+  // Null for the CPU, whose activations are always float32, so its caller converts other dtypes.
   const DeviceRuntime* runtime;
-  // Of one group; 0 if the back end lacks the format. No two back ends give the same size, so a
-  // weight that was packed for another is noticed.
+  // The size of one packed group, or 0 if the back end lacks the format. No two back ends return
+  // the same size, which is how a weight packed for another back end is detected.
   size_t (*packed_bytes)(WeightFormat format, int64_t outputs, int64_t inputs);
   Kernel<PackArgs> pack;
   Kernel<ToFp8Args> to_fp8;

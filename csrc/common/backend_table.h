@@ -1,4 +1,4 @@
-// Turns a back end's entry points into its table.
+// Builds a back end's function table from its entry points.
 #pragma once
 
 #include "common/entry_points.h"
@@ -6,9 +6,9 @@
 
 namespace PM_SCOPE {
 
-// No exception may cross the table, whose callers need not be C++.
+// Turns an exception into an error message, because the table's callers need not be C++.
 template <class Work>
-const char* guarded(const Work& work) {
+const char* catch_errors(const Work& work) {
   try {
     work();
     return nullptr;
@@ -24,8 +24,8 @@ size_t size_workspace(const Args* args) {
 
 // Runs kAfter() after each kernel.
 template <class Args, void (*kAfter)()>
-const char* run_guarded(const Args* args, void* workspace, void* stream) {
-  return guarded([&] {
+const char* run_catching_errors(const Args* args, void* workspace, void* stream) {
+  return catch_errors([&] {
     run(*args, workspace, stream);
     kAfter();
   });
@@ -33,7 +33,7 @@ const char* run_guarded(const Args* args, void* workspace, void* stream) {
 
 template <class Args, void (*kAfter)()>
 constexpr Kernel<Args> kernel() {
-  return {size_workspace<Args>, run_guarded<Args, kAfter>};
+  return {size_workspace<Args>, run_catching_errors<Args, kAfter>};
 }
 
 inline void do_nothing() {}

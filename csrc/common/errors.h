@@ -3,10 +3,10 @@
 
 namespace pm {
 
-// Abandons the kernel with a printf-style message. Not for use inside a CPU task.
+// Throws an error with a printf-style message. It must not be called inside a CPU task.
 [[noreturn]] void fail(const char* format, ...) __attribute__((format(printf, 1, 2)));
 
-// Called in a catch block: the exception's message, valid until this thread's next call.
+// Call this in a catch block. Returns the exception's message, valid until this thread's next call.
 const char* describe_exception();
 
 }  // namespace pm

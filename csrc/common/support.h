@@ -9,11 +9,11 @@
 #include "kernels.h"
 
 #if defined(__CUDACC__) || defined(__HIPCC__)
-#define PM_ANYWHERE __host__ __device__
+#define PM_HOST_DEVICE __host__ __device__
 #define PM_UNROLL _Pragma("unroll")
 #define PM_NO_UNROLL _Pragma("unroll 1")
 #else
-#define PM_ANYWHERE
+#define PM_HOST_DEVICE
 #define PM_NO_UNROLL
 #if !defined(PM_UNROLL) && (defined(__clang__) || __GNUC__ >= 8)
 #define PM_UNROLL _Pragma("GCC unroll 16")
@@ -26,93 +26,97 @@ namespace PM_SCOPE {
 
 constexpr float kInfinity = __builtin_huge_valf();
 constexpr float kNan = __builtin_nanf("");
-constexpr float kLargestFloat = 0x1.fffffep127f;
+constexpr float kFloatMax = 0x1.fffffep127f;
 constexpr float kLog2E = 1.44269504088896341f;
-// The least magnitude that rounds to infinity in float16.
+// The smallest magnitude that rounds to infinity in float16.
 constexpr float kFloat16Overflow = 65520.f;
 constexpr int64_t kCacheLine = 64;
 
-PM_ANYWHERE constexpr int64_t lesser(int64_t a, int64_t b) { return a < b ? a : b; }
-PM_ANYWHERE constexpr int64_t greater(int64_t a, int64_t b) { return a > b ? a : b; }
-PM_ANYWHERE constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
-PM_ANYWHERE constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
-PM_ANYWHERE constexpr int64_t element_bytes(DType dtype) {
+// These are not named min and max, which would hide CUDA's float overloads and silently truncate.
+PM_HOST_DEVICE constexpr int64_t min64(int64_t a, int64_t b) { return a < b ? a : b; }
+PM_HOST_DEVICE constexpr int64_t max64(int64_t a, int64_t b) { return a > b ? a : b; }
+PM_HOST_DEVICE constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+PM_HOST_DEVICE constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+PM_HOST_DEVICE constexpr int64_t element_bytes(DType dtype) {
   return dtype == DType::kFloat32 ? 4 : 2;
 }
 
 template <class To, class From>
-PM_ANYWHERE inline __attribute__((always_inline)) To reinterpret_bits(From from) {
+PM_HOST_DEVICE inline __attribute__((always_inline)) To reinterpret_bits(From from) {
   static_assert(sizeof(To) == sizeof(From));
   To to;
   __builtin_memcpy(&to, &from, sizeof to);
   return to;
 }
 
-PM_ANYWHERE constexpr DType float_type(WeightFormat format) {
+PM_HOST_DEVICE constexpr DType float_type(WeightFormat format) {
   return format == WeightFormat::kFloat16    ? DType::kFloat16
          : format == WeightFormat::kBFloat16 ? DType::kBFloat16
                                              : DType::kFloat32;
 }
 
-// Channels of a row that qk_norm treats alike. The part after the last head has no weight.
-struct NormPart {
-  PM_ANYWHERE NormPart(const QkNormArgs& a, int64_t index) {
-    const int64_t key = index - a.queries.count, keys_start = a.queries.count * a.queries.width;
-    start = key < 0 ? index * a.queries.width : keys_start + key * a.keys.width;
-    width = key < 0 ? a.queries.width : key < a.keys.count ? a.keys.width : a.channels - start;
-    weight = key < 0 ? a.queries.weight : key < a.keys.count ? a.keys.weight : nullptr;
+// One query head, one key head, or the rest of the row, which has no weight and is only copied.
+struct QkNormSegment {
+  PM_HOST_DEVICE QkNormSegment(const QkNormArgs& a, int64_t index) {
+    const int64_t key = index - a.queries.heads, keys_start = a.queries.heads * a.queries.head_dim;
+    start = key < 0 ? index * a.queries.head_dim : keys_start + key * a.keys.head_dim;
+    width = key < 0              ? a.queries.head_dim
+            : key < a.keys.heads ? a.keys.head_dim
+                                 : a.channels - start;
+    weight = key < 0 ? a.queries.weight : key < a.keys.heads ? a.keys.weight : nullptr;
   }
-  PM_ANYWHERE static int64_t count(const QkNormArgs& a) {
-    return a.queries.count + a.keys.count + 1;
+  PM_HOST_DEVICE static int64_t count(const QkNormArgs& a) {
+    return a.queries.heads + a.keys.heads + 1;
   }
 
   int64_t start, width;
   const float* weight;
 };
 
-// Logits rank experts as their scores do, and still differ where scores round to the same float.
-PM_ANYWHERE constexpr bool ranks_by_logit(const RouteArgs& a) {
+// Without a bias, logits give the same order as scores, and also separate experts whose scores
+// round to the same float.
+PM_HOST_DEVICE constexpr bool ranks_by_logit(const RouteArgs& a) {
   return !a.bias && (a.groups == 1 || a.group_top == 1);
 }
 
 // SplitMix64's finaliser.
-PM_ANYWHERE constexpr uint64_t mix_bits(uint64_t bits) {
+PM_HOST_DEVICE constexpr uint64_t mix_bits(uint64_t bits) {
   bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9;
   bits = (bits ^ bits >> 27) * 0x94d049bb133111eb;
   return bits ^ bits >> 31;
 }
 
-// The number in [0, 1) behind a row's draw.
-PM_ANYWHERE constexpr double uniform(const SampleArgs& a, int64_t row) {
+// The uniform random number in [0, 1) for a row, computed from its seed and its draw number.
+PM_HOST_DEVICE constexpr double uniform_draw(const SampleArgs& a, int64_t row) {
   const uint64_t seed = a.seeds[2 * row], draw = a.seeds[2 * row + 1];
   return (mix_bits(mix_bits(seed) + (draw + 1) * 0x9e3779b97f4a7c15) >> 11) * 0x1p-53;
 }
 
-PM_ANYWHERE constexpr float penalized(float logit, float penalty) {
+PM_HOST_DEVICE constexpr float penalized_logit(float logit, float penalty) {
   const float changed = logit > 0 ? logit / penalty : logit * penalty;
-  return logit == -kInfinity        ? logit
-         : changed > kLargestFloat  ? kLargestFloat
-         : changed < -kLargestFloat ? -kLargestFloat
-                                    : changed;
+  return logit == -kInfinity    ? logit
+         : changed > kFloatMax  ? kFloatMax
+         : changed < -kFloatMax ? -kFloatMax
+                                : changed;
 }
 
-// One row's settings for sampling. A token's weight is 2^((logit - peak) * rate).
-struct RowSettings {
-  PM_ANYWHERE RowSettings(const SampleArgs& a, int64_t row)
+// One row's sampling parameters. A token's weight is 2^((logit - max logit) * exp2_scale).
+struct SamplingParams {
+  PM_HOST_DEVICE SamplingParams(const SampleArgs& a, int64_t row)
       : temperature(a.temperature ? a.temperature[row] : 0),
-        rate(temperature == 0 ? kInfinity : kLog2E / temperature),
+        exp2_scale(temperature == 0 ? kInfinity : kLog2E / temperature),
         top_p(a.top_p ? a.top_p[row] : 1),
         penalty(a.repetition_penalty ? a.repetition_penalty[row] : 1),
         top_k(a.top_k ? a.top_k[row] : 0) {}
 
-  PM_ANYWHERE bool greedy() const { return rate == kInfinity || top_k == 1 || top_p == 0; }
+  PM_HOST_DEVICE bool greedy() const { return exp2_scale == kInfinity || top_k == 1 || top_p == 0; }
 
-  float temperature, rate, top_p, penalty;
+  float temperature, exp2_scale, top_p, penalty;
   int32_t top_k;
 };
 
 // The number of experts, which is where the last range ends.
-PM_ANYWHERE inline int32_t expert_count(const TokenRanksArgs& a) {
+PM_HOST_DEVICE inline int32_t expert_count(const TokenRanksArgs& a) {
   int32_t count = 0;
   for (int64_t rank = 0; rank < a.ranks; ++rank) {
     if (a.expert_ranges[2 * rank + 1] > count) count = a.expert_ranges[2 * rank + 1];
@@ -120,8 +124,8 @@ PM_ANYWHERE inline int32_t expert_count(const TokenRanksArgs& a) {
   return count;
 }
 
-// One element of the result.
-PM_ANYWHERE inline int32_t token_rank(const TokenRanksArgs& a, int64_t token, int64_t rank) {
+// Computes out[token, rank] of TokenRanksArgs.
+PM_HOST_DEVICE inline int32_t token_rank(const TokenRanksArgs& a, int64_t token, int64_t rank) {
   const int32_t first = a.expert_ranges[2 * rank], end = a.expert_ranges[2 * rank + 1];
   bool holds = false;
   for (int64_t pair = token * a.top_k; pair < (token + 1) * a.top_k; ++pair) {
@@ -130,14 +134,14 @@ PM_ANYWHERE inline int32_t token_rank(const TokenRanksArgs& a, int64_t token, in
   return holds ? rank : a.ranks;
 }
 
-// Cuts arrays out of one buffer. On a null buffer it only adds up their sizes, so one constructor
-// both sizes a workspace and lays it out.
-class Carver {
+// A bump allocator over one buffer. With a null buffer it only adds up the sizes, so the same
+// constructor can both size a workspace and lay it out.
+class Arena {
  public:
-  explicit Carver(void* buffer = nullptr) : buffer_(static_cast<char*>(buffer)) {}
+  explicit Arena(void* buffer = nullptr) : buffer_(static_cast<char*>(buffer)) {}
 
   template <class T>
-  T* take(int64_t count) {
+  T* alloc(int64_t count) {
     T* array = buffer_ ? reinterpret_cast<T*>(buffer_ + bytes_) : nullptr;
     bytes_ += round_up(count * sizeof(T), kCacheLine);
     return array;
@@ -150,18 +154,18 @@ class Carver {
   size_t bytes_ = 0;
 };
 
-// The size of a layout: a struct whose constructor takes a Carver and then `args`.
+// The bytes needed by a Layout, which is a struct whose constructor takes an Arena and `args`.
 template <class Layout, class... Args>
 size_t bytes_of(const Args&... args) {
-  Carver carver;
-  Layout{carver, args...};
-  return carver.bytes();
+  Arena arena;
+  Layout{arena, args...};
+  return arena.bytes();
 }
 
 template <class Layout, class... Args>
 Layout lay_out(void* buffer, const Args&... args) {
-  Carver carver(buffer);
-  return Layout{carver, args...};
+  Arena arena(buffer);
+  return Layout{arena, args...};
 }
 
 }  // namespace PM_SCOPE

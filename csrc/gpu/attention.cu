@@ -7,7 +7,7 @@ namespace {
 
 struct Target {
   bool cached;  // or else laid out as [rows, heads, width]
-  Cache to;
+  KvCache to;
 };
 
 // Heads that lie side by side in an input, on their way to a cache or to the queries' buffer.
@@ -19,10 +19,10 @@ struct HeadCopy {
   int32_t to_channel;
 
   // A head is cut into runs: first those that turn, each with its partners, and then the rest.
-  PM_ANYWHERE int head_runs() const {
+  PM_HOST_DEVICE int head_runs() const {
     return ceil_div(pairs, kRun) + ceil_div(width - 2 * pairs, kRun);
   }
-  PM_ANYWHERE int runs() const { return heads * head_runs(); }
+  PM_HOST_DEVICE int runs() const { return heads * head_runs(); }
 };
 
 struct CacheWrite {
@@ -56,7 +56,7 @@ PM_KERNEL(kMaxThreads) void rotate_and_cache_kernel(const CacheWrite w) {
   const int width = copy.width, pairs = copy.pairs;
   const int head = index / copy.head_runs(), run = index % copy.head_runs();
   const int64_t from = copy.first + row * copy.row_stride + head * width;
-  const Cache to = copy.target.to;
+  const KvCache to = copy.target.to;
   const int64_t place =
       copy.target.cached
           ? p.key_index(s, sequence, sequence.length - sequence.queries + query, head)
@@ -65,7 +65,7 @@ PM_KERNEL(kMaxThreads) void rotate_and_cache_kernel(const CacheWrite w) {
   const auto store = [&](int channel, int count, Run values) {
     PM_UNROLL
     for (float& value : values.value) value = storable(value, to.dtype);
-    store_run(to.data, place * to.width + copy.to_channel + channel, to.dtype, count, values);
+    store_run(to.data, place * to.head_dim + copy.to_channel + channel, to.dtype, count, values);
   };
 
   const int channel = run * kRun, count = pairs - channel;
@@ -93,7 +93,7 @@ PM_KERNEL(kMaxThreads) void rotate_and_cache_kernel(const CacheWrite w) {
 struct HeadFinish {
   Source from;
   int32_t heads, rotation;
-  Cache to;  // laid out like `from` unless it has a coding
+  KvCache to;  // laid out like `from` unless it has a coding
 };
 
 struct Finish {
@@ -117,7 +117,7 @@ PM_KERNEL(kLanes) void finish_heads_kernel(const Finish f) {
     head -= part.heads;
     part = f.parts[next];
   }
-  const int width = part.to.width;
+  const int width = part.to.head_dim;
   const int64_t start = (int64_t{row} * part.heads + head) * width;
   float* x = reinterpret_cast<float*>(shared_memory());
   const float norm = 1 / sqrtf(part.rotation);
@@ -133,7 +133,7 @@ PM_KERNEL(kLanes) void finish_heads_kernel(const Finish f) {
     }
   }
   barrier();
-  if (part.to.coding == Coding::kNone) {
+  if (part.to.quant_mode == KvQuantMode::kNone) {
     for (int i = lane_index(); i < width; i += kLanes)
       store_element(part.to.data, start + i, part.to.dtype, storable(x[i], part.to.dtype));
     return;
@@ -142,16 +142,16 @@ PM_KERNEL(kLanes) void finish_heads_kernel(const Finish f) {
   float peak = 0;
   for (int i = lane_index(); i < width; i += kLanes) peak = Peak{}(peak, fabsf(x[i]));
   const Fp8 e4m3(Fp8Format::kE4M3);
-  const bool is_int8 = part.to.coding == Coding::kInt8;
+  const bool is_int8 = part.to.quant_mode == KvQuantMode::kInt8;
   const RowScale scale(storable(warp_reduce(peak, Peak{}), p.operand_dtype),
-                       is_int8 ? 127 : e4m3.largest());
+                       is_int8 ? 127 : e4m3.max_value());
   const int64_t place = p.key_index(s, sequence, sequence.length - sequence.queries + query, head);
   if (place < 0) return;
   const CodedKey key(part.to.data, width, place);
   if (lane_index() == 0) *key.scale = scale.scale;
   for (int i = lane_index(); i < width; i += kLanes) {
-    key.codes[i] =
-        is_int8 ? low_bits(x[i] * scale.to_code, 0xff) : e4m3.encode<int32_t>(x[i] * scale.to_code);
+    key.codes[i] = is_int8 ? low_bits(x[i] * scale.inv_scale, 0xff)
+                           : e4m3.encode<int32_t>(x[i] * scale.inv_scale);
   }
 }
 
@@ -164,44 +164,44 @@ void finish_heads(Finish f, void* stream) {
 // The 16-bit kernels need keys and values that are alike and come in aligned chunks. float32
 // activations keep their precision.
 DType operand_type(const AttentionProblem& p, const void* q) {
-  const bool whole_chunks = p.key_width % kRun == 0 && p.value_width % kRun == 0 && is_aligned(q) &&
-                            is_aligned(p.k.data) && is_aligned(p.v.data);
+  const bool whole_chunks = p.qk_head_dim % kRun == 0 && p.v_head_dim % kRun == 0 &&
+                            is_aligned(q) && is_aligned(p.k.data) && is_aligned(p.v.data);
   return p.out_dtype != DType::kFloat32 && p.k.dtype == p.v.dtype && whole_chunks ? p.k.dtype
                                                                                   : DType::kFloat32;
 }
 
 template <class Args>
-AttentionProblem common_fields(const Args& a, int64_t kv_heads, int64_t key_width,
-                               int64_t value_width) {
+AttentionProblem common_fields(const Args& a, int64_t kv_heads, int64_t qk_head_dim,
+                               int64_t v_head_dim) {
   AttentionProblem p{};
   p.out = a.out;
   p.out_dtype = a.dtype;
   p.heads = a.heads;
   p.kv_heads = kv_heads;
-  p.key_width = key_width;
-  p.value_width = value_width;
+  p.qk_head_dim = qk_head_dim;
+  p.v_head_dim = v_head_dim;
   p.scale = a.scale;
   p.faults = fault_flag();
   return p;
 }
 
 template <class Args>
-AttentionProblem paged_fields(const Args& a, int64_t kv_heads, Cache keys, Cache values,
+AttentionProblem paged_fields(const Args& a, int64_t kv_heads, KvCache keys, KvCache values,
                               int64_t window) {
-  AttentionProblem p = common_fields(a, kv_heads, keys.width, values.width);
+  AttentionProblem p = common_fields(a, kv_heads, keys.head_dim, values.head_dim);
   const PagedBatch& b = a.batch;
-  p.k = {keys.data, keys.dtype, keys.coding};
-  p.v = {values.data, values.dtype, values.coding};
+  p.k = {keys.data, keys.dtype, keys.quant_mode};
+  p.v = {values.data, values.dtype, values.quant_mode};
   p.q.dtype = p.operand_dtype = operand_type(p, nullptr);
   p.sequences = b.sequences;
   p.rows = b.tokens;
-  p.max_length = lesser(b.table_width * kCacheBlockTokens, kLongestSequence);
-  p.window = window ? lesser(window, kLongestSequence) : kLongestSequence;
+  p.max_length = min64(b.max_seq_blocks * kCacheBlockTokens, kLongestSequence);
+  p.window = window ? min64(window, kLongestSequence) : kLongestSequence;
   p.causal = true;
   p.lengths = b.lengths;
   p.block_tables = b.block_tables;
   p.query_starts = b.query_starts;
-  p.table_width = b.table_width;
+  p.max_seq_blocks = b.max_seq_blocks;
   p.blocks = b.blocks;
   return p;
 }
@@ -211,14 +211,14 @@ AttentionProblem describe(const PagedAttentionArgs& a) {
 }
 
 AttentionProblem describe(const LatentAttentionArgs& a) {
-  AttentionProblem p =
-      paged_fields(a, 1, a.cache, {a.cache.data, a.cache.dtype, a.latent_width, a.cache.coding}, 0);
+  AttentionProblem p = paged_fields(
+      a, 1, a.cache, {a.cache.data, a.cache.dtype, a.latent_dim, a.cache.quant_mode}, 0);
   p.latent = true;
   return p;
 }
 
 AttentionProblem describe(const AttentionArgs& a) {
-  AttentionProblem p = common_fields(a, a.kv_heads, a.key_width, a.value_width);
+  AttentionProblem p = common_fields(a, a.kv_heads, a.qk_head_dim, a.v_head_dim);
   p.lengths = a.lengths;
   p.window = kLongestSequence;
   p.q = {a.q, a.dtype};
@@ -235,16 +235,17 @@ AttentionProblem describe(const AttentionArgs& a) {
 }
 
 struct Workspace {
-  Workspace(Carver& carver, const AttentionProblem& p)
-      : queries(carver.take<char>(
-            p.paged() ? int64_t{p.rows} * p.heads * p.key_width * element_bytes(p.q.dtype) : 0)),
-        partial_states(carver.take<float>(partial_state_floats(p))) {
+  Workspace(Arena& arena, const AttentionProblem& p)
+      : queries(arena.alloc<char>(
+            p.paged() ? int64_t{p.rows} * p.heads * p.qk_head_dim * element_bytes(p.q.dtype) : 0)),
+        partial_states(arena.alloc<float>(partial_state_floats(p))) {
     const int64_t keys =
-        p.k.coding == Coding::kNone ? 0 : int64_t{p.rows} * p.kv_heads * p.key_width;
-    staged[0] = carver.take<float>(keys * p.group_size());
-    staged[1] = carver.take<float>(keys);
-    staged[2] = carver.take<float>(
-        p.v.coding == Coding::kNone || p.latent ? 0 : int64_t{p.rows} * p.kv_heads * p.value_width);
+        p.k.quant_mode == KvQuantMode::kNone ? 0 : int64_t{p.rows} * p.kv_heads * p.qk_head_dim;
+    staged[0] = arena.alloc<float>(keys * p.group_size());
+    staged[1] = arena.alloc<float>(keys);
+    staged[2] = arena.alloc<float>(p.v.quant_mode == KvQuantMode::kNone || p.latent
+                                       ? 0
+                                       : int64_t{p.rows} * p.kv_heads * p.v_head_dim);
   }
   char* queries;
   float* partial_states;
@@ -252,7 +253,7 @@ struct Workspace {
 };
 
 void check_size(int64_t query_heads, int64_t keys) {
-  if (greater(query_heads, keys) > kLongestSequence) fail("the input is too large for one call");
+  if (max64(query_heads, keys) > kLongestSequence) fail("the input is too large for one call");
 }
 
 void check_width(const char* what, int64_t width, int most) {
@@ -261,7 +262,7 @@ void check_width(const char* what, int64_t width, int most) {
 
 // `list_copies(w, queries, keys, values)` fills in w.copies.
 template <class Args, class ListCopies>
-void attend_paged(const Args& a, Cache keys, Cache values, void* memory, void* stream,
+void attend_paged(const Args& a, KvCache keys, KvCache values, void* memory, void* stream,
                   ListCopies list_copies) {
   const PagedBatch& b = a.batch;
   check_size(b.tokens * a.heads, 0);
@@ -271,19 +272,20 @@ void attend_paged(const Args& a, Cache keys, Cache values, void* memory, void* s
   AttentionProblem& p = w.problem;
   const auto workspace = lay_out<Workspace>(memory, p);
   p.q.data = workspace.queries;
-  Target targets[] = {{false, {workspace.queries, p.q.dtype, p.key_width, Coding::kNone}},
+  Target targets[] = {{false, {workspace.queries, p.q.dtype, p.qk_head_dim, KvQuantMode::kNone}},
                       {true, keys},
                       {true, values}};
-  const int rotation = key_rotation(p.key_width, p.latent ? p.value_width : 0);
+  const int rotation = key_hadamard_size(p.qk_head_dim, p.latent ? p.v_head_dim : 0);
   Finish finish{p, {}, 0};
   for (int part = 0; part < 3; ++part) {
-    if ((part < 2 ? keys : values).coding == Coding::kNone) continue;
-    const Cache to = targets[part].to;
+    if ((part < 2 ? keys : values).quant_mode == KvQuantMode::kNone) continue;
+    const KvCache to = targets[part].to;
     finish.parts[part] = {{workspace.staged[part], DType::kFloat32},
                           part == 0 ? p.heads : p.kv_heads,
                           part < 2 ? rotation : 1,
                           to};
-    targets[part] = {false, {workspace.staged[part], DType::kFloat32, to.width, Coding::kNone}};
+    targets[part] = {false,
+                     {workspace.staged[part], DType::kFloat32, to.head_dim, KvQuantMode::kNone}};
   }
   list_copies(w, targets[0], targets[1], targets[2]);
   int64_t runs = 0;
@@ -292,12 +294,12 @@ void attend_paged(const Args& a, Cache keys, Cache values, void* memory, void* s
   launch(rotate_and_cache_kernel, b.tokens * w.token_blocks, kMaxThreads, 0, stream, w);
   finish_heads(finish, stream);
   launch_attention(p, workspace.partial_states, stream);
-  if (p.latent && keys.coding != Coding::kNone) {  // its values are the rotated keys
+  if (p.latent && keys.quant_mode != KvQuantMode::kNone) {  // its values are the rotated keys
     finish_heads({p,
                   {{{p.out, p.out_dtype},
                     p.heads,
                     rotation,
-                    {p.out, p.out_dtype, p.value_width, Coding::kNone}}},
+                    {p.out, p.out_dtype, p.v_head_dim, KvQuantMode::kNone}}},
                   0},
                  stream);
   }
@@ -308,28 +310,28 @@ void attend_paged(const Args& a, Cache keys, Cache values, void* memory, void* s
 size_t workspace_bytes(const PagedAttentionArgs& a) { return bytes_of<Workspace>(describe(a)); }
 
 void run(const PagedAttentionArgs& a, void* memory, void* stream) {
-  check_width("a head", greater(a.keys.width, a.values.width), kMaxHeadWidth);
+  check_width("a head", max64(a.keys.head_dim, a.values.head_dim), kMaxHeadWidth);
   attend_paged(a, a.keys, a.values, memory, stream,
                [&](CacheWrite& w, Target queries, Target keys, Target values) {
                  const AttentionProblem& p = w.problem;
                  const int32_t pairs = a.batch.rope_pairs;
-                 const int64_t k = a.heads * p.key_width, v = k + a.kv_heads * p.key_width,
-                               stride = v + a.kv_heads * p.value_width;
-                 w.copies[0] = {a.qkv, 0, stride, p.heads, p.key_width, pairs, queries, 0};
-                 w.copies[1] = {a.qkv, k, stride, p.kv_heads, p.key_width, pairs, keys, 0};
-                 w.copies[2] = {a.qkv, v, stride, p.kv_heads, p.value_width, 0, values, 0};
+                 const int64_t k = a.heads * p.qk_head_dim, v = k + a.kv_heads * p.qk_head_dim,
+                               stride = v + a.kv_heads * p.v_head_dim;
+                 w.copies[0] = {a.qkv, 0, stride, p.heads, p.qk_head_dim, pairs, queries, 0};
+                 w.copies[1] = {a.qkv, k, stride, p.kv_heads, p.qk_head_dim, pairs, keys, 0};
+                 w.copies[2] = {a.qkv, v, stride, p.kv_heads, p.v_head_dim, 0, values, 0};
                });
 }
 
 size_t workspace_bytes(const LatentAttentionArgs& a) { return bytes_of<Workspace>(describe(a)); }
 
 void run(const LatentAttentionArgs& a, void* memory, void* stream) {
-  check_width("a latent", a.latent_width, kMaxLatentWidth);
-  check_width("a latent with its rotated part", a.cache.width, kMaxLatentKeyWidth);
-  attend_paged(a, a.cache, Cache{}, memory, stream,
+  check_width("a latent", a.latent_dim, kMaxLatentWidth);
+  check_width("a latent with its rotated part", a.cache.head_dim, kMaxLatentKeyWidth);
+  attend_paged(a, a.cache, KvCache{}, memory, stream,
                [&](CacheWrite& w, Target queries, Target keys, Target) {
-                 const int32_t heads = a.heads, latent = a.latent_width,
-                               rest = a.cache.width - latent, pairs = a.batch.rope_pairs;
+                 const int32_t heads = a.heads, latent = a.latent_dim,
+                               rest = a.cache.head_dim - latent, pairs = a.batch.rope_pairs;
                  w.copies[0] = {a.q_latent, 0, a.heads * latent, heads, latent, 0, queries, 0};
                  w.copies[1] = {a.q_rope, 0, a.heads * rest, heads, rest, pairs, queries, latent};
                  w.copies[2] = {a.latent, 0, latent, 1, latent, 0, keys, 0};
@@ -340,12 +342,12 @@ void run(const LatentAttentionArgs& a, void* memory, void* stream) {
 size_t workspace_bytes(const AttentionArgs& a) { return bytes_of<Workspace>(describe(a)); }
 
 void run(const AttentionArgs& a, void* memory, void* stream) {
-  check_width("a head", greater(a.key_width, a.value_width), kMaxHeadWidth);
+  check_width("a head", max64(a.qk_head_dim, a.v_head_dim), kMaxHeadWidth);
   check_size(a.batch * a.queries * a.heads, a.keys);
   if (a.batch * a.queries == 0) return;
   const AttentionProblem p = describe(a);
   if (a.lengths || a.keys == 0) {
-    const size_t bytes = int64_t{p.rows} * a.heads * a.value_width * element_bytes(a.dtype);
+    const size_t bytes = int64_t{p.rows} * a.heads * a.v_head_dim * element_bytes(a.dtype);
     check(PM_RUNTIME(MemsetAsync)(a.out, 0, bytes, static_cast<Stream>(stream)),
           "clearing the padding");
   }

@@ -23,7 +23,7 @@ struct AttentionProblem {
   DType operand_dtype, out_dtype;
   void* out;
   int32_t sequences, rows, max_length;
-  int32_t heads, kv_heads, key_width, value_width;
+  int32_t heads, kv_heads, qk_head_dim, v_head_dim;
   int32_t window;  // the most keys that a query sees
   bool causal;
   bool latent;  // a value is the start of its key
@@ -31,14 +31,14 @@ struct AttentionProblem {
   const int32_t* lengths;
   // Paged only.
   const int32_t *block_tables, *query_starts;
-  int64_t table_width, blocks;
+  int64_t max_seq_blocks, blocks;
   // Padded batches only.
   int32_t batch_queries;
   bool left_padded;
   FaultFlag faults;
 
-  PM_ANYWHERE int group_size() const { return heads / kv_heads; }
-  PM_ANYWHERE bool paged() const { return query_starts; }
+  PM_HOST_DEVICE int group_size() const { return heads / kv_heads; }
+  PM_HOST_DEVICE bool paged() const { return query_starts; }
 
   // A sequence whose description is wrong is empty.
   PM_DEVICE Sequence sequence(int s) const {
@@ -82,7 +82,7 @@ struct AttentionProblem {
   // a cache block, the keys after it follow at key_step().
   PM_DEVICE int64_t key_index(int s, const Sequence& sequence, int position, int kv_head) const {
     if (!paged()) return (sequence.first_key + position) * kv_heads + kv_head;
-    const int64_t block = block_tables[s * table_width + position / kCacheBlockTokens];
+    const int64_t block = block_tables[s * max_seq_blocks + position / kCacheBlockTokens];
     if (!faults.check(block >= 0 && block < blocks, Fault::kBlockTables)) return -1;
     return (block * kv_heads + kv_head) * kCacheBlockTokens + position % kCacheBlockTokens;
   }

@@ -8,11 +8,12 @@ namespace pm::gpu {
 // A row of a quantised weight is its codes, then its float32 scales, then for 4 bits each group's
 // root and zero. Channel i of a word of nibbles is its i-th lowest.
 struct CodedRow {
-  PM_ANYWHERE constexpr CodedRow(WeightFormat weight_format, int64_t inputs)
+  PM_HOST_DEVICE constexpr CodedRow(WeightFormat weight_format, int64_t inputs)
       : format(weight_format),
-        scales(round_up(inputs, kInt4Group) / (is_int4(format) ? 2 : 1)),
-        groups(scales + 4 * (is_fp8(format) ? ceil_div(inputs, fp8_group(format)) : 1)),
-        bytes(round_up(groups + (is_int4(format) ? 2 * ceil_div(inputs, kInt4Group) : 0), 16)) {}
+        scales(round_up(inputs, kInt4GroupSize) / (is_int4(format) ? 2 : 1)),
+        groups(scales + 4 * (is_fp8(format) ? ceil_div(inputs, fp8_group_size(format)) : 1)),
+        bytes(round_up(groups + (is_int4(format) ? 2 * ceil_div(inputs, kInt4GroupSize) : 0), 16)) {
+  }
 
   WeightFormat format;
   int32_t scales, groups, bytes;  // offsets
@@ -33,7 +34,7 @@ PM_DEVICE Codes fetch_codes(const char* row, CodedRow layout, int column) {
   if (is_int4(layout.format)) {
     codes.bits.word[0] = reinterpret_cast<const uint32_t*>(row)[column / kRun];
     codes.bits.word[1] =
-        reinterpret_cast<const uint16_t*>(row + layout.groups)[column / kInt4Group];
+        reinterpret_cast<const uint16_t*>(row + layout.groups)[column / kInt4GroupSize];
   } else {
     codes.bits = reinterpret_cast<const Words<2>*>(row)[column / kRun];
   }
@@ -163,8 +164,8 @@ PM_DEVICE void expand_keys(T* tile, Source cache, int width, int64_t first, int 
     for (int i = 0; i < kBatch; ++i) {
       const int run = batch + i * kThreads;
       if (run >= kRuns) continue;
-      const auto format =
-          cache.coding == Coding::kInt8 ? WeightFormat::kWeightOnlyInt8 : WeightFormat::kFp8;
+      const auto format = cache.quant_mode == KvQuantMode::kInt8 ? WeightFormat::kWeightOnlyInt8
+                                                                 : WeightFormat::kFp8;
       store_aligned_run(tile + run / kRowRuns * kStride + run % kRowRuns * kRun,
                         expand(held[i], format));
     }

@@ -100,7 +100,7 @@ PM_DEVICE Slot find_slot(int64_t index, int segments, Count count) {
   for (int first = 0; first < segments; first += kLanes) {
     const int segment = first + lane_index();
     // Clamped, so that sizes which are not to be trusted cannot overflow the scan.
-    const int64_t items = segment < segments ? lesser(count(segment), INT32_MAX) : 0;
+    const int64_t items = segment < segments ? min64(count(segment), INT32_MAX) : 0;
     const int64_t end = warp_scan(items);
     const int passed = count_bits(ballot(end <= index));
     if (passed < kLanes) return {first + passed, shuffle(int32_t(index - (end - items)), passed)};

@@ -39,7 +39,7 @@ PM_DEVICE T maximum(T a, T b) {
   return a > b ? a : b;
 }
 
-PM_ANYWHERE inline bool is_aligned(const void* pointer) {
+PM_HOST_DEVICE inline bool is_aligned(const void* pointer) {
   return reinterpret_cast<uintptr_t>(pointer) % sizeof(Chunk) == 0;
 }
 

@@ -33,7 +33,7 @@ struct FlashShape {
   // registers to hold a tile on its way in while it multiplies another.
   static constexpr int kUsefulStages = !kAsyncCopies && kThreads == kLanes ? 1 : kDecode ? 3 : 2;
   static constexpr int kStages =
-      lesser(stage_count(2 * kKeys * kRowBytes, kRows* kRowBytes), kUsefulStages);
+      min64(stage_count(2 * kKeys * kRowBytes, kRows* kRowBytes), kUsefulStages);
   static constexpr int kBytes = (kRows + kStages * 2 * kKeys) * kRowBytes;
   static_assert(kCacheBlockTokens % kKeys == 0, "a tile of keys must lie in one cache block");
 };
@@ -73,8 +73,8 @@ struct Work {
 
 // The grid is sized for the longest sequence there could be. A shorter one uses fewer of its
 // splits.
-PM_ANYWHERE int splits_for(const AttentionProblem& p, int64_t length, int64_t most) {
-  return greater(lesser(most, ceil_div(lesser(length, p.window), 2 * kCacheBlockTokens)), 1);
+PM_HOST_DEVICE int splits_for(const AttentionProblem& p, int64_t length, int64_t most) {
+  return max64(min64(most, ceil_div(min64(length, p.window), 2 * kCacheBlockTokens)), 1);
 }
 
 PM_DEVICE Work decode_work(const Flash& f, int item) {
@@ -136,7 +136,7 @@ void flash_kernel(const Flash f) {
   };
   const int end_key = visible_keys(first_row + Shape::kRows - 1);
   const int key_tiles = ceil_div(end_key, Shape::kKeys);
-  const int skipped_tiles = greater(visible_keys(first_row) - p.window, 0) / Shape::kKeys;
+  const int skipped_tiles = max64(visible_keys(first_row) - p.window, 0) / Shape::kKeys;
   const int split_tiles = ceil_div(key_tiles - skipped_tiles, splits);
   const int first_tile = skipped_tiles + split * split_tiles;
 
@@ -151,9 +151,9 @@ void flash_kernel(const Flash f) {
   };
   {
     QueryCopy copy;
-    copy.start(queries, p.q, p.key_width, [&](int pass) {
+    copy.start(queries, p.q, p.qk_head_dim, [&](int pass) {
       const int row = first_row + QueryCopy::row(pass);
-      return row < rows ? head_index(row) * p.key_width : -1;
+      return row < rows ? head_index(row) * p.qk_head_dim : -1;
     });
     copy.finish(queries);
   }
@@ -169,7 +169,7 @@ void flash_kernel(const Flash f) {
   const int warp_row = Shape::kRowWarps > 1 ? warp_index() * kM * kTileSide : 0;
   const int key_warp = Shape::kKeyWarps > 1 ? warp_index() : 0,
             warp_key = key_warp * kN * kTileSide;
-  const int width = p.value_width, warp_width = width - first_channel;
+  const int width = p.v_head_dim, warp_width = width - first_channel;
   const int fewest_visible = visible_keys(first_row + warp_row);
   const int most_visible = visible_keys(first_row + warp_row + kM * kTileSide - 1);
   const auto row_of = [&](int m, int slot) {
@@ -190,7 +190,7 @@ void flash_kernel(const Flash f) {
           return base >= 0 && key < end_key - first ? (base + key * p.key_step()) * width : -1;
         };
         const auto fetch = [&](KeyCopy& copy, T* tile, Source source, int width) {
-          if (kMayBeCoded && source.coding != Coding::kNone) {
+          if (kMayBeCoded && source.quant_mode != KvQuantMode::kNone) {
             expand_keys<T, Shape::kKeys, Shape::kWidth, Shape::kThreads>(tile, source, width, base,
                                                                          end_key - first);
             copy = KeyCopy{};  // or its registers would count as in use for the whole loop
@@ -198,13 +198,14 @@ void flash_kernel(const Flash f) {
             copy.start(tile, source, width, [&](int pass) { return start(pass, width); });
           }
         };
-        fetch(key_copy, key_tile(stage), p.k, p.key_width);
+        fetch(key_copy, key_tile(stage), p.k, p.qk_head_dim);
         if constexpr (!Shape::kLatent) fetch(value_copy, value_tile(stage), p.v, width);
       },
       [&](int stage) {
-        if (!kMayBeCoded || p.k.coding == Coding::kNone) key_copy.finish(key_tile(stage));
+        if (!kMayBeCoded || p.k.quant_mode == KvQuantMode::kNone) key_copy.finish(key_tile(stage));
         if constexpr (!Shape::kLatent) {
-          if (!kMayBeCoded || p.v.coding == Coding::kNone) value_copy.finish(value_tile(stage));
+          if (!kMayBeCoded || p.v.quant_mode == KvQuantMode::kNone)
+            value_copy.finish(value_tile(stage));
         }
       },
       [&](int step, int stage) {
@@ -216,7 +217,7 @@ void flash_kernel(const Flash f) {
                        reinterpret_cast<float*>(key_tile(Shape::kStages)));
         } else {
           Attention::score(scores, queries + warp_row * kStride,
-                           key_tile(stage) + warp_key * kStride, p.key_width);
+                           key_tile(stage) + warp_key * kStride, p.qk_head_dim);
         }
         const bool masked =
             first + kN * kTileSide > fewest_visible || first < most_visible - p.window;
@@ -269,7 +270,7 @@ PM_KERNEL(kMaxThreads) void merge_states_kernel(const Flash f) {
   const AttentionProblem& p = f.problem;
   const Sequence sequence = decode_work(f, block_index() / p.heads).sequence;
   if (sequence.queries == 0) return;
-  const int width = p.value_width, size = width + kStateExtra, own = thread_index();
+  const int width = p.v_head_dim, size = width + kStateExtra, own = thread_index();
   const float* states = f.states + int64_t{block_index()} * f.splits * f.key_warps * size;
   const int count = splits_for(p, sequence.length, f.splits) * f.key_warps;
   float* factors = reinterpret_cast<float*>(shared_memory() + kReduceBytes);
@@ -299,11 +300,11 @@ Flash plan(const AttentionProblem& p) {
   Flash f{};
   f.problem = p;
   f.rows_are_items = p.rows <= p.sequences;
-  f.items = lesser(p.rows, p.sequences);
+  f.items = min64(p.rows, p.sequences);
   // A padded batch with several queries has sequences of one only if its lengths say so.
   if (!f.rows_are_items && !p.paged() && !p.lengths) f.items = 0;
-  const int64_t wanted = ceil_div(kDecodeBlocks, greater(int64_t{f.items} * p.kv_heads, 1));
-  f.splits = splits_for(p, p.max_length, lesser(wanted, kMaxSplits));
+  const int64_t wanted = ceil_div(kDecodeBlocks, max64(int64_t{f.items} * p.kv_heads, 1));
+  f.splits = splits_for(p, p.max_length, min64(wanted, kMaxSplits));
   return f;
 }
 
@@ -331,13 +332,13 @@ void launch_as(const Flash& f, void* stream) {
 
 int64_t partial_state_floats(const AttentionProblem& p) {
   const Flash f = plan(p);
-  return int64_t{f.items} * p.heads * f.splits * kMaxKeyWarps * (p.value_width + kStateExtra);
+  return int64_t{f.items} * p.heads * f.splits * kMaxKeyWarps * (p.v_head_dim + kStateExtra);
 }
 
 void launch_attention(const AttentionProblem& p, float* partial_states, void* stream) {
   Flash f = plan(p);
   f.states = partial_states;
-  const int width = greater(p.key_width, p.value_width);
+  const int width = max64(p.qk_head_dim, p.v_head_dim);
   with_arithmetic(p.operand_dtype, [&](auto math) {
     using Math = decltype(math);
     using T = typename Math::T;

@@ -34,7 +34,7 @@ PM_KERNEL(kMaxThreads) void to_fp8_kernel(const ToFp8Args a) {
     if (is_whole_run(to, a.width - i)) {
       *reinterpret_cast<uint64_t*>(to) = codes;
     } else {
-      for (int j = 0; j < lesser(kRun, a.width - i); ++j) to[j] = codes >> 8 * j;
+      for (int j = 0; j < min64(kRun, a.width - i); ++j) to[j] = codes >> 8 * j;
     }
   }
 }
@@ -50,7 +50,7 @@ PM_KERNEL(kMaxThreads) void from_fp8_kernel(const FromFp8Args a) {
   if (is_whole_run(from, a.width - column)) {
     codes = *reinterpret_cast<const uint64_t*>(from);
   } else {
-    for (int j = 0; j < lesser(kRun, a.width - column); ++j) codes |= uint64_t{from[j]} << 8 * j;
+    for (int j = 0; j < min64(kRun, a.width - column); ++j) codes |= uint64_t{from[j]} << 8 * j;
   }
   Run run;
   PM_UNROLL

@@ -12,15 +12,15 @@ namespace {
 constexpr int64_t kPassRows = 1 << 16;
 
 struct Workspace {
-  Workspace(Carver& carver, const FusedMoeArgs& a)
+  Workspace(Arena& arena, const FusedMoeArgs& a)
       : hidden_dtype(operand_type(nullptr, a.dtype, a.down)),
-        tokens(lesser(a.choice.tokens, ceil_div(kPassRows, a.choice.top_k))),
-        rows(tokens * a.choice.top_k),
-        offsets(carver.take<int32_t>(a.down.groups + 1)),
-        row_tokens(carver.take<int32_t>(rows)),
-        token_rows(carver.take<int32_t>(rows)),
-        hidden(carver.take<char>(rows * a.down.inputs * element_bytes(hidden_dtype))),
-        outputs(carver.take<float>(rows * a.down.outputs)) {}
+        tokens(min64(a.selected.tokens, ceil_div(kPassRows, a.selected.top_k))),
+        rows(tokens * a.selected.top_k),
+        offsets(arena.alloc<int32_t>(a.down.groups + 1)),
+        row_tokens(arena.alloc<int32_t>(rows)),
+        token_rows(arena.alloc<int32_t>(rows)),
+        hidden(arena.alloc<char>(rows * a.down.inputs * element_bytes(hidden_dtype))),
+        outputs(arena.alloc<float>(rows * a.down.outputs)) {}
   DType hidden_dtype;
   int64_t tokens, rows;
   int32_t *offsets, *row_tokens, *token_rows;
@@ -34,9 +34,9 @@ size_t workspace_bytes(const FusedMoeArgs& a) { return bytes_of<Workspace>(a); }
 
 void run(const FusedMoeArgs& a, void* memory, void* stream) {
   const auto w = lay_out<Workspace>(memory, a);
-  for (int64_t first = 0; first < a.choice.tokens; first += w.tokens) {
-    ExpertChoice choice = a.choice;
-    choice.tokens = lesser(w.tokens, a.choice.tokens - first);
+  for (int64_t first = 0; first < a.selected.tokens; first += w.tokens) {
+    SelectedExperts choice = a.selected;
+    choice.tokens = min64(w.tokens, a.selected.tokens - first);
     choice.expert_ids += first * choice.top_k;
     const int64_t rows = choice.tokens * choice.top_k, bytes = element_bytes(a.dtype);
     const char* x = static_cast<const char*>(a.x) + first * a.gate_up.inputs * bytes;

@@ -83,7 +83,7 @@ void with_arithmetic(DType dtype, Body body) {
 
 // The bytes from one group of a weight to the next. Packing pads to a size that the CPU's panels
 // never have.
-PM_ANYWHERE constexpr int64_t group_bytes(const Weight& w) {
+PM_HOST_DEVICE constexpr int64_t group_bytes(const Weight& w) {
   const int64_t bytes =
       w.outputs * (is_quantized(w.format) ? CodedRow(w.format, w.inputs).bytes
                                           : w.inputs * element_bytes(float_type(w.format)));

@@ -46,7 +46,7 @@ struct Layout {
                                         TileCopy<T, Shape::kColumns, kDepth, kThreads>>;
   static constexpr int kStageElements = XCopy::kElements + WeightCopy::kElements;
   // Codes are only ever one tile ahead, so the memory is better spent on more blocks.
-  static constexpr int kStages = lesser(stage_count(kStageElements * sizeof(T)), kCoded ? 2 : 4);
+  static constexpr int kStages = min64(stage_count(kStageElements * sizeof(T)), kCoded ? 2 : 4);
   static constexpr int kBytes = kStages * kStageElements * sizeof(T);
   // Sums leave through the same memory, one 16-row tile of each warp at a time.
   static constexpr int kSliceRows = Shape::kRowWarps * kTileSide, kSumStride = Shape::kColumns + 4;
@@ -226,7 +226,7 @@ void matmul_kernel(const Product p) {
 template <class Math, class Shape>
 void launch_as(Product p, void* stream) {
   const int64_t row_tiles = row_tile_bound(p.args, Shape::kRows);
-  p.band_tiles = lesser(row_tiles, kBandTiles);
+  p.band_tiles = min64(row_tiles, kBandTiles);
   p.column_tiles = ceil_div(p.args.weight.outputs, Shape::kColumns);
   using T = typename Math::T;
   const bool coded = is_quantized(p.args.weight.format);
@@ -239,7 +239,7 @@ void launch_as(Product p, void* stream) {
 
 int64_t row_tile_bound(const MatmulArgs& a, int64_t tile_rows) {
   if (!a.offsets) return a.weight.groups * ceil_div(a.rows / a.weight.groups, tile_rows);
-  return lesser(a.rows, a.rows / tile_rows + a.weight.groups + 1);
+  return min64(a.rows, a.rows / tile_rows + a.weight.groups + 1);
 }
 
 DType operand_type(const void* x, DType dtype, const Weight& weight) {
@@ -252,7 +252,7 @@ void launch_matmul(const MatmulArgs& a, bool zero_rest, void* stream) {
   if (a.rows == 0) return;
   if (a.weight.transposed) return launch_transposed_matmul(a, stream);
   const int32_t width = a.weight.outputs / (a.activation.gated ? 2 : 1);
-  const int32_t group_rows = a.rows / greater(a.weight.groups, 1);
+  const int32_t group_rows = a.rows / max64(a.weight.groups, 1);
   Product p{a, width, group_rows, 0, 0, zero_rest && a.offsets, fault_flag()};
   if (a.x_rows == 0) p.args.x = a.weight.data;  // a copy may read the start even if it wants zeros
   const auto fills_card = [&](int64_t side) {

@@ -10,7 +10,7 @@ using Dispatch = Checked<DispatchArgs>;
 
 // A pair's local expert, or `experts` if it has none.
 PM_DEVICE int32_t bucket_of(const Dispatch& d, int64_t pair) {
-  const ExpertChoice& c = d.args.choice;
+  const SelectedExperts& c = d.args.selected;
   const int32_t none = d.args.experts, id = c.expert_ids[pair];
   if (!d.faults.check(id >= 0 && id < (c.expert_map ? c.mapped_experts : none), Fault::kExpertIds))
     return none;
@@ -22,13 +22,13 @@ PM_DEVICE int32_t bucket_of(const Dispatch& d, int64_t pair) {
 // than the launches that sharing the counts would take, and needs no atomics.
 PM_KERNEL(kMaxThreads) void dispatch_kernel(const Dispatch d) {
   const DispatchArgs& a = d.args;
-  const int32_t bucket = block_index(), top_k = a.choice.top_k;
+  const int32_t bucket = block_index(), top_k = a.selected.top_k;
   const bool local = bucket < a.experts;
-  const int64_t pairs = a.choice.tokens * top_k,
+  const int64_t pairs = a.selected.tokens * top_k,
                 share = round_up(ceil_div(pairs, kMaxWarps), kLanes);
-  const int64_t begin = warp_index() * share, end = lesser(begin + share, pairs);
-  for (int64_t i = thread_index(); !local && i < a.choice.mapped_experts; i += kMaxThreads) {
-    d.faults.check(a.choice.expert_map[i] >= -1 && a.choice.expert_map[i] < a.experts,
+  const int64_t begin = warp_index() * share, end = min64(begin + share, pairs);
+  for (int64_t i = thread_index(); !local && i < a.selected.mapped_experts; i += kMaxThreads) {
+    d.faults.check(a.selected.expert_map[i] >= -1 && a.selected.expert_map[i] < a.experts,
                    Fault::kExpertMap);
   }
 

@@ -7,10 +7,10 @@ namespace {
 
 PM_DEVICE void copy_fp8_row(const PackArgs& a, CodedRow layout, char* to) {
   const uint8_t* codes = static_cast<const uint8_t*>(a.source) + block_index() * a.inputs;
-  const int64_t size = fp8_group(a.format), groups = ceil_div(a.inputs, size);
+  const int64_t size = fp8_group_size(a.format), groups = ceil_div(a.inputs, size);
   for (int64_t group = 0; group < groups; ++group) {
     bool has_nan = false;
-    for (int64_t i = group * size + lane_index(); i < lesser((group + 1) * size, a.inputs);
+    for (int64_t i = group * size + lane_index(); i < min64((group + 1) * size, a.inputs);
          i += kLanes) {
       has_nan |= (codes[i] & 0x7f) == 0x7f;
       to[i] = codes[i];
@@ -21,7 +21,7 @@ PM_DEVICE void copy_fp8_row(const PackArgs& a, CodedRow layout, char* to) {
 }
 
 struct ScalarRoot {
-  PM_ANYWHERE float operator()(float x) const { return sqrtf(x); }
+  PM_HOST_DEVICE float operator()(float x) const { return sqrtf(x); }
 };
 
 // A warp for each row, and a lane for each 32 weights.
@@ -36,36 +36,38 @@ PM_KERNEL(kLanes) void quantize_rows_kernel(const PackArgs a) {
   float peak = 0;
   for (int64_t i = lane_index(); i < a.inputs; i += kLanes)
     peak = Peak{}(peak, fabsf(load_element(a.source, start + i, a.source_dtype)));
-  const RowScale scale(warp_reduce(peak, Peak{}), is_int4(a.format) ? kInt4RowPeak : 127);
+  const RowScale scale(warp_reduce(peak, Peak{}), is_int4(a.format) ? kInt4RowMax : 127);
   if (lane_index() == 0) *reinterpret_cast<float*>(to + layout.scales) = scale.scale;
-  for (int64_t first = lane_index() * kInt4Group; first < a.inputs; first += kLanes * kInt4Group) {
-    float w[kInt4Group];
+  for (int64_t first = lane_index() * kInt4GroupSize; first < a.inputs;
+       first += kLanes * kInt4GroupSize) {
+    float w[kInt4GroupSize];
     PM_UNROLL
-    for (int i = 0; i < kInt4Group; ++i) {
+    for (int i = 0; i < kInt4GroupSize; ++i) {
       w[i] = first + i < a.inputs
-                 ? load_element(a.source, start + first + i, a.source_dtype) * scale.to_code
+                 ? load_element(a.source, start + first + i, a.source_dtype) * scale.inv_scale
                  : 0;
     }
     if (!is_int4(a.format)) {
       PM_UNROLL
-      for (int i = 0; i < kInt4Group; ++i) to[first + i] = low_bits(w[i], 0xff);
+      for (int i = 0; i < kInt4GroupSize; ++i) to[first + i] = low_bits(w[i], 0xff);
       continue;
     }
     const Int4Group<float> group(w, ScalarRoot{});
     Chunk nibbles{};
     PM_UNROLL
-    for (int i = 0; i < kInt4Group; ++i)
+    for (int i = 0; i < kInt4GroupSize; ++i)
       nibbles.word[i / 8] |= low_bits(group.codes[i], 15) << i % 8 * 4;
-    reinterpret_cast<Chunk*>(to)[first / kInt4Group] = nibbles;
-    reinterpret_cast<uint16_t*>(to + layout.groups)[first / kInt4Group] =
-        low_bits(group.root, 0xff) | low_bits(group.zero, 0xff) << 8;
+    reinterpret_cast<Chunk*>(to)[first / kInt4GroupSize] = nibbles;
+    reinterpret_cast<uint16_t*>(to + layout.groups)[first / kInt4GroupSize] =
+        low_bits(group.sqrt_step, 0xff) | low_bits(group.zero_point, 0xff) << 8;
   }
 }
 
 }  // namespace
 
 size_t packed_bytes(WeightFormat format, int64_t outputs, int64_t inputs) {
-  return is_rotated(format) ? 0 : group_bytes({nullptr, format, true, 1, outputs, inputs, false});
+  return uses_hadamard(format) ? 0
+                               : group_bytes({nullptr, format, true, 1, outputs, inputs, false});
 }
 
 void run(const PackArgs& a, void*, void* stream) {
@@ -73,7 +75,7 @@ void run(const PackArgs& a, void*, void* stream) {
   const int64_t row_bytes = a.inputs * element_bytes(a.source_dtype);
   for (int64_t done = 0, count; done < a.rows; done += count) {
     const int64_t group = (a.first_row + done) / a.outputs, row = (a.first_row + done) % a.outputs;
-    count = lesser(a.rows - done, a.outputs - row);
+    count = min64(a.rows - done, a.outputs - row);
     char* to = static_cast<char*>(a.packed) + group * packed_bytes(a.format, a.outputs, a.inputs);
     check(PM_RUNTIME(MemcpyAsync)(
               to + row * row_bytes, static_cast<const char*>(a.source) + done * row_bytes,

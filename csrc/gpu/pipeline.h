@@ -16,14 +16,14 @@ PM_DEVICE void wait_for_copies() {}
 #endif
 
 // As many stages as fit, up to what is useful: copies through registers are only ever one ahead.
-PM_ANYWHERE constexpr int stage_count(int stage_bytes, int other_bytes = 0) {
-  return lesser((kSharedBytes - other_bytes) / stage_bytes, kAsyncCopies ? 4 : 2);
+PM_HOST_DEVICE constexpr int stage_count(int stage_bytes, int other_bytes = 0) {
+  return min64((kSharedBytes - other_bytes) / stage_bytes, kAsyncCopies ? 4 : 2);
 }
 
 struct Source {
   const void* data;
   DType dtype;
-  Coding coding = Coding::kNone;
+  KvQuantMode quant_mode = KvQuantMode::kNone;
 };
 
 // One thread's share of a [kRows][kColumns] tile on its way to shared memory. Rows are padded by 16

@@ -41,8 +41,7 @@ PM_KERNEL(kLanes) void route_kernel(const RouteArgs a) {
     return softmax ? expf(logits[i] - peak) / total : 1 / (1 + expf(-logits[i]));
   };
   const auto key = [&](int i) {
-    return fmaxf(ranks_by_logit(a) ? logits[i] : score(i) + (a.bias ? a.bias[i] : 0),
-                 -kLargestFloat);
+    return fmaxf(ranks_by_logit(a) ? logits[i] : score(i) + (a.bias ? a.bias[i] : 0), -kFloatMax);
   };
 
   float* group_keys = reinterpret_cast<float*>(shared_memory());
@@ -56,7 +55,7 @@ PM_KERNEL(kLanes) void route_kernel(const RouteArgs a) {
         last = next_best(last, group * group_size, (group + 1) * group_size, 1, key);
         sum += last.value;
       }
-      group_keys[group] = fmaxf(sum, -kLargestFloat);
+      group_keys[group] = fmaxf(sum, -kFloatMax);
     }
     barrier();
     for (int i = 0; i < a.top_groups; ++i) {

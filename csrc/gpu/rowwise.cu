@@ -42,9 +42,9 @@ PM_KERNEL(kMaxThreads) void rms_norm_kernel(const RmsNormArgs a) {
 // A warp for each head, and one for the rest of the row.
 PM_KERNEL(kMaxThreads) void qk_norm_kernel(const QkNormArgs a) {
   const int64_t item = int64_t{block_index()} * kMaxWarps + warp_index(),
-                token = item / NormPart::count(a);
+                token = item / QkNormSegment::count(a);
   if (token >= a.tokens) return;
-  const NormPart part(a, item % NormPart::count(a));
+  const QkNormSegment part(a, item % QkNormSegment::count(a));
   const int64_t start = token * a.channels + part.start;
   float squares = 0;
   for (int64_t i = lane_index() * kRun; part.weight && i < part.width; i += kLanes * kRun) {
@@ -83,7 +83,7 @@ PM_DEVICE Run load_weights(const Weight& w, int64_t row, int64_t column) {
 PM_KERNEL(kMaxThreads) void embedding_kernel(const Checked<EmbeddingArgs> p) {
   const EmbeddingArgs& a = p.args;
   const int64_t width = a.table.inputs, given = a.ids[block_index()], id = given - a.first_id;
-  const bool valid = p.faults.check(given >= 0 && given < a.vocabulary, Fault::kIds) && id >= 0 &&
+  const bool valid = p.faults.check(given >= 0 && given < a.vocab_size, Fault::kIds) && id >= 0 &&
                      id < a.table.outputs;
   for (int64_t i = thread_index() * kRun; i < width; i += kMaxThreads * kRun) {
     Run run = valid ? load_weights(a.table, id, i) : Run{};
@@ -112,8 +112,8 @@ void run(const RmsNormArgs& a, void*, void* stream) {
 }
 
 void run(const QkNormArgs& a, void*, void* stream) {
-  launch(qk_norm_kernel, ceil_div(a.tokens * NormPart::count(a), kMaxWarps), kMaxThreads, 0, stream,
-         a);
+  launch(qk_norm_kernel, ceil_div(a.tokens * QkNormSegment::count(a), kMaxWarps), kMaxThreads, 0,
+         stream, a);
 }
 
 void run(const AddSharedArgs& a, void*, void* stream) {

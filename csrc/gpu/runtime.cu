@@ -62,7 +62,7 @@ void prepare(DeviceState& state) {
 }
 
 const char* open_device(int32_t device) {
-  return guarded([&] {
+  return catch_errors([&] {
     if (device < 0 || device >= kMaxDevices) fail("there is no GPU %d", device);
     check(PM_RUNTIME(SetDevice)(device), "selecting the GPU");
     current_device = device;
@@ -71,7 +71,7 @@ const char* open_device(int32_t device) {
 }
 
 const char* describe(char* text, size_t size) {
-  return guarded([&] {
+  return catch_errors([&] {
     char name[192];
     check(name_device(current_device, name, sizeof name), "reading the GPU's name");
     const DeviceState& state = devices[current_device];
@@ -85,12 +85,12 @@ const char* describe(char* text, size_t size) {
 
 const char* free_bytes(size_t* bytes) {
   size_t total;
-  return guarded([&] { check(PM_RUNTIME(MemGetInfo)(bytes, &total), "reading free memory"); });
+  return catch_errors([&] { check(PM_RUNTIME(MemGetInfo)(bytes, &total), "reading free memory"); });
 }
 
 // From pageable memory, the runtime returns only once it has staged or sent the bytes.
 const char* upload(void* to, const void* from, size_t bytes, void* stream) {
-  return guarded([&] {
+  return catch_errors([&] {
     check(PM_RUNTIME(MemcpyAsync)(to, from, bytes, PM_RUNTIME(MemcpyHostToDevice),
                                   static_cast<Stream>(stream)),
           "a copy to the GPU");
@@ -98,7 +98,7 @@ const char* upload(void* to, const void* from, size_t bytes, void* stream) {
 }
 
 const char* synchronize(void* stream) {
-  return guarded([&] {
+  return catch_errors([&] {
     check(PM_RUNTIME(StreamSynchronize)(static_cast<Stream>(stream)), "a kernel");
     report_fault();
   });
@@ -108,7 +108,7 @@ const char* synchronize(void* stream) {
 // using the caller's.
 const char* capture(const char* (*enqueue)(const void*, void*), const void* context,
                     void** result) {
-  return guarded([&] {
+  return catch_errors([&] {
     struct Resources {
       Stream stream = nullptr;
       PM_RUNTIME(Graph_t) graph = nullptr;
@@ -132,7 +132,7 @@ const char* capture(const char* (*enqueue)(const void*, void*), const void* cont
 }
 
 const char* launch_graph(void* graph, void* stream) {
-  return guarded([&] {
+  return catch_errors([&] {
     check(PM_RUNTIME(GraphLaunch)(static_cast<PM_RUNTIME(GraphExec_t)>(graph),
                                   static_cast<Stream>(stream)),
           "launching a graph");

@@ -11,14 +11,14 @@ struct Candidate {
 };
 
 // Every thread's list must have room for all the runs that it reads.
-PM_ANYWHERE int64_t list_room(const SampleArgs& a) {
-  return round_up(a.vocabulary, kMaxThreads * kRun);
+PM_HOST_DEVICE int64_t list_room(const SampleArgs& a) {
+  return round_up(a.vocab_size, kMaxThreads * kRun);
 }
 
 struct Workspace {
-  Workspace(Carver& carver, const SampleArgs& a)
-      : logits(carver.take<float>(a.history ? a.rows * a.vocabulary : 0)),
-        candidates(carver.take<Candidate>(a.top_k || a.top_p ? a.rows * list_room(a) : 0)) {}
+  Workspace(Arena& arena, const SampleArgs& a)
+      : logits(arena.alloc<float>(a.history ? a.rows * a.vocab_size : 0)),
+        candidates(arena.alloc<Candidate>(a.top_k || a.top_p ? a.rows * list_room(a) : 0)) {}
   float* logits;  // with the penalty applied
   Candidate* candidates;
 };
@@ -135,11 +135,11 @@ PM_DEVICE Ranked find_cut_off(const float* logits, int count, float peak, double
                       [&](Ranked token) { return token.value == low ? amount(token) : 0; })};
 }
 
-PM_DEVICE bool check_settings(const RowSettings& s, FaultFlag faults) {
-  return faults.check(s.temperature >= 0 && s.temperature <= kLargestFloat, Fault::kTemperature) &&
+PM_DEVICE bool check_settings(const SamplingParams& s, FaultFlag faults) {
+  return faults.check(s.temperature >= 0 && s.temperature <= kFloatMax, Fault::kTemperature) &&
          faults.check(s.top_k >= 0, Fault::kTopK) &&
          faults.check(s.top_p >= 0 && s.top_p <= 1, Fault::kTopP) &&
-         faults.check(s.penalty > 0 && s.penalty <= kLargestFloat, Fault::kRepetitionPenalty);
+         faults.check(s.penalty > 0 && s.penalty <= kFloatMax, Fault::kRepetitionPenalty);
 }
 
 PM_DEVICE Ranked best_of(const float* logits, int count) {
@@ -155,10 +155,10 @@ PM_DEVICE double sum_of(const float* logits, int count, Amount amount) {
   return block_reduce(sum, Add{});
 }
 
-PM_DEVICE int choose(const Sampling& p, int64_t row, const RowSettings& settings,
+PM_DEVICE int choose(const Sampling& p, int64_t row, const SamplingParams& settings,
                      const float* logits, Ranked best) {
   const SampleArgs& a = p.args;
-  const int count = a.vocabulary;
+  const int count = a.vocab_size;
   if (a.history) {
     float* changed = p.workspace.logits + row * count;
     for (int i = thread_index(); i < count; i += kMaxThreads) changed[i] = logits[i];
@@ -166,7 +166,7 @@ PM_DEVICE int choose(const Sampling& p, int64_t row, const RowSettings& settings
     for (int64_t i = thread_index(); i < a.history_width; i += kMaxThreads) {
       const int32_t id = a.history[row * a.history_width + i];
       if (id == -1 || !p.faults.check(id >= 0 && id < count, Fault::kHistory)) continue;
-      changed[id] = penalized(logits[id], settings.penalty);
+      changed[id] = penalized_logit(logits[id], settings.penalty);
     }
     barrier();
     logits = changed;
@@ -176,7 +176,7 @@ PM_DEVICE int choose(const Sampling& p, int64_t row, const RowSettings& settings
 
   Ranked last{-kInfinity, -1};
   const auto weight = [&](Ranked token) {
-    return last.outranks(token) ? 0 : fast_exp2((token.value - best.value) * settings.rate);
+    return last.outranks(token) ? 0 : fast_exp2((token.value - best.value) * settings.exp2_scale);
   };
   const auto cut_off = [&](double target, auto amount) {
     return find_cut_off(logits, count, best.value, target,
@@ -194,16 +194,16 @@ PM_DEVICE int choose(const Sampling& p, int64_t row, const RowSettings& settings
                     return weight(token) < light ? 0 : weight(token);
                   }));
   }
-  return locate(logits, count, sum_of(logits, count, weight) * uniform(a, row), weight);
+  return locate(logits, count, sum_of(logits, count, weight) * uniform_draw(a, row), weight);
 }
 
 PM_KERNEL(kMaxThreads) void sample_kernel(const Sampling p) {
   const SampleArgs& a = p.args;
   const int64_t row = block_index();
-  const float* logits = a.logits + row * a.vocabulary;
-  const RowSettings settings(a, row);
-  const Ranked best = best_of(logits, a.vocabulary);
-  const float log_total = logf(sum_of(logits, a.vocabulary, [&](Ranked token) {
+  const float* logits = a.logits + row * a.vocab_size;
+  const SamplingParams settings(a, row);
+  const Ranked best = best_of(logits, a.vocab_size);
+  const float log_total = logf(sum_of(logits, a.vocab_size, [&](Ranked token) {
     return fast_exp2((token.value - best.value) * kLog2E);
   }));
   const bool usable = check_settings(settings, p.faults) && log_total == log_total;

@@ -11,9 +11,9 @@ namespace {
 constexpr int64_t kScaleBytes = sizeof(float);
 
 // The Python face sends 0 for the usual scale.
-float softmax_scale(const Call& call, float scale, int64_t key_width) {
+float softmax_scale(const Call& call, float scale, int64_t qk_head_dim) {
   call.require(std::isfinite(scale), "scale must be finite, got ", scale);
-  return scale == 0 ? 1 / std::sqrt(static_cast<double>(key_width)) : scale;
+  return scale == 0 ? 1 / std::sqrt(static_cast<double>(qk_head_dim)) : scale;
 }
 
 Tensors rope_table(const Tensor& positions, const Tensor& frequencies, float scale) {
@@ -37,18 +37,18 @@ DataTypes rope_table_types(const DataTypes&, const Attributes&) { return {DataTy
 const Registration<rope_table, rope_table_shapes, rope_table_types> rope_table_op(
     {"rope_table", {"positions", "frequencies", "scale"}, {"table"}});
 
-Cache cache_of(Call& call, const char* name, const Tensor& tensor, int64_t blocks,
-               int64_t kv_heads) {
+KvCache cache_of(Call& call, const char* name, const Tensor& tensor, int64_t blocks,
+                 int64_t kv_heads) {
   call.expect_shape(name, tensor, "[blocks, kv_heads, block tokens, width]",
                     {blocks, kv_heads, kCacheBlockTokens, kAnySize});
   call.require(tensor.numel() > 0, name, " must not be empty");
   const int64_t width = tensor.dims()[3];
   if (tensor.dtype() == DataType::INT8 || tensor.dtype() == DataType::UINT8) {
-    const Cache cache{call.in_place(name, tensor), DType::kFloat16, width - kScaleBytes,
-                      tensor.dtype() == DataType::INT8 ? Coding::kInt8 : Coding::kE4M3};
-    call.require(cache.width > 0, name,
+    const KvCache cache{call.in_place(name, tensor), DType::kFloat16, width - kScaleBytes,
+                        tensor.dtype() == DataType::INT8 ? KvQuantMode::kInt8 : KvQuantMode::kE4M3};
+    call.require(cache.head_dim > 0, name,
                  "'s last axis must be a head's width and 4 bytes for its scale");
-    call.require(cache.coding == Coding::kInt8 || std::string(name) == "value_cache", name,
+    call.require(cache.quant_mode == KvQuantMode::kInt8 || std::string(name) == "value_cache", name,
                  " must not be uint8: E4M3 is for values only");
     call.require(reinterpret_cast<uintptr_t>(cache.data) % 16 == 0, name, " is not aligned");
     return cache;
@@ -56,7 +56,7 @@ Cache cache_of(Call& call, const char* name, const Tensor& tensor, int64_t block
   const DType dtype = call.float_type(name, tensor);
   call.require(dtype != DType::kBFloat16, name,
                " must be float16, float32 or 8 bits, got bfloat16");
-  return {call.in_place(name, tensor), dtype, width, Coding::kNone};
+  return {call.in_place(name, tensor), dtype, width, KvQuantMode::kNone};
 }
 
 // Both tensors are contiguous.
@@ -101,19 +101,19 @@ Tensors windowed_attention(const Tensor& qkv, const Tensor& key_cache, const Ten
   a.values = cache_of(call, "value_cache", value_cache, key_cache.dims()[0], a.kv_heads);
   call.require(!overlap(key_cache, value_cache), "key_cache and value_cache must not share memory");
   call.expect_shape("qkv", qkv, "[tokens, channels]", {kAnySize, kAnySize});
-  const int64_t query_channels = qkv.dims()[1] - a.kv_heads * (a.keys.width + a.values.width);
-  call.require(query_channels > 0 && query_channels % (a.kv_heads * a.keys.width) == 0, "qkv's ",
+  const int64_t query_channels = qkv.dims()[1] - a.kv_heads * (a.keys.head_dim + a.values.head_dim);
+  call.require(query_channels > 0 && query_channels % (a.kv_heads * a.keys.head_dim) == 0, "qkv's ",
                qkv.dims()[1], " channels are not a whole group of query heads, a key of ",
-               a.keys.width, " and a value of ", a.values.width, " for each of ", a.kv_heads,
+               a.keys.head_dim, " and a value of ", a.values.head_dim, " for each of ", a.kv_heads,
                " KV heads");
-  a.heads = query_channels / a.keys.width;
+  a.heads = query_channels / a.keys.head_dim;
   a.batch = paged_batch(call, qkv.dims()[0], key_cache, block_tables, query_starts, lengths,
-                        rope.get_ptr(), a.keys.width);
+                        rope.get_ptr(), a.keys.head_dim);
   call.require(window >= 0, "window must be positive, got ", window);
   a.window = window;
   a.qkv = call.activations("qkv", qkv);
-  a.scale = softmax_scale(call, scale, a.keys.width);
-  a.out = call.activation_output({a.batch.tokens, a.heads * a.values.width}, qkv.dtype());
+  a.scale = softmax_scale(call, scale, a.keys.head_dim);
+  a.out = call.activation_output({a.batch.tokens, a.heads * a.values.head_dim}, qkv.dtype());
   return call.launch(&Backend::paged_attention, a);
 }
 
@@ -140,10 +140,10 @@ Shapes paged_attention_shapes(const Shapes& inputs, const Attributes& attributes
     return size_of(inputs[cache], 3) - (coded ? kScaleBytes : 0);
   };
   const int64_t channels = size_of(inputs[0], 1), kv_heads = size_of(inputs[1], 1);
-  const int64_t key_width = width(1), value_width = width(2);
-  const int64_t query_channels = channels - kv_heads * (key_width + value_width);
-  const bool known = kv_heads > 0 && key_width > 0 && value_width > 0 && query_channels > 0;
-  return {{size_of(inputs[0], 0), known ? query_channels / key_width * value_width : -1}};
+  const int64_t qk_head_dim = width(1), v_head_dim = width(2);
+  const int64_t query_channels = channels - kv_heads * (qk_head_dim + v_head_dim);
+  const bool known = kv_heads > 0 && qk_head_dim > 0 && v_head_dim > 0 && query_channels > 0;
+  return {{size_of(inputs[0], 0), known ? query_channels / qk_head_dim * v_head_dim : -1}};
 }
 
 const Registration<coded_attention, paged_attention_shapes> coded_attention_op(
@@ -177,16 +177,16 @@ Tensors latent_attention(const Tensor& q_latent, const Tensor& q_rope, const Ten
   a.cache = cache_of(call, "cache", cache, kAnySize, 1);
   call.expect_shape("latent", latent, "[tokens, latent width]", {kAnySize, kAnySize});
   const int64_t tokens = latent.dims()[0];
-  a.latent_width = latent.dims()[1];
-  const int64_t rope_width = a.cache.width - a.latent_width;
-  call.require(a.latent_width > 0 && rope_width > 0, "latent must have 1 to ", a.cache.width - 1,
-               " of the cache's channels, got ", a.latent_width);
+  a.latent_dim = latent.dims()[1];
+  const int64_t rope_width = a.cache.head_dim - a.latent_dim;
+  call.require(a.latent_dim > 0 && rope_width > 0, "latent must have 1 to ", a.cache.head_dim - 1,
+               " of the cache's channels, got ", a.latent_dim);
   call.expect_shape("k_rope", k_rope, "[tokens, the rest of the cache's width]",
                     {tokens, rope_width});
   call.expect_shape("q_latent", q_latent, "[tokens, heads * latent width]", {tokens, kAnySize});
-  a.heads = q_latent.dims()[1] / a.latent_width;
-  call.require(a.heads > 0 && q_latent.dims()[1] % a.latent_width == 0, "q_latent's ",
-               q_latent.dims()[1], " channels are not whole heads of ", a.latent_width);
+  a.heads = q_latent.dims()[1] / a.latent_dim;
+  call.require(a.heads > 0 && q_latent.dims()[1] % a.latent_dim == 0, "q_latent's ",
+               q_latent.dims()[1], " channels are not whole heads of ", a.latent_dim);
   call.expect_shape("q_rope", q_rope, "[tokens, heads * k_rope's width]",
                     {tokens, a.heads * rope_width});
   a.batch =
@@ -195,7 +195,7 @@ Tensors latent_attention(const Tensor& q_latent, const Tensor& q_rope, const Ten
   a.q_rope = call.activations("q_rope", q_rope);
   a.latent = call.activations("latent", latent);
   a.k_rope = call.activations("k_rope", k_rope);
-  a.scale = softmax_scale(call, scale, a.cache.width);
+  a.scale = softmax_scale(call, scale, a.cache.head_dim);
   a.out = call.activation_output(q_latent.shape(), q_latent.dtype());
   return call.launch(&Backend::latent_attention, a);
 }
@@ -217,10 +217,10 @@ Tensors attention(const Tensor& q, const Tensor& k, const Tensor& v, const Optio
   a.batch = q.dims()[0];
   a.queries = q.dims()[1];
   a.heads = q.dims()[2];
-  a.key_width = q.dims()[3];
-  call.require(a.heads > 0 && a.key_width > 0, "q must have heads, and they must have channels");
+  a.qk_head_dim = q.dims()[3];
+  call.require(a.heads > 0 && a.qk_head_dim > 0, "q must have heads, and they must have channels");
   call.expect_shape("k", k, "[batch, keys, kv_heads, width]",
-                    {a.batch, kAnySize, kAnySize, a.key_width});
+                    {a.batch, kAnySize, kAnySize, a.qk_head_dim});
   a.keys = k.dims()[1];
   a.kv_heads = k.dims()[2];
   call.require(a.kv_heads > 0 && a.heads % a.kv_heads == 0, "k's ", a.kv_heads,
@@ -229,8 +229,8 @@ Tensors attention(const Tensor& q, const Tensor& k, const Tensor& v, const Optio
                " tokens for causal attention, got ", a.keys);
   call.expect_shape("v", v, "[batch, keys, kv_heads, value width]",
                     {a.batch, a.keys, a.kv_heads, kAnySize});
-  a.value_width = v.dims()[3];
-  call.require(a.value_width > 0, "v's heads must have channels");
+  a.v_head_dim = v.dims()[3];
+  call.require(a.v_head_dim > 0, "v's heads must have channels");
   if (lengths) {
     call.expect_shape("lengths", *lengths, "[batch]", {a.batch});
     a.lengths = call.indices("lengths", *lengths);
@@ -241,8 +241,8 @@ Tensors attention(const Tensor& q, const Tensor& k, const Tensor& v, const Optio
   a.causal = causal;
   a.left_padded =
       call.choose<bool>("padding_side", padding_side, {{"right", false}, {"left", true}});
-  a.scale = softmax_scale(call, scale, a.key_width);
-  a.out = call.activation_output({a.batch, a.queries, a.heads, a.value_width}, q.dtype());
+  a.scale = softmax_scale(call, scale, a.qk_head_dim);
+  a.out = call.activation_output({a.batch, a.queries, a.heads, a.v_head_dim}, q.dtype());
   return call.launch(&Backend::attention, a);
 }
 

@@ -194,7 +194,7 @@ Weight Call::weight(const WeightArgument& argument, int plain_rank) {
          false};
   }
   require(w.outputs > 0 && w.inputs > 0, name, " must not have empty matrices");
-  require(w.outputs <= kMaxWidth && w.inputs <= kMaxWidth, name, " is wider than ", kMaxWidth);
+  require(w.outputs <= kMaxDim && w.inputs <= kMaxDim, name, " is wider than ", kMaxDim);
   require(w.groups <= kMaxExperts, name, " has more than ", kMaxExperts, " experts");
   require(w.format != WeightFormat::kA8W8 || w.inputs <= kMaxQuantizedInputs, name,
           " has more than a8w8's limit of ", kMaxQuantizedInputs, " inputs");

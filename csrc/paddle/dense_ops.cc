@@ -153,7 +153,7 @@ Tensors qk_norm(const Tensor& qkv, const Tensor& q_weight, const Tensor& k_weigh
     call.require(count >= 1 && count <= left / width, count_name, " must be 1 to ", left / width,
                  " for qkv to hold them, got ", count);
     left -= count * width;
-    return NormedHeads{call.floats(name, weight), count, width};
+    return HeadNorm{call.floats(name, weight), count, width};
   };
   return call.launch(
       &Backend::qk_norm,
@@ -181,7 +181,7 @@ Tensors embedding_shard(const Tensor& ids, const Tensor& table, const std::strin
   call.require(vocabulary >= 0 && vocabulary <= INT32_MAX, "vocabulary must be 1 to ", INT32_MAX,
                ", got ", vocabulary);
   a.first_id = first_id;
-  a.vocabulary = vocabulary ? vocabulary : first_id + a.table.outputs;
+  a.vocab_size = vocabulary ? vocabulary : first_id + a.table.outputs;
   a.ids = call.indices("ids", ids);
   a.tokens = ids.numel();
   a.scale = scale;

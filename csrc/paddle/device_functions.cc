@@ -8,9 +8,8 @@ namespace {
 size_t packed_bytes(const Tensor& on_device, const std::string& format, int64_t outputs,
                     int64_t inputs) {
   Call call("pack", "weight", on_device);
-  call.require(outputs > 0 && inputs > 0 && outputs <= kMaxWidth && inputs <= kMaxWidth,
-               "each side of weight must be 1 to ", kMaxWidth, ", got ",
-               describe({outputs, inputs}));
+  call.require(outputs > 0 && inputs > 0 && outputs <= kMaxDim && inputs <= kMaxDim,
+               "each side of weight must be 1 to ", kMaxDim, ", got ", describe({outputs, inputs}));
   const size_t bytes = call.backend().packed_bytes(call.weight_format(format), outputs, inputs);
   call.require(bytes > 0, "quant_type ", format,
                " is for CPU only; the nearest on a GPU is weight_only_int", format.back());

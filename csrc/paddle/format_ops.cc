@@ -22,7 +22,7 @@ Tensors pack(const Tensor& packed, const Tensor& rows, const Tensor* scales,
       nullptr,  DType::kFloat32, nullptr,   first_row, count, call.in_place("weight", packed),
       w.format, w.groups,        w.outputs, w.inputs};
   if (scales) {
-    const int64_t group = fp8_group(w.format);
+    const int64_t group = fp8_group_size(w.format);
     call.expect_shape("scales", *scales, "[rows, groups of inputs]",
                       {count, (w.inputs + group - 1) / group});
     a.scales = call.floats("scales", *scales);

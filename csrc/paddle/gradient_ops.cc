@@ -11,7 +11,7 @@ GatheredRows gathered_rows(Call& call, const char* name, const Tensor& rows,
                            const char* tokens_name, const OptionalTensor& tokens, int64_t* count) {
   call.expect_shape(name, rows, "[rows, width]", {kAnySize, kAnySize});
   call.require(rows.dims()[0] < INT32_MAX, name, " must have fewer than 2^31 rows");
-  call.require(rows.dims()[1] > 0 && rows.dims()[1] <= kMaxWidth, name, " must be 1 to ", kMaxWidth,
+  call.require(rows.dims()[1] > 0 && rows.dims()[1] <= kMaxDim, name, " must be 1 to ", kMaxDim,
                " wide");
   if (tokens) call.expect_shape(tokens_name, *tokens, "[rows]", {kAnySize});
   *count = tokens ? tokens->numel() : rows.dims()[0];

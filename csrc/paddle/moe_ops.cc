@@ -49,11 +49,11 @@ const Registration<route, route_shapes, route_types> route_op(
       "group_top"},
      {"weights", "expert_ids"}});
 
-ExpertChoice expert_choice(Call& call, const Tensor& expert_ids, const OptionalTensor& expert_map,
-                           int64_t tokens) {
+SelectedExperts selected_experts(Call& call, const Tensor& expert_ids,
+                                 const OptionalTensor& expert_map, int64_t tokens) {
   call.expect_shape("expert_ids", expert_ids, "[tokens, top_k]", {tokens, kAnySize});
-  ExpertChoice choice{call.indices("expert_ids", expert_ids), expert_ids.dims()[0],
-                      expert_ids.dims()[1], nullptr, 0};
+  SelectedExperts choice{call.indices("expert_ids", expert_ids), expert_ids.dims()[0],
+                         expert_ids.dims()[1], nullptr, 0};
   call.require(choice.top_k > 0, "expert_ids must name at least one expert for each token");
   if (expert_map) {
     call.expect_shape("expert_map", *expert_map, "[all experts]", {kAnySize});
@@ -68,7 +68,7 @@ Tensors dispatch(const Tensor& expert_ids, const OptionalTensor& expert_map, int
   Call call("dispatch", "expert_ids", expert_ids);
   call.require(num_experts >= 0 && num_experts <= kMaxExperts, "num_experts must be 0 to ",
                kMaxExperts, ", got ", num_experts);
-  const ExpertChoice choice = expert_choice(call, expert_ids, expert_map, kAnySize);
+  const SelectedExperts choice = selected_experts(call, expert_ids, expert_map, kAnySize);
   return call.launch(&Backend::dispatch,
                      {choice, num_experts, call.output<int32_t>({num_experts + 1}, DataType::INT32),
                       call.output<int32_t>({expert_ids.numel()}, DataType::INT32),
@@ -95,7 +95,7 @@ const Registration<dispatch, dispatch_shapes, dispatch_types> dispatch_op(
 
 Tensors token_ranks(const Tensor& expert_ids, const Tensor& expert_ranges) {
   Call call("token_ranks", "expert_ids", expert_ids);
-  const ExpertChoice choice = expert_choice(call, expert_ids, {}, kAnySize);
+  const SelectedExperts choice = selected_experts(call, expert_ids, {}, kAnySize);
   call.expect_shape("expert_ranges", expert_ranges, "[ranks, 2]", {kAnySize, 2});
   const int64_t ranks = expert_ranges.dims()[0];
   call.require(ranks >= 1 && ranks <= kMaxExperts, "expert_ranges must have 1 to ", kMaxExperts,
@@ -197,11 +197,11 @@ Tensors fused_moe(const Tensor& x, const Tensor& weights, const Tensor& expert_i
                "] to follow gate_up, got [", a.down.groups, ", ", a.down.outputs, ", ",
                a.down.inputs, "]");
   call.expect_shape("x", x, "[tokens, gate_up's inputs]", {kAnySize, a.gate_up.inputs});
-  a.choice = expert_choice(call, expert_ids, expert_map, x.dims()[0]);
-  call.expect_shape("weights", weights, "[tokens, top_k]", {a.choice.tokens, a.choice.top_k});
+  a.selected = selected_experts(call, expert_ids, expert_map, x.dims()[0]);
+  call.expect_shape("weights", weights, "[tokens, top_k]", {a.selected.tokens, a.selected.top_k});
   a.x = call.activations("x", x);
   a.weights = call.floats("weights", weights);
-  a.out = call.activation_output({a.choice.tokens, a.down.outputs}, x.dtype());
+  a.out = call.activation_output({a.selected.tokens, a.down.outputs}, x.dtype());
   return call.launch(&Backend::fused_moe, a);
 }
 

@@ -11,9 +11,9 @@ Tensors sample(const Tensor& logits, const OptionalTensor& temperature, const Op
   call.expect_shape("logits", logits, "[rows, vocabulary]", {kAnySize, kAnySize});
   SampleArgs a{};
   a.rows = logits.dims()[0];
-  a.vocabulary = logits.dims()[1];
-  call.require(a.vocabulary >= 1 && a.vocabulary <= kMaxWidth, "logits must have 1 to ", kMaxWidth,
-               " columns, got ", a.vocabulary);
+  a.vocab_size = logits.dims()[1];
+  call.require(a.vocab_size >= 1 && a.vocab_size <= kMaxDim, "logits must have 1 to ", kMaxDim,
+               " columns, got ", a.vocab_size);
   call.require(!temperature || seeds, "seeds must be given with temperature");
   call.require(temperature || !(top_k || top_p), "temperature must be given with top_k or top_p");
   call.require(!repetition_penalty || history, "history must be given with repetition_penalty");

@@ -40,14 +40,14 @@ def _activation(name: str | None, gated: bool) -> Any:
 
 def _choice(ids: Array, expert_map: Array | None) -> Any:
     mapping = (expert_map.address, expert_map.shape[0]) if expert_map else (None, 0)
-    return TYPES["ExpertChoice"](ids.address, *ids.shape, *mapping)
+    return TYPES["SelectedExperts"](ids.address, *ids.shape, *mapping)
 
 
 def _cache(cache: Array) -> Any:
-    coding = {"int8": "int8", "uint8": "e4m3"}.get(cache.dtype)
-    dtype, width = ("float16", cache.shape[3] - 4) if coding else (cache.dtype, cache.shape[3])
-    return TYPES["Cache"](
-        cache.address, ENUMS["DType"][dtype], width, ENUMS["Coding"][coding or "none"]
+    quant_mode = {"int8": "int8", "uint8": "e4m3"}.get(cache.dtype)
+    dtype, width = ("float16", cache.shape[3] - 4) if quant_mode else (cache.dtype, cache.shape[3])
+    return TYPES["KvCache"](
+        cache.address, ENUMS["DType"][dtype], width, ENUMS["KvQuantMode"][quant_mode or "none"]
     )
 
 
@@ -193,7 +193,7 @@ class RawOps:
     ) -> Array:
         out = self._empty(qkv.shape, qkv.dtype)
         parts = [
-            TYPES["NormedHeads"](weight.address, count, *weight.shape)
+            TYPES["HeadNorm"](weight.address, count, *weight.shape)
             for weight, count in ((q_weight, heads), (k_weight, kv_heads))
         ]
         self._launch("qk_norm", _dtype(qkv), qkv, *parts, 1e-6, *qkv.shape, out)
@@ -295,7 +295,7 @@ class RawOps:
         rope: Array,
         window: int | None = None,
     ) -> Array:
-        kv_heads, width = keys.shape[1], _cache(keys).width
+        kv_heads, width = keys.shape[1], _cache(keys).head_dim
         heads = qkv.shape[1] // width - 2 * kv_heads
         out = self._empty((qkv.shape[0], heads * width), qkv.dtype)
         paging = (_cache(keys), _cache(values), _batch(keys, *(*plan, rope)), window or 0)
@@ -318,7 +318,7 @@ class RawOps:
         inputs = (q, q_rope, latent, k_rope, q.shape[1] // width, width)
         paging = (_cache(cache), _batch(cache, *(*plan, rope)))
         self._launch(
-            "latent_attention", _dtype(q), *inputs, *paging, _cache(cache).width ** -0.5, out
+            "latent_attention", _dtype(q), *inputs, *paging, _cache(cache).head_dim ** -0.5, out
         )
         return out
 

@@ -29,16 +29,16 @@ constexpr int64_t kMaxSplitSpans = 1024;
 
 constexpr int64_t group_size(const AttentionProblem& p) { return p.heads / p.kv_heads; }
 
-constexpr bool transposes_spans(const AttentionProblem& p) { return p.latent_width || p.uncached; }
+constexpr bool transposes_spans(const AttentionProblem& p) { return p.latent_dim || p.uncached; }
 
 constexpr int64_t first_visible(const AttentionProblem& p, int64_t visible_end) {
-  return p.window ? greater(visible_end - p.window, 0) : 0;
+  return p.window ? max64(visible_end - p.window, 0) : 0;
 }
 
 // A softmax state is a row of unnormalised outputs, then the peak score and the sum of weights.
 struct StateLayout {
   explicit StateLayout(const AttentionProblem& p)
-      : width(p.values.width),
+      : width(p.values.head_dim),
         peak(round_up(width, kLanes)),
         total(peak + 1),
         size(peak + kLanes) {}
@@ -58,23 +58,23 @@ struct StateLayout {
 };
 
 struct Scratch {
-  Scratch(Carver& carver, const AttentionProblem& p) {
+  Scratch(Arena& arena, const AttentionProblem& p) {
     const int64_t rows = job_queries(p) * group_size(p), state_size = StateLayout(p).size;
-    queries = carver.take<float>(rows * p.keys.width);
-    states = carver.take<float>(rows * state_size);
-    span_states = carver.take<float>(kMaxTileRows * state_size);
-    scores = carver.take<float>(kMaxTileRows * kSpanKeys);
+    queries = arena.alloc<float>(rows * p.keys.head_dim);
+    states = arena.alloc<float>(rows * state_size);
+    span_states = arena.alloc<float>(kMaxTileRows * state_size);
+    scores = arena.alloc<float>(kMaxTileRows * kSpanKeys);
     block =
-        carver.take<char>(kCacheBlockTokens * greater(p.keys.width, state_size) * sizeof(float));
-    span_keys = carver.take<char>(
-        transposes_spans(p) ? kSpanKeys * p.keys.width * element_bytes(p.keys.dtype) : 0);
+        arena.alloc<char>(kCacheBlockTokens * max64(p.keys.head_dim, state_size) * sizeof(float));
+    span_keys = arena.alloc<char>(
+        transposes_spans(p) ? kSpanKeys * p.keys.head_dim * element_bytes(p.keys.dtype) : 0);
   }
   float *queries, *states, *span_states, *scores;
   char* block;      // keys before they are transposed, or values padded to whole vectors
   char* span_keys;  // see transposes_spans
 };
 
-char* block_of(const AttentionProblem& p, const Cache& cache, const Sequence& sequence,
+char* block_of(const AttentionProblem& p, const KvCache& cache, const Sequence& sequence,
                int64_t position, int64_t kv_head) {
   const int64_t block = sequence.blocks[position / kCacheBlockTokens];
   return static_cast<char*>(cache.data) + (block * p.kv_heads + kv_head) * block_bytes(cache);
@@ -87,23 +87,22 @@ void copy_scaled(const float* x, int64_t width, float scale, float* out) {
 }
 
 void rotate_if_int8(const AttentionProblem& p, float* x, int64_t width) {
-  if (p.keys.coding == Coding::kInt8)
-    rotate_in_place(x, width, key_rotation(p.keys.width, p.latent_width));
+  if (p.keys.quant_mode == KvQuantMode::kInt8)
+    rotate_in_place(x, width, key_hadamard_size(p.keys.head_dim, p.latent_dim));
 }
 
 void write_output(const AttentionProblem& p, const float* state, float* out) {
   const StateLayout layout(p);
   copy_scaled(state, layout.width, 1 / state[layout.total], out);
-  rotate_if_int8(p, out, p.latent_width);
+  rotate_if_int8(p, out, p.latent_dim);
 }
 
 // Writes a query or a key as the scores take it: its latent, and then its channels, rotated.
 void assemble_head(const AttentionProblem& p, Rows latents, Rows heads, int64_t row, int64_t head,
                    float scale, float* out) {
-  const int64_t pairs = p.rope_pairs, width = p.keys.width - p.latent_width;
-  copy_scaled(latents.data + row * latents.stride + head * p.latent_width, p.latent_width, scale,
-              out);
-  out += p.latent_width;
+  const int64_t pairs = p.rope_pairs, width = p.keys.head_dim - p.latent_dim;
+  copy_scaled(latents.data + row * latents.stride + head * p.latent_dim, p.latent_dim, scale, out);
+  out += p.latent_dim;
   const float* x = heads.data + row * heads.stride + head * width;
   for (int64_t i = 0; i < pairs; i += kLanes) {
     const float* angles = p.rope + row * 2 * pairs;
@@ -114,7 +113,7 @@ void assemble_head(const AttentionProblem& p, Rows latents, Rows heads, int64_t 
     store_first(out + pairs + i, (b * cosine + a * sine) * scale, n);
   }
   copy_scaled(x + 2 * pairs, width - 2 * pairs, scale, out + 2 * pairs);
-  rotate_if_int8(p, out - p.latent_width, p.keys.width);
+  rotate_if_int8(p, out - p.latent_dim, p.keys.head_dim);
 }
 
 // The job's tokens lie in one block.
@@ -123,16 +122,16 @@ void write_cache(const AttentionProblem& p, const Job& job, int64_t kv_head, con
   const int64_t position = sequence.length - sequence.new_keys + job.first;
   const int64_t slot = position % kCacheBlockTokens, first_row = sequence.first_key + job.first;
   char* keys = block_of(p, p.keys, sequence, position, kv_head);
-  char* key_rows = p.latent_width ? keys + slot * token_bytes(p.keys) : s.block;
+  char* key_rows = p.latent_dim ? keys + slot * token_bytes(p.keys) : s.block;
   for (int64_t i = 0; i < job.count; ++i) {
     assemble_head(p, p.k_latent, p.k, first_row + i, kv_head, 1, s.queries);
     write_row(s.queries, p.keys, key_rows + i * token_bytes(p.keys), keys, slot + i);
   }
-  if (p.latent_width) return;
+  if (p.latent_dim) return;
   transpose_keys(p.keys, key_rows, job.count, slot, keys);
   char* values = block_of(p, p.values, sequence, position, kv_head);
   for (int64_t i = 0; i < job.count; ++i) {
-    write_row(p.v.data + (first_row + i) * p.v.stride + kv_head * p.values.width, p.values,
+    write_row(p.v.data + (first_row + i) * p.v.stride + kv_head * p.values.head_dim, p.values,
               values + (slot + i) * token_bytes(p.values), values, slot + i);
   }
 }
@@ -153,16 +152,16 @@ class HeadPass {
   void run() {
     for (int64_t r = 0; r < rows_; ++r) {
       assemble_head(p_, p_.q_latent, p_.q, token_row(r), head(r), p_.scale * kLog2E,
-                    s_.queries + r * p_.keys.width);
+                    s_.queries + r * p_.keys.head_dim);
     }
     const bool split = job_.span >= 0;
     float* states = split ? job_.states + kv_head_ * group_ * layout_.size : s_.states;
     const int64_t begin = (split ? job_.span : first_key(0) / kSpanKeys) * kSpanKeys;
-    end_ = lesser(split ? begin + kSpanKeys : INT64_MAX, visible_keys(rows_ - 1));
+    end_ = min64(split ? begin + kSpanKeys : INT64_MAX, visible_keys(rows_ - 1));
     for (int64_t start = begin; start < end_; start += kSpanKeys) {
       if (transposes_spans(p_)) transpose_span(start);
       for (int64_t first = 0; first < rows_; first += kMaxTileRows) {
-        const int rows = lesser(kMaxTileRows, rows_ - first);
+        const int rows = min64(kMaxTileRows, rows_ - first);
         float* tile_states = states + first * layout_.size;
         attend_span(first, rows, start, start == begin ? tile_states : s_.span_states);
         for (int r = 0; r < rows && start > begin; ++r) {
@@ -192,44 +191,45 @@ class HeadPass {
     return start < visible_keys(r) && first_key(r) < start + kSpanKeys;
   }
 
-  const Cache& value_cache() const { return p_.latent_width ? p_.keys : p_.values; }
+  const KvCache& value_cache() const { return p_.latent_dim ? p_.keys : p_.values; }
 
-  const char* given_row(Rows rows, const Cache& cache, int64_t position) const {
+  const char* given_row(Rows rows, const KvCache& cache, int64_t position) const {
     return reinterpret_cast<const char*>(
-        rows.data + (sequence_.first_key + position) * rows.stride + kv_head_ * cache.width);
+        rows.data + (sequence_.first_key + position) * rows.stride + kv_head_ * cache.head_dim);
   }
 
   void transpose_span(int64_t start) const {
-    for (int64_t key = 0; key < lesser(kSpanKeys, end_ - start); key += kCacheBlockTokens) {
+    for (int64_t key = 0; key < min64(kSpanKeys, end_ - start); key += kCacheBlockTokens) {
       if (p_.uncached) {
         write_slabs(given_row(p_.k, p_.keys, start + key), p_.k.stride * sizeof(float),
-                    lesser(kCacheBlockTokens, end_ - start - key), token_bytes(p_.keys),
+                    min64(kCacheBlockTokens, end_ - start - key), token_bytes(p_.keys),
                     WeightFormat::kFloat32, 0, span_keys(key));
         continue;
       }
       // Whole vectors of keys, which transpose fastest. The scores of those past the end are
       // masked.
-      const int64_t count = round_up(lesser(kCacheBlockTokens, end_ - start - key), kLanes);
+      const int64_t count = round_up(min64(kCacheBlockTokens, end_ - start - key), kLanes);
       transpose_latents(p_.keys, block(p_.keys, start + key), count, s_.block, span_keys(key));
     }
   }
 
   char* span_keys(int64_t key) const {
-    return s_.span_keys + key * p_.keys.width * element_bytes(p_.keys.dtype);
+    return s_.span_keys + key * p_.keys.head_dim * element_bytes(p_.keys.dtype);
   }
 
   // Multiplies each row's scores, or weights, by the scales of one block's tokens.
-  void apply_scales(const Cache& cache, int rows, int64_t start, int64_t key, int64_t keys) const {
-    if (cache.coding == Coding::kNone) return;
+  void apply_scales(const KvCache& cache, int rows, int64_t start, int64_t key,
+                    int64_t keys) const {
+    if (cache.quant_mode == KvQuantMode::kNone) return;
     const float* scales = scales_of(cache, block(cache, start + key));
     for (int r = 0; r < rows; ++r) {
       float* scores = s_.scores + r * kSpanKeys + key;
-      for (int64_t i = 0; i < lesser(kCacheBlockTokens, keys - key); i += kLanes)
+      for (int64_t i = 0; i < min64(kCacheBlockTokens, keys - key); i += kLanes)
         store(scores + i, load(scores + i) * load(scales + i));
     }
   }
 
-  const char* block(const Cache& cache, int64_t position) const {
+  const char* block(const KvCache& cache, int64_t position) const {
     return block_of(p_, cache, sequence_, position, kv_head_);
   }
 
@@ -249,30 +249,30 @@ class HeadPass {
 
   // Only a job's first tile finds the blocks outside the processor's cache, and so prefetches. It
   // looks past a split job's own span, as the thread's next task is usually the next span.
-  SpanBlocks ahead(int64_t first, const Cache& cache, int64_t start) const {
+  SpanBlocks ahead(int64_t first, const KvCache& cache, int64_t start) const {
     const int64_t last = visible_keys(rows_ - 1) - 1;
     if (first > 0 || start > last || p_.uncached) return {};
     SpanBlocks span{{}, block_bytes(cache)};
     for (int i = 0; i < Prefetcher::kStreams; ++i) {
-      span.starts[i] = block(cache, lesser(start + i * kCacheBlockTokens, last));
+      span.starts[i] = block(cache, min64(start + i * kCacheBlockTokens, last));
     }
     return span;
   }
 
   void attend_span(int64_t first, int rows, int64_t start, float* states) const {
-    const int64_t keys = lesser(kSpanKeys, visible_keys(first + rows - 1) - start);
+    const int64_t keys = min64(kSpanKeys, visible_keys(first + rows - 1) - start);
     if (keys <= 0) return;
     // Whole blocks that no row's window reaches. One block is kept, so that the states are written.
-    const int64_t skipped = greater(lesser(first_key(first) - start, keys - 1), 0) /
-                            kCacheBlockTokens * kCacheBlockTokens;
+    const int64_t skipped =
+        max64(min64(first_key(first) - start, keys - 1), 0) / kCacheBlockTokens * kCacheBlockTokens;
     score(first, rows, start, skipped, keys);
     for (int r = 0; r < rows; ++r) {
       float* scores = s_.scores + r * kSpanKeys;
       const int64_t padded = round_up(keys, kLanes);
-      const int64_t visible = greater(visible_keys(first + r) - start, 0);
-      for (int64_t i = 0, n = lesser(first_key(first + r) - start, keys); i < n; ++i)
+      const int64_t visible = max64(visible_keys(first + r) - start, 0);
+      for (int64_t i = 0, n = min64(first_key(first + r) - start, keys); i < n; ++i)
         scores[i] = -kInfinity;
-      for (int64_t i = lesser(visible, keys); i < padded; ++i) scores[i] = -kInfinity;
+      for (int64_t i = min64(visible, keys); i < padded; ++i) scores[i] = -kInfinity;
       float* state = states + r * layout_.size;
       state[layout_.peak] = max_of(scores, padded);
       const float origin = sees_span(first + r, start) ? state[layout_.peak] : 0;
@@ -285,27 +285,27 @@ class HeadPass {
     Product product{};
     product.rows = rows;
     for (int r = 0; r < rows; ++r) {
-      product.x[r] = reinterpret_cast<const char*>(s_.queries + (first + r) * p_.keys.width);
+      product.x[r] = reinterpret_cast<const char*>(s_.queries + (first + r) * p_.keys.head_dim);
     }
-    const Coding coding = p_.latent_width ? Coding::kNone : p_.keys.coding;
+    const KvQuantMode quant_mode = p_.latent_dim ? KvQuantMode::kNone : p_.keys.quant_mode;
     product.step_bytes =
-        kCacheBlockTokens * (coding == Coding::kNone ? element_bytes(p_.keys.dtype) : 1);
-    product.words = p_.keys.width;
+        kCacheBlockTokens * (quant_mode == KvQuantMode::kNone ? element_bytes(p_.keys.dtype) : 1);
+    product.words = p_.keys.head_dim;
     product.out_stride = kSpanKeys;
-    const SpanBlocks next = ahead(first, value_cache(), start + (p_.latent_width ? kSpanKeys : 0));
+    const SpanBlocks next = ahead(first, value_cache(), start + (p_.latent_dim ? kSpanKeys : 0));
     for (int64_t key = skipped; key < keys; key += kCacheBlockTokens) {
       product.panel = transposes_spans(p_) ? span_keys(key) : block(p_.keys, start + key);
-      product.columns = lesser(kCacheBlockTokens, keys - key);
+      product.columns = min64(kCacheBlockTokens, keys - key);
       product.out = s_.scores + key;
-      multiply_block(coding, p_.keys.dtype, product, next.beside(rows, key, skipped, keys));
+      multiply_block(quant_mode, p_.keys.dtype, product, next.beside(rows, key, skipped, keys));
       apply_scales(p_.keys, rows, start, key, keys);
     }
   }
 
   void weigh_values(int64_t first, int rows, int64_t start, int64_t skipped, int64_t keys,
                     float* states) const {
-    const Cache& cache = value_cache();
-    const int64_t element = token_bytes(cache) / cache.width;
+    const KvCache& cache = value_cache();
+    const int64_t element = token_bytes(cache) / cache.head_dim;
     // The tile reads whole vectors, and given rows are too far apart for the processor's cache.
     const bool copied = layout_.width % kLanes || p_.uncached;
     const int64_t stride = p_.uncached ? p_.v.stride * sizeof(float) : token_bytes(cache);
@@ -321,7 +321,7 @@ class HeadPass {
         product.x[r] = reinterpret_cast<const char*>(s_.scores + r * kSpanKeys + key);
       }
       product.panel = p_.uncached ? given_row(p_.v, cache, start + key) : block(cache, start + key);
-      product.words = lesser(kCacheBlockTokens, keys - key);
+      product.words = min64(kCacheBlockTokens, keys - key);
       product.accumulate = key > skipped;
       if (copied) {
         constexpr int64_t kRowsAhead = 8;
@@ -336,7 +336,7 @@ class HeadPass {
         product.panel = s_.block;
       }
       apply_scales(cache, rows, start, key, keys);
-      multiply_block(cache.coding, cache.dtype, product, next.beside(rows, key, skipped, keys));
+      multiply_block(cache.quant_mode, cache.dtype, product, next.beside(rows, key, skipped, keys));
     }
   }
 
@@ -364,14 +364,14 @@ void merge_split_spans(const AttentionProblem& p, const Job& first_span, int64_t
 
 int64_t job_queries(const AttentionProblem& p) { return ceil_div(kJobRows, group_size(p)); }
 
-Attender::Attender(Carver& carver, const AttentionProblem& p, int64_t sequences, int64_t query_rows,
+Attender::Attender(Arena& arena, const AttentionProblem& p, int64_t sequences, int64_t query_rows,
                    int64_t key_rows, int64_t max_length)
     : sequence_count_(sequences),
-      max_split_spans_(lesser(kMaxSplitSpans, sequences * ceil_div(max_length, kSpanKeys))),
-      sequences_(carver.take<Sequence>(sequences)),
-      writes_(carver.take<Job>(2 * sequences + key_rows / kCacheBlockTokens)),
-      reads_(carver.take<Job>(sequences + query_rows / job_queries(p) + max_split_spans_)),
-      span_states_(carver.take<float>(max_split_spans_ * p.heads * StateLayout(p).size)) {}
+      max_split_spans_(min64(kMaxSplitSpans, sequences * ceil_div(max_length, kSpanKeys))),
+      sequences_(arena.alloc<Sequence>(sequences)),
+      writes_(arena.alloc<Job>(2 * sequences + key_rows / kCacheBlockTokens)),
+      reads_(arena.alloc<Job>(sequences + query_rows / job_queries(p) + max_split_spans_)),
+      span_states_(arena.alloc<float>(max_split_spans_ * p.heads * StateLayout(p).size)) {}
 
 void Attender::run(const AttentionProblem& p) const {
   constexpr int64_t kTasksPerThread = 8;
@@ -380,7 +380,7 @@ void Attender::run(const AttentionProblem& p) const {
   for (const Sequence* s = sequences_; s < sequences_ + sequence_count_; ++s) {
     for (int64_t first = 0, count; first < s->new_keys; first += count) {
       const int64_t slot = (s->length - s->new_keys + first) % kCacheBlockTokens;
-      count = lesser(kCacheBlockTokens - slot, s->new_keys - first);
+      count = min64(kCacheBlockTokens - slot, s->new_keys - first);
       writes_[writes++] = {s, first, count, -1, nullptr, 0};
     }
     const int64_t first_span = first_visible(p, s->length) / kSpanKeys;
@@ -397,7 +397,7 @@ void Attender::run(const AttentionProblem& p) const {
       continue;
     }
     for (int64_t first = 0; first < s->queries; first += job_queries(p)) {
-      reads_[reads++] = {s, first, lesser(job_queries(p), s->queries - first), -1, nullptr, 0};
+      reads_[reads++] = {s, first, min64(job_queries(p), s->queries - first), -1, nullptr, 0};
     }
   }
 
@@ -409,7 +409,7 @@ void Attender::run(const AttentionProblem& p) const {
     HeadPass(p, reads_[task % reads], task / reads, lay_out<Scratch>(scratch, p)).run();
   });
   if (split_spans == 0) return;
-  parallel_rows(p.heads, split_spans * p.values.width, 0, [&](int64_t head, char*) {
+  parallel_rows(p.heads, split_spans * p.values.head_dim, 0, [&](int64_t head, char*) {
     for (const Job* job = reads_; job < reads_ + reads; ++job) {
       if (job->merged_spans) merge_split_spans(p, *job, head);
     }

@@ -25,7 +25,7 @@ struct Sequence {
 struct AttentionProblem {
   Rows q, k, v;
   int64_t heads, kv_heads;
-  Cache keys, values;
+  KvCache keys, values;
   const float* rope;  // a row for each row of q and k, or null
   int64_t rope_pairs;
   float scale;
@@ -34,7 +34,7 @@ struct AttentionProblem {
   int64_t window = 0;  // or the most keys that a query sees
   // If not 0, a query and a key start with this many channels from these rows. They are the value
   // too, so `v` and values.data are not used.
-  int64_t latent_width = 0;
+  int64_t latent_dim = 0;
   Rows q_latent{}, k_latent{};
   // Whether keys and values are read from `k` and `v`, unrotated, and the caches give only widths.
   bool uncached = false;
@@ -45,7 +45,7 @@ int64_t job_queries(const AttentionProblem& problem);
 
 class Attender {
  public:
-  Attender(Carver& carver, const AttentionProblem& problem, int64_t sequences, int64_t query_rows,
+  Attender(Arena& arena, const AttentionProblem& problem, int64_t sequences, int64_t query_rows,
            int64_t key_rows, int64_t max_length);
 
   // To be filled in before run().

@@ -9,8 +9,8 @@ Rows rows(const void* data, int64_t stride) { return {static_cast<const float*>(
 
 AttentionProblem describe(const PagedAttentionArgs& a) {
   const float* q = static_cast<const float*>(a.qkv);
-  const int64_t k = a.heads * a.keys.width, v = k + a.kv_heads * a.keys.width;
-  const int64_t stride = v + a.kv_heads * a.values.width;
+  const int64_t k = a.heads * a.keys.head_dim, v = k + a.kv_heads * a.keys.head_dim;
+  const int64_t stride = v + a.kv_heads * a.values.head_dim;
   return {{q, stride}, {q + k, stride}, {q + v, stride},
           a.heads,     a.kv_heads,      a.keys,
           a.values,    a.batch.rope,    a.batch.rope_pairs,
@@ -19,29 +19,29 @@ AttentionProblem describe(const PagedAttentionArgs& a) {
 }
 
 AttentionProblem describe(const LatentAttentionArgs& a) {
-  const int64_t rope_width = a.cache.width - a.latent_width;
+  const int64_t rope_width = a.cache.head_dim - a.latent_dim;
   return {rows(a.q_rope, a.heads * rope_width),
           rows(a.k_rope, rope_width),
           /*v=*/{},
           a.heads,
           /*kv_heads=*/1,
           a.cache,
-          {nullptr, a.cache.dtype, a.latent_width, a.cache.coding},
+          {nullptr, a.cache.dtype, a.latent_dim, a.cache.quant_mode},
           a.batch.rope,
           a.batch.rope_pairs,
           a.scale,
           /*causal=*/true,
           static_cast<float*>(a.out),
           /*window=*/0,
-          a.latent_width,
-          rows(a.q_latent, a.heads * a.latent_width),
-          rows(a.latent, a.latent_width)};
+          a.latent_dim,
+          rows(a.q_latent, a.heads * a.latent_dim),
+          rows(a.latent, a.latent_dim)};
 }
 
 struct PagedWorkspace {
-  PagedWorkspace(Carver& carver, const AttentionProblem& problem, const PagedBatch& b)
-      : attender(carver, problem, b.sequences, b.tokens, b.tokens,
-                 b.table_width * kCacheBlockTokens) {}
+  PagedWorkspace(Arena& arena, const AttentionProblem& problem, const PagedBatch& b)
+      : attender(arena, problem, b.sequences, b.tokens, b.tokens,
+                 b.max_seq_blocks * kCacheBlockTokens) {}
   Attender attender;
 };
 
@@ -55,8 +55,8 @@ void attend_paged(const AttentionProblem& problem, const PagedBatch& b, void* me
   const Attender attender = lay_out<PagedWorkspace>(memory, problem, b).attender;
   for (int64_t s = 0; s < b.sequences; ++s) {
     const int64_t first = b.query_starts[s], count = b.query_starts[s + 1] - first;
-    const int32_t* blocks = b.block_tables + s * b.table_width;
-    check_indices("lengths", b.lengths + s, 1, count, b.table_width * kCacheBlockTokens + 1);
+    const int32_t* blocks = b.block_tables + s * b.max_seq_blocks;
+    check_indices("lengths", b.lengths + s, 1, count, b.max_seq_blocks * kCacheBlockTokens + 1);
     check_indices("block_tables", blocks, ceil_div(b.lengths[s], kCacheBlockTokens), 0, b.blocks);
     attender.sequences()[s] = {first, count, first, count, b.lengths[s], blocks};
   }
@@ -65,30 +65,30 @@ void attend_paged(const AttentionProblem& problem, const PagedBatch& b, void* me
 
 // The plain form fills a float32 cache of its own, unless each key would be read from it only once.
 struct PlainWorkspace {
-  PlainWorkspace(Carver& carver, const AttentionArgs& a)
-      : table_width(ceil_div(a.keys, kCacheBlockTokens)),
-        block_tables(carver.take<int32_t>(a.batch * table_width)),
-        problem{rows(a.q, a.heads * a.key_width),
-                rows(a.k, a.kv_heads * a.key_width),
-                rows(a.v, a.kv_heads * a.value_width),
+  PlainWorkspace(Arena& arena, const AttentionArgs& a)
+      : max_seq_blocks(ceil_div(a.keys, kCacheBlockTokens)),
+        block_tables(arena.alloc<int32_t>(a.batch * max_seq_blocks)),
+        problem{rows(a.q, a.heads * a.qk_head_dim),
+                rows(a.k, a.kv_heads * a.qk_head_dim),
+                rows(a.v, a.kv_heads * a.v_head_dim),
                 a.heads,
                 a.kv_heads,
-                {nullptr, DType::kFloat32, a.key_width, Coding::kNone},
-                {nullptr, DType::kFloat32, a.value_width, Coding::kNone},
+                {nullptr, DType::kFloat32, a.qk_head_dim, KvQuantMode::kNone},
+                {nullptr, DType::kFloat32, a.v_head_dim, KvQuantMode::kNone},
                 /*rope=*/nullptr,
                 /*rope_pairs=*/0,
                 a.scale,
                 a.causal,
                 static_cast<float*>(a.out)},
-        attender(carver, problem, a.batch, a.batch * a.queries, a.batch * a.keys, a.keys) {
+        attender(arena, problem, a.batch, a.batch * a.queries, a.batch * a.keys, a.keys) {
     problem.uncached = a.queries <= job_queries(problem);
     const int64_t heads =
         problem.uncached ? 0 : a.batch * round_up(a.keys, kCacheBlockTokens) * a.kv_heads;
-    problem.keys.data = carver.take<float>(heads * a.key_width);
-    problem.values.data = carver.take<float>(heads * a.value_width);
+    problem.keys.data = arena.alloc<float>(heads * a.qk_head_dim);
+    problem.values.data = arena.alloc<float>(heads * a.v_head_dim);
   }
 
-  int64_t table_width;
+  int64_t max_seq_blocks;
   int32_t* block_tables;
   AttentionProblem problem;
   Attender attender;
@@ -118,11 +118,12 @@ void run(const AttentionArgs& a, void* memory, void*) {
   if (a.lengths) check_indices("lengths", a.lengths, a.batch, 0, a.keys + 1);
   if (a.batch * a.queries == 0) return;
   const auto w = lay_out<PlainWorkspace>(memory, a);
-  for (int64_t block = 0; block < a.batch * w.table_width; ++block) w.block_tables[block] = block;
-  const int64_t out_stride = a.heads * a.value_width;
+  for (int64_t block = 0; block < a.batch * w.max_seq_blocks; ++block)
+    w.block_tables[block] = block;
+  const int64_t out_stride = a.heads * a.v_head_dim;
   for (int64_t b = 0; b < a.batch; ++b) {
     const int64_t length = a.lengths ? a.lengths[b] : a.keys;
-    const int64_t queries = a.causal || length == 0 ? lesser(a.queries, length) : a.queries;
+    const int64_t queries = a.causal || length == 0 ? min64(a.queries, length) : a.queries;
     const int64_t first_query = b * a.queries + (a.left_padded ? a.queries - queries : 0);
     const int64_t first_key = b * a.keys + (a.left_padded ? a.keys - length : 0);
     const int64_t first_padding = b * a.queries + (a.left_padded ? 0 : queries);
@@ -130,7 +131,7 @@ void run(const AttentionArgs& a, void* memory, void*) {
                 (a.queries - queries) * out_stride * sizeof(float));
     w.attender.sequences()[b] = {first_query, queries,
                                  first_key,   w.problem.uncached ? 0 : length,
-                                 length,      w.block_tables + b * w.table_width};
+                                 length,      w.block_tables + b * w.max_seq_blocks};
   }
   w.attender.run(w.problem);
 }

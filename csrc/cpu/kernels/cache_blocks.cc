@@ -18,54 +18,57 @@ void write_float16(const float* row, int64_t width, char* to) {
   }
 }
 
-float write_codes(const float* row, const Cache& cache, char* to) {
+float write_codes(const float* row, const KvCache& cache, char* to) {
   constexpr Fp8 kE4M3(Fp8Format::kE4M3);
-  const bool is_int8 = cache.coding == Coding::kInt8;
-  const RowScale scale(peak_of(row, cache.width), is_int8 ? 127 : kE4M3.largest());
-  for (int64_t i = 0; i < cache.width; i += kLanes) {
-    const Floats v = load_first(row + i, cache.width - i) * scale.to_code;
+  const bool is_int8 = cache.quant_mode == KvQuantMode::kInt8;
+  const RowScale scale(peak_of(row, cache.head_dim), is_int8 ? 127 : kE4M3.max_value());
+  for (int64_t i = 0; i < cache.head_dim; i += kLanes) {
+    const Floats v = load_first(row + i, cache.head_dim - i) * scale.inv_scale;
     store_low_8_bits_first(to + i, is_int8 ? Ints(v + kRoundingShift) : kE4M3.encode<Ints>(v),
-                           cache.width - i);
+                           cache.head_dim - i);
   }
   return scale.scale * (is_int8 ? 1 : kSmallE4M3);
 }
 
 }  // namespace
 
-void write_row(const float* row, const Cache& cache, char* to, char* block, int64_t slot) {
-  if (cache.coding != Coding::kNone) {
+void write_row(const float* row, const KvCache& cache, char* to, char* block, int64_t slot) {
+  if (cache.quant_mode != KvQuantMode::kNone) {
     const_cast<float*>(scales_of(cache, block))[slot] = write_codes(row, cache, to);
   } else if (cache.dtype == DType::kFloat16) {
-    write_float16(row, cache.width, to);
+    write_float16(row, cache.head_dim, to);
   } else {
     std::memcpy(to, row, token_bytes(cache));
   }
 }
 
-void transpose_keys(const Cache& keys, const char* rows, int64_t count, int64_t slot, char* block) {
-  if (keys.coding == Coding::kNone) {
+void transpose_keys(const KvCache& keys, const char* rows, int64_t count, int64_t slot,
+                    char* block) {
+  if (keys.quant_mode == KvQuantMode::kNone) {
     const auto format =
         keys.dtype == DType::kFloat16 ? WeightFormat::kFloat16 : WeightFormat::kFloat32;
     return write_slabs(rows, token_bytes(keys), count, token_bytes(keys), format, slot, block);
   }
-  for (int64_t key = 0, width = keys.width; key < count; ++key) {
+  for (int64_t key = 0, width = keys.head_dim; key < count; ++key) {
     for (int64_t i = 0; i < width; ++i)
       block[i * kCacheBlockTokens + slot + key] = rows[key * width + i];
   }
 }
 
-void transpose_latents(const Cache& keys, const char* rows, int64_t count, char* scratch,
+void transpose_latents(const KvCache& keys, const char* rows, int64_t count, char* scratch,
                        char* block) {
-  if (keys.coding == Coding::kNone) return transpose_keys(keys, rows, count, 0, block);
+  if (keys.quant_mode == KvQuantMode::kNone) return transpose_keys(keys, rows, count, 0, block);
   // By way of float16, which holds the codes exactly and transposes in whole vectors.
-  for (int64_t i = 0; i < count * keys.width; i += kLanes)
+  for (int64_t i = 0; i < count * keys.head_dim; i += kLanes)
     store_float16(scratch + 2 * i, to_floats(load_int8(rows + i)));
-  transpose_keys({nullptr, DType::kFloat16, keys.width, Coding::kNone}, scratch, count, 0, block);
+  transpose_keys({nullptr, DType::kFloat16, keys.head_dim, KvQuantMode::kNone}, scratch, count, 0,
+                 block);
 }
 
-void multiply_block(Coding coding, DType dtype, const Product& product, Prefetcher prefetcher) {
-  if (coding == Coding::kInt8) return multiply<ByteSteps>(product, prefetcher);
-  if (coding == Coding::kE4M3) return multiply<E4M3Steps>(product, prefetcher);
+void multiply_block(KvQuantMode quant_mode, DType dtype, const Product& product,
+                    Prefetcher prefetcher) {
+  if (quant_mode == KvQuantMode::kInt8) return multiply<ByteSteps>(product, prefetcher);
+  if (quant_mode == KvQuantMode::kE4M3) return multiply<E4M3Steps>(product, prefetcher);
   if (dtype == DType::kFloat16) return multiply<Float16Steps>(product, prefetcher);
   multiply<Float32Steps>(product, prefetcher);
 }

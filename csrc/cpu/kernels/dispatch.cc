@@ -5,7 +5,7 @@
 namespace pm::cpu::PM_ISA {
 
 void run(const DispatchArgs& a, void*, void*) {
-  const ExpertChoice& c = a.choice;
+  const SelectedExperts& c = a.selected;
   const int64_t pairs = c.tokens * c.top_k;
   check_indices("expert_ids", c.expert_ids, pairs, 0, c.expert_map ? c.mapped_experts : a.experts);
   if (c.expert_map) check_indices("expert_map", c.expert_map, c.mapped_experts, -1, a.experts);

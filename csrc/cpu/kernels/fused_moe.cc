@@ -12,18 +12,18 @@ constexpr int64_t kPassTokens = 2048;
 constexpr int64_t kMinStripTokens = 32;
 
 struct Workspace {
-  Workspace(Carver& carver, const FusedMoeArgs& a)
-      : tokens(lesser(a.choice.tokens, kPassTokens)),
-        rows(tokens * a.choice.top_k),
-        offsets(carver.take<int32_t>(a.down.groups + 1)),
-        row_tokens(carver.take<int32_t>(rows)),
-        token_rows(carver.take<int32_t>(rows)),
-        row_weights(carver.take<float>(rows)),
-        hidden(carver.take<float>(rows * a.down.inputs)),
-        outputs(carver.take<float>(tokens <= kMinStripTokens ? rows * a.down.outputs : 0)),
-        x_operand(carver, a.gate_up, tokens),
-        hidden_operand(carver, a.down, rows),
-        blocks(carver, a.down.groups, rows) {}
+  Workspace(Arena& arena, const FusedMoeArgs& a)
+      : tokens(min64(a.selected.tokens, kPassTokens)),
+        rows(tokens * a.selected.top_k),
+        offsets(arena.alloc<int32_t>(a.down.groups + 1)),
+        row_tokens(arena.alloc<int32_t>(rows)),
+        token_rows(arena.alloc<int32_t>(rows)),
+        row_weights(arena.alloc<float>(rows)),
+        hidden(arena.alloc<float>(rows * a.down.inputs)),
+        outputs(arena.alloc<float>(tokens <= kMinStripTokens ? rows * a.down.outputs : 0)),
+        x_operand(arena, a.gate_up, tokens),
+        hidden_operand(arena, a.down, rows),
+        blocks(arena, a.down.groups, rows) {}
   int64_t tokens, rows;
   int32_t *offsets, *row_tokens, *token_rows;
   float *row_weights, *hidden, *outputs;
@@ -32,10 +32,10 @@ struct Workspace {
 };
 
 struct StripScratch {
-  StripScratch(Carver& carver, const Weight& down, int64_t tokens)
-      : sums(carver.take<float>(kMaxBlockRows * kPanelColumns)),
-        strip(carver.take<float>(tokens * kPanelColumns)),
-        panel(take_panel_scratch(carver, down)) {}
+  StripScratch(Arena& arena, const Weight& down, int64_t tokens)
+      : sums(arena.alloc<float>(kMaxBlockRows * kPanelColumns)),
+        strip(arena.alloc<float>(tokens * kPanelColumns)),
+        panel(take_panel_scratch(arena, down)) {}
   float *sums, *strip;
   char* panel;
 };
@@ -68,13 +68,13 @@ void project_down(const Workspace& w, const Weight& down, int64_t tokens, float*
   }
   const int64_t panels = panel_count(down.outputs);
   const int64_t divisions = ceil_div(2 * thread_count(), panels);
-  const int64_t strip_tokens = greater(ceil_div(tokens, divisions), kMinStripTokens);
+  const int64_t strip_tokens = max64(ceil_div(tokens, divisions), kMinStripTokens);
   const int64_t tasks = ceil_div(tokens, strip_tokens) * panels;
   parallel_for(tasks, bytes_of<StripScratch>(down, strip_tokens), [&](int64_t task, char* memory) {
     const auto scratch = lay_out<StripScratch>(memory, down, strip_tokens);
-    const int64_t begin = task / panels * strip_tokens, end = lesser(begin + strip_tokens, tokens);
+    const int64_t begin = task / panels * strip_tokens, end = min64(begin + strip_tokens, tokens);
     const int64_t output = task % panels * kPanelColumns;
-    const int64_t columns = lesser(kPanelColumns, down.outputs - output);
+    const int64_t columns = min64(kPanelColumns, down.outputs - output);
     std::memset(scratch.strip, 0, (end - begin) * kPanelColumns * sizeof(float));
     for (int64_t b = 0; b < w.blocks.count(); ++b) {
       const RowBlock block = rows_of_tokens(w.blocks[b], w.row_tokens, begin, end);
@@ -107,9 +107,9 @@ size_t workspace_bytes(const FusedMoeArgs& a) { return bytes_of<Workspace>(a); }
 
 void run(const FusedMoeArgs& a, void* memory, void*) {
   auto w = lay_out<Workspace>(memory, a);
-  for (int64_t first = 0; first < a.choice.tokens; first += kPassTokens) {
-    ExpertChoice choice = a.choice;
-    choice.tokens = lesser(kPassTokens, a.choice.tokens - first);
+  for (int64_t first = 0; first < a.selected.tokens; first += kPassTokens) {
+    SelectedExperts choice = a.selected;
+    choice.tokens = min64(kPassTokens, a.selected.tokens - first);
     choice.expert_ids += first * choice.top_k;
     run(DispatchArgs{choice, a.down.groups, w.offsets, w.row_tokens, w.token_rows}, nullptr,
         nullptr);

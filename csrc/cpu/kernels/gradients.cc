@@ -12,10 +12,10 @@ constexpr int64_t kLeftColumns = 2 * kPanelColumns, kRightColumns = 4 * kPanelCo
 constexpr int64_t kPanelFloats = kDepth * kPanelColumns;
 
 struct Scratch {
-  explicit Scratch(Carver& carver)
-      : left(carver.take<float>(kDepth * kLeftColumns)),
-        right(carver.take<float>(kDepth * kRightColumns)),
-        sums(carver.take<float>(kLeftColumns * kRightColumns)) {}
+  explicit Scratch(Arena& arena)
+      : left(arena.alloc<float>(kDepth * kLeftColumns)),
+        right(arena.alloc<float>(kDepth * kRightColumns)),
+        sums(arena.alloc<float>(kLeftColumns * kRightColumns)) {}
   float *left, *right, *sums;
 };
 
@@ -26,11 +26,11 @@ void write_panels(const GatheredRows& from, int64_t first_row, int64_t rows, int
            (from.gather ? from.gather[first_row + r] : first_row + r) * from.width + first_column;
   };
   for (int64_t r = 0; r < rows; ++r) {
-    const float *row = start(r), *ahead = start(lesser(r + 4, rows - 1));
+    const float *row = start(r), *ahead = start(min64(r + 4, rows - 1));
     for (int64_t c = 0; c < columns; c += kCacheLine / 4) __builtin_prefetch(ahead + c);
     for (int64_t c = 0; c < columns; c += kPanelColumns) {
       write_step(reinterpret_cast<const char*>(row + c), DType::kFloat32,
-                 lesser(kPanelColumns, columns - c), panels + c * kDepth + r * kPanelColumns);
+                 min64(kPanelColumns, columns - c), panels + c * kDepth + r * kPanelColumns);
     }
   }
 }
@@ -45,7 +45,7 @@ void add_products(const Scratch& s, int64_t outputs, int64_t inputs, int64_t dep
   Prefetcher none;
   for (int64_t input = 0; input < inputs; input += kPanelColumns) {
     p.panel = reinterpret_cast<const char*>(s.right + input * kDepth);
-    p.columns = lesser(kPanelColumns, inputs - input);
+    p.columns = min64(kPanelColumns, inputs - input);
     for (int64_t first = 0; first < outputs; first += p.rows) {
       p.rows = ceil_div(outputs - first, ceil_div(outputs - first, kMaxTileRows));
       for (int64_t r = 0, output = first; r < p.rows; ++r, ++output) {
@@ -74,8 +74,8 @@ void run(const WeightGradientArgs& a, void*, void*) {
     const int64_t group = task / across / down, begin = offsets[group], end = offsets[group + 1];
     const int64_t output = task / across % down * kLeftColumns,
                   input = task % across * kRightColumns;
-    const int64_t outputs = lesser(kLeftColumns, a.left.width - output),
-                  inputs = lesser(kRightColumns, a.right.width - input);
+    const int64_t outputs = min64(kLeftColumns, a.left.width - output),
+                  inputs = min64(kRightColumns, a.right.width - input);
     int64_t first = begin;
     do {  // an empty group gets a product of no rows, which is zero
       const int64_t depth = first < end ? ceil_div(end - first, ceil_div(end - first, kDepth)) : 0;

@@ -26,7 +26,7 @@ Prefetcher plan_prefetch(const Product& p, int64_t tiles, int64_t bytes, const c
 void scale_sums(const Product& p, WeightFormat format, const char* trailer, const Operand& x,
                 int64_t first_row) {
   for (int r = 0; r < p.rows; ++r) {
-    const float row_scale = is_rotated(format) ? x.scale(first_row + r) : 1;
+    const float row_scale = uses_hadamard(format) ? x.scale(first_row + r) : 1;
     float* out = p.out + r * p.out_stride;
     for (int64_t c = 0; c < p.columns; c += kLanes) {
       Floats sums = load(out + c);
@@ -63,22 +63,22 @@ template <WeightFormat kFormat, class Steps>
 void multiply_panel_as(const Operand& x, const RowBlock& block, const Weight& w, int64_t output,
                        const char* next, char* panel_scratch, float* out, int64_t out_stride) {
   constexpr int64_t kUnitBytes = unit_bytes(kFormat);
-  constexpr int64_t kUnitWords = unit_inputs(kFormat) / (is_rotated(kFormat) ? 4 : 1);
+  constexpr int64_t kUnitWords = unit_inputs(kFormat) / (uses_hadamard(kFormat) ? 4 : 1);
   const char* start = panel_start(w, block.group, output);
   const int64_t units = unit_count(kFormat, w.inputs);
-  const int64_t words = is_rotated(kFormat) ? units * kUnitWords : w.inputs;
+  const int64_t words = uses_hadamard(kFormat) ? units * kUnitWords : w.inputs;
   const int64_t tiles = ceil_div(block.rows, Steps::kRows);
   const int64_t passes =
       is_int4(kFormat) ? 1 : ceil_div(units, kPassSlabs * kSlabBytes / kUnitBytes);
   const int64_t pass_units = round_up(ceil_div(units, passes), Steps::kGroupWords ? 1 : 16);
   Product p;
   p.step_bytes = kPanelColumns * Steps::kColumnBytes * (is_int4(kFormat) ? units : 1);
-  p.columns = lesser(kPanelColumns, w.outputs - output / kPanelColumns * kPanelColumns);
+  p.columns = min64(kPanelColumns, w.outputs - output / kPanelColumns * kPanelColumns);
   p.out_stride = out_stride;
   for (int64_t unit = 0; unit < units; unit += pass_units) {
-    const int64_t bytes = lesser(pass_units, units - unit) * kUnitBytes;
+    const int64_t bytes = min64(pass_units, units - unit) * kUnitBytes;
     const bool last = unit + pass_units >= units;
-    p.words = lesser(pass_units * kUnitWords, words - unit * kUnitWords);
+    p.words = min64(pass_units * kUnitWords, words - unit * kUnitWords);
     p.accumulate = unit > 0;
     p.rows = ceil_div(block.rows, tiles);
     const char* quarters[Prefetcher::kStreams];
@@ -92,7 +92,7 @@ void multiply_panel_as(const Operand& x, const RowBlock& block, const Weight& w,
     } else {
       const int64_t stride = row_bytes(kFormat, w.inputs);
       if (p.columns % kLanes) std::memset(panel_scratch, 0, bytes);
-      write_slabs(start + unit * 4, stride, p.columns, lesser(pass_units * 4, stride - unit * 4),
+      write_slabs(start + unit * 4, stride, p.columns, min64(pass_units * 4, stride - unit * 4),
                   kFormat, 0, panel_scratch);
       p.panel = panel_scratch;
     }
@@ -161,19 +161,19 @@ void finish(Nonlinearity kind, const Epilogue& e) {
 struct BlockScratch {
   // A gate panel, and the two panels that its `up` columns can straddle.
   static constexpr int64_t kStride = 3 * kPanelColumns;
-  BlockScratch(Carver& carver, const Weight& weight)
-      : sums(carver.take<float>(kMaxBlockRows * kStride)),
-        panel(take_panel_scratch(carver, weight)) {}
+  BlockScratch(Arena& arena, const Weight& weight)
+      : sums(arena.alloc<float>(kMaxBlockRows * kStride)),
+        panel(take_panel_scratch(arena, weight)) {}
   float* sums;
   char* panel;
 };
 
 struct MatmulWorkspace {
-  MatmulWorkspace(Carver& carver, const MatmulArgs& a)
-      : x(carver, a.weight, a.x_rows),
-        blocks(carver, a.weight.groups, a.rows),
-        head_offsets(carver.take<int32_t>(a.per_head ? a.weight.groups + 1 : 0)),
-        head_rows(carver.take<int32_t>(a.per_head ? a.rows : 0)) {}
+  MatmulWorkspace(Arena& arena, const MatmulArgs& a)
+      : x(arena, a.weight, a.x_rows),
+        blocks(arena, a.weight.groups, a.rows),
+        head_offsets(arena.alloc<int32_t>(a.per_head ? a.weight.groups + 1 : 0)),
+        head_rows(arena.alloc<int32_t>(a.per_head ? a.rows : 0)) {}
 
   void sort_by_head(const MatmulArgs& a) const {
     const int64_t tokens = a.rows / a.weight.groups;
@@ -189,28 +189,28 @@ struct MatmulWorkspace {
 
 }  // namespace
 
-Operand::Operand(Carver& carver, const Weight& weight, int64_t max_rows)
+Operand::Operand(Arena& arena, const Weight& weight, int64_t max_rows)
     : format_(weight.format),
       width_(weight.inputs),
       groups_(is_int4(format_) ? unit_count(format_, width_) : 0),
-      stride_(is_rotated(format_) ? quantized_width(width_)
-                                  : 4 * (groups_ ? groups_ * kInt4Group : width_)),
-      codes_(carver.take<char>(is_rotated(format_) || groups_ ? max_rows * stride_ : 0)),
-      scales_(carver.take<float>(is_rotated(format_) ? max_rows : 0)),
-      group_sums_(carver.take<float>(max_rows * groups_)) {}
+      stride_(uses_hadamard(format_) ? quantized_width(width_)
+                                     : 4 * (groups_ ? groups_ * kInt4GroupSize : width_)),
+      codes_(arena.alloc<char>(uses_hadamard(format_) || groups_ ? max_rows * stride_ : 0)),
+      scales_(arena.alloc<float>(uses_hadamard(format_) ? max_rows : 0)),
+      group_sums_(arena.alloc<float>(max_rows * groups_)) {}
 
 void Operand::prepare_groups(const float* x, int64_t row) const {
   char* codes = codes_ + row * stride_;
-  float factors[kInt4Group];
-  for (int i = 0; i < kInt4Group; ++i) factors[i] = 1.f / nibble_worth(i % 8);
+  float factors[kInt4GroupSize];
+  for (int i = 0; i < kInt4GroupSize; ++i) factors[i] = 1.f / nibble_worth(i % 8);
   for (int64_t group = 0; group < groups_; ++group) {
     Floats sum{};
-    for (int64_t i = group * kInt4Group; i < (group + 1) * kInt4Group; i += kLanes) {
-      if (is_rotated(format_)) {
+    for (int64_t i = group * kInt4GroupSize; i < (group + 1) * kInt4GroupSize; i += kLanes) {
+      if (uses_hadamard(format_)) {
         sum += to_floats(load_int8(codes + i));
       } else {
         const Floats values = i < width_ ? load_first(x + i, width_ - i) : Floats{};
-        store(codes + 4 * i, values * load(factors + i % kInt4Group));
+        store(codes + 4 * i, values * load(factors + i % kInt4GroupSize));
         sum += values;
       }
     }
@@ -219,7 +219,7 @@ void Operand::prepare_groups(const float* x, int64_t row) const {
 }
 
 void Operand::prepare(const float* x, int64_t rows, const int32_t* gather) {
-  const bool rotated = is_rotated(format_), as_given = !rotated && groups_ == 0;
+  const bool rotated = uses_hadamard(format_), as_given = !rotated && groups_ == 0;
   gather_ = gather;
   data_ = as_given ? reinterpret_cast<const char*>(x) : codes_;
   if (as_given) return;
@@ -234,29 +234,29 @@ void Operand::prepare(const float* x, int64_t rows, const int32_t* gather) {
   });
 }
 
-RowBlocks::RowBlocks(Carver& carver, int64_t groups, int64_t max_rows)
-    : blocks_(carver.take<RowBlock>(groups + max_rows / kMinBlockRows)) {}
+RowBlocks::RowBlocks(Arena& arena, int64_t groups, int64_t max_rows)
+    : blocks_(arena.alloc<RowBlock>(groups + max_rows / kMinBlockRows)) {}
 
 void RowBlocks::cut(const int32_t* offsets, const Weight& weight) {
   constexpr int64_t kTasksPerThread = 4;
   const int64_t wanted_blocks =
       ceil_div(kTasksPerThread * thread_count(), panel_count(weight.outputs / 2 + 1));
-  const int64_t limit = lesser(
-      is_rotated(weight.format) ? kMaxBlockRows : kFloatBlockRows,
-      greater(round_up(offsets[weight.groups] / wanted_blocks, kMaxTileRows), kMinBlockRows));
+  const int64_t limit =
+      min64(uses_hadamard(weight.format) ? kMaxBlockRows : kFloatBlockRows,
+            max64(round_up(offsets[weight.groups] / wanted_blocks, kMaxTileRows), kMinBlockRows));
   count_ = 0;
   for (int64_t group = 0; group < weight.groups; ++group) {
     const int64_t end = offsets[group + 1], rows = end - offsets[group];
     if (rows == 0) continue;
     const int64_t step = round_up(ceil_div(rows, ceil_div(rows, limit)), kMaxTileRows);
     for (int64_t first = offsets[group]; first < end; first += step) {
-      blocks_[count_++] = {group, first, lesser(step, end - first)};
+      blocks_[count_++] = {group, first, min64(step, end - first)};
     }
   }
 }
 
-char* take_panel_scratch(Carver& carver, const Weight& weight) {
-  return carver.take<char>(weight.packed ? 0 : kPassSlabs * kSlabBytes);
+char* take_panel_scratch(Arena& arena, const Weight& weight) {
+  return arena.alloc<char>(weight.packed ? 0 : kPassSlabs * kSlabBytes);
 }
 
 void multiply_panel(const Operand& x, const RowBlock& block, const Weight& weight, int64_t output,
@@ -290,7 +290,7 @@ void multiply_blocks(const Operand& x, const RowBlocks& blocks, const Weight& we
     const auto scratch = lay_out<BlockScratch>(memory, weight);
     const RowBlock& block = blocks[task / panels];
     const int64_t gate = task % panels * kPanelColumns, up = width + gate;
-    const int64_t columns = lesser(kPanelColumns, width - gate);
+    const int64_t columns = min64(kPanelColumns, width - gate);
     const int64_t outputs[] = {gate, up, up + columns - 1};
     const int parts = !activation.gated ? 1 : up % kPanelColumns + columns <= kPanelColumns ? 2 : 3;
     const int64_t stride = parts * kPanelColumns;

@@ -16,7 +16,7 @@ struct RowBlock {
 // Activation rows in the form that a weight's tile reads: float32, or int8 with scales.
 class Operand {
  public:
-  Operand(Carver& carver, const Weight& weight, int64_t max_rows);
+  Operand(Arena& arena, const Weight& weight, int64_t max_rows);
 
   // Output row r will read x[gather[r]], or x[r] if `gather` is null.
   void prepare(const float* x, int64_t rows, const int32_t* gather);
@@ -41,7 +41,7 @@ class Operand {
 
 class RowBlocks {
  public:
-  RowBlocks(Carver& carver, int64_t groups, int64_t max_rows);
+  RowBlocks(Arena& arena, int64_t groups, int64_t max_rows);
 
   // `offsets` has groups + 1 entries. Empty groups get no block.
   void cut(const int32_t* offsets, const Weight& weight);
@@ -55,7 +55,7 @@ class RowBlocks {
 };
 
 // Room to pack a part of a plain weight's panel.
-char* take_panel_scratch(Carver& carver, const Weight& weight);
+char* take_panel_scratch(Arena& arena, const Weight& weight);
 
 // Writes the block's product with the panel that holds `output` to out[block.rows][out_stride].
 // `next` is the panel_start that this thread expects to need next, or null.

@@ -58,9 +58,9 @@ void write_words(const char* row, int64_t first_byte, int64_t bytes, bool split_
 }
 
 struct QuantizeScratch {
-  QuantizeScratch(Carver& carver, const PackArgs& a)
-      : rows(carver.take<float>(kLanes * quantized_width(a.inputs))),
-        codes(carver.take<char>(kLanes * quantized_width(a.inputs))) {}
+  QuantizeScratch(Arena& arena, const PackArgs& a)
+      : rows(arena.alloc<float>(kLanes * quantized_width(a.inputs))),
+        codes(arena.alloc<char>(kLanes * quantized_width(a.inputs))) {}
   float* rows;
   char* codes;
 };
@@ -101,10 +101,10 @@ void write_a8w8(const PackArgs& a, const Band& band, const QuantizeScratch& scra
 Floats stage_rows(const PackArgs& a, const Band& band, float largest, float* out) {
   const int64_t width = quantized_width(a.inputs);
   std::memset(out + band.rows * width, 0, (kLanes - band.rows) * width * sizeof(float));
-  Floats to_code{};
+  Floats inv_scale{};
   for (int64_t r = 0; r < band.rows; ++r, out += width) {
     const char* row = band.source + r * band.stride;
-    const bool rotated = is_rotated(a.format);
+    const bool rotated = uses_hadamard(a.format);
     for (int64_t i = 0; i < width && !rotated; i += kLanes) {
       store(out + i, i < a.inputs ? widen_first(row + i * element_bytes(a.source_dtype),
                                                 a.source_dtype, a.inputs - i)
@@ -113,27 +113,27 @@ Floats stage_rows(const PackArgs& a, const Band& band, float largest, float* out
     const RowScale scale(
         rotated ? rotate_row(row, a.source_dtype, a.inputs, out) : peak_of(out, width), largest);
     row_scales(a, band)[r] = scale.scale / (rotated ? kHadamardNorm : 1);
-    to_code[r] = scale.to_code;
+    inv_scale[r] = scale.inv_scale;
   }
-  return to_code;
+  return inv_scale;
 }
 
 // kLanes inputs of the staged rows, with a row in each lane.
-PM_INLINE void load_inputs(const float* rows, int64_t width, Floats to_code, Floats* out) {
+PM_INLINE void load_inputs(const float* rows, int64_t width, Floats inv_scale, Floats* out) {
   Ints square[kLanes];
   PM_UNROLL
   for (int r = 0; r < kLanes; ++r) square[r] = load<Ints>(rows + r * width);
   transpose(square);
   PM_UNROLL
-  for (int i = 0; i < kLanes; ++i) out[i] = Floats(square[i]) * to_code;
+  for (int i = 0; i < kLanes; ++i) out[i] = Floats(square[i]) * inv_scale;
 }
 
 void write_int8(const PackArgs& a, const Band& band, const QuantizeScratch& scratch) {
-  const Floats to_code = stage_rows(a, band, 127, scratch.rows);
+  const Floats inv_scale = stage_rows(a, band, 127, scratch.rows);
   for (int64_t first = 0; first < a.inputs; first += kLanes) {
     Floats w[kLanes];
-    load_inputs(scratch.rows + first, quantized_width(a.inputs), to_code, w);
-    for (int64_t i = 0; i < lesser(kLanes, a.inputs - first); ++i) {
+    load_inputs(scratch.rows + first, quantized_width(a.inputs), inv_scale, w);
+    for (int64_t i = 0; i < min64(kLanes, a.inputs - first); ++i) {
       store_low_8_bits_first(band.panel + (first + i) * kPanelColumns + band.column,
                              Ints(w[i] + kRoundingShift), band.rows);
     }
@@ -141,19 +141,20 @@ void write_int8(const PackArgs& a, const Band& band, const QuantizeScratch& scra
 }
 
 void write_int4(const PackArgs& a, const Band& band, const QuantizeScratch& scratch) {
-  const Floats to_code = stage_rows(a, band, kInt4RowPeak, scratch.rows);
+  const Floats inv_scale = stage_rows(a, band, kInt4RowMax, scratch.rows);
   const int64_t units = unit_count(a.format, a.inputs);
   for (int64_t unit = 0; unit < units; ++unit) {
-    Floats w[kInt4Group];
-    for (int i = 0; i < kInt4Group; i += kLanes) {
-      load_inputs(scratch.rows + unit * kInt4Group + i, quantized_width(a.inputs), to_code, w + i);
+    Floats w[kInt4GroupSize];
+    for (int i = 0; i < kInt4GroupSize; i += kLanes) {
+      load_inputs(scratch.rows + unit * kInt4GroupSize + i, quantized_width(a.inputs), inv_scale,
+                  w + i);
     }
     const Int4Group<Floats> group(w, [](Floats v) { return square_root(v); });
     char* header = band.panel + unit * Int4Steps::kHeaderStride;
-    store_low_8_bits_first(header + band.column, Ints(group.root + kRoundingShift), band.rows);
-    store_low_8_bits_first(header + kPanelColumns + band.column, Ints(group.zero + kRoundingShift),
-                           band.rows);
-    for (int slab = 0; slab < kInt4Group / 8; ++slab) {
+    store_low_8_bits_first(header + band.column, Ints(group.sqrt_step + kRoundingShift), band.rows);
+    store_low_8_bits_first(header + kPanelColumns + band.column,
+                           Ints(group.zero_point + kRoundingShift), band.rows);
+    for (int slab = 0; slab < kInt4GroupSize / 8; ++slab) {
       Bits word{};
       PM_UNROLL
       for (int i = 0; i < 8; ++i)
@@ -166,14 +167,14 @@ void write_int4(const PackArgs& a, const Band& band, const QuantizeScratch& scra
 }
 
 void write_fp8(const PackArgs& a, const Band& band, const QuantizeScratch&) {
-  const int64_t group = fp8_group(a.format), units = unit_count(a.format, a.inputs);
+  const int64_t group = fp8_group_size(a.format), units = unit_count(a.format, a.inputs);
   for (int64_t unit = 0; unit < units; ++unit) {
     char* header = band.panel + unit * unit_bytes(a.format);
     for (int64_t r = 0; r < band.rows; ++r) {
       const char* codes = band.source + r * band.stride + unit * group;
       char* to = header + kSlabBytes + band.column + r;
       bool has_nan = false;  // which the tile would read as a number
-      for (int64_t i = 0, count = lesser(group, a.inputs - unit * group); i < count; ++i) {
+      for (int64_t i = 0, count = min64(group, a.inputs - unit * group); i < count; ++i) {
         has_nan |= (codes[i] & 0x7f) == 0x7f;
         to[i * kPanelColumns] = codes[i];
       }
@@ -212,18 +213,18 @@ void run(const PackArgs& a, void*, void*) {
   };
   const int64_t first_panel = panel_of(a.first_row);
   const int64_t stride = a.inputs * (is_fp8(a.format) ? 1 : element_bytes(a.source_dtype));
-  const auto write_band = is_fp8(a.format)       ? write_fp8
-                          : is_int4(a.format)    ? write_int4
-                          : is_rotated(a.format) ? write_a8w8
-                                                 : write_int8;
+  const auto write_band = is_fp8(a.format)          ? write_fp8
+                          : is_int4(a.format)       ? write_int4
+                          : uses_hadamard(a.format) ? write_a8w8
+                                                    : write_int8;
   const size_t scratch_bytes = is_quantized(a.format) ? bytes_of<QuantizeScratch>(a) : 0;
   parallel_for(
       panel_of(end_row - 1) - first_panel + 1, scratch_bytes, [&](int64_t task, char* scratch) {
         const int64_t index = first_panel + task, first_output = index % panels * kPanelColumns;
         const int64_t panel_row = index / panels * a.outputs + first_output;
-        const int64_t columns = lesser(kPanelColumns, a.outputs - first_output);
-        const int64_t begin = greater(panel_row, a.first_row),
-                      end = lesser(panel_row + columns, end_row);
+        const int64_t columns = min64(kPanelColumns, a.outputs - first_output);
+        const int64_t begin = max64(panel_row, a.first_row),
+                      end = min64(panel_row + columns, end_row);
         const char* source = static_cast<const char*>(a.source) + (begin - a.first_row) * stride;
         char* panel = static_cast<char*>(a.packed) + index * panel_bytes(a.format, a.inputs);
         if (!is_quantized(a.format)) {
@@ -233,7 +234,7 @@ void run(const PackArgs& a, void*, void*) {
         for (int64_t row = begin; row < end; row += kLanes, source += kLanes * stride) {
           const float* scales =
               a.scales ? a.scales + (row - a.first_row) * unit_count(a.format, a.inputs) : nullptr;
-          write_band(a, {source, scales, stride, lesser(kLanes, end - row), row - panel_row, panel},
+          write_band(a, {source, scales, stride, min64(kLanes, end - row), row - panel_row, panel},
                      lay_out<QuantizeScratch>(scratch, a));
         }
       });

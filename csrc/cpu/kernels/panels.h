@@ -31,20 +31,20 @@ constexpr int64_t row_bytes(WeightFormat format, int64_t inputs) {
 }
 
 constexpr int64_t unit_inputs(WeightFormat format) {
-  return is_fp8(format)         ? fp8_group(format)
-         : is_int4(format)      ? kInt4Group
+  return is_fp8(format)         ? fp8_group_size(format)
+         : is_int4(format)      ? kInt4GroupSize
          : is_quantized(format) ? 4
                                 : 4 / row_bytes(format, 1);
 }
 
 constexpr int64_t unit_bytes(WeightFormat format) {
-  return kPanelColumns * (is_fp8(format)    ? 4 + fp8_group(format)
-                          : is_int4(format) ? 2 + kInt4Group / 2
+  return kPanelColumns * (is_fp8(format)    ? 4 + fp8_group_size(format)
+                          : is_int4(format) ? 2 + kInt4GroupSize / 2
                                             : 4);
 }
 
 constexpr int64_t unit_count(WeightFormat format, int64_t inputs) {
-  return ceil_div(is_rotated(format) ? quantized_width(inputs) : inputs, unit_inputs(format));
+  return ceil_div(uses_hadamard(format) ? quantized_width(inputs) : inputs, unit_inputs(format));
 }
 
 constexpr int64_t trailer_bytes(WeightFormat format) {

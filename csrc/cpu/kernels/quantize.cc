@@ -72,10 +72,10 @@ void rotate_in_place(float* x, int64_t width, int block) {
 float quantize_row(const char* row, DType dtype, int64_t width, int offset, float* scratch,
                    char* codes) {
   const float peak = rotate_row(row, dtype, width, scratch);
-  const Floats to_code = splat(peak > 1e-36f ? 127 / peak : 0);
+  const Floats inv_scale = splat(peak > 1e-36f ? 127 / peak : 0);
   const Floats shift = splat(kRoundingShift + offset);
   for (int64_t i = 0; i < quantized_width(width); i += kLanes) {
-    store_low_8_bits(codes + i, Ints(load(scratch + i) * to_code + shift));
+    store_low_8_bits(codes + i, Ints(load(scratch + i) * inv_scale + shift));
   }
   return peak < kInfinity ? peak / (127 * kHadamardNorm) : kNan;
 }

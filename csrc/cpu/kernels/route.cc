@@ -5,14 +5,14 @@ namespace pm::cpu::PM_ISA {
 namespace {
 
 // A candidate's key is at least this, so -inf is free to mean "out of the running".
-constexpr float kLowestKey = -kLargestFloat;
+constexpr float kLowestKey = -kFloatMax;
 
 struct Scratch {
-  Scratch(Carver& carver, const RouteArgs& a)
-      : scores(carver.take<float>(a.experts)),
-        keys(carver.take<float>(a.experts)),
-        candidates(carver.take<float>(a.experts)),
-        group_keys(carver.take<float>(a.groups)) {}
+  Scratch(Arena& arena, const RouteArgs& a)
+      : scores(arena.alloc<float>(a.experts)),
+        keys(arena.alloc<float>(a.experts)),
+        candidates(arena.alloc<float>(a.experts)),
+        group_keys(arena.alloc<float>(a.groups)) {}
   float *scores, *keys, *candidates, *group_keys;
 };
 

@@ -26,7 +26,7 @@ void expand_int8_row(const Weight& table, int64_t id, float* row) {
   const int8_t* panel = reinterpret_cast<const int8_t*>(panel_start(table, 0, id));
   const int64_t column = id % kPanelColumns, width = 4 * unit_count(table.format, table.inputs);
   const float scale = load<float>(panel + width * kPanelColumns + 4 * column);
-  const bool rotated = is_rotated(table.format);
+  const bool rotated = uses_hadamard(table.format);
   for (int64_t i = 0; i < width; ++i) {
     row[i] = scale *
              panel[rotated ? i / 4 * kSlabBytes + 4 * column + i % 4 : i * kPanelColumns + column];
@@ -64,8 +64,8 @@ void run(const RmsNormArgs& a, void*, void*) {
 
 void run(const QkNormArgs& a, void*, void*) {
   parallel_rows(a.tokens, a.channels, 0, [&](int64_t token, char*) {
-    for (int64_t index = 0; index < NormPart::count(a); ++index) {
-      const NormPart part(a, index);
+    for (int64_t index = 0; index < QkNormSegment::count(a); ++index) {
+      const QkNormSegment part(a, index);
       const float* x = static_cast<const float*>(a.qkv) + token * a.channels + part.start;
       float* out = static_cast<float*>(a.out) + token * a.channels + part.start;
       if (part.weight) {
@@ -89,7 +89,7 @@ void run(const AddSharedArgs& a, void*, void*) {
 
 void run(const EmbeddingArgs& a, void*, void*) {
   const Weight& table = a.table;
-  check_indices("ids", a.ids, a.tokens, 0, a.vocabulary);
+  check_indices("ids", a.ids, a.tokens, 0, a.vocab_size);
   const DType dtype = float_type(table.format);
   const int64_t width = table.inputs, bytes = row_bytes(table.format, width);
   parallel_rows(a.tokens, width, quantized_width(width) * sizeof(float),

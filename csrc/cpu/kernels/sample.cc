@@ -10,10 +10,10 @@ namespace {
 constexpr int64_t kChunk = 256;
 
 struct Scratch {
-  Scratch(Carver& carver, int64_t padded)
-      : logits(carver.take<float>(padded)),
-        weights(carver.take<float>(padded)),
-        chunk_sums(carver.take<float>(padded / kChunk)) {}
+  Scratch(Arena& arena, int64_t padded)
+      : logits(arena.alloc<float>(padded)),
+        weights(arena.alloc<float>(padded)),
+        chunk_sums(arena.alloc<float>(padded / kChunk)) {}
   float *logits, *weights, *chunk_sums;
 };
 
@@ -95,18 +95,19 @@ int64_t locate(const float* weights, int64_t count, double* position) {
 }
 
 int32_t choose(const SampleArgs& a, int64_t row, const Scratch& s, int64_t padded) {
-  const RowSettings settings(a, row);
+  const SamplingParams settings(a, row);
   for (int64_t i = 0; i < a.history_width; ++i) {
     const int32_t id = a.history[row * a.history_width + i];
-    if (id >= 0) s.logits[id] = penalized(a.logits[row * a.vocabulary + id], settings.penalty);
+    if (id >= 0)
+      s.logits[id] = penalized_logit(a.logits[row * a.vocab_size + id], settings.penalty);
   }
   const float peak = max_of(s.logits, padded);
   if (settings.greedy()) return index_of(s.logits, padded, peak);
-  exponentiate(s.logits, padded, peak, settings.rate, s.weights);
-  if (settings.top_k > 0 && settings.top_k < a.vocabulary)
+  exponentiate(s.logits, padded, peak, settings.exp2_scale, s.weights);
+  if (settings.top_k > 0 && settings.top_k < a.vocab_size)
     keep_best<false>(s, padded, settings.top_k);
   if (settings.top_p < 1) keep_best<true>(s, padded, settings.top_p * sum_chunks(s, padded));
-  double position = sum_chunks(s, padded) * uniform(a, row);
+  double position = sum_chunks(s, padded) * uniform_draw(a, row);
   const int64_t start = locate(s.chunk_sums, padded / kChunk, &position) * kChunk;
   return start + locate(s.weights + start, kChunk, &position);
 }
@@ -118,11 +119,11 @@ void check_settings(const SampleArgs& a) {
       fail("%s holds %g, outside [%g, %g]", name, values[row], lowest, highest);
     }
   };
-  check("temperature", a.temperature, 0, kLargestFloat);
+  check("temperature", a.temperature, 0, kFloatMax);
   check("top_p", a.top_p, 0, 1);
-  check("repetition_penalty", a.repetition_penalty, __FLT_MIN__, kLargestFloat);
+  check("repetition_penalty", a.repetition_penalty, __FLT_MIN__, kFloatMax);
   if (a.top_k) check_indices("top_k", a.top_k, a.rows, 0, int64_t{INT32_MAX} + 1);
-  check_indices("history", a.history, a.rows * a.history_width, -1, a.vocabulary);
+  check_indices("history", a.history, a.rows * a.history_width, -1, a.vocab_size);
 }
 
 }  // namespace
@@ -131,17 +132,17 @@ size_t workspace_bytes(const SampleArgs&) { return 0; }
 
 void run(const SampleArgs& a, void*, void*) {
   check_settings(a);
-  const int64_t padded = round_up(a.vocabulary, kChunk);
+  const int64_t padded = round_up(a.vocab_size, kChunk);
   parallel_rows(a.rows, padded, bytes_of<Scratch>(padded), [&](int64_t row, char* memory) {
     const auto s = lay_out<Scratch>(memory, padded);
-    const float* raw = a.logits + row * a.vocabulary;
-    const float peak = max_of(raw, a.vocabulary);
-    const float log_total = logf(exponentiate(raw, a.vocabulary, peak, kLog2E, s.weights));
+    const float* raw = a.logits + row * a.vocab_size;
+    const float peak = max_of(raw, a.vocab_size);
+    const float log_total = logf(exponentiate(raw, a.vocab_size, peak, kLog2E, s.weights));
     a.ids[row] = -1;
     a.logprobs[row] = kNan;
     if (log_total != log_total) return;
-    std::memcpy(s.logits, raw, a.vocabulary * sizeof(float));
-    for (int64_t i = a.vocabulary; i < padded; ++i) s.logits[i] = -kInfinity;
+    std::memcpy(s.logits, raw, a.vocab_size * sizeof(float));
+    for (int64_t i = a.vocab_size; i < padded; ++i) s.logits[i] = -kInfinity;
     a.ids[row] = choose(a, row, s, padded);
     a.logprobs[row] = raw[a.ids[row]] - peak - log_total;
   });

@@ -24,10 +24,9 @@ void parallel_for(int64_t tasks, size_t scratch_bytes, const Body& body) {
 template <class Body>
 void parallel_rows(int64_t rows, int64_t work_per_row, size_t scratch_bytes, const Body& body) {
   constexpr int64_t kWorkPerTask = 8192;
-  const int64_t step = ceil_div(kWorkPerTask, greater(work_per_row, 1));
+  const int64_t step = ceil_div(kWorkPerTask, max64(work_per_row, 1));
   parallel_for(ceil_div(rows, step), scratch_bytes, [&](int64_t task, char* scratch) {
-    for (int64_t row = task * step; row < lesser(rows, (task + 1) * step); ++row)
-      body(row, scratch);
+    for (int64_t row = task * step; row < min64(rows, (task + 1) * step); ++row) body(row, scratch);
   });
 }
 

@@ -125,7 +125,7 @@ constexpr uint32_t nibble_worth(int input) { return input == 7 ? 1 : 1u << nibbl
 
 struct Int4Steps : Float32Steps {
   using Header = Int4Header;
-  static constexpr int kParts = 8, kGroupWords = kInt4Group, kHeaderStride = 2 * kPanelColumns,
+  static constexpr int kParts = 8, kGroupWords = kInt4GroupSize, kHeaderStride = 2 * kPanelColumns,
                        kGroupStride = 4 * kPanelColumns;
   static PM_INLINE Floats weights(const char* at, int part) {
     const Bits word = load<Bits>(at);
@@ -135,8 +135,8 @@ struct Int4Steps : Float32Steps {
 
 struct A8W4Steps : Int8Steps {
   using Header = Int4Header;
-  static constexpr int kParts = 2, kGroupWords = kInt4Group / 4, kHeaderStride = 2 * kPanelColumns,
-                       kGroupStride = 4 * kPanelColumns;
+  static constexpr int kParts = 2, kGroupWords = kInt4GroupSize / 4,
+                       kHeaderStride = 2 * kPanelColumns, kGroupStride = 4 * kPanelColumns;
   static PM_INLINE Ints weights(const char* at, int part) {
     return Ints(load<Bits>(at) >> 4 * part & 0x0f0f0f0f);
   }
@@ -155,11 +155,11 @@ struct Prefetcher {
         at(at),
         due(at),
         end(end),
-        pace(greater(ceil_div(end - at, greater(bursts, 1)), kCacheLine)) {}
+        pace(max64(ceil_div(end - at, max64(bursts, 1)), kCacheLine)) {}
 
   PM_INLINE void burst() {
     if (at >= end) return;
-    for (due = lesser(due + pace, end); at < due; at += kCacheLine) {
+    for (due = min64(due + pace, end); at < due; at += kCacheLine) {
       PM_UNROLL
       for (int stream = 0; stream < kStreams; ++stream) {
         __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(streams[stream]) + at), 0, 2);
@@ -170,7 +170,7 @@ struct Prefetcher {
 
 // The widest tile whose sums, weights and two temporaries stay in registers.
 constexpr int tile_vectors(int rows) {
-  int vectors = lesser(kPanelColumns / kLanes, 8);
+  int vectors = min64(kPanelColumns / kLanes, 8);
   while (rows > 1 && (rows + 1) * vectors + 2 > kRegisters) vectors /= 2;
   return vectors;
 }
@@ -303,9 +303,9 @@ __attribute__((noinline)) void grouped_tile(const Product& p, int64_t column,
       for (int v = 0; v < kVectors; ++v) sums[r][v] = typename Steps::Sums{};
     }
     // For 4-bit weights, rows of activations are padded to whole groups.
-    const int64_t count = Steps::kGroupWords <= kInt4Group
+    const int64_t count = Steps::kGroupWords <= kInt4GroupSize
                               ? Steps::kGroupWords
-                              : lesser(Steps::kGroupWords, words - word);
+                              : min64(Steps::kGroupWords, words - word);
     add_words<Steps>(sums, x, word, word + count, group, step_bytes, ahead);
     auto* const total = opaque(&totals[0]);
     PM_UNROLL
