@@ -10,8 +10,8 @@ from tokenizers import Tokenizer as Described
 from paddle_moe import LLM
 from paddle_moe.config import Config
 from paddle_moe.text.chat_template import ChatTemplate
+from paddle_moe.text.paddlenlp_compat.chat_template import TurnTemplate
 from paddle_moe.text.tokenizer import Tokenizer
-from paddle_moe.text.turn_template import TurnTemplate
 from tests.support import vocabularies
 from tests.support.tiny_models import END_OF_TURN
 

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import processors
 
+from paddle_moe.text.patterns import any_of
 from paddle_moe.text.tokenizer import Tokenizer
-from paddle_moe.text.words import any_of
 from tests.support import vocabularies
 from tests.support.vocabularies import listed, write_json
 

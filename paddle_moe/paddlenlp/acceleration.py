@@ -10,8 +10,7 @@ from paddlenlp.transformers.qwen2 import modeling as qwen2
 from paddlenlp.transformers.qwen2_moe import modeling as qwen2_moe
 
 from paddle_moe.ops.native import paddle
-from paddle_moe.paddlenlp.swapped_experts import Experts, check_experts
-from paddle_moe.paddlenlp.swapped_layers import (
+from paddle_moe.paddlenlp.layer_mixins import (
     Attention,
     MixtralBlock,
     Mlp,
@@ -19,7 +18,8 @@ from paddle_moe.paddlenlp.swapped_layers import (
     Norm,
     Qwen2MoeBlock,
 )
-from paddle_moe.paddlenlp.swapped_models import Decoder, Head, MoeHead, WindowedDecoder
+from paddle_moe.paddlenlp.model_mixins import Decoder, Head, MoeHead, WindowedDecoder
+from paddle_moe.paddlenlp.stacked_experts import Experts, check_experts
 
 Model = TypeVar("Model", bound=paddle.nn.Layer)
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from paddle_moe.ops.native import paddle
 
 if TYPE_CHECKING:
-    from paddle_moe.paddlenlp.swapped_experts import Experts
+    from paddle_moe.paddlenlp.stacked_experts import Experts
 
 Parameter: Any = paddle.base.framework.EagerParamBase
 

@@ -13,14 +13,14 @@ from paddlenlp.transformers.tokenizer_utils import ChatTemplate as PaddleChatTem
 from paddlenlp.transformers.tokenizer_utils import PretrainedTokenizer
 
 from paddle_moe.config import Config
+from paddle_moe.paddlenlp.saving import save_tokenizer
+from paddle_moe.text.backend import Piece
 from paddle_moe.text.chat_template import ChatTemplate, keeping_last_newline
-from paddle_moe.text.codec import Piece
+from paddle_moe.text.config import ROLES
 from paddle_moe.text.messages import Messages
-from paddle_moe.text.saving import save_tokenizer
-from paddle_moe.text.settings import ROLES
+from paddle_moe.text.paddlenlp_compat.chat_template import TurnTemplate
 from paddle_moe.text.template_files import Template, read_template
 from paddle_moe.text.tokenizer import Tokenizer
-from paddle_moe.text.turn_template import TurnTemplate
 
 _OPTIONS = ("padding_side", "truncation_side", "model_max_length")
 _TOKEN_OPTIONS = (*ROLES, "additional_special_tokens")

@@ -10,9 +10,9 @@ import secrets
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from paddle_moe.text.codec import Codec
+from paddle_moe.text.backend import Codec
 from paddle_moe.text.messages import Arguments, Messages
-from paddle_moe.text.words import any_of
+from paddle_moe.text.patterns import any_of
 
 # Digits pass unchanged through a template's filters, such as tojson and upper.
 _MARK = str(10**15 + secrets.randbelow(10**15))

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from paddle_moe.config import Config
 from paddle_moe.text.chat_template import ChatTemplate, keeping_last_newline
+from paddle_moe.text.config import Settings
 from paddle_moe.text.files import read_text
-from paddle_moe.text.settings import Settings
-from paddle_moe.text.turn_template import TurnTemplate
+from paddle_moe.text.paddlenlp_compat.chat_template import TurnTemplate
 
 JINJA_FILE = "chat_template.jinja"
 TURNS_FILE = "chat_template.json"

@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from paddle_moe.text.chat_template import boolean_variable
+from paddle_moe.text.config import ADDED_TOKENS_FILE, CONFIG_FILE, SPECIAL_TOKENS_FILE, Settings
 from paddle_moe.text.control_tokens import ControlTokens
-from paddle_moe.text.formats import VOCABULARY_FILES, load_codec, vocabulary_files
+from paddle_moe.text.loading import VOCABULARY_FILES, load_codec, vocabulary_files
 from paddle_moe.text.messages import Messages, normalize
-from paddle_moe.text.settings import ADDED_TOKENS_FILE, CONFIG_FILE, SPECIAL_TOKENS_FILE, Settings
+from paddle_moe.text.patterns import any_of
 from paddle_moe.text.template_files import (
     JINJA_FILE,
     TURNS_FILE,
@@ -19,7 +20,6 @@ from paddle_moe.text.template_files import (
     own_template,
     read_template,
 )
-from paddle_moe.text.words import any_of
 
 TOKENIZER_FILES: tuple[str, ...] = (
     *VOCABULARY_FILES,

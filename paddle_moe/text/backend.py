@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from paddle_moe.text.settings import Token
+from paddle_moe.text.config import Token
 
 # The pieces of a tiktoken vocabulary are bytes, here as in PaddleNLP.
 Piece = str | bytes

@@ -6,9 +6,9 @@ import unicodedata
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 
-from paddle_moe.text.codec import AddedToken, Codec, Piece
-from paddle_moe.text.settings import Settings, Token
-from paddle_moe.text.words import any_of
+from paddle_moe.text.backend import AddedToken, Codec, Piece
+from paddle_moe.text.config import Settings, Token
+from paddle_moe.text.patterns import any_of
 
 
 class SplittingCodec(Codec):

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import sentencepiece
 
-from paddle_moe.text.codec import LLAMA_TOKENS
+from paddle_moe.text.backend import LLAMA_TOKENS
+from paddle_moe.text.config import Settings
 from paddle_moe.text.files import damaged, read_bytes
-from paddle_moe.text.settings import Settings
-from paddle_moe.text.splitting_codec import SplittingCodec
+from paddle_moe.text.splitting_backend import SplittingCodec
 
 # The model puts a space before any text. This character takes that space, and merges with nothing.
 _SPACE_TAKER = "\0"

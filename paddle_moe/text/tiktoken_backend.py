@@ -7,10 +7,10 @@ from pathlib import Path
 
 import tiktoken
 
+from paddle_moe.text.config import Settings, Token
 from paddle_moe.text.files import damaged, read_lines
-from paddle_moe.text.settings import Settings, Token
-from paddle_moe.text.splitting_codec import SplittingCodec
-from paddle_moe.text.words import kimi_word_pattern, word_pattern
+from paddle_moe.text.patterns import kimi_word_pattern, word_pattern
+from paddle_moe.text.splitting_backend import SplittingCodec
 
 _BOS, _EOS = "<|begin_of_text|>", "<|end_of_text|>"
 _SPECIAL_COUNT = 256

@@ -4,8 +4,8 @@ from typing import Any
 
 from paddle_moe import ops
 from paddle_moe.ops.native import paddle
-from paddle_moe.paddlenlp.swapped_experts import FLOAT_TYPES, has_hooks
-from paddle_moe.paddlenlp.swapped_plan import AttentionPlan
+from paddle_moe.paddlenlp.attention_plan import AttentionPlan
+from paddle_moe.paddlenlp.stacked_experts import FLOAT_TYPES, has_hooks
 
 KeysAndValues = tuple[paddle.Tensor, paddle.Tensor]
 

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from paddle_moe.config import Config
+from paddle_moe.text.config import CONFIG_FILE, FOLLOWS_PADDLENLP, SPECIAL_TOKENS_FILE
 from paddle_moe.text.files import read_bytes
-from paddle_moe.text.settings import CONFIG_FILE, FOLLOWS_PADDLENLP, SPECIAL_TOKENS_FILE
+from paddle_moe.text.paddlenlp_compat.chat_template import TurnTemplate
 from paddle_moe.text.template_files import JINJA_FILE, TURNS_FILE, Template
 from paddle_moe.text.tokenizer import TOKENIZER_FILES, Tokenizer
-from paddle_moe.text.turn_template import TurnTemplate
 
 
 def _to_json(values: Mapping[str, Any]) -> bytes:

@@ -7,15 +7,15 @@ import numpy as np
 from paddlenlp.transformers.llama.modeling import get_use_casual_mask
 
 from paddle_moe.ops.native import paddle
-from paddle_moe.paddlenlp.swapped_experts import FLOAT_TYPES
-from paddle_moe.paddlenlp.swapped_layers import KeysAndValues
-from paddle_moe.paddlenlp.swapped_plan import (
+from paddle_moe.paddlenlp.attention_plan import (
     AttentionPlan,
     Padding,
     Rotation,
     real_keys,
     rotation_at,
 )
+from paddle_moe.paddlenlp.layer_mixins import KeysAndValues
+from paddle_moe.paddlenlp.stacked_experts import FLOAT_TYPES
 
 Cache = Sequence[KeysAndValues | None]
 

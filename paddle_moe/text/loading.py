@@ -3,9 +3,8 @@
 import re
 
 from paddle_moe.config import CheckpointError
-from paddle_moe.text.codec import Codec
-from paddle_moe.text.files import read_bytes
-from paddle_moe.text.settings import (
+from paddle_moe.text.backend import Codec
+from paddle_moe.text.config import (
     ERNIE_CLASSES,
     KIMI_CLASS,
     KIMI_FILE,
@@ -13,6 +12,7 @@ from paddle_moe.text.settings import (
     PADDLENLP_SENTENCEPIECE_FILE,
     Settings,
 )
+from paddle_moe.text.files import read_bytes
 
 _JSON = ("tokenizer.json",)
 _SENTENCEPIECE = (PADDLENLP_SENTENCEPIECE_FILE,)
@@ -53,18 +53,18 @@ def load_codec(settings: Settings) -> Codec:
         )
     paths = [settings.folder / file for file in files]
     if files == _JSON:
-        from paddle_moe.text.json_codec import JsonCodec
+        from paddle_moe.text.json_backend import JsonCodec
 
         return JsonCodec(settings, *paths)
     if files == _MERGES:
-        from paddle_moe.text.merges_codec import MergesCodec
+        from paddle_moe.text.bpe_backend import MergesCodec
 
         return MergesCodec(settings, *paths)
     if files == _KIMI or _TIKTOKEN_START.match(read_bytes(paths[0])):
-        from paddle_moe.text.tiktoken_codec import KimiCodec, Llama3Codec
+        from paddle_moe.text.tiktoken_backend import KimiCodec, Llama3Codec
 
         return (KimiCodec if files == _KIMI else Llama3Codec)(settings, *paths)
-    from paddle_moe.text.sentencepiece_codec import ErnieCodec, LlamaCodec
+    from paddle_moe.text.sentencepiece_backend import ErnieCodec, LlamaCodec
 
     return (ErnieCodec if settings.tokenizer_class in ERNIE_CLASSES else LlamaCodec)(
         settings, *paths

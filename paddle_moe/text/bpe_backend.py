@@ -4,10 +4,10 @@ from pathlib import Path
 
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
+from paddle_moe.text.config import Settings
 from paddle_moe.text.files import damaged, read_lines, read_token_ids
-from paddle_moe.text.settings import Settings
-from paddle_moe.text.splitting_codec import SplittingCodec
-from paddle_moe.text.words import word_pattern
+from paddle_moe.text.patterns import word_pattern
+from paddle_moe.text.splitting_backend import SplittingCodec
 
 _DEFAULT_TOKENS = dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endoftext|>")
 

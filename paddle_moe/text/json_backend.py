@@ -6,9 +6,9 @@ from pathlib import Path
 
 import tokenizers
 
-from paddle_moe.text.codec import LLAMA_TOKENS, AddedToken, Codec, Piece
+from paddle_moe.text.backend import LLAMA_TOKENS, AddedToken, Codec, Piece
+from paddle_moe.text.config import Settings, Token
 from paddle_moe.text.files import damaged, read_text
-from paddle_moe.text.settings import Settings, Token
 
 # In PaddleNLP and transformers 4 these take BOS and EOS from the config, not tokenizer.json.
 _LLAMA_CLASSES = ("LlamaTokenizer", "LlamaTokenizerFast", "DeepseekTokenizerFast")

@@ -1,0 +1,1 @@
+"""Reads the tokenizers and chat templates that PaddleNLP saves, without importing PaddleNLP."""
