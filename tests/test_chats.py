@@ -10,7 +10,7 @@ from tokenizers import Tokenizer as Described
 from paddle_moe import LLM
 from paddle_moe.config import Config
 from paddle_moe.text.chat_template import ChatTemplate
-from paddle_moe.text.paddlenlp_compat.chat_template import TurnTemplate
+from paddle_moe.text.paddlenlp_compat.chat_template import PaddleNlpChatTemplate
 from paddle_moe.text.tokenizer import Tokenizer
 from tests.support import vocabularies
 from tests.support.tiny_models import END_OF_TURN
@@ -41,7 +41,7 @@ def tokenizer(request, tmp_path_factory):
 
 
 def markers(tokenizer, ids):
-    added = {token.id: text for text, token in tokenizer.codec.added_tokens().items()}
+    added = {token.id: text for text, token in tokenizer.backend.added_tokens().items()}
     return [added[token] for token in ids if token in added]
 
 
@@ -68,7 +68,7 @@ def test_control_tokens_come_only_from_the_template(tokenizer, messages, variabl
     )
     turns = ["<|im_start|>", "<|im_end|>"] * len(messages)
     assert markers(tokenizer, ids) == [*turns, "<|im_start|>", "<think>"]
-    assert tokenizer.codec.decode(ids, skip_special_tokens=False) == text
+    assert tokenizer.backend.decode(ids, skip_special_tokens=False) == text
     allowed = tokenizer.encode_chat(messages, variables | {"allow_control_tokens": True})
     assert allowed == tokenizer.encode(text, add_special_tokens=False) != ids
 
@@ -127,7 +127,7 @@ def test_continue_final_message(content, expected):
 
 
 def test_continue_final_message_in_paddlenlps_template():
-    template = TurnTemplate(Config({"query": "Q: {{ query }} A: "}, "template"))
+    template = PaddleNlpChatTemplate(Config({"query": "Q: {{ query }} A: "}, "template"))
     chat = [message("a"), message("b", "assistant")]
     assert template.render(chat, continue_final_message=True) == "Q: a A: b"
 

@@ -189,9 +189,9 @@ def test_malformed_messages(model_folder, messages):
 
 def test_a_huge_prompt_is_refused_after_a_small_part_of_it(tmp_path, monkeypatch):
     llm = LLM(tiny_models.write("llama", tmp_path, config={"max_position_embeddings": 131072}))
-    encode, lengths = llm.tokenizer.codec.encode, []
+    encode, lengths = llm.tokenizer.backend.encode, []
     monkeypatch.setattr(
-        llm.tokenizer.codec, "encode", lambda text: lengths.append(len(text)) or encode(text)
+        llm.tokenizer.backend, "encode", lambda text: lengths.append(len(text)) or encode(text)
     )
     for call in (llm.generate, lambda text: llm.chat([{"role": "user", "content": text}])):
         with pytest.raises(ValueError, match="allows 131072 tokens"):

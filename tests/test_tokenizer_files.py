@@ -10,6 +10,7 @@ from tokenizers import processors
 from paddle_moe.text.patterns import any_of
 from paddle_moe.text.tokenizer import Tokenizer
 from tests.support import vocabularies
+from tests.support.processes import ROOT
 from tests.support.vocabularies import listed, write_json
 
 
@@ -88,3 +89,12 @@ def test_kimis_tokenizer(tmp_path):
 def test_any_of_matches_the_longest(texts, text):
     plain = "|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)"
     assert re.findall(any_of(texts), text) == re.findall(plain, text)
+
+
+def test_only_the_loader_and_the_compatibility_package_name_paddlenlp():
+    text = ROOT / "paddle_moe" / "text"
+    naming = [path for path in text.rglob("*.py") if "paddlenlp" in path.read_text("utf-8").lower()]
+    assert {path.relative_to(text).parts[0] for path in naming} == {
+        "loading.py",
+        "paddlenlp_compat",
+    }

@@ -1,4 +1,4 @@
-"""Copying a tokenizer to another folder, with changes."""
+"""Copies a tokenizer's files to another folder, with the changes that a script has made."""
 
 import json
 from collections.abc import Mapping
@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from paddle_moe.config import Config
-from paddle_moe.text.config import CONFIG_FILE, FOLLOWS_PADDLENLP, SPECIAL_TOKENS_FILE
+from paddle_moe.text.chat_template import ChatTemplate
+from paddle_moe.text.config import CONFIG_FILE, JINJA_FILE, SPECIAL_TOKENS_FILE
 from paddle_moe.text.files import read_bytes
-from paddle_moe.text.paddlenlp_compat.chat_template import TurnTemplate
-from paddle_moe.text.template_files import JINJA_FILE, TURNS_FILE, Template
+from paddle_moe.text.paddlenlp_compat.chat_template import TEMPLATE_FILE, PaddleNlpChatTemplate
+from paddle_moe.text.paddlenlp_compat.config import FOLLOWS_PADDLENLP, PaddleNlpTokenizerConfig
 from paddle_moe.text.tokenizer import TOKENIZER_FILES, Tokenizer
 
 
@@ -22,23 +23,22 @@ def save_tokenizer(
     target: Path,
     options: Mapping[str, Any],
     special_tokens: Mapping[str, Any],
-    template: Template | None,
+    template: ChatTemplate | None,
 ) -> list[Path]:
     """Replaces the tokenizer in `target`. `options` and `special_tokens` override its config."""
-    settings, source = tokenizer.settings, tokenizer.settings.folder
+    source = tokenizer.config.folder
     files = {
         name: read_bytes(source / name) for name in TOKENIZER_FILES if (source / name).exists()
     }
     config = {**Config.read(source / CONFIG_FILE, optional=True).given, **options, **special_tokens}
-    config |= {
-        "tokenizer_class": settings.tokenizer_class,
-        FOLLOWS_PADDLENLP: settings.follows_paddlenlp,
-    }
+    config["tokenizer_class"] = tokenizer.config.tokenizer_class
+    config[FOLLOWS_PADDLENLP] = isinstance(tokenizer.config, PaddleNlpTokenizerConfig)
     if template is not tokenizer.template:
         config.pop("chat_template", None)
-        files = {name: data for name, data in files.items() if name not in (JINJA_FILE, TURNS_FILE)}
-        if isinstance(template, TurnTemplate):
-            files[TURNS_FILE] = _to_json(template.parts)
+        files.pop(JINJA_FILE, None)
+        files.pop(TEMPLATE_FILE, None)
+        if isinstance(template, PaddleNlpChatTemplate):
+            files[TEMPLATE_FILE] = _to_json(template.parts)
         elif template:
             files[JINJA_FILE] = template.source.encode()
     files[CONFIG_FILE] = _to_json(config)
@@ -48,7 +48,7 @@ def save_tokenizer(
 
     target.mkdir(parents=True, exist_ok=True)
     for name in TOKENIZER_FILES:
-        # An earlier tokenizer's file could win over these, and a link could lead into a cache.
+        # A leftover file could override the new ones, and a symlink could point into a cache.
         (target / name).unlink(missing_ok=True)
         if name in files:
             (target / name).write_bytes(files[name])

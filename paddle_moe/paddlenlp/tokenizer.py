@@ -9,21 +9,21 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NoReturn
 
-from paddlenlp.transformers.tokenizer_utils import ChatTemplate as PaddleChatTemplate
+from paddlenlp.transformers.tokenizer_utils import ChatTemplate as StockChatTemplate
 from paddlenlp.transformers.tokenizer_utils import PretrainedTokenizer
 
 from paddle_moe.config import Config
 from paddle_moe.paddlenlp.saving import save_tokenizer
 from paddle_moe.text.backend import Piece
-from paddle_moe.text.chat_template import ChatTemplate, keeping_last_newline
-from paddle_moe.text.config import ROLES
+from paddle_moe.text.chat_template import ChatTemplate
+from paddle_moe.text.config import TOKEN_NAMES
+from paddle_moe.text.loading import load_chat_template
 from paddle_moe.text.messages import Messages
-from paddle_moe.text.paddlenlp_compat.chat_template import TurnTemplate
-from paddle_moe.text.template_files import Template, read_template
+from paddle_moe.text.paddlenlp_compat.chat_template import PaddleNlpChatTemplate, jinja_template
 from paddle_moe.text.tokenizer import Tokenizer
 
 _OPTIONS = ("padding_side", "truncation_side", "model_max_length")
-_TOKEN_OPTIONS = (*ROLES, "additional_special_tokens")
+_TOKEN_OPTIONS = (*TOKEN_NAMES, "additional_special_tokens")
 # These choose where the files come from or which code reads them, and a folder settles both.
 _LOADING_OPTIONS = ("use_fast", "cache_dir", "from_hf_hub", "from_aistudio", "trust_remote_code")
 # What PaddleNLP's base class acts on, once it has the ids.
@@ -94,20 +94,22 @@ class ZooTokenizer(PretrainedTokenizer):
 
     def __init__(self, folder: Path, **kwargs: Any) -> None:
         self._tokenizer = Tokenizer(folder)
-        self._codec, settings = self._tokenizer.codec, self._tokenizer.settings
+        self._backend, config = self._tokenizer.backend, self._tokenizer.config
         self.chat_template = kwargs.pop("chat_template", self._tokenizer.template)
         for name in ("add_bos_token", "add_eos_token"):
             if kwargs.pop(name, getattr(self, name)) != getattr(self, name):
                 _refuse(f"changing {name}")
         _refuse_if_set(kwargs, (*_OPTIONS, *_TOKEN_OPTIONS, *_LOADING_OPTIONS))
 
-        ids = {role: self._codec.role_id(role) for role in ROLES}
-        named = {role: self._codec.piece(i) for role, i in ids.items() if i is not None}
+        ids = {role: self._backend.named_token_id(role) for role in TOKEN_NAMES}
+        named = {role: self._backend.id_to_token(i) for role, i in ids.items() if i is not None}
         self._own_tokens: dict[str, Any] = {"pad_token": named.get("eos_token"), **named}
         self._own_tokens["additional_special_tokens"] = [
-            text for text in settings.special_tokens({}) if self._codec.piece_id(text) is not None
+            text
+            for text in config.special_tokens({})
+            if self._backend.token_to_id(text) is not None
         ]
-        options = {name: settings.config.get(name) for name in _OPTIONS if name in settings.config}
+        options = {name: config.values.get(name) for name in _OPTIONS if name in config.values}
         given = {name: value for name, value in kwargs.items() if value is not None}
         super().__init__(name_or_path=str(folder), **(options | self._own_tokens | given))
         self.sanitize_special_tokens()
@@ -133,19 +135,19 @@ class ZooTokenizer(PretrainedTokenizer):
 
     @property
     def add_bos_token(self) -> bool:
-        return bool(self._codec.frame[0])
+        return bool(self._backend.affixes[0])
 
     @property
     def add_eos_token(self) -> bool:
-        return bool(self._codec.frame[1])
+        return bool(self._backend.affixes[1])
 
     @property
     def vocab_size(self) -> int:
-        return self._codec.base_size
+        return self._backend.vocab_size
 
     @cached_property
     def _vocabulary(self) -> dict[Piece, int]:
-        return self._codec.vocabulary()
+        return self._backend.get_vocab()
 
     def __len__(self) -> int:
         return len(self._vocabulary)
@@ -164,7 +166,7 @@ class ZooTokenizer(PretrainedTokenizer):
 
     def _add_tokens(self, new_tokens: Sequence[Any], special_tokens: bool = False) -> int:
         for token in map(str, new_tokens):
-            if self._codec.piece_id(token) is None:
+            if self._backend.token_to_id(token) is None:
                 _refuse(f"adding tokens, and {token!r} is not in the vocabulary")
         return 0
 
@@ -178,21 +180,21 @@ class ZooTokenizer(PretrainedTokenizer):
             return None
         if not isinstance(tokens, str | bytes):
             return [self.convert_tokens_to_ids(token) for token in tokens]
-        token_id = self._codec.piece_id(tokens)
-        return self._codec.role_id("unk_token") if token_id is None else token_id
+        token_id = self._backend.token_to_id(tokens)
+        return self._backend.named_token_id("unk_token") if token_id is None else token_id
 
     def _convert_id_to_token(self, index: int) -> Piece | None:
-        return self._codec.piece(index)
+        return self._backend.id_to_token(index)
 
     def convert_tokens_to_string(self, tokens: Sequence[Piece]) -> str:
         ids = [i for i in self.convert_tokens_to_ids(tokens) if i is not None]
-        return self._codec.decode(ids, skip_special_tokens=False)
+        return self._backend.decode(ids, skip_special_tokens=False)
 
     def build_inputs_with_special_tokens(
         self, token_ids_0: Sequence[int], token_ids_1: Sequence[int] | None = None
     ) -> list[int]:
         _refuse_if_set({"text_pair": token_ids_1})
-        return self._tokenizer.add_frame(token_ids_0)
+        return self._tokenizer.add_special_tokens(token_ids_0)
 
     def num_special_tokens_to_add(self, pair: bool = False) -> int:
         return super().num_special_tokens_to_add(pair)
@@ -209,7 +211,7 @@ class ZooTokenizer(PretrainedTokenizer):
         already_has_special_tokens: bool = False,
     ) -> list[int]:
         mask = super().get_special_tokens_mask(token_ids_0, token_ids_1, already_has_special_tokens)
-        before, after = ([], []) if already_has_special_tokens else self._codec.frame
+        before, after = ([], []) if already_has_special_tokens else self._backend.affixes
         return [1] * len(before) + mask + [1] * len(after)
 
     def truncate_sequences(
@@ -270,7 +272,7 @@ class ZooTokenizer(PretrainedTokenizer):
         given = token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids
         skipped = set(self.all_special_ids) if skip_special_tokens else ()
         ids = map(operator.index, [given] if isinstance(given, int) else given)
-        text = self._codec.decode(
+        text = self._backend.decode(
             [i for i in ids if i not in skipped], skip_special_tokens=skip_special_tokens
         )
         return self.clean_up_tokenization(text) if clean_up_tokenization_spaces else text
@@ -279,22 +281,23 @@ class ZooTokenizer(PretrainedTokenizer):
         return [self.decode(token_ids, *args, **kwargs) for token_ids in sequences]
 
     @property
-    def chat_template(self) -> Template | None:
+    def chat_template(self) -> ChatTemplate | None:
         return self._template
 
     @chat_template.setter
     def chat_template(self, template: Any) -> None:
-        if isinstance(template, PaddleChatTemplate):
+        special_tokens = self._tokenizer.special_tokens
+        if isinstance(template, StockChatTemplate):
             template = dataclasses.asdict(template)
         if isinstance(template, dict):
-            template = TurnTemplate(Config(template, "chat_template"))
+            template = PaddleNlpChatTemplate(Config(template, "chat_template"))
         elif isinstance(template, str) and not os.path.exists(template):
             if "{" not in template:
                 raise ValueError(f"the chat template {template!r} is neither a file nor Jinja")
-            template = ChatTemplate(keeping_last_newline(template), self._tokenizer.special_tokens)
+            template = jinja_template(template, special_tokens)
         elif isinstance(template, str | os.PathLike):
-            template = read_template(Path(template), self._tokenizer.special_tokens)
-        elif not isinstance(template, Template | None):
+            template = load_chat_template(self._tokenizer.config, special_tokens, Path(template))
+        elif not isinstance(template, ChatTemplate | None):
             _refuse(f"a chat template of type {type(template).__name__}")
         self._template = template
 

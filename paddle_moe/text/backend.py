@@ -1,60 +1,56 @@
-"""What every format of tokenizer provides."""
+"""The interface of a tokenizer backend, which reads one format of vocabulary."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from paddle_moe.text.config import Token
+from paddle_moe.text.config import Affixes, TokenSpec
 
-# The pieces of a tiktoken vocabulary are bytes, here as in PaddleNLP.
+# An entry of the vocabulary. Those of a tiktoken vocabulary are bytes.
 Piece = str | bytes
-
-LLAMA_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
 
 
 class AddedToken(NamedTuple):
     id: int
     special: bool
-    """Whether decoding may skip it."""
 
 
-class Codec(ABC):
-    named_tokens: dict[str, Token]
-    base_size: int
-    """The vocabulary's size without added tokens."""
-    frame: tuple[list[int], list[int]]
-    """The special ids that go before and after a text."""
+class TokenizerBackend(ABC):
+    named_tokens: dict[str, TokenSpec]
+    vocab_size: int
+    """The size of the vocabulary without the added tokens."""
+    affixes: Affixes = [], []
 
     @abstractmethod
     def encode(self, text: str) -> list[int]:
-        """Without the frame."""
+        """Adds no special tokens."""
 
     @abstractmethod
     def encode_parts(self, parts: Sequence[str], control_ids: Mapping[str, int]) -> list[int]:
-        """The parts alternate between a text and a control token. In the texts, control tokens
-        are spelled out as any other characters would be."""
+        """Encodes parts that alternate between a text and a control token. A control token inside
+        one of the texts is encoded as ordinary characters."""
 
     @abstractmethod
     def added_tokens(self) -> dict[str, AddedToken]: ...
 
     @abstractmethod
     def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool) -> str:
-        """An id that the vocabulary lacks gives nothing."""
+        """Skips ids that are not in the vocabulary."""
 
     @abstractmethod
-    def piece_id(self, piece: Piece) -> int | None: ...
+    def token_to_id(self, piece: Piece) -> int | None: ...
 
     @abstractmethod
-    def piece(self, token_id: int) -> Piece | None: ...
+    def id_to_token(self, token_id: int) -> Piece | None: ...
 
     @abstractmethod
-    def vocabulary(self) -> dict[Piece, int]: ...
+    def get_vocab(self) -> dict[Piece, int]: ...
 
-    def role_id(self, role: str) -> int | None:
-        token = self.named_tokens.get(role)
-        return self.piece_id(token.text) if token else None
+    def named_token_id(self, name: str) -> int | None:
+        token = self.named_tokens.get(name)
+        return self.token_to_id(token.text) if token else None
 
-    def spell(self, text: str) -> list[int]:
-        """A character at a time, for a control token that is also a piece of the vocabulary."""
-        ids = ((character, self.piece_id(character)) for character in text)
+    def encode_by_character(self, text: str) -> list[int]:
+        """Keeps a control token as text even if it is also a piece of the base vocabulary."""
+        ids = ((character, self.token_to_id(character)) for character in text)
         return [each for char, i in ids for each in (self.encode(char) if i is None else [i])]

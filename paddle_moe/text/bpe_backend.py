@@ -1,21 +1,19 @@
-"""Qwen2's byte-level vocab.json and merges.txt."""
+"""The backend for Qwen2's byte-level BPE files, vocab.json and merges.txt."""
 
 from pathlib import Path
 
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
-from paddle_moe.text.config import Settings
+from paddle_moe.text.config import TokenizerConfig
 from paddle_moe.text.files import damaged, read_lines, read_token_ids
-from paddle_moe.text.patterns import word_pattern
-from paddle_moe.text.splitting_backend import SplittingCodec
-
-_DEFAULT_TOKENS = dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endoftext|>")
+from paddle_moe.text.patterns import pre_tokenizer_pattern
+from paddle_moe.text.splitting_backend import SplittingBackend
 
 
 def _read_vocabulary(path: Path) -> dict[str, int]:
     ids = read_token_ids(path)
     if set(ids.values()) != set(range(len(ids))):
-        raise damaged(path, "the ids must count the tokens from 0")
+        raise damaged(path, "the ids must be consecutive from 0")
     if not all(letter in ids for letter in pre_tokenizers.ByteLevel.alphabet()):
         raise damaged(path, "some single bytes have no id")
     return ids
@@ -23,17 +21,22 @@ def _read_vocabulary(path: Path) -> dict[str, int]:
 
 def _read_merges(path: Path, ids: dict[str, int]) -> list[tuple[str, str]]:
     merges: list[tuple[str, str]] = []
-    for number, words in read_lines(path):
-        if not merges and words[0].startswith("#version:"):
+    for number, fields in read_lines(path):
+        if not merges and fields[0].startswith("#version:"):
             continue
-        if len(words) != 2 or not (words[0] in ids and words[1] in ids and "".join(words) in ids):
+        if len(fields) != 2 or not (
+            fields[0] in ids and fields[1] in ids and "".join(fields) in ids
+        ):
             raise damaged(path, f"line {number} is not two tokens that merge into a third")
-        merges.append((words[0], words[1]))
+        merges.append((fields[0], fields[1]))
     return merges
 
 
-class MergesCodec(SplittingCodec):
-    def __init__(self, settings: Settings, vocabulary_path: Path, merges_path: Path) -> None:
+class BpeBackend(SplittingBackend):
+    default_tokens = dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endoftext|>")
+    applies_nfc = True
+
+    def __init__(self, config: TokenizerConfig, vocabulary_path: Path, merges_path: Path) -> None:
         ids = _read_vocabulary(vocabulary_path)
         merges = _read_merges(merges_path, ids)
         try:
@@ -42,14 +45,12 @@ class MergesCodec(SplittingCodec):
             raise damaged(vocabulary_path, error) from None
         self._tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
             [
-                pre_tokenizers.Split(Regex(word_pattern(max_digits=1)), "isolated"),
+                pre_tokenizers.Split(Regex(pre_tokenizer_pattern(max_digits=1)), "isolated"),
                 pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
             ]
         )
         self._tokenizer.decoder = decoders.ByteLevel()
-        named = settings.named_tokens(_DEFAULT_TOKENS, config_strings_have_flags=True)
-        super().__init__(settings, sorted(ids, key=ids.__getitem__), named)
-        self.frame = [], []
+        super().__init__(config, sorted(ids, key=ids.__getitem__))
 
     def _encode_plain(self, text: str, *, is_start: bool) -> list[int]:
         return self._tokenizer.encode_batch_fast([text])[0].ids

@@ -48,11 +48,6 @@ SANDBOX.globals["raise_exception"] = _raise_exception
 SANDBOX.globals["strftime_now"] = lambda form: datetime.now().strftime(form)
 
 
-def keeping_last_newline(source: str) -> str:
-    """Jinja drops one newline from the end of a source, which PaddleNLP's environment keeps."""
-    return source + "\n"
-
-
 # Templates hold only their source, as a compiled one cannot be copied or pickled.
 @lru_cache
 def compile_template(source: str) -> jinja2.Template:

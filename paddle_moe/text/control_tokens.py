@@ -10,7 +10,7 @@ import secrets
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from paddle_moe.text.backend import Codec
+from paddle_moe.text.backend import TokenizerBackend
 from paddle_moe.text.messages import Arguments, Messages
 from paddle_moe.text.patterns import any_of
 
@@ -30,15 +30,15 @@ def _can_start_a_marker(text: str) -> bool:
 class ControlTokens:
     """The special tokens, and the other added tokens that a template uses as markers."""
 
-    def __init__(self, codec: Codec, template_source: str) -> None:
-        self._codec, added = codec, codec.added_tokens()
+    def __init__(self, backend: TokenizerBackend, template_source: str) -> None:
+        self._backend, added = backend, backend.added_tokens()
         self._ids = {
             text: token.id
             for text, token in added.items()
             if token.special
             or _BETWEEN_BARS.fullmatch(text)
             or (_can_start_a_marker(text) and text in template_source)
-            if len(text) > 1 and token.id in codec.encode(text)
+            if len(text) > 1 and token.id in backend.encode(text)
         }
         self._splitter = re.compile(f"({any_of(self._ids)})")
         # A token that starts with a letter is marked only where all of it appears, as marks behind
@@ -86,7 +86,7 @@ class ControlTokens:
         if not written and len(parts) // 2 >= sum(token in control_ids for token in token_ids):
             return token_ids
         parts[::2] = (part.replace(_MARK, "") for part in parts[::2])
-        return self._codec.encode_parts(parts, self._ids)
+        return self._backend.encode_parts(parts, self._ids)
 
     def _mark(self, text: str, kept_tags: set[str]) -> str:
         for start in self._starts:

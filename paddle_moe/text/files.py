@@ -21,9 +21,9 @@ def read_text(path: Path) -> str:
 
 
 def read_lines(path: Path) -> Iterator[tuple[int, list[str]]]:
-    """The number and the words of each line that is not blank."""
+    """The line number and the whitespace-separated fields of each line that is not blank."""
     lines = enumerate(read_text(path).split("\n"), start=1)
-    return ((number, words) for number, line in lines if (words := line.split()))
+    return ((number, fields) for number, line in lines if (fields := line.split()))
 
 
 def read_token_ids(path: Path, *, optional: bool = False) -> dict[str, int]:

@@ -1,4 +1,4 @@
-"""Patterns that cut a text: at added tokens, and into the words that merges stay inside."""
+"""Regular expressions that find added tokens in a text, and those of the pre-tokenizers."""
 
 import itertools
 import os
@@ -11,7 +11,7 @@ _NOT_WORDS = (r" ?[^\s\p{L}\p{N}]+[\r\n]*", r"\s*[\r\n]+", r"\s+(?!\S)", r"\s+")
 
 
 def any_of(texts: Iterable[str]) -> str:
-    """Matches the longest. It is a tree of prefixes, so a thousand texts are as quick as a few."""
+    """A pattern for the longest of `texts`. It is a trie, so many texts are as fast as a few."""
     branches = []
     for _, group in itertools.groupby(sorted(filter(None, texts)), lambda text: text[0]):
         prefix = os.path.commonprefix(alike := list(group))  # noqa: RUF071
@@ -21,15 +21,15 @@ def any_of(texts: Iterable[str]) -> str:
     return "|".join(branches) or "(?!)"
 
 
-def word_pattern(*, max_digits: int) -> str:
-    """Llama 3's and Qwen2's."""
+def pre_tokenizer_pattern(*, max_digits: int) -> str:
+    """The pattern that Llama 3 and Qwen2 share, but for the length of a run of digits."""
     return "|".join(
         [_CONTRACTION, rf"{_WORD_OPENING}\p{{L}}+", rf"\p{{N}}{{1,{max_digits}}}", *_NOT_WORDS]
     )
 
 
-def kimi_word_pattern() -> str:
-    """Chinese characters stay among themselves, and a capital letter starts a new word."""
+def kimi_pre_tokenizer_pattern() -> str:
+    """A run of Chinese characters is a word of its own, and a capital letter starts a new word."""
     upper, lower = (
         rf"[{cased}\p{{Lm}}\p{{Lo}}\p{{M}}&&[^\p{{Han}}]]" for cased in (r"\p{Lu}\p{Lt}", r"\p{Ll}")
     )

@@ -1,29 +1,19 @@
-"""The SentencePiece models of Llama 2, Mistral and Mixtral, and of ERNIE 4.5."""
+"""The backends for the SentencePiece models of Llama 2, Mistral, Mixtral and ERNIE 4.5."""
 
-from collections.abc import Mapping
 from pathlib import Path
 
 import sentencepiece
 
-from paddle_moe.text.backend import LLAMA_TOKENS
-from paddle_moe.text.config import Settings
+from paddle_moe.text.config import LLAMA_TOKENS, TokenizerConfig
 from paddle_moe.text.files import damaged, read_bytes
-from paddle_moe.text.splitting_backend import SplittingCodec
+from paddle_moe.text.splitting_backend import SplittingBackend
 
-# The model puts a space before any text. This character takes that space, and merges with nothing.
-_SPACE_TAKER = "\0"
-_ERNIE_TOKENS = LLAMA_TOKENS | {
-    "sep_token": "<sep>",
-    "pad_token": "<pad>",
-    "cls_token": "<cls>",
-    "mask_token": "<mask:0>",
-}
+# SentencePiece prefixes any text with a space. This character absorbs it, and merges with nothing.
+_DUMMY_PREFIX = "\0"
 
 
-class _SentencePieceCodec(SplittingCodec):
-    composes_characters = False
-
-    def __init__(self, settings: Settings, path: Path, default_tokens: Mapping[str, str]) -> None:
+class _SentencePieceBackend(SplittingBackend):
+    def __init__(self, config: TokenizerConfig, path: Path) -> None:
         self._model = sentencepiece.SentencePieceProcessor()
         serialized = read_bytes(path)
         try:
@@ -31,7 +21,7 @@ class _SentencePieceCodec(SplittingCodec):
             pieces = self._model.id_to_piece(list(range(self._model.get_piece_size())))
         except (RuntimeError, ValueError) as error:
             raise damaged(path, f"not a SentencePiece model ({error})") from None
-        super().__init__(settings, pieces, settings.named_tokens(default_tokens))
+        super().__init__(config, pieces)
 
     def _encode_plain(self, text: str, *, is_start: bool) -> list[int]:
         return self._model.encode(text)
@@ -40,32 +30,30 @@ class _SentencePieceCodec(SplittingCodec):
         return self._model.decode(token_ids)
 
 
-class ErnieCodec(_SentencePieceCodec):
-    splits_plainly = True
-
-    def __init__(self, settings: Settings, path: Path) -> None:
-        super().__init__(settings, path, _ERNIE_TOKENS)
-        self.frame = [], []
+class ErnieBackend(_SentencePieceBackend):
+    matches_all_added_tokens = True
+    default_tokens = {f"{kind}_token": f"<{kind}>" for kind in ("sep", "pad", "cls")}  # noqa: RUF012
+    default_tokens |= LLAMA_TOKENS | {"mask_token": "<mask:0>"}
 
 
-class LlamaCodec(_SentencePieceCodec):
-    # Stands for the space that the model drops from the start of each run of pieces.
+class LlamaBackend(_SentencePieceBackend):
+    default_tokens = LLAMA_TOKENS
+    # Restores the space that SentencePiece drops from the start of each run of ordinary tokens.
     added_token_separator = " "
 
-    def __init__(self, settings: Settings, path: Path) -> None:
-        super().__init__(settings, path, LLAMA_TOKENS)
-        config, follows_paddlenlp = settings.config, settings.follows_paddlenlp
-        # PaddleNLP asks the model for these two, whichever tokens the config names.
-        own_ids = {"bos_token": self._model.bos_id(), "eos_token": self._model.eos_id()}
-        self._fixed_ids = {role: i for role, i in own_ids.items() if follows_paddlenlp and i >= 0}
-        self.frame = settings.llama_frame(self.role_id("bos_token"), self.role_id("eos_token"))
-        self._spaces_after_tokens = follows_paddlenlp or config.flag("legacy", True)
-        self._spaces_start = self._spaces_after_tokens or config.flag("add_prefix_space", True)
+    def __init__(self, config: TokenizerConfig, path: Path) -> None:
+        super().__init__(config, path)
+        ids = {"bos_token": self._model.bos_id(), "eos_token": self._model.eos_id()}
+        self._fixed_ids = ids if config.uses_sentencepiece_bos_eos else {}
+        self.affixes = config.llama_affixes(*map(self.named_token_id, ids))
+        self._legacy = config.values.flag("legacy", True)
+        self._add_prefix_space = self._legacy or config.values.flag("add_prefix_space", True)
 
-    def role_id(self, role: str) -> int | None:
-        return self._fixed_ids.get(role, super().role_id(role))
+    def named_token_id(self, name: str) -> int | None:
+        fixed = self._fixed_ids.get(name, -1)
+        return fixed if fixed >= 0 else super().named_token_id(name)
 
     def _encode_plain(self, text: str, *, is_start: bool) -> list[int]:
-        if self._spaces_start if is_start else self._spaces_after_tokens:
+        if self._add_prefix_space if is_start else self._legacy:
             return self._model.encode(text)
-        return self._model.encode(_SPACE_TAKER + text)[len(self._model.encode(_SPACE_TAKER)) :]
+        return self._model.encode(_DUMMY_PREFIX + text)[len(self._model.encode(_DUMMY_PREFIX)) :]

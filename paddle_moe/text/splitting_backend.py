@@ -1,4 +1,4 @@
-"""Added and special tokens, for the formats whose files hold only a vocabulary."""
+"""The handling of added and special tokens, for formats whose files hold only a vocabulary."""
 
 import itertools
 import re
@@ -6,31 +6,27 @@ import unicodedata
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 
-from paddle_moe.text.backend import AddedToken, Codec, Piece
-from paddle_moe.text.config import Settings, Token
+from paddle_moe.text.backend import AddedToken, Piece, TokenizerBackend
+from paddle_moe.text.config import TokenizerConfig, TokenSpec
 from paddle_moe.text.patterns import any_of
 
 
-class SplittingCodec(Codec):
-    """Splits a text at such tokens, and leaves what lies between them to a subclass."""
+class SplittingBackend(TokenizerBackend):
+    """Splits a text at added tokens, and leaves the plain text between them to a subclass."""
 
-    composes_characters = True
-    splits_plainly = False
-    """Whether a text is split at every added token, with no whitespace swallowed."""
+    default_tokens: Mapping[str, str]
+    applies_nfc = False
+    matches_all_added_tokens = False
+    """Whether every added token is recognised and strips nothing, whatever the config says."""
     added_token_separator = ""
 
-    def __init__(
-        self,
-        settings: Settings,
-        pieces: Sequence[Piece],
-        named_tokens: dict[str, Token],
-    ) -> None:
-        self.named_tokens = named_tokens
-        self.base_size = len(pieces)
+    def __init__(self, config: TokenizerConfig, pieces: Sequence[Piece]) -> None:
+        self.named_tokens = config.named_tokens(self.default_tokens)
+        self.vocab_size = len(pieces)
         self._pieces = dict(enumerate(pieces))
         self._ids: dict[Piece, int] = {piece: index for index, piece in enumerate(pieces)}
 
-        added, special = self._added_tokens(settings), settings.special_tokens(named_tokens)
+        added, special = self._added_tokens(config), config.special_tokens(self.named_tokens)
         self._added_texts = {token_id: token.text for token_id, token in added.items()}
         self._pieces |= self._added_texts
         self._ids |= {token.text: token_id for token_id, token in added.items()}
@@ -39,43 +35,20 @@ class SplittingCodec(Codec):
             self._pieces[token_id], self._ids[text] = text, token_id
         self._added_texts |= {self._ids[text]: text for text in special}
 
-        self._special_ids = self._find_special_ids(settings, added, special)
-        self._strips = self._find_splitters(settings, added, special)
-        self._splitter = re.compile(f"({any_of(self._strips)})")
+        self._special_ids = {self._ids[text] for text in special}
+        if config.honours_special_flag:
+            self._special_ids |= {i for i, token in added.items() if token.has("special")}
+        # The tokens that are recognised in a text, with their lstrip and rstrip flags.
+        self._matched: dict[str, TokenSpec] = {}
+        if self.matches_all_added_tokens:
+            self._matched = {text: TokenSpec(text) for text in self._added_texts.values()}
+        elif not config.values.flag("split_special_tokens"):
+            by_text = {token.text: token for token in added.values()}
+            self._matched = config.tokens_to_match(by_text, special)
+        self._splitter = re.compile(f"({any_of(self._matched)})")
 
-    def _added_tokens(self, settings: Settings) -> dict[int, Token]:
-        return settings.added_tokens()
-
-    def _find_special_ids(
-        self, settings: Settings, added: Mapping[int, Token], special: Mapping[str, Token]
-    ) -> set[int]:
-        ids = {self._ids[text] for text in special}
-        if not settings.follows_paddlenlp:
-            ids |= {token_id for token_id, token in added.items() if token.has("special")}
-        return ids
-
-    def _find_splitters(
-        self, settings: Settings, added: Mapping[int, Token], special: Mapping[str, Token]
-    ) -> dict[str, tuple[bool, bool]]:
-        """The tokens to split at, and whether each swallows whitespace on its left and right."""
-        if self.splits_plainly:
-            return dict.fromkeys(self._added_texts.values(), (False, False))
-        if settings.config.flag("split_special_tokens"):
-            return {}
-        by_text = {token.text: token for token in added.values()}
-        if not settings.follows_paddlenlp:
-            tokens = {**special, **by_text}
-        elif settings.lists_added_tokens:
-            # PaddleNLP knows the listed tokens by id, but finds only the special ones in a text.
-            tokens = {**special}
-        else:
-            tokens = {**by_text, **special}
-        return {
-            text: (True, True)
-            if settings.follows_paddlenlp and token.flags is None
-            else (token.has("lstrip"), token.has("rstrip"))
-            for text, token in tokens.items()
-        }
+    def _added_tokens(self, config: TokenizerConfig) -> dict[int, TokenSpec]:
+        return config.added_tokens()
 
     @abstractmethod
     def _encode_plain(self, text: str, *, is_start: bool) -> list[int]: ...
@@ -87,29 +60,30 @@ class SplittingCodec(Codec):
         return self._encode_split(self._splitter.split(self._normalized(text)), {})
 
     def encode_parts(self, parts: Sequence[str], control_ids: Mapping[str, int]) -> list[int]:
-        at_other_tokens = re.compile(f"({any_of(self._strips.keys() - control_ids)})")
+        at_other_tokens = re.compile(f"({any_of(self._matched.keys() - control_ids)})")
         split: list[str] = []
         for at, part in enumerate(parts):
             split += [part] if at % 2 else at_other_tokens.split(self._normalized(part))
-        spelled = {i: text for text, i in control_ids.items() if i != self.role_id("unk_token")}
-        return self._encode_split(split, spelled)
+        unk_id = self.named_token_id("unk_token")
+        return self._encode_split(split, {i: t for t, i in control_ids.items() if i != unk_id})
 
     def _normalized(self, text: str) -> str:
-        return unicodedata.normalize("NFC", text) if self.composes_characters else text
+        return unicodedata.normalize("NFC", text) if self.applies_nfc else text
 
-    def _encode_split(self, parts: Sequence[str], spelled: Mapping[int, str]) -> list[int]:
-        """The parts alternate between plain text and an added token."""
+    def _encode_split(self, parts: Sequence[str], banned: Mapping[int, str]) -> list[int]:
+        """Encodes parts that alternate between plain text and an added token. Where plain text
+        gives an id in `banned`, that token's characters are encoded one by one instead."""
         ids: list[int] = []
         for at in range(0, len(parts), 2):
             plain, has_next = parts[at], at + 1 < len(parts)
-            if at and self._strips[parts[at - 1]][1]:
+            if at and self._matched[parts[at - 1]].has("rstrip"):
                 plain = plain.lstrip()
-            if has_next and self._strips[parts[at + 1]][0]:
+            if has_next and self._matched[parts[at + 1]].has("lstrip"):
                 plain = plain.rstrip()
             tokens = self._encode_plain(plain, is_start=at == 0) if plain else []
-            if spelled:
+            if banned:
                 for token in tokens:
-                    ids += self.spell(spelled[token]) if token in spelled else (token,)
+                    ids += self.encode_by_character(banned[token]) if token in banned else (token,)
             else:
                 ids += tokens
             if has_next:
@@ -132,11 +106,11 @@ class SplittingCodec(Codec):
                 texts.append(self._decode_plain(list(run)))
         return self.added_token_separator.join(texts)
 
-    def piece_id(self, piece: Piece) -> int | None:
+    def token_to_id(self, piece: Piece) -> int | None:
         return self._ids.get(piece)
 
-    def piece(self, token_id: int) -> Piece | None:
+    def id_to_token(self, token_id: int) -> Piece | None:
         return self._pieces.get(token_id)
 
-    def vocabulary(self) -> dict[Piece, int]:
+    def get_vocab(self) -> dict[Piece, int]:
         return dict(self._ids)

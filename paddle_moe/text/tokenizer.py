@@ -7,28 +7,17 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from paddle_moe.text.chat_template import boolean_variable
-from paddle_moe.text.config import ADDED_TOKENS_FILE, CONFIG_FILE, SPECIAL_TOKENS_FILE, Settings
-from paddle_moe.text.control_tokens import ControlTokens
-from paddle_moe.text.loading import VOCABULARY_FILES, load_codec, vocabulary_files
-from paddle_moe.text.messages import Messages, normalize
-from paddle_moe.text.patterns import any_of
-from paddle_moe.text.template_files import (
-    JINJA_FILE,
-    TURNS_FILE,
-    Template,
-    own_template,
-    read_template,
-)
-
-TOKENIZER_FILES: tuple[str, ...] = (
-    *VOCABULARY_FILES,
-    CONFIG_FILE,
-    SPECIAL_TOKENS_FILE,
+from paddle_moe.text.chat_template import ChatTemplate, boolean_variable
+from paddle_moe.text.config import (
     ADDED_TOKENS_FILE,
     JINJA_FILE,
-    TURNS_FILE,
+    SPECIAL_TOKENS_FILE,
 )
+from paddle_moe.text.control_tokens import ControlTokens
+from paddle_moe.text.loading import TOKENIZER_FILES as TOKENIZER_FILES
+from paddle_moe.text.loading import load_backend, load_chat_template, load_config, vocabulary_files
+from paddle_moe.text.messages import Messages, normalize
+from paddle_moe.text.patterns import any_of
 
 # Far above any real text's average.
 MAX_CHARACTERS_PER_TOKEN = 32
@@ -39,7 +28,7 @@ _TOKENS_PER_CUT = 64
 
 
 def has_tokenizer(folder: Path) -> bool:
-    return bool(vocabulary_files(Settings(folder)))
+    return bool(vocabulary_files(load_config(folder)))
 
 
 def optional_tokenizer_files(folder: Path, *, important_only: bool = False) -> list[str]:
@@ -47,9 +36,9 @@ def optional_tokenizer_files(folder: Path, *, important_only: bool = False) -> l
 
     The only important one is the chat template, and only if the folder has no other.
     """
-    config = Settings(folder)
+    config = load_config(folder)
     if important_only:
-        return [] if own_template(config, {}) else [JINJA_FILE]
+        return [] if load_chat_template(config, {}) else [JINJA_FILE]
     legacy_files = [] if config.lists_added_tokens else [SPECIAL_TOKENS_FILE, ADDED_TOKENS_FILE]
     return [JINJA_FILE, *legacy_files]
 
@@ -65,23 +54,18 @@ def _require_unicode(text: str) -> None:
 
 class Tokenizer:
     def __init__(self, folder: Path, chat_template: Path | None = None) -> None:
-        """`chat_template` replaces the model's own template.
-
-        It is a Jinja file, PaddleNLP's chat_template.json under any name, or a folder with one.
-        """
-        self.settings = Settings(folder)
-        self.codec = load_codec(self.settings)
-        self.special_tokens = {role: token.text for role, token in self.codec.named_tokens.items()}
-        self.template = (
-            read_template(chat_template, self.special_tokens)
-            if chat_template
-            else own_template(self.settings, self.special_tokens)
-        )
+        """`chat_template` is a template's file, or its folder, to use instead of the model's."""
+        self.config = load_config(folder)
+        self.backend = load_backend(self.config)
+        self.special_tokens = {
+            name: token.text for name, token in self.backend.named_tokens.items()
+        }
+        self.template = load_chat_template(self.config, self.special_tokens, chat_template)
         self._control_tokens: dict[str, ControlTokens] = {}
 
     @property
     def eos_token_id(self) -> int | None:
-        return self.codec.role_id("eos_token")
+        return self.backend.named_token_id("eos_token")
 
     @property
     def has_chat_template(self) -> bool:
@@ -89,8 +73,8 @@ class Tokenizer:
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         _require_unicode(text)
-        ids = self.codec.encode(text)
-        return self.add_frame(ids) if add_special_tokens else ids
+        ids = self.backend.encode(text)
+        return self.add_special_tokens(ids) if add_special_tokens else ids
 
     def surely_exceeds(self, text: str, limit: int) -> bool:
         """Whether a long text has over `limit` tokens, at a cost that `limit` bounds."""
@@ -100,14 +84,14 @@ class Tokenizer:
             return False
         _require_unicode(text)
         counts = (
-            len(self.codec.encode(text[at : at + _SLICE_CHARACTERS])) - _TOKENS_PER_CUT
+            len(self.backend.encode(text[at : at + _SLICE_CHARACTERS])) - _TOKENS_PER_CUT
             for at in range(0, len(text), _SLICE_CHARACTERS)
         )
         return any(count > limit for count in itertools.accumulate(counts))
 
-    def add_frame(self, token_ids: Sequence[int]) -> list[int]:
+    def add_special_tokens(self, token_ids: Sequence[int]) -> list[int]:
         """Puts the special tokens that `encode` adds around the ids of a text."""
-        before, after = self.codec.frame
+        before, after = self.backend.affixes
         return [*before, *token_ids, *after]
 
     def truncate_left(
@@ -117,7 +101,7 @@ class Tokenizer:
         excess = len(token_ids) - limit
         if excess <= 0:
             return list(token_ids)
-        before, after = map(len, self.codec.frame) if has_special_tokens else (0, 0)
+        before, after = map(len, self.backend.affixes) if has_special_tokens else (0, 0)
         if limit <= before + after:
             raise ValueError(f"a limit of {limit} tokens leaves no room for the text")
         return [*token_ids[:before], *token_ids[before + excess :]]
@@ -131,7 +115,7 @@ class Tokenizer:
         messages: Messages,
         variables: Mapping[str, Any],
         *,
-        template: Template | None = None,
+        template: ChatTemplate | None = None,
         inspect: Callable[[str], object] = lambda _: None,
     ) -> list[int]:
         """Control tokens come only from the template, unless `allow_control_tokens` is among the
@@ -144,14 +128,14 @@ class Tokenizer:
         if boolean_variable(variables, "allow_control_tokens"):
             return ids
         if template.source not in self._control_tokens:
-            self._control_tokens[template.source] = ControlTokens(self.codec, template.source)
+            self._control_tokens[template.source] = ControlTokens(self.backend, template.source)
         control = self._control_tokens[template.source]
         try:
             return control.protect(ids, template.render, messages, variables)
         except RecursionError:
             raise ValueError("messages or template variables are nested too deeply") from None
 
-    def _require_template(self) -> Template:
+    def _require_template(self) -> ChatTemplate:
         if self.template is None:
             raise ValueError("the model has no chat template; give one with chat_template")
         return self.template
@@ -163,8 +147,8 @@ class Tokenizer:
 
     @cached_property
     def _special_ids(self) -> tuple[dict[str, int], re.Pattern[str]]:
-        ids = {text: each.id for text, each in self.codec.added_tokens().items() if each.special}
+        ids = {text: each.id for text, each in self.backend.added_tokens().items() if each.special}
         return ids, re.compile(any_of(ids))
 
     def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool = True) -> str:
-        return self.codec.decode(token_ids, skip_special_tokens=skip_special_tokens)
+        return self.backend.decode(token_ids, skip_special_tokens=skip_special_tokens)

@@ -1,5 +1,8 @@
-"""PaddleNLP's chat_template.json: Jinja for the opening, for each past turn and for the query."""
+"""PaddleNLP's chat_template.json, with Jinja for the system part, a past turn and the query."""
 
+import re
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import jinja2.meta
@@ -7,21 +10,46 @@ import jinja2.meta
 from paddle_moe.config import Config
 from paddle_moe.text.chat_template import (
     SANDBOX,
+    ChatTemplate,
     compile_template,
     continues_final_message,
-    keeping_last_newline,
     run_template,
 )
+from paddle_moe.text.files import read_text
 from paddle_moe.text.messages import Messages, normalize
 
+TEMPLATE_FILE = "chat_template.json"
+_JSON_OBJECT_START = re.compile(r'\s*\{\s*["}]')
+# PaddleNLP keeps a template's last newline. Our environment drops one, so it is given one more.
+_SPARE_NEWLINE = "\n"
 _PARTS = ("system", "conversation", "query")
+
+
+def jinja_template(source: str, special_tokens: Mapping[str, str]) -> ChatTemplate:
+    """An ordinary Jinja template that renders as it does in PaddleNLP."""
+    return ChatTemplate(source + _SPARE_NEWLINE, special_tokens)
+
+
+def find_template(folder: Path) -> ChatTemplate | None:
+    if not (folder / TEMPLATE_FILE).exists():
+        return None
+    parts = Config.read(folder / TEMPLATE_FILE)
+    # Hugging Face's file of the same name belongs to multimodal processors.
+    return None if "chat_template" in parts else PaddleNlpChatTemplate(parts)
+
+
+def template_at(path: Path) -> ChatTemplate | None:
+    """Reads a chat_template.json under any name, or the one in a folder. None for a Jinja file."""
+    path = path / TEMPLATE_FILE if path.is_dir() else path
+    is_json = path.suffix == ".json" or _JSON_OBJECT_START.match(read_text(path))
+    return PaddleNlpChatTemplate(Config.read(path)) if is_json else None
 
 
 def _cannot_express(what: str) -> ValueError:
     return ValueError(f"this chat template (PaddleNLP's chat_template.json) cannot express {what}")
 
 
-class TurnTemplate:
+class PaddleNlpChatTemplate(ChatTemplate):
     def __init__(self, config: Config) -> None:
         self.parts = dict(config.items())
         if unknown := sorted(self.parts.keys() - _PARTS):
@@ -35,12 +63,12 @@ class TurnTemplate:
             for source in config.get("conversation", [])
         ]
         self._query = self._checked(config, "query", config.get("query", "{{ query }}"))
-        self.source = "".join([self._system, *self._turn, self._query])
+        super().__init__("".join([self._system, *self._turn, self._query]), {})
 
     def _checked(self, config: Config, key: str, source: Any) -> str:
         if not isinstance(source, str):
             raise config.refuse(key, f"must hold Jinja text, got {source!r}")
-        source = keeping_last_newline(source)
+        source += _SPARE_NEWLINE
         try:
             compile_template(source)
         except ValueError as error:
@@ -77,7 +105,7 @@ class TurnTemplate:
         texts = [run_template(self._system, context)]
         context["length"] = past_turns + 1
         for index in range(past_turns):
-            # As in PaddleNLP, the query still sees the last turn's two flags.
+            # As in PaddleNLP, the query sees the is_first and is_last of the last past turn.
             context |= {"is_first": index == 0, "is_last": False}
             turn = {"user": contents[2 * index], "bot": contents[2 * index + 1], "index": index}
             texts += (run_template(part, context | turn) for part in self._turn)
