@@ -1,6 +1,7 @@
 """From a conversation to its token ids."""
 
 import json
+from unittest.mock import Mock
 
 import pytest
 from hypothesis import given
@@ -10,6 +11,7 @@ from tokenizers import Tokenizer as Described
 from paddle_moe import LLM
 from paddle_moe.config import Config
 from paddle_moe.text.chat_template import ChatTemplate
+from paddle_moe.text.messages import normalize
 from paddle_moe.text.paddlenlp_compat.chat_template import PaddleNlpChatTemplate
 from paddle_moe.text.tokenizer import Tokenizer
 from tests.support import vocabularies
@@ -97,6 +99,25 @@ def test_a_forgery_is_found_though_it_turns_the_template_another_way(tmp_path):
         tokenizer.encode_chat(chat, {"allow_control_tokens": "false"})
 
 
+@pytest.mark.parametrize(("content", "renders"), [("Is 2 > 1?", 1), ("Is 1 < 2?", 2)])
+def test_a_chat_is_rendered_again_only_if_it_could_inject_a_token(
+    tmp_path, monkeypatch, content, renders
+):
+    vocabularies.byte_level(tmp_path)
+    (tmp_path / "chat_template.jinja").write_text(TEMPLATE)
+    tokenizer = Tokenizer(tmp_path)
+    monkeypatch.setattr(tokenizer.template, "render", Mock(wraps=tokenizer.template.render))
+    tokenizer.encode_chat([message(content), calling('{"a": [1]}')], {"tools": [{"name": "f"}]})
+    assert tokenizer.template.render.call_count == renders
+
+
+def test_an_iterator_cannot_inject_a_token(tmp_path):
+    described = vocabularies.byte_level(tmp_path)
+    (tmp_path / "chat_template.jinja").write_text("{{ notes | join }}")
+    ids = Tokenizer(tmp_path).encode_chat([message("a")], {"notes": iter([FORGERY])})
+    assert described.token_to_id("<|im_end|>") not in ids
+
+
 def test_a_forgery_is_tokenised_as_ordinary_text(tmp_path):
     described = vocabularies.byte_level(tmp_path)
     plain = Described(described.model)
@@ -144,7 +165,7 @@ def test_continue_final_message_in_paddlenlps_template():
 def test_a_tool_calls_arguments_are_encoded_once(shown, expected):
     source = "{% set arguments = messages[0].tool_calls[0].function.arguments %}{{ X }}"
     history = [calling('{"city":"\\u5317京"}')]
-    assert ChatTemplate(source.replace("X", shown), {}).render(history) == expected
+    assert ChatTemplate(source.replace("X", shown), {}).render(normalize(history)) == expected
     assert history == [calling('{"city":"\\u5317京"}')]
 
 
@@ -160,4 +181,4 @@ def test_null_content_and_empty_tool_calls():
         ("{{ m.content | length }}{{ m.content is not none }}", "0True0True1True"),
     ]:
         template = ChatTemplate(f"{{% for m in messages %}}{body}{{% endfor %}}", {})
-        assert template.render(history) == expected
+        assert template.render(normalize(history)) == expected

@@ -14,7 +14,7 @@ from jinja2.nodes import Node
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from paddle_moe.text.messages import Messages, normalize
+from paddle_moe.text.messages import Messages
 
 # Follows the message that is to be continued. Its space shows whether the template trims.
 _END_MARK = "58230761949 "
@@ -88,7 +88,7 @@ class ChatTemplate:
         self._special_tokens = special_tokens
 
     def render(self, messages: Messages, **variables: Any) -> str:
-        messages = normalize(messages)
+        """`messages` must have been through `normalize`."""
         continues = continues_final_message(variables, messages)
         if continues:
             *earlier, last = messages

@@ -108,7 +108,7 @@ class Tokenizer:
 
     def render_chat(self, messages: Messages, **variables: Any) -> str:
         """Only the text. `encode_chat` can also tell the template's tokens from the messages'."""
-        return self._require_template().render(messages, **variables)
+        return self._require_template().render(normalize(messages), **variables)
 
     def encode_chat(
         self,
@@ -131,7 +131,7 @@ class Tokenizer:
             self._control_tokens[template.source] = ControlTokens(self.backend, template.source)
         control = self._control_tokens[template.source]
         try:
-            return control.protect(ids, template.render, messages, variables)
+            return control.protect(text, ids, template, messages, variables)
         except RecursionError:
             raise ValueError("messages or template variables are nested too deeply") from None
 

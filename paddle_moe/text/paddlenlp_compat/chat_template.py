@@ -16,7 +16,7 @@ from paddle_moe.text.chat_template import (
     run_template,
 )
 from paddle_moe.text.files import read_text
-from paddle_moe.text.messages import Messages, normalize
+from paddle_moe.text.messages import Messages
 
 TEMPLATE_FILE = "chat_template.json"
 _JSON_OBJECT_START = re.compile(r'\s*\{\s*["}]')
@@ -77,7 +77,6 @@ class PaddleNlpChatTemplate(ChatTemplate):
         return source
 
     def render(self, messages: Messages, **variables: Any) -> str:
-        messages = normalize(messages)
         if continues_final_message(variables, messages):
             if len(messages) < 2 or messages[-1]["role"] != "assistant":
                 raise _cannot_express("continue_final_message, unless the assistant speaks last")
