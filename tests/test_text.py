@@ -90,6 +90,19 @@ def test_a_prompt_that_ends_inside_a_character(text, cut, completes):
         assert "".join(map(stream.push, answer)) + stream.finish() == expected
 
 
+@pytest.mark.parametrize("before", ["\ufffd", "a\ufffd", "a\ufffd\ufffd\ufffd"])
+@pytest.mark.parametrize(("character", "cut"), [("é", 1), ("你", 1), ("你", 2), ("🙂", 3)])
+def test_a_literal_replacement_character_before_the_prompts_cut(before, character, cut):
+    tokenizer = Tokenizer(models.BPE({f"<0x{byte:02X}>": byte for byte in range(256)}, []))
+    tokenizer.decoder = decoders.ByteFallback()
+    head, tail = before.encode() + character.encode()[:cut], character.encode()[cut:] + b"b"
+    for decode in (tokenizer.decode, lambda ids: bytes(ids).decode(errors="replace")):
+        stream = IncrementalDetokenizer(decode, (), list(head))
+        assert "".join(map(stream.push, tail)) + stream.finish() == f"{character}b"
+    for prompt in ([head], [before.encode(), character.encode()[:cut]]):
+        assert "".join(stream_pieces([tail], context=prompt)) == f"{character}b"
+
+
 def test_spaces_survive_a_tokenizer_that_drops_all_leading_ones():
     stream = IncrementalDetokenizer(lambda parts: "".join(parts).lstrip(), ())
     assert "".join(map(stream.push, ["a", " ", " ", " b"])) == "a   b"

@@ -1,12 +1,12 @@
-"""Text from tokens as they arrive."""
+"""Incremental detokenisation, with stop strings."""
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 
 _REPLACEMENT = "\ufffd"
-# Enough of the prompt for a tokenizer to see that the next word needs its leading space.
+# This many prompt tokens are enough for the next word to keep its leading space.
 _CONTEXT_TOKENS = 4
-_MOST_BYTES_OF_A_PART = 3
+_MAX_PARTIAL_BYTES = 3
 
 
 class IncrementalDetokenizer:
@@ -19,44 +19,48 @@ class IncrementalDetokenizer:
         context: Sequence[int] = (),
         stop_specials: Mapping[int, str] | None = None,
     ) -> None:
-        """`context` is the text's preceding tokens, if it continues them. `stop_specials` are the
-        tokens that `decode` skips and a stop string spells out."""
+        """`context` holds the prompt's tokens, if the output continues its text. `stop_specials`
+        maps the special tokens that occur in a stop string to their text, which `decode` skips."""
         self._decode, self._stop, self._stop_specials = decode, stop, stop_specials or {}
-        # Tokens can decode differently at the start of a text, so each is decoded behind those that
-        # came just before it, whose `_known` characters are then cut off.
-        whole, part = self._split_at_last_character(context)
-        self._window, self._settled = whole + part, len(whole)
-        self._known = max(len(decode(whole)), len(decode(self._window).rstrip(_REPLACEMENT)))
-        # Where the window holds the start of a character that the context left unfinished.
-        self._unfinished = slice(len(whole), len(self._window)) if part else None
+        # `_partial` holds the last prompt tokens while they may be the start of a character.
+        prefix, self._partial = self._split_at_last_character(context)
+        # A token can decode differently at the start of a text, so it is decoded in a window after
+        # `_prefix_tokens` earlier ones. The first `_read_chars` characters are not new.
+        self._window, self._prefix_tokens = prefix + self._partial, len(prefix)
+        self._read_chars = len(decode(prefix))
         self._held = ""
-        # For each held character, whether it belongs to the answer. A special token's do not.
+        # Whether each held-back character is output. Those of a special token are not.
         self._shown: list[bool] = []
         self.stopped = False
 
     def _split_at_last_character(self, context: Sequence[int]) -> tuple[list[int], list[int]]:
-        """Some last tokens that are whole characters, and those that follow them."""
-        for end in range(len(context), max(len(context) - _MOST_BYTES_OF_A_PART - 1, 0), -1):
+        """The last few tokens that decode to whole characters, and the tokens after them."""
+        for end in range(len(context), max(len(context) - _MAX_PARTIAL_BYTES - 1, 0), -1):
             for start in range(max(end - _CONTEXT_TOKENS, 0), end):
                 if _REPLACEMENT not in self._decode(context[start:end]):
                     return list(context[start:end]), list(context[end:])
         return [], list(context[-_CONTEXT_TOKENS:])
 
-    def _resolve_unfinished(self, *, at_end: bool) -> None:
-        """Forgets the context's part of a character if the answer does not complete it."""
-        if (part := self._unfinished) is None:
+    def _resolve_partial(self, *, at_end: bool) -> None:
+        """Keeps the prompt's partial character if the output completes it, and drops it if not."""
+        if not self._partial:
             return
-        if self._decode(self._window)[self._known :][:1] not in ("", _REPLACEMENT):
-            self._unfinished = None
-            return
-        whole, answer = self._window[: part.start], self._window[part.stop :]
-        known = len(self._decode(whole))
-        if at_end or self._decode(whole + answer)[known:].strip(_REPLACEMENT):
-            self._window, self._settled, self._known = whole + answer, len(whole), known
-            self._unfinished = None
+        prefix = self._window[: self._prefix_tokens]
+        output, read = self._window[len(prefix) + len(self._partial) :], len(self._decode(prefix))
+        # A literal U+FFFD looks like a partial character, so the real one may start at any token.
+        for start in range(len(self._partial)):
+            prompt = prefix + self._partial[start:]
+            before, after = self._decode(prompt), self._decode(prompt + output)
+            whole = max(read, len(before.rstrip(_REPLACEMENT)))
+            new = after[whole:].lstrip(_REPLACEMENT)
+            if new and (skipped := len(after) - len(new)) < max(len(before), whole + 1):
+                self._window, self._read_chars, self._partial = prompt + output, skipped, []
+                return
+        if at_end or self._decode(prefix + output)[read:].strip(_REPLACEMENT):
+            self._window, self._read_chars, self._partial = prefix + output, read, []
 
     def push_special(self, token_id: int) -> str:
-        """For a token that adds no text to the answer, but may be part of a stop string."""
+        """Takes a token that adds no text to the output, but may be part of a stop string."""
         text = self._stop_specials.get(token_id)
         return self._release(text, shown=False) if text else ""
 
@@ -64,27 +68,27 @@ class IncrementalDetokenizer:
         if token_id in self._stop_specials:
             return self.push_special(token_id)
         self._window.append(token_id)
-        self._resolve_unfinished(at_end=False)
-        text = "" if self._unfinished else self._decode(self._window)[self._known :]
+        self._resolve_partial(at_end=False)
+        text = "" if self._partial else self._decode(self._window)[self._read_chars :]
         if not text:
             return ""
         if text.endswith(_REPLACEMENT):
-            # A token can hold whole characters before the part of one, and a stop string with them.
+            # A token can hold whole characters, even a stop string, before a partial character.
             whole = text.rstrip(_REPLACEMENT)
-            self._known += len(whole)
+            self._read_chars += len(whole)
             return self._release(whole)
         # SentencePiece can drop every space that starts a text, so a lone space is no context.
-        if self._decode(self._window[self._settled :]):
-            del self._window[: self._settled]
-        self._settled, self._known = len(self._window), len(self._decode(self._window))
+        if self._decode(self._window[self._prefix_tokens :]):
+            del self._window[: self._prefix_tokens]
+        self._prefix_tokens, self._read_chars = len(self._window), len(self._decode(self._window))
         return self._release(text)
 
     def finish(self) -> str:
-        """Whatever was still held back."""
+        """Returns the text that was still held back."""
         if self.stopped:
             return ""
-        self._resolve_unfinished(at_end=True)
-        text = self._release(self._decode(self._window)[self._known :])
+        self._resolve_partial(at_end=True)
+        text = self._release(self._decode(self._window)[self._read_chars :])
         return text if self.stopped else text + self._take(len(self._held))
 
     def _release(self, text: str, *, shown: bool = True) -> str:
