@@ -1,6 +1,7 @@
 """From a conversation to its token ids."""
 
 import json
+from datetime import date
 from unittest.mock import Mock
 
 import pytest
@@ -145,6 +146,31 @@ def test_continue_final_message(content, expected):
     assert template.render(chat, continue_final_message=True) == expected[:-1]
     with pytest.raises(ValueError, match="exclude each other"):
         template.render(chat, continue_final_message=True, add_generation_prompt=True)
+
+
+def test_generation_blocks_the_date_and_a_reasoning_switch(tmp_path):
+    """The features of SmolLM3's template. Its <think> is an added token that is not special."""
+    described = vocabularies.byte_level(tmp_path)
+    (tmp_path / "chat_template.jinja").write_text(
+        "{% set quiet = enable_thinking is false or '/no_think' in messages[0].content %}\n"
+        "Year {{ strftime_now('%Y') }}\n"
+        "{% for m in messages %}\n"
+        "  {% generation %}\n"
+        "<|im_start|>{{ m.content.replace('/no_think', '') }}<|im_end|>\n"
+        "  {% endgeneration %}\n"
+        "{% endfor %}\n"
+        "{{ '<think></think>' if quiet }}"
+    )
+    tokenizer = Tokenizer(tmp_path)
+    for first, variables, ending in [
+        ("a", {}, ""),
+        ("a", {"enable_thinking": False}, "<think></think>"),
+        ("a/no_think", {"enable_thinking": True}, "<think></think>"),
+    ]:
+        chat = [message(first, "system"), message("<think>b</think>", "assistant")]
+        turns = "<|im_start|>a<|im_end|>\n<|im_start|><think>b</think><|im_end|>\n"
+        expected = described.encode(f"Year {date.today().year}\n{turns}{ending}").ids
+        assert tokenizer.encode_chat(chat, variables) == expected
 
 
 def test_continue_final_message_in_paddlenlps_template():
