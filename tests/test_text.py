@@ -14,7 +14,7 @@ from tests.support.tiny_models import BOS, CHAT, END_OF_TURN, EOS
 
 
 def stream_pieces(tokens, stop=(), context=()):
-    """Here a token is its own bytes."""
+    """Streams tokens that are simply byte strings."""
     stream = IncrementalDetokenizer(
         lambda parts: b"".join(parts).decode(errors="replace"), stop, context
     )

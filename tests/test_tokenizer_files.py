@@ -1,4 +1,4 @@
-"""Tokenizer files that disagree with each other, and ERNIE's and Kimi's."""
+"""Tokenizer files that disagree with each other, and the tokenizers of ERNIE and Kimi."""
 
 import re
 
@@ -33,13 +33,13 @@ def test_a_token_that_tokenizer_json_lacks(tmp_path, file):
     ("config", "winner"), [({}, "<|im_end|>"), ({"added_tokens_decoder": {}}, "<|im_start|>")]
 )
 def test_the_token_map_wins_over_an_old_config_only(tmp_path, config, winner):
-    described = vocabularies.byte_level(tmp_path)
+    hf_tokenizer = vocabularies.byte_level(tmp_path)
     write_json(tmp_path, "tokenizer_config.json", eos_token="<|im_start|>", **config)
     write_json(tmp_path, "special_tokens_map.json", eos_token={"content": "<|im_end|>"})
-    assert Tokenizer(tmp_path).eos_token_id == described.token_to_id(winner)
+    assert Tokenizer(tmp_path).eos_token_id == hf_tokenizer.token_to_id(winner)
 
 
-def test_every_list_of_further_special_tokens_counts(tmp_path):
+def test_every_list_of_additional_special_tokens_counts(tmp_path):
     size = vocabularies.byte_level(tmp_path).get_vocab_size()
     lists = {"additional_special_tokens": ["<x>"], "extra_special_tokens": {"image_token": "<z>"}}
     write_json(tmp_path, "tokenizer_config.json", **lists)
@@ -47,20 +47,20 @@ def test_every_list_of_further_special_tokens_counts(tmp_path):
     assert Tokenizer(tmp_path).encode("<x><y><z>") == [size, size + 1, size + 2]
 
 
-@pytest.mark.parametrize("described_with_bos", [False, True])
+@pytest.mark.parametrize("json_adds_bos", [False, True])
 @pytest.mark.parametrize("wanted", [None, False, True])
-def test_add_bos_token(tmp_path, described_with_bos, wanted):
-    described = vocabularies.byte_level(tmp_path)
-    bos = described.token_to_id("<|im_start|>")
-    if described_with_bos:
-        described.post_processor = processors.TemplateProcessing(
+def test_add_bos_token(tmp_path, json_adds_bos, wanted):
+    hf_tokenizer = vocabularies.byte_level(tmp_path)
+    bos = hf_tokenizer.token_to_id("<|im_start|>")
+    if json_adds_bos:
+        hf_tokenizer.post_processor = processors.TemplateProcessing(
             "b $A", special_tokens=[("b", bos)]
         )
-        described.save(str(tmp_path / "tokenizer.json"))
+        hf_tokenizer.save(str(tmp_path / "tokenizer.json"))
     config = {"tokenizer_class": "LlamaTokenizerFast", "bos_token": "<|im_start|>"}
     write_json(tmp_path, "tokenizer_config.json", add_bos_token=wanted, **config)
-    count = described_with_bos if wanted is None else wanted
-    assert Tokenizer(tmp_path).encode("a") == [bos] * count + [described.token_to_id("a")]
+    count = json_adds_bos if wanted is None else wanted
+    assert Tokenizer(tmp_path).encode("a") == [bos] * count + [hf_tokenizer.token_to_id("a")]
 
 
 def test_ernies_tokenizer_adds_and_strips_nothing(tmp_path):
@@ -74,8 +74,8 @@ def test_ernies_tokenizer_adds_and_strips_nothing(tmp_path):
 
 def test_kimis_tokenizer(tmp_path):
     words = ["你好", "camel", "Case", "HTTPServer's", " of", "123", "4"]
-    wrong_cuts = ["你好camel", "camelCase", "1234", "'s"]
-    vocabularies.kimi(tmp_path, words[:-1] + wrong_cuts)
+    wrong_splits = ["你好camel", "camelCase", "1234", "'s"]
+    vocabularies.kimi(tmp_path, words[:-1] + wrong_splits)
     tokenizer, text = (
         Tokenizer(tmp_path),
         "".join(words) + "<think><|im_end|><|reserved_token_500|>",

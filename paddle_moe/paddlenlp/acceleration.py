@@ -10,15 +10,7 @@ from paddlenlp.transformers.qwen2 import modeling as qwen2
 from paddlenlp.transformers.qwen2_moe import modeling as qwen2_moe
 
 from paddle_moe.ops.native import paddle
-from paddle_moe.paddlenlp.layer_mixins import (
-    Attention,
-    MixtralBlock,
-    Mlp,
-    MoeBlock,
-    Norm,
-    Qwen2MoeBlock,
-)
-from paddle_moe.paddlenlp.model_mixins import Decoder, Head, MoeHead, WindowedDecoder
+from paddle_moe.paddlenlp import layer_mixins, model_mixins
 from paddle_moe.paddlenlp.stacked_experts import Experts, check_experts
 
 Model = TypeVar("Model", bound=paddle.nn.Layer)
@@ -31,34 +23,27 @@ _FAMILIES = (
 )
 
 _MIXINS: dict[Any, type] = {
-    llama.LlamaForCausalLM: Head,
-    llama.LlamaModel: Decoder,
-    llama.LlamaAttention: Attention,
-    llama.LlamaMLP: Mlp,
-    llama.LlamaRMSNorm: Norm,
-    qwen2.Qwen2ForCausalLM: Head,
-    qwen2.Qwen2Model: Decoder,
-    qwen2.Qwen2Attention: Attention,
-    qwen2.Qwen2MLP: Mlp,
-    qwen2.Qwen2RMSNorm: Norm,
-    mixtral.MixtralForCausalLM: MoeHead,
-    mixtral.MixtralModel: WindowedDecoder,
-    mixtral.MixtralAttention: Attention,
-    mixtral.MixtralRMSNorm: Norm,
-    mixtral.MixtralSparseMoeBlock: MixtralBlock,
-    qwen2_moe.Qwen2MoeForCausalLM: MoeHead,
-    qwen2_moe.Qwen2MoeModel: Decoder,
-    qwen2_moe.Qwen2MoeAttention: Attention,
-    qwen2_moe.Qwen2MoeRMSNorm: Norm,
-    qwen2_moe.Qwen2MoeSparseMoEBlock: Qwen2MoeBlock,
+    llama.LlamaForCausalLM: model_mixins.CausalLM,
+    llama.LlamaModel: model_mixins.Decoder,
+    llama.LlamaAttention: layer_mixins.Attention,
+    llama.LlamaMLP: layer_mixins.Mlp,
+    llama.LlamaRMSNorm: layer_mixins.Norm,
+    qwen2.Qwen2ForCausalLM: model_mixins.CausalLM,
+    qwen2.Qwen2Model: model_mixins.Decoder,
+    qwen2.Qwen2Attention: layer_mixins.Attention,
+    qwen2.Qwen2MLP: layer_mixins.Mlp,
+    qwen2.Qwen2RMSNorm: layer_mixins.Norm,
+    mixtral.MixtralForCausalLM: model_mixins.MoeCausalLM,
+    mixtral.MixtralModel: model_mixins.SlidingWindowDecoder,
+    mixtral.MixtralAttention: layer_mixins.Attention,
+    mixtral.MixtralRMSNorm: layer_mixins.Norm,
+    mixtral.MixtralSparseMoeBlock: layer_mixins.MixtralBlock,
+    qwen2_moe.Qwen2MoeForCausalLM: model_mixins.MoeCausalLM,
+    qwen2_moe.Qwen2MoeModel: model_mixins.Decoder,
+    qwen2_moe.Qwen2MoeAttention: layer_mixins.Attention,
+    qwen2_moe.Qwen2MoeRMSNorm: layer_mixins.Norm,
+    qwen2_moe.Qwen2MoeSparseMoEBlock: layer_mixins.Qwen2MoeBlock,
 }
-
-_PARALLEL_DEGREES = (
-    "tensor_parallel_degree",
-    "sep_parallel_degree",
-    "context_parallel_degree",
-    "pipeline_parallel_degree",
-)
 
 
 def accelerate(model: Model) -> Model:
@@ -70,7 +55,7 @@ def accelerate(model: Model) -> Model:
     """
     inner = model if isinstance(model, _FAMILIES) else getattr(model, "model", model)
     for layer, mixin in _checked_swaps(inner):
-        if issubclass(mixin, MoeBlock):
+        if issubclass(mixin, layer_mixins.MoeBlock):
             layer.experts = Experts(layer.experts, inner.config.hidden_act)
         layer.__class__ = _swapped_class(layer.__class__, mixin)
     return model
@@ -82,11 +67,12 @@ def _checked_swaps(model: paddle.nn.Layer) -> list[tuple[paddle.nn.Layer, type]]
             "accelerate takes a PaddleNLP Llama, Qwen2, Mixtral or Qwen2-MoE model, "
             f"got {type(model).__name__}"
         )
-    for name in _PARALLEL_DEGREES:
+    for kind in ("tensor", "sep", "context", "pipeline"):
+        name = f"{kind}_parallel_degree"
         if (degree := getattr(model.config, name, 1)) > 1:
-            raise ValueError(f"accelerate needs a whole model, but {name} is {degree}")
+            raise ValueError(f"accelerate needs an unsharded model, but {name} is {degree}")
     if model.config.sequence_parallel:
-        raise ValueError("accelerate needs a whole model, but sequence_parallel is on")
+        raise ValueError("accelerate needs an unsharded model, but sequence_parallel is on")
 
     swaps = []
     for name, layer in model.named_sublayers(include_self=True):
@@ -99,7 +85,7 @@ def _checked_swaps(model: paddle.nn.Layer) -> list[tuple[paddle.nn.Layer, type]]
                 f"accelerate: {name or 'the model'} is a {type(layer).__name__}, "
                 f"which replaces the forward of {stock.__name__}"
             )
-        if issubclass(mixin, MoeBlock):
+        if issubclass(mixin, layer_mixins.MoeBlock):
             check_experts(f"{name}.experts", layer.experts)
         swaps.append((layer, mixin))
     return swaps
@@ -107,7 +93,8 @@ def _checked_swaps(model: paddle.nn.Layer) -> list[tuple[paddle.nn.Layer, type]]
 
 @functools.cache
 def _swapped_class(stock: Any, mixin: Any) -> type:
-    """It keeps the name, which goes into config.json, and the signature, which Trainer reads."""
+    """A subclass of both that keeps PaddleNLP's class name, which goes in config.json, and the
+    signature of its `forward`, which Trainer reads."""
     members: dict[str, Any] = {"__module__": __name__}
     if mixin.forward is not paddle.nn.Layer.forward:
 
@@ -115,6 +102,6 @@ def _swapped_class(stock: Any, mixin: Any) -> type:
             return self.mixin_forward(*arguments, **options)
 
         vars(forward)["__signature__"] = inspect.signature(stock.forward)
-        # Plain methods, because to_static resolves a mixin's `super()` to the mixin itself.
+        # These are copied in because to_static resolves a mixin's `super()` to the mixin itself.
         members.update(forward=forward, mixin_forward=mixin.forward, stock_forward=stock.forward)
     return type(stock)(stock.__name__, (mixin, stock), members)

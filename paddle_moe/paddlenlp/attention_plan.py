@@ -1,28 +1,31 @@
-"""What the attention layers of one forward pass share: the padding and the RoPE rows."""
+"""What the attention layers of one forward pass share: the padding and the RoPE function."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from paddle_moe import ops
 from paddle_moe.ops.native import paddle
 
+# (batch, q_len, kv_len)
+MaskShape = tuple[int, int, int]
 
-def real_keys(mask: paddle.Tensor | None, batch: int, queries: int, keys: int) -> np.ndarray | None:
-    """[batch, keys], true where there is no padding; None unless the mask is causal with padding.
 
-    As in PaddleNLP, any value but zero lets a query see a key.
-    """
+def _real_keys(
+    mask: paddle.Tensor | None, batch: int, q_len: int, kv_len: int
+) -> np.ndarray | None:
+    """A mask [batch, kv_len] of the keys that are not padding, or None unless `mask` is causal
+    with padding. As in PaddleNLP, any value but zero lets a query see a key."""
     if mask is None:
-        return np.ones((batch, keys), bool)
+        return np.ones((batch, kv_len), bool)
     shape = tuple(mask.shape)
-    if shape not in ((batch, keys), (batch, queries, keys), (batch, 1, queries, keys)):
+    if shape not in ((batch, kv_len), (batch, q_len, kv_len), (batch, 1, q_len, kv_len)):
         return None
-    visible = mask.astype("bool").numpy().reshape(batch, -1, keys)
+    visible = mask.astype("bool").numpy().reshape(batch, -1, kv_len)
     real = visible[:, -1]
     if len(shape) > 2:
-        causal = np.tri(queries, keys, keys - queries, bool)
+        causal = np.tri(q_len, kv_len, kv_len - q_len, bool)
         if not np.array_equal(visible, causal & real[:, None]):
             return None
     return real
@@ -30,13 +33,15 @@ def real_keys(mask: paddle.Tensor | None, batch: int, queries: int, keys: int) -
 
 class Padding(NamedTuple):
     lengths: paddle.Tensor | None = None
-    """Each sequence's real keys, or None if there is no padding."""
+    """The number of real keys in each sequence, or None if there is no padding."""
     trailing_queries: paddle.Tensor | None = None
-    """With padding on the right, [batch, the last few queries, 1, 1]: true for a padded one."""
+    """With right padding, a mask [batch, n, 1, 1] of which of the last n queries are padding."""
 
     @classmethod
-    def of(cls, real: np.ndarray, queries: int, place: paddle.base.core.Place) -> "Padding | None":
-        """None if a sequence has no real key, or the padding is not all on one side."""
+    def of(cls, mask: paddle.Tensor | None, shape: MaskShape, place: Any) -> "Padding | None":
+        """Returns None unless the mask is causal, with padding on one side and no empty row."""
+        if (real := _real_keys(mask, *shape)) is None:
+            return None
         if real.all():
             return cls()
         counts = real.sum(-1)
@@ -47,7 +52,7 @@ class Padding(NamedTuple):
         if np.array_equal(real, leading[:, ::-1]):
             return cls(lengths)
         if np.array_equal(real, leading):
-            padded = ~real[:, max(counts.min(), real.shape[1] - queries) :, None, None]
+            padded = ~real[:, max(counts.min(), shape[2] - shape[1]) :, None, None]
             return cls(lengths, paddle.to_tensor(padded, place=place))
         return None
 
@@ -63,29 +68,29 @@ class Padding(NamedTuple):
         return out
 
 
-Rotation = Callable[[paddle.Tensor], paddle.Tensor]
+Rope = Callable[[paddle.Tensor], paddle.Tensor]
 
 
-def rotation_at(positions: paddle.Tensor, cosines: paddle.Tensor, sines: paddle.Tensor) -> Rotation:
-    """RoPE for [batch, tokens, heads, width], from PaddleNLP's tables [1, positions, 1, width]."""
-    width = cosines.shape[-1]
+def rope_at(positions: paddle.Tensor, cosines: paddle.Tensor, sines: paddle.Tensor) -> Rope:
+    """RoPE for [batch, tokens, heads, head_dim], from tables [1, positions, 1, head_dim]."""
+    head_dim = cosines.shape[-1]
     cosines = cosines[0][positions]
     first, second = sines[0][positions].chunk(2, axis=-1)
     signed_sines = paddle.concat([-first, second], axis=-1)
 
     def rotate(heads: paddle.Tensor) -> paddle.Tensor:
-        return heads * cosines + paddle.roll(heads, width // 2, -1) * signed_sines
+        return heads * cosines + paddle.roll(heads, head_dim // 2, -1) * signed_sines
 
     if positions.shape[1] > 1:
         return rotate
-    # For one token, a product with the rotation's matrix is one small op instead of four.
-    matrix = rotate(paddle.eye(width).astype(cosines.dtype))
+    # For one token, a matmul with the rotation matrix is one small op instead of four.
+    matrix = rotate(paddle.eye(head_dim).astype(cosines.dtype))
     return lambda heads: paddle.matmul(heads, matrix)
 
 
 class AttentionPlan(NamedTuple):
     padding: Padding
-    rotate: Rotation
+    rotate: Rope
     frees_past: bool
 
     def attached_to(self, positions: paddle.Tensor) -> paddle.Tensor:

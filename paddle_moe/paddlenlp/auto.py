@@ -15,23 +15,23 @@ from paddle_moe.config import CheckpointError, Config
 from paddle_moe.engine.llm import LLM
 from paddle_moe.engine.options import Options
 from paddle_moe.ops.native import paddle
-from paddle_moe.paddlenlp.config import change_config, read_config, require_same_model
+from paddle_moe.paddlenlp.config import read_config, require_same_model
 from paddle_moe.paddlenlp.model import ZooModelForCausalLM
 from paddle_moe.paddlenlp.tokenizer import ZooTokenizer
 from paddle_moe.text.tokenizer import has_tokenizer
 
-# We find a model, and tell its layout, without being told. What they ask for, we always do.
-_WITHOUT_EFFECT = ("from_hf_hub", "convert_from_torch", "use_safetensors", "low_cpu_mem_usage")
-_OTHER_PLACES = ("cache_dir", "from_aistudio", "revision", "force_download")
+# These options change nothing: the hub and the layout are detected, and memory use is always low.
+_IGNORED_OPTIONS = ("from_hf_hub", "convert_from_torch", "use_safetensors", "low_cpu_mem_usage")
+_DOWNLOAD_OPTIONS = ("cache_dir", "from_aistudio", "revision", "force_download")
 _stock_loaders: dict[Any, Any] = {}
 
 
 class _NotOurs(Exception):
-    pass
+    """The call is left to PaddleNLP's own loader."""
 
 
 def _zoo_folder(name: Any, options: dict[str, Any]) -> Path:
-    """Holds at least the model's config and tokenizer. Takes its own keys out of `options`."""
+    """A folder with the model's config and tokenizer. Pops the `options` on where to find it."""
     try:
         folder = locate(name, weights=False) / (options.pop("subfolder", None) or "")
         model_type = Config.read(folder / "config.json").get("model_type")
@@ -39,10 +39,10 @@ def _zoo_folder(name: Any, options: dict[str, Any]) -> Path:
         raise _NotOurs(error) from None
     if model_type not in families():
         raise _NotOurs(f"paddle_moe has no family {model_type!r}")
-    for key in _OTHER_PLACES:
+    for key in _DOWNLOAD_OPTIONS:
         if options.pop(key, None) and not Path(name).is_dir():
             raise NotImplementedError(f"paddle_moe does not support {key}; give {name}'s folder")
-    for key in _WITHOUT_EFFECT:
+    for key in _IGNORED_OPTIONS:
         options.pop(key, None)
     return folder
 
@@ -75,21 +75,25 @@ def _load_model(
     folder = _zoo_folder(name, options)
     config = copy.deepcopy(config) if config else read_config(folder)
     dtype = options.get("dtype")
-    change_config(config, {key: value for key, value in options.items() if value is not None})
+    for key, value in options.items():
+        if value is not None:
+            if not hasattr(config, key):
+                raise NotImplementedError(f"paddle_moe does not support from_pretrained's {key}")
+            setattr(config, key, value)
     require_same_model(config, folder)
-    settings: dict[str, Any] = {
+    defaults: dict[str, Any] = {
         "device": "cpu" if paddle.get_device() == "cpu" else "gpu",
         "dtype": dtype and str(dtype).removeprefix("paddle."),
         "tensor_parallel_degree": degree if (degree := config.tensor_parallel_degree) > 1 else None,
     }
-    llm = LLM(folder if subfolder else name, **(settings | llm_options))
+    llm = LLM(folder if subfolder else name, **(defaults | llm_options))
     return ZooModelForCausalLM(llm, config, folder)
 
 
 def _refuse_inference_model(*_: Any, **__: Any) -> None:
     raise NotImplementedError(
         "AutoInferenceModelForCausalLM needs paddlenlp_ops. Use `paddle-moe run SCRIPT`, "
-        "which takes --inference_model and the other fused flags upon itself"
+        "which handles --inference_model and the other fused-inference flags itself"
     )
 
 

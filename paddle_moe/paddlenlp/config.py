@@ -2,7 +2,6 @@
 
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 from paddlenlp.transformers import PretrainedConfig
 from paddlenlp.transformers.auto.configuration import CONFIG_MAPPING
@@ -17,7 +16,7 @@ class ZooConfig(PretrainedConfig):
 
 @cache
 def _config_class(model_type: str) -> type[ZooConfig]:
-    """PaddleNLP's own class is a base where it has one, so that its models take ours."""
+    """Derives from PaddleNLP's class for the family, if any, so that its models accept it."""
     bases = (CONFIG_MAPPING[model_type],) if model_type in CONFIG_MAPPING else ()
     return type(ZooConfig.__name__, (ZooConfig, *bases), {"model_type": model_type})
 
@@ -27,13 +26,6 @@ def read_config(folder: Path) -> ZooConfig:
     defaults = {"tie_word_embeddings": describe(stored).tied_embeddings, "quantization_config": {}}
     values = stored.given | {key: stored.get(key, value) for key, value in defaults.items()}
     return _config_class(stored.get("model_type"))(**values)
-
-
-def change_config(config: PretrainedConfig, changes: dict[str, Any]) -> None:
-    for key, value in changes.items():
-        if not hasattr(config, key):
-            raise NotImplementedError(f"paddle_moe does not support from_pretrained's {key}")
-        setattr(config, key, value)
 
 
 def require_same_model(config: PretrainedConfig, folder: Path) -> None:

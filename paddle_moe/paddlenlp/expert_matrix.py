@@ -19,21 +19,21 @@ def new_parameter(values: paddle.Tensor, *, frozen: bool) -> paddle.Tensor:
 
 
 class ExpertMatrix(Parameter):
-    """A copy of a stacked matrix, [inputs, outputs], whose changes reach the model.
+    """A copy of one expert's weight, [in_features, out_features], that writes changes back.
 
     It cannot be a view of the stack: safetensors writes a transposed view in the wrong order.
     """
 
-    _written: tuple[int, int] | None
+    _synced_version: tuple[int, int] | None
 
     @classmethod
     def of(cls, linear: "StackedLinear", values: paddle.Tensor) -> "ExpertMatrix":
-        # Optimizer checkpoints go by parameters' generated names, so this must not use one up.
+        # Optimizer checkpoints use parameters' generated names, so this must not consume a name.
         with paddle.utils.unique_name.guard():
             matrix = new_parameter(values, frozen=True)
         matrix.linear = linear
         matrix.__class__ = cls
-        matrix._written = matrix._version
+        matrix._synced_version = matrix._version
         return matrix
 
     @property
@@ -51,29 +51,29 @@ class ExpertMatrix(Parameter):
 
     @property
     def _version(self) -> tuple[int, int]:
-        """An in-place op changes the first, and PaddleNLP's `_share_data_with` the second."""
+        """An in-place op changes the version, and `_share_data_with` changes the pointer."""
         return self.inplace_version, self.data_ptr()
 
-    def _home(self) -> paddle.Tensor:
+    def _model_weight(self) -> paddle.Tensor:
         is_stacked = isinstance(self.linear, StackedLinear)
         return self.linear.view() if is_stacked else self.linear.weight.detach()
 
     def write_back(self) -> None:
-        if self._is_initialized() and self._version != self._written:
-            paddle.assign(self.detach(), self._home())
-            self._written = self._version
+        if self._is_initialized() and self._version != self._synced_version:
+            paddle.assign(self.detach(), self._model_weight())
+            self._synced_version = self._version
 
     def refresh(self) -> None:
         self.write_back()
-        paddle.assign(self._home(), self)
-        self._written = self._version
+        paddle.assign(self._model_weight(), self)
+        self._synced_version = self._version
 
     def set_value(self, value: Any) -> None:
         # Paddle's set_value checks shape and type, but ignores a view's strides for an array.
         checked = paddle.empty(self.shape, self.dtype, device=self.place)
         checked.set_value(value)
         paddle.assign(checked, self)
-        self._written = None
+        self._synced_version = None
         self.write_back()
 
     def copy_(self, other: paddle.Tensor, *_: Any, **__: Any) -> "ExpertMatrix":
@@ -87,17 +87,17 @@ class ExpertMatrix(Parameter):
         return copy.deepcopy(self.detach())
 
     def __reduce_ex__(self, _: Any) -> Any:
-        """As `paddle.save` stores a parameter."""
+        """Pickles in the form in which `paddle.save` stores a parameter."""
         return tuple, ((self.name, self.numpy()),)
 
 
 def _on_current_values(method: Callable[..., Any]) -> Callable[..., Any]:
-    """The model may have been trained since the copy was made, which writing it back would undo."""
+    """Refreshes the copy before an in-place op, so that writing it back undoes no training."""
 
     def in_place(self: ExpertMatrix, *arguments: Any, **options: Any) -> Any:
         self.refresh()
         result = method(self, *arguments, **options)
-        self._written = None  # not every in-place op changes the version
+        self._synced_version = None  # not every in-place op changes the version
         self.write_back()
         return result
 
@@ -110,18 +110,17 @@ for _name in dir(paddle.Tensor):
 
 
 class StackedLinear(paddle.nn.Linear):
-    """Stands in an expert for the layer whose weight is now some rows of a stack."""
+    """An expert's linear layer, whose weight is now a slice of a stacked parameter."""
 
     @classmethod
     def take_over(
         cls, linear: paddle.nn.Linear, owner: "Experts", stack_name: str, index: int, rows: slice
-    ) -> "StackedLinear":
+    ) -> None:
         weight = linear._parameters.pop("weight")
         linear.__class__ = cls
-        # Not as attributes, since Paddle would make the owner a sublayer.
+        # Assigning them as attributes would make Paddle register the owner as a sublayer.
         vars(linear).update(owner=owner, stack_name=stack_name, index=index, rows=rows)
         paddle.assign(weight.detach(), linear.view())
-        return linear
 
     def release(self) -> None:
         """Becomes a plain layer again, with a parameter of its own."""
@@ -138,14 +137,14 @@ class StackedLinear(paddle.nn.Linear):
 
     @property
     def weight(self) -> ExpertMatrix:
-        return self._lend(self.view().contiguous())
+        return self._tracked_matrix(self.view().contiguous())
 
-    def _lend(self, values: paddle.Tensor) -> ExpertMatrix:
+    def _tracked_matrix(self, values: paddle.Tensor) -> ExpertMatrix:
         matrix, index, rows = ExpertMatrix.of(self, values), self.index, self.rows
-        # Unified checkpoints file an optimizer's state under the entry of the same name.
+        # Unified checkpoints match an optimizer's state to the state dict by this name.
         suffix = f".{index}.{rows.start}" if index or rows.start else ""
         matrix.name = self.stack.name + suffix
-        self.owner.lend(matrix)
+        self.owner.track(matrix)
         return matrix
 
     def _state_dict_impl(
@@ -158,9 +157,9 @@ class StackedLinear(paddle.nn.Linear):
         keep_vars: bool = True,
     ) -> dict[str, paddle.Tensor]:
         entries = OrderedDict() if destination is None else destination
-        # Only an export asks for those buffers, and it gets the stacks themselves.
+        # Only an export asks for non-persistable buffers, and it gets the stacks instead.
         if not include_non_persistable_buffer:
-            # set_state_dict, which asks without hooks, only writes and so needs no copy.
-            entry = self.weight if use_hook else self._lend(self.view())
+            # Only set_state_dict turns hooks off. It just writes, so a view will do.
+            entry = self.weight if use_hook else self._tracked_matrix(self.view())
             entries[f"{structured_name_prefix}weight"] = entry
         return entries

@@ -1,4 +1,4 @@
-"""PaddleNLP's generation settings and padded batches, as requests to the engine and back."""
+"""Converts PaddleNLP's generation options and padded batches to the engine's requests."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -11,9 +11,6 @@ from paddlenlp.generation.configuration_utils import DEFAULT_MAX_NEW_TOKENS
 
 from paddle_moe.engine.requests import SamplingParams, Token
 from paddle_moe.ops.native import paddle
-
-_UNSUPPORTED = ("no_repeat_ngram_size", "fast_ptq_sampling")
-_UNSUPPORTED_IDS = ("forced_bos_token_id", "forced_eos_token_id")
 
 
 def refuse(what: str) -> NotImplementedError:
@@ -29,7 +26,9 @@ def _flatten(ids: Any) -> list[int]:
     return [] if ids is None else [int(ids)]
 
 
-class Settings:
+class GenerateOptions:
+    """The options of one `generate` call."""
+
     def __init__(self, given: GenerationConfig, model_config: Any) -> None:
         def setting(name: str) -> Any:
             value = getattr(given, name)
@@ -37,12 +36,15 @@ class Settings:
 
         if given.decode_strategy not in ("greedy_search", "sampling"):
             raise refuse(f"decode_strategy {given.decode_strategy!r}")
-        for name in (*_UNSUPPORTED, *_UNSUPPORTED_IDS):
-            if setting(name) if name in _UNSUPPORTED else setting(name) is not None:
+        for name in ("no_repeat_ngram_size", "fast_ptq_sampling"):
+            if setting(name):
+                raise refuse(name)
+        for name in ("forced_bos_token_id", "forced_eos_token_id"):
+            if setting(name) is not None:
                 raise refuse(name)
         self.greedy: bool = given.decode_strategy == "greedy_search"
-        self.copies: int = given.num_return_sequences
-        if self.greedy and self.copies > 1:
+        self.num_return_sequences: int = given.num_return_sequences
+        if self.greedy and self.num_return_sequences > 1:
             raise ValueError("num_return_sequences must be 1 for greedy_search")
         self.keeps_prompt: bool = not given.trunc_input
         self.bos_token_id: int | None = setting("bos_token_id")
@@ -67,13 +69,11 @@ class Settings:
             )
 
     def seeded_params(self, count: int) -> list[SamplingParams]:
-        """Seeded from Paddle's generator, so that `paddle.seed` makes sampling repeatable."""
+        """The seeds come from Paddle's generator, so `paddle.seed` makes sampling repeatable."""
         if self.greedy:
             return [self.params] * count
-        return [
-            replace(self.params, seed=seed)
-            for seed in paddle.randint(0, 2**31 - 1, [count]).tolist()
-        ]
+        seeds = paddle.randint(0, 2**31 - 1, [count]).tolist()
+        return [replace(self.params, seed=seed) for seed in seeds]
 
     def score(self, token: Token, earlier: list[int]) -> float:
         """PaddleNLP averages log-probabilities when it samples, and otherwise logits."""
@@ -93,20 +93,20 @@ def as_array(name: str, value: Any, shape: tuple[int, ...] | None = None) -> np.
 
 
 def real_tokens(ids: np.ndarray, attention_mask: Any, position_ids: Any) -> np.ndarray:
-    """Where a padded batch is not padding."""
+    """A mask that is true for the tokens of a batch that are not padding."""
     real = np.ones(ids.shape, bool)
     if attention_mask is not None:
         real = as_array("attention_mask", attention_mask, ids.shape) != 0
     if position_ids is not None:
-        # Rotation is relative, so it does not matter where a row's positions start.
+        # RoPE is relative, so it does not matter where a row's positions start.
         positions = np.broadcast_to(as_array("position_ids", position_ids), ids.shape)
         if any((np.diff(row[keep]) != 1).any() for row, keep in zip(positions, real, strict=True)):
             raise refuse("position_ids that do not rise by one from each real token to the next")
     return real
 
 
-def in_columns(tokens: Iterable[Token], rows: int) -> Iterator[list[Token | None]]:
-    """The next token of every row, or None for a row that has ended, until all have."""
+def by_step(tokens: Iterable[Token], rows: int) -> Iterator[list[Token | None]]:
+    """Yields the next token of every row, with None for a row that has finished."""
     waiting: list[deque[Token]] = [deque() for _ in range(rows)]
     ended = [False] * rows
     for token in tokens:

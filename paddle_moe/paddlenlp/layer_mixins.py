@@ -1,4 +1,4 @@
-"""Mixins that go in front of PaddleNLP's layers, and call `stock_forward` where our ops cannot."""
+"""Mixins for PaddleNLP's layers. Where our ops do not apply, they call `stock_forward`."""
 
 from typing import Any
 
@@ -55,7 +55,7 @@ class Attention(paddle.nn.Layer):
             plan is None
             or output_attentions
             or (self.training and getattr(self.config, "attention_dropout", 0))
-            # The further tensors are alibi and attn_mask_startend_row_indices.
+            # The only other tensor arguments are alibi and attn_mask_startend_row_indices.
             or any(isinstance(value, paddle.Tensor) for value in (*more, *options.values()))
         ):
             inputs = hidden_states, position_ids, past_key_value, attention_mask
@@ -73,37 +73,39 @@ class Attention(paddle.nn.Layer):
         return (out, (k, v)) if use_cache else out
 
     def _project(self, x: paddle.Tensor) -> list[paddle.Tensor]:
-        batch, tokens, _ = x.shape
-        width = self.head_dim
+        batch, seq_len, _ = x.shape
+        head_dim = self.head_dim
         if "qkv_proj" in self._sub_layers:
             fused = _apply_linear(self, "qkv_proj", x)
-            # Each KV head's queries, key and value lie together.
-            groups = fused.reshape([batch, tokens, self.num_key_value_heads, -1])
-            parts = groups.split([self.num_key_value_groups * width, width, width], axis=-1)
+            # Each KV head's queries, key and value are adjacent.
+            groups = fused.reshape([batch, seq_len, self.num_key_value_heads, -1])
+            parts = groups.split(
+                [self.num_key_value_groups * head_dim, head_dim, head_dim], axis=-1
+            )
         else:
             parts = [_apply_linear(self, name, x) for name in ("q_proj", "k_proj", "v_proj")]
-        return [paddle._C_ops.reshape(part, [batch, tokens, -1, width]) for part in parts]
+        return [paddle._C_ops.reshape(part, [batch, seq_len, -1, head_dim]) for part in parts]
 
 
 class Mlp(paddle.nn.Layer):
-    """The same kernels as PaddleNLP's, with less Python between them."""
+    """Runs the same kernels as PaddleNLP's MLP, with less Python between them."""
 
     def forward(self, x: paddle.Tensor) -> paddle.Tensor:
-        # Llama's MLP is always SwiGLU, and has no such attribute.
+        # Llama's MLP is always SwiGLU, and has no fuse_swiglu attribute.
         is_swiglu = vars(self).get("fuse_swiglu", True)
         if paddle.is_grad_enabled() or not (is_swiglu and paddle.in_dynamic_mode()):
             return self.stock_forward(x)
         if self.fuse_attention_ffn:
-            halves = _apply_linear(self, "gate_up_fused_proj", x), None
+            gate_up = _apply_linear(self, "gate_up_fused_proj", x), None
         else:
-            halves = _apply_linear(self, "gate_proj", x), _apply_linear(self, "up_proj", x)
-        return _apply_linear(self, "down_proj", paddle._C_ops.swiglu(*halves))
+            gate_up = _apply_linear(self, "gate_proj", x), _apply_linear(self, "up_proj", x)
+        return _apply_linear(self, "down_proj", paddle._C_ops.swiglu(*gate_up))
 
 
 class MoeBlock(paddle.nn.Layer):
-    """Its `experts` are `Experts`. `forward` returns the output and the router's logits."""
+    """The base of the MoE mixins, whose `forward` returns the output and the router logits."""
 
-    def _mix(self, x: paddle.Tensor, logits: paddle.Tensor, renormalize: bool) -> paddle.Tensor:
+    def _routed(self, x: paddle.Tensor, logits: paddle.Tensor, renormalize: bool) -> paddle.Tensor:
         weights, expert_ids = ops.route(logits, self.top_k, renormalize=renormalize)
         return self.experts(x.flatten(0, -2), weights, expert_ids).reshape(x.shape)
 
@@ -111,12 +113,12 @@ class MoeBlock(paddle.nn.Layer):
 class MixtralBlock(MoeBlock):
     def forward(self, hidden_states: paddle.Tensor) -> tuple[paddle.Tensor, paddle.Tensor]:
         logits = self.gate(hidden_states.flatten(0, -2))
-        return self._mix(hidden_states, logits, renormalize=True), logits
+        return self._routed(hidden_states, logits, renormalize=True), logits
 
 
 class Qwen2MoeBlock(MoeBlock):
     def forward(self, hidden_states: paddle.Tensor) -> tuple[paddle.Tensor, paddle.Tensor]:
         logits = paddle.matmul(hidden_states.flatten(0, -2), self.gate.weight)
-        share = paddle.nn.functional.sigmoid(self.shared_expert_gate(hidden_states))
-        routed = self._mix(hidden_states, logits, self.norm_topk_prob)
-        return routed + share * self.shared_expert(hidden_states), logits
+        gate = paddle.nn.functional.sigmoid(self.shared_expert_gate(hidden_states))
+        routed = self._routed(hidden_states, logits, self.norm_topk_prob)
+        return routed + gate * self.shared_expert(hidden_states), logits

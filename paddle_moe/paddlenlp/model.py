@@ -12,21 +12,19 @@ from paddlenlp.transformers.model_outputs import CausalLMOutputWithPast
 from paddle_moe.config import Config
 from paddle_moe.engine.llm import LLM
 from paddle_moe.ops.native import paddle
-from paddle_moe.paddlenlp.generation import Settings, as_array, in_columns, real_tokens, refuse
-
-# No causal model reads the first, and the second only tells one to be quick.
-_WITHOUT_EFFECT = ("token_type_ids", "use_cache")
+from paddle_moe.paddlenlp.generation import GenerateOptions, as_array, by_step, real_tokens, refuse
 
 
-def _refuse_others(arguments: dict[str, Any]) -> None:
+def _refuse_unsupported(arguments: dict[str, Any]) -> None:
     for name, value in arguments.items():
-        if name not in _WITHOUT_EFFECT and value is not None and value is not False:
+        # No causal model reads token_type_ids, and the engine always uses a cache.
+        if name not in ("token_type_ids", "use_cache") and value is not None and value is not False:
             raise refuse(name)
 
 
 class ZooModelForCausalLM:
-    """Not a `paddle.nn.Layer`: its weights are packed, so code that would train or wrap them has to
-    fail, not find no parameters and carry on."""
+    """This is not a `paddle.nn.Layer`, on purpose. Its weights are packed, so code that would train
+    or wrap them must fail, rather than find no parameters and carry on."""
 
     training = False
 
@@ -52,8 +50,8 @@ class ZooModelForCausalLM:
         return_dict: bool | None = None,
         **others: Any,
     ) -> Any:
-        """The float32 logits, which are zero at padding."""
-        _refuse_others(others)
+        """Returns float32 logits, which are zero at padding."""
+        _refuse_unsupported(others)
         ids = as_array("input_ids", input_ids)
         real = real_tokens(ids, attention_mask, position_ids)
         logits = np.zeros((*ids.shape, self.llm.limits.vocabulary), np.float32)
@@ -80,54 +78,50 @@ class ZooModelForCausalLM:
                 strategy = "sampling" if arguments.pop("do_sample") else "greedy_search"
                 arguments.setdefault("decode_strategy", strategy)
             arguments = given.update(**arguments)
-            settings = Settings(given, self.config)
-            ids, real = self._prompts(input_ids, settings, arguments)
-            return self._generate(ids, real, settings, stopping_criteria, streamer)
+            options = GenerateOptions(given, self.config)
+            prompts = self._prompts(input_ids, options, arguments)
+            ids, real = (array.repeat(options.num_return_sequences, axis=0) for array in prompts)
+            return self._generate(ids, real, options, stopping_criteria, streamer)
         finally:  # a reader in another thread would otherwise wait for ever after an error
             if streamer is not None:
                 streamer.end()
 
     @staticmethod
     def _prompts(
-        input_ids: Any, settings: Settings, arguments: dict[str, Any]
+        input_ids: Any, options: GenerateOptions, arguments: dict[str, Any]
     ) -> tuple[np.ndarray, np.ndarray]:
         mask, positions = (arguments.pop(key, None) for key in ("attention_mask", "position_ids"))
-        _refuse_others(arguments)
-        ids = as_array("input_ids", [[settings.bos_token_id]] if input_ids is None else input_ids)
-        if mask is None and settings.pad_token_id not in (None, *settings.eos_token_ids):
-            # Only on the left: a model's pad id may be a real token's too.
-            mask = np.cumsum(ids != settings.pad_token_id, axis=1) > 0
-        real = real_tokens(ids, mask, positions)
-        return np.repeat(ids, settings.copies, axis=0), np.repeat(real, settings.copies, axis=0)
+        _refuse_unsupported(arguments)
+        ids = as_array("input_ids", [[options.bos_token_id]] if input_ids is None else input_ids)
+        if mask is None and options.pad_token_id not in (None, *options.eos_token_ids):
+            # Only leading pad ids count as padding, because the id may be a real token too.
+            mask = np.cumsum(ids != options.pad_token_id, axis=1) > 0
+        return ids, real_tokens(ids, mask, positions)
 
     def _generate(
-        self, ids: np.ndarray, real: np.ndarray, settings: Settings, stop: Any, streamer: Any
+        self, ids: np.ndarray, real: np.ndarray, options: GenerateOptions, stop: Any, streamer: Any
     ) -> tuple[paddle.Tensor, paddle.Tensor]:
-        pad = next(
-            token
-            for token in (settings.pad_token_id, *settings.eos_token_ids, 0)
-            if token is not None
-        )
-        texts = [row[keep].tolist() for row, keep in zip(ids, real, strict=True)]
+        pad = next(i for i in (options.pad_token_id, *options.eos_token_ids, 0) if i is not None)
+        sequences = [row[keep].tolist() for row, keep in zip(ids, real, strict=True)]
         rows = ids.tolist()
-        totals, counts = np.zeros((2, len(ids), 1))
+        score_sums, counts = np.zeros((2, len(ids), 1))
 
         def results(first: int) -> tuple[paddle.Tensor, paddle.Tensor]:
             return (
                 paddle.to_tensor(np.array([row[first:] for row in rows], np.int64)),
-                paddle.to_tensor(totals / counts).astype(paddle.get_default_dtype()),
+                paddle.to_tensor(score_sums / counts).astype(paddle.get_default_dtype()),
             )
 
-        with closing(self.llm.stream_tokens(texts, settings.seeded_params(len(ids)))) as tokens:
-            for column in in_columns(tokens, len(ids)):
-                for index, token in enumerate(column):
+        with closing(self.llm.stream_tokens(sequences, options.seeded_params(len(ids)))) as tokens:
+            for step in by_step(tokens, len(ids)):
+                for index, token in enumerate(step):
                     rows[index].append(token.id if token else pad)
                     if token:
-                        totals[index] += settings.score(token, texts[index])
+                        score_sums[index] += options.score(token, sequences[index])
                         counts[index] += 1
-                        texts[index].append(token.id)
+                        sequences[index].append(token.id)
                 if streamer is not None:
                     streamer.put(paddle.to_tensor([row[-1:] for row in rows], place="cpu"))
                 if stop and stop(*results(0)):
                     break
-        return results(0 if settings.keeps_prompt else ids.shape[1])
+        return results(0 if options.keeps_prompt else ids.shape[1])

@@ -11,8 +11,8 @@ from paddle_moe.ops.native import paddle
 from paddle_moe.paddlenlp.auto import enable
 
 
-def _pass_the_check_for_paddlenlp_ops() -> None:
-    """Later versions of predictor.py ask for that package, and exit with a warning without it."""
+def _stub_paddlenlp_ops() -> None:
+    """Later versions of predictor.py import paddlenlp_ops, and exit with a warning without it."""
     try_import = paddle.utils.try_import
 
     def lenient(module_name: str, *arguments: Any, **options: Any) -> types.ModuleType:
@@ -28,7 +28,7 @@ def _pass_the_check_for_paddlenlp_ops() -> None:
 
 def run_script(script: Path, arguments: Sequence[str], options: dict[str, Any]) -> None:
     enable(**options)
-    _pass_the_check_for_paddlenlp_ops()
+    _stub_paddlenlp_ops()
     sys.argv = [str(script), *arguments]
     sys.path.insert(0, str(script.resolve().parent))
     runpy.run_path(str(script), run_name="__main__")

@@ -40,7 +40,7 @@ def has_hooks(layer: paddle.nn.Layer) -> bool:
 
 
 def check_experts(path: str, experts: paddle.nn.LayerList) -> None:
-    """Raises unless `Experts` can run these."""
+    """Raises unless `Experts` can run these experts."""
     for index, expert in enumerate(experts):
         if expert is None:
             raise ValueError(f"accelerate: expert parallelism put {path}.{index} on another rank")
@@ -88,11 +88,13 @@ class Experts(paddle.nn.Layer):
         super().__init__()
         self.training = experts.training
         self.activation = _ACTIVATIONS.get(activation)
-        # Each stacked layer by its expert and name. Empty while the experts are separate.
+        # The stacked layers by expert and name. It is empty while the experts are separate.
         self._stacked: dict[tuple[paddle.nn.Layer, str], StackedLinear] = {}
-        self._lent: weakref.WeakValueDictionary[int, ExpertMatrix] = weakref.WeakValueDictionary()
-        # By stack, the layers whose stop_gradient is the opposite of the stack's.
-        self._exceptions: dict[str, set[StackedLinear]] = {"gate_up": set(), "down": set()}
+        self._tracked: weakref.WeakValueDictionary[int, ExpertMatrix] = (
+            weakref.WeakValueDictionary()
+        )
+        # For each stack, the layers whose stop_gradient is the opposite of the stack's.
+        self._differing: dict[str, set[StackedLinear]] = {"gate_up": set(), "down": set()}
         self._may_have_changed = False
         for index, expert in enumerate(experts):
             self.add_sublayer(str(index), expert)
@@ -112,64 +114,62 @@ class Experts(paddle.nn.Layer):
         rows = paddle.concat([expert(part) for expert, part in pairs if len(part)])
         return ops.combine(rows, weights, maps.token_rows)
 
-    def lend(self, matrix: ExpertMatrix) -> None:
-        """Notes a copy of a matrix through which its holder can change the model."""
-        self._lent[id(matrix)] = matrix
+    def track(self, matrix: ExpertMatrix) -> None:
+        """Remembers a matrix that was handed out, so that changes to it are written back."""
+        self._tracked[id(matrix)] = matrix
         self._may_have_changed = True
 
     def is_frozen(self, linear: StackedLinear) -> bool:
-        return linear.stack.stop_gradient != (linear in self._exceptions[linear.stack_name])
+        return linear.stack.stop_gradient != (linear in self._differing[linear.stack_name])
 
     def set_frozen(self, linear: StackedLinear, frozen: bool) -> None:
-        """The stack follows once all its matrices agree."""
-        stack, exceptions = linear.stack, self._exceptions[linear.stack_name]
-        (exceptions.discard if frozen == stack.stop_gradient else exceptions.add)(linear)
+        """Freezes or unfreezes one matrix. The stack changes once all its matrices agree."""
+        stack, differing = linear.stack, self._differing[linear.stack_name]
+        (differing.discard if frozen == stack.stop_gradient else differing.add)(linear)
         experts, stack_rows, _ = stack.shape
-        if len(exceptions) * (linear.rows.stop - linear.rows.start) == experts * stack_rows:
+        if len(differing) * (linear.rows.stop - linear.rows.start) == experts * stack_rows:
             stack.stop_gradient = frozen
-            exceptions.clear()
+            differing.clear()
 
     def _stack(self, experts: paddle.nn.LayerList) -> None:
         for stack, names in _layout(experts[0]).items():
             first = getattr(experts[0], names[0]).weight
-            inputs, outputs = first.shape
-            shape = [len(experts), len(names) * outputs, inputs]
+            in_features, out_features = first.shape
+            shape = [len(experts), len(names) * out_features, in_features]
             values = paddle.empty(shape, first.dtype, device=first.place)
             self.add_parameter(stack, new_parameter(values, frozen=first.stop_gradient))
             for index, expert in enumerate(experts):
                 for part, name in enumerate(names):
-                    rows = slice(part * outputs, (part + 1) * outputs)
-                    linear = StackedLinear.take_over(
-                        getattr(expert, name), self, stack, index, rows
-                    )
-                    self._stacked[expert, name] = linear
+                    rows = slice(part * out_features, (part + 1) * out_features)
+                    linear = self._stacked[expert, name] = getattr(expert, name)
+                    StackedLinear.take_over(linear, self, stack, index, rows)
 
     def _apply_changes(self) -> None:
-        """Runs before anyone uses the parameters. A loop that freezes one matrix after another has
-        ended by then, so only what it leaves mixed needs separate experts."""
+        """Writes changed matrices back, and unstacks the experts if some are wrapped or frozen.
+        This waits until the parameters are used, so a loop may freeze all matrices one by one."""
         if not self._may_have_changed:
             return
-        for matrix in list(self._lent.values()):
+        for matrix in list(self._tracked.values()):
             matrix.write_back()
-        self._may_have_changed = bool(self._lent)
-        is_whole = all(
+        self._may_have_changed = bool(self._tracked)
+        is_unwrapped = all(
             expert._sub_layers.get(name) is linear
             for (expert, name), linear in self._stacked.items()
         )
-        if not is_whole or any(self._exceptions.values()):
+        if not is_unwrapped or any(self._differing.values()):
             self._unstack()
 
     def _unstack(self) -> None:
         for linear in self._stacked.values():
             linear.release()
         self._stacked.clear()
-        self._exceptions.clear()
+        self._differing.clear()
         for name in list(self._parameters):
             stack = self._parameters.pop(name)
             stack._clear_data()
             stack._grad_ivar = _refuse_stale_optimizer  # an optimizer's step calls this first
             stack.stop_gradient = False
-        # A wrapper has adopted the copy that it found as the layer's weight.
+        # A wrapper such as LoRA has taken the copy as its own parameter, and needs the real one.
         for layer in self.sublayers():
             for name, weight in layer._parameters.items():
                 if isinstance(weight, ExpertMatrix):
@@ -188,21 +188,19 @@ class Experts(paddle.nn.Layer):
         include_sublayers: bool = True,
         structured_name_prefix: str = "",
         include_non_persistable_buffer: bool = False,
-        use_hook: bool = True,
-        keep_vars: bool = True,
+        *more: Any,
+        **options: Any,
     ) -> dict[str, paddle.Tensor]:
         self._apply_changes()
         entries = OrderedDict() if destination is None else destination
         prefix, for_export = structured_name_prefix, include_non_persistable_buffer
-        super()._state_dict_impl(
-            entries, include_sublayers, prefix, for_export, use_hook, keep_vars
-        )
+        super()._state_dict_impl(entries, include_sublayers, prefix, for_export, *more, **options)
         if not for_export:
             for name in self._parameters:
                 del entries[prefix + name]
         return entries
 
     def __getstate__(self) -> dict[str, Any]:
-        """What has been lent out belongs to this model, and not to a copy of it."""
+        """The matrices that were handed out write back to this model, and not to a copy of it."""
         self._apply_changes()
-        return super().__getstate__() | {"_lent": weakref.WeakValueDictionary()}
+        return super().__getstate__() | {"_tracked": weakref.WeakValueDictionary()}

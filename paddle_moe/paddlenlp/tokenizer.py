@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import inspect
 import operator
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -24,30 +25,13 @@ from paddle_moe.text.tokenizer import Tokenizer
 
 _OPTIONS = ("padding_side", "truncation_side", "model_max_length")
 _TOKEN_OPTIONS = (*TOKEN_NAMES, "additional_special_tokens")
-# These choose where the files come from or which code reads them, and a folder settles both.
+# These choose where the files come from or which code reads them. A local folder needs neither.
 _LOADING_OPTIONS = ("use_fast", "cache_dir", "from_hf_hub", "from_aistudio", "trust_remote_code")
-# What PaddleNLP's base class acts on, once it has the ids.
-_ENCODING_OPTIONS = frozenset(
-    {
-        "add_special_tokens",
-        "max_length",
-        "max_seq_len",
-        "pad_to_multiple_of",
-        "padding_side",
-        "padding_strategy",
-        "return_attention_mask",
-        "return_dict",
-        "return_length",
-        "return_overflowing_tokens",
-        "return_position_ids",
-        "return_special_tokens_mask",
-        "return_tensors",
-        "return_token_type_ids",
-        "stride",
-        "truncation_strategy",
-        "verbose",
-    }
-)
+# The options that PaddleNLP's base class applies once it has the ids. Offsets need the text.
+_ENCODING_OPTIONS = {
+    "max_seq_len",
+    *inspect.signature(PretrainedTokenizer._batch_prepare_for_model).parameters,
+} - {"self", "batch_ids_pairs", "return_offsets_mapping", "kwargs"}
 
 
 def _refuse(what: str) -> NoReturn:
@@ -73,21 +57,21 @@ def _messages(conversation: Any, *, awaits_answer: bool) -> Messages:
         if not isinstance(turn, list | tuple) or len(turn) not in ((1, 2) if is_last else (2,)):
             raise ValueError(f"conversation[{index}] must be a [user, bot] pair, got {turn!r}")
         # In a data file the last reply is the expected answer, which the model must not see.
-        said = turn[:1] if is_last and awaits_answer else turn
-        roles = zip(("user", "assistant"), said, strict=False)
+        contents = turn[:1] if is_last and awaits_answer else turn
+        roles = zip(("user", "assistant"), contents, strict=False)
         messages += [{"role": role, "content": content} for role, content in roles]
     return messages
 
 
 class _RenderedChat(str):
-    """PaddleNLP's scripts render a chat and then tokenise its text. This text still knows which
-    control tokens are the template's."""
+    """A rendered chat that carries its token ids. PaddleNLP's scripts tokenise the text in a second
+    call, which could not tell the template's control tokens from those in the messages."""
 
     token_ids: list[int]
 
 
 class ZooTokenizer(PretrainedTokenizer):
-    """The ids are `Tokenizer`'s. Padding, truncation and tensors are PaddleNLP's."""
+    """Takes the ids from `Tokenizer`, and leaves padding, truncation and tensors to PaddleNLP."""
 
     model_input_names = ["input_ids", "attention_mask", "position_ids"]  # noqa: RUF012
     padding_side = "left"
@@ -101,14 +85,11 @@ class ZooTokenizer(PretrainedTokenizer):
                 _refuse(f"changing {name}")
         _refuse_if_set(kwargs, (*_OPTIONS, *_TOKEN_OPTIONS, *_LOADING_OPTIONS))
 
-        ids = {role: self._backend.named_token_id(role) for role in TOKEN_NAMES}
-        named = {role: self._backend.id_to_token(i) for role, i in ids.items() if i is not None}
+        ids = {name: self._backend.named_token_id(name) for name in TOKEN_NAMES}
+        named = {name: self._backend.id_to_token(i) for name, i in ids.items() if i is not None}
         self._own_tokens: dict[str, Any] = {"pad_token": named.get("eos_token"), **named}
-        self._own_tokens["additional_special_tokens"] = [
-            text
-            for text in config.special_tokens({})
-            if self._backend.token_to_id(text) is not None
-        ]
+        known = (t for t in config.special_tokens({}) if self._backend.token_to_id(t) is not None)
+        self._own_tokens["additional_special_tokens"] = list(known)
         options = {name: config.values.get(name) for name in _OPTIONS if name in config.values}
         given = {name: value for name, value in kwargs.items() if value is not None}
         super().__init__(name_or_path=str(folder), **(options | self._own_tokens | given))
@@ -131,7 +112,7 @@ class ZooTokenizer(PretrainedTokenizer):
     @property
     def _changed_tokens(self) -> dict[str, Any]:
         tokens = self.special_tokens_map.items()
-        return {role: value for role, value in tokens if value != self._own_tokens.get(role)}
+        return {name: value for name, value in tokens if value != self._own_tokens.get(name)}
 
     @property
     def add_bos_token(self) -> bool:
@@ -159,7 +140,7 @@ class ZooTokenizer(PretrainedTokenizer):
         return {piece: i for piece, i in self._vocabulary.items() if i >= self.vocab_size}
 
     def add_special_tokens(self, special_tokens_dict: Mapping[str, Any], **kwargs: Any) -> int:
-        # The base class would assign the roles first, and leave them so after a refusal.
+        # The base class would assign the tokens first, and keep them after a refusal.
         for tokens in special_tokens_dict.values():
             self.add_tokens(tokens)
         return super().add_special_tokens(special_tokens_dict, **kwargs)
@@ -217,7 +198,7 @@ class ZooTokenizer(PretrainedTokenizer):
     def truncate_sequences(
         self, ids: list[int], pair_ids: Any = None, num_tokens_to_remove: int = 0, **kwargs: Any
     ) -> Any:
-        # The base class would log an error and return the text uncut.
+        # The base class would log an error and return the text untruncated.
         if num_tokens_to_remove >= max(len(ids), 1):
             raise ValueError("max_length leaves no room for the text")
         return super().truncate_sequences(ids, pair_ids, num_tokens_to_remove, **kwargs)
@@ -232,8 +213,8 @@ class ZooTokenizer(PretrainedTokenizer):
             return list(text.token_ids)
         return self._tokenizer.encode(text, add_special_tokens=False)
 
-    def _cutting_from(self, side: str | None) -> "ZooTokenizer":
-        """The base class ignores a call's `truncation_side`. A copy leaves other threads alone."""
+    def _with_truncation_side(self, side: str | None) -> "ZooTokenizer":
+        """A copy for one call, whose `truncation_side` argument the base class would ignore."""
         if side not in (None, "left", "right"):
             raise ValueError(f"truncation_side must be 'left' or 'right', got {side!r}")
         tokenizer = copy.copy(self)
@@ -244,7 +225,7 @@ class ZooTokenizer(PretrainedTokenizer):
         _refuse_if_set(options, _ENCODING_OPTIONS)
         options["padding"] = options.pop("padding_strategy").value
         options["truncation"] = options.pop("truncation_strategy").value
-        return self._cutting_from(truncation_side).prepare_for_model(
+        return self._with_truncation_side(truncation_side).prepare_for_model(
             self._text_ids(text), prepend_batch_axis=True, **options
         )
 
@@ -258,7 +239,7 @@ class ZooTokenizer(PretrainedTokenizer):
         if not batch_text_or_text_pairs:
             raise ValueError("the batch has no texts")
         ids = [(self._text_ids(text), None) for text in batch_text_or_text_pairs]
-        return self._cutting_from(truncation_side)._batch_prepare_for_model(ids, **options)
+        return self._with_truncation_side(truncation_side)._batch_prepare_for_model(ids, **options)
 
     def decode(
         self,
@@ -335,4 +316,4 @@ class ZooTokenizer(PretrainedTokenizer):
         return text
 
     def encode_chat_inputs(self, *_: Any, **__: Any) -> NoReturn:
-        _refuse("encode_chat_inputs, which serves training")
+        _refuse("encode_chat_inputs, which is for training")

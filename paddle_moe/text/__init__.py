@@ -1,1 +1,1 @@
-"""Between text and token ids."""
+"""The tokenizer, chat templates and the incremental detokenizer."""

@@ -1,4 +1,4 @@
-"""Chat templates: Jinja programs that come with a checkpoint, and so run in a sandbox."""
+"""Jinja chat templates. They are code from a checkpoint, so they run in a sandbox."""
 
 import json
 import re
@@ -16,13 +16,13 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from paddle_moe.text.messages import Messages
 
-# Follows the message that is to be continued. Its space shows whether the template trims.
+# Marks the end of a message that is to be continued. Its space shows whether the template trims.
 _END_MARK = "58230761949 "
 _TESTS_FOR_NULL_CONTENT = re.compile(r"content\W* is (not )?none")
 
 
 class _GenerationTag(Extension):
-    """`{% generation %}` marks the assistant's words for training, and changes no text."""
+    """`{% generation %}` marks the assistant's tokens for a training loss, and changes no text."""
 
     tags = {"generation"}  # noqa: RUF012
 
@@ -48,7 +48,7 @@ SANDBOX.globals["raise_exception"] = _raise_exception
 SANDBOX.globals["strftime_now"] = lambda form: datetime.now().strftime(form)
 
 
-# Templates hold only their source, as a compiled one cannot be copied or pickled.
+# A ChatTemplate holds only its source, because a compiled template cannot be copied or pickled.
 @lru_cache
 def compile_template(source: str) -> jinja2.Template:
     try:
@@ -103,7 +103,7 @@ class ChatTemplate:
         return start if rest.startswith(" ") else start.rstrip()
 
     def _run(self, messages: Messages, variables: dict[str, Any]) -> str:
-        """DeepSeek's template shows tool calls only beside a null content, on which most fail."""
+        """Most templates fail on a null content, but DeepSeek's needs one to show tool calls."""
         has_null = any(message["content"] is None for message in messages)
         if has_null and _TESTS_FOR_NULL_CONTENT.search(self.source):
             with suppress(ValueError):

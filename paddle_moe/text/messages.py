@@ -1,4 +1,4 @@
-"""A conversation in OpenAI's form, as chat templates expect it."""
+"""Checks messages in OpenAI's format, and converts them to what chat templates expect."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -6,12 +6,12 @@ from typing import Any
 
 Messages = Sequence[Mapping[str, Any]]
 
-# Parsing JSON stops all other threads, for about a microsecond a value.
-_MOST_ARGUMENT_VALUES = 1 << 18
+# Parsing JSON holds the GIL for about a microsecond a value, so the number of values is limited.
+_MAX_ARGUMENT_VALUES = 1 << 18
 
 
 class Arguments(dict[str, Any]):
-    """A tool call's. Most templates take them as an object, and some paste them in as text."""
+    """A tool call's arguments, which a template can use as either an object or a JSON string."""
 
     def __str__(self) -> str:
         return json.dumps(self, ensure_ascii=False)
@@ -51,7 +51,7 @@ def _joined(parts: list[Any]) -> str:
 def _normalized(given: Any, place: str) -> dict[str, Any]:
     if not isinstance(given, Mapping) or not isinstance(given.get("role"), str):
         raise ValueError(f"{place} must be a dict with a 'role'")
-    # Templates ask whether a message has a key, such as tool_calls, and not what it holds.
+    # Templates test whether a key such as tool_calls is present, so keys without a value must go.
     message = {key: value for key, value in given.items() if value is not None}
     if calls := message.pop("tool_calls", None):
         if not isinstance(calls, list | tuple):
@@ -68,15 +68,15 @@ def _normalized(given: Any, place: str) -> dict[str, Any]:
 
 
 def normalize(messages: Messages) -> Messages:
-    """Afterwards each `content` is a string, or None beside tool calls."""
+    """In the result, each `content` is a string, or None in a message with tool calls."""
     if isinstance(messages, str | Mapping) or not messages:
         raise ValueError("messages must be a list of one or more {'role': ..., 'content': ...}")
     normalized = [_normalized(each, f"messages[{index}]") for index, each in enumerate(messages)]
     calling = [message for message in normalized if "tool_calls" in message]
     texts = (_arguments_text(call) or "" for message in calling for call in message["tool_calls"])
-    if sum(text.count(mark) for text in texts for mark in "[{,") > _MOST_ARGUMENT_VALUES:
+    if sum(text.count(mark) for text in texts for mark in "[{,") > _MAX_ARGUMENT_VALUES:
         raise ValueError(
-            f"messages may have {_MOST_ARGUMENT_VALUES} brackets and commas in calls' arguments"
+            f"messages may have at most {_MAX_ARGUMENT_VALUES} brackets and commas in tool calls"
         )
     for message in calling:
         message["tool_calls"] = list(map(_with_parsed_arguments, message["tool_calls"]))

@@ -8,22 +8,18 @@ from pathlib import Path
 from typing import Any
 
 from paddle_moe.text.chat_template import ChatTemplate, boolean_variable
-from paddle_moe.text.config import (
-    ADDED_TOKENS_FILE,
-    JINJA_FILE,
-    SPECIAL_TOKENS_FILE,
-)
+from paddle_moe.text.config import ADDED_TOKENS_FILE, JINJA_FILE, SPECIAL_TOKENS_FILE
 from paddle_moe.text.control_tokens import ControlTokens
 from paddle_moe.text.loading import TOKENIZER_FILES as TOKENIZER_FILES
 from paddle_moe.text.loading import load_backend, load_chat_template, load_config, vocabulary_files
 from paddle_moe.text.messages import Messages, normalize
 from paddle_moe.text.patterns import any_of
 
-# Far above any real text's average.
+# No real text averages nearly this many.
 MAX_CHARACTERS_PER_TOKEN = 32
 # Tokenising takes up to 350 bytes a token, so a text that may be too long is counted in slices.
 _SLICE_CHARACTERS = 1 << 16
-# A cut between two slices adds no more tokens than this.
+# Cutting a text into slices adds at most this many tokens for each cut.
 _TOKENS_PER_CUT = 64
 
 
@@ -57,9 +53,7 @@ class Tokenizer:
         """`chat_template` is a template's file, or its folder, to use instead of the model's."""
         self.config = load_config(folder)
         self.backend = load_backend(self.config)
-        self.special_tokens = {
-            name: token.text for name, token in self.backend.named_tokens.items()
-        }
+        self.special_tokens = {name: each.text for name, each in self.backend.named_tokens.items()}
         self.template = load_chat_template(self.config, self.special_tokens, chat_template)
         self._control_tokens: dict[str, ControlTokens] = {}
 
@@ -77,7 +71,7 @@ class Tokenizer:
         return self.add_special_tokens(ids) if add_special_tokens else ids
 
     def surely_exceeds(self, text: str, limit: int) -> bool:
-        """Whether a long text has over `limit` tokens, at a cost that `limit` bounds."""
+        """A cheap check before encoding: true only if the text has more than `limit` tokens."""
         if len(text) > MAX_CHARACTERS_PER_TOKEN * limit:
             return True
         if len(text) <= _SLICE_CHARACTERS:
@@ -97,7 +91,7 @@ class Tokenizer:
     def truncate_left(
         self, token_ids: Sequence[int], limit: int, *, has_special_tokens: bool
     ) -> list[int]:
-        """Cuts from the left to `limit` ids, sparing the special tokens that `encode` added."""
+        """Keeps the last ids, and the special tokens that `encode` added, `limit` in all."""
         excess = len(token_ids) - limit
         if excess <= 0:
             return list(token_ids)
@@ -107,7 +101,7 @@ class Tokenizer:
         return [*token_ids[:before], *token_ids[before + excess :]]
 
     def render_chat(self, messages: Messages, **variables: Any) -> str:
-        """Only the text. `encode_chat` can also tell the template's tokens from the messages'."""
+        """The prompt as text. To tokenise it, use `encode_chat`, which guards control tokens."""
         return self._require_template().render(normalize(messages), **variables)
 
     def encode_chat(
@@ -123,7 +117,7 @@ class Tokenizer:
         template, messages = template or self._require_template(), normalize(messages)
         text = template.render(messages, **variables)
         inspect(text)
-        # The template writes the special tokens, so adding them would double the first.
+        # The template writes the special tokens, so adding them again would double BOS.
         ids = self.encode(text, add_special_tokens=False)
         if boolean_variable(variables, "allow_control_tokens"):
             return ids
@@ -141,7 +135,7 @@ class Tokenizer:
         return self.template
 
     def special_tokens_in(self, texts: Iterable[str]) -> dict[int, str]:
-        """Those that the texts spell out, by id. `decode` leaves them out."""
+        """The special tokens that occur in the texts, by id."""
         ids, pattern = self._special_ids
         return {ids[found]: found for text in texts for found in pattern.findall(text)}
 

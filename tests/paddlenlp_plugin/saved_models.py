@@ -17,7 +17,7 @@ TURNS = {
 
 
 def with_tokenizer(folder, family="Llama", tokenizer="llama2", turns=None):
-    """Returns PaddleNLP's model."""
+    """Saves a tokenizer and a model in `folder`, and returns the model."""
     vocabulary = len(paddlenlp_tokenizers.write(tokenizer, folder))
     model = stock_models.build(family, vocab_size=vocabulary, max_position_embeddings=256)
     model.save_pretrained(str(folder))

@@ -1,4 +1,4 @@
-"""Tiny PaddleNLP models of awkward sizes, and the MoE ones again in NumPy float64."""
+"""Tiny PaddleNLP models of odd sizes, and a NumPy float64 reference for the MoE ones."""
 
 import numpy as np
 from paddlenlp import transformers
@@ -58,8 +58,10 @@ def moe_forward(config, state, ids):
     """(logits, each layer's router logits) for one sequence without padding."""
     is_mixtral = config.model_type == "mixtral"
     heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
-    width, count = config.hidden_size // heads, len(ids)
-    angles = np.outer(np.arange(count), config.rope_theta ** -(np.arange(0, width, 2) / width))
+    head_dim, count = config.hidden_size // heads, len(ids)
+    angles = np.outer(
+        np.arange(count), config.rope_theta ** -(np.arange(0, head_dim, 2) / head_dim)
+    )
     activation = {"gelu_new": "gelu_tanh"}.get(config.hidden_act, config.hidden_act)
     window = (is_mixtral and config.sliding_window) or count
     values = {
@@ -74,16 +76,18 @@ def moe_forward(config, state, ids):
         return reference.rms_norm(x, values[f"{name}.weight"], config.rms_norm_eps)
 
     def rotate(x):
-        turned = (x[..., : width // 2] + 1j * x[..., width // 2 :]) * np.exp(1j * angles[:, None])
-        return np.concatenate([turned.real, turned.imag], -1)
+        rotated = (x[..., : head_dim // 2] + 1j * x[..., head_dim // 2 :]) * np.exp(
+            1j * angles[:, None]
+        )
+        return np.concatenate([rotated.real, rotated.imag], -1)
 
     def attention(x, name):
         if f"{name}.qkv_proj.weight" in values:
-            groups = linear(x, f"{name}.qkv_proj").reshape(count, kv_heads, -1, width)
+            groups = linear(x, f"{name}.qkv_proj").reshape(count, kv_heads, -1, head_dim)
             parts = groups[:, :, :-2], groups[:, :, -2], groups[:, :, -1]
         else:
             parts = [linear(x, f"{name}.{part}_proj") for part in "qkv"]
-        q, k, v = (part.reshape(1, count, -1, width) for part in parts)
+        q, k, v = (part.reshape(1, count, -1, head_dim) for part in parts)
         q, k = rotate(q), rotate(k)
         seen = [slice(max(0, end - window), end) for end in range(1, count + 1)]
         rows = [reference.attention(q[:, [s.stop - 1]], k[:, s], v[:, s]) for s in seen]

@@ -43,7 +43,7 @@ def without_gradients():
 
 @pytest.fixture
 def calls(monkeypatch):
-    """How often each of our kernels was asked for."""
+    """How often each of our kernels was called."""
     counts = Counter()
     for name in ("attention", "rms_norm", "fused_moe"):
 
@@ -213,7 +213,7 @@ def test_attention_takes_paddles_path_under_amp(calls, monkeypatch):
 
 @pytest.mark.parametrize("family", DENSE)
 @pytest.mark.parametrize("recompute", [False, True])
-def test_gradients_are_stocks(family, recompute):
+def test_gradients_match_stock(family, recompute):
     gradients = []
     for model in pair(family):
         model.train()
@@ -349,7 +349,7 @@ def test_the_state_dict_is_unchanged(family, options, dtype):
 
 
 @pytest.mark.parametrize(("family", "options"), EXPERT_LAYOUTS)
-def test_loaded_weights_are_served(family, options):
+def test_loaded_weights_take_effect(family, options):
     model = accelerate(build(family, **options))
     for seed, load in enumerate([model.set_state_dict, model.set_dict, model.load_dict], 1):
         state = build(family, seed=seed, **options).state_dict()
@@ -372,7 +372,7 @@ def test_loading_through_a_wrapper_reports_what_does_not_fit():
     assert_same_state(wrapper.state_dict(), state | {k: before[k] for k in (absent, misshapen)})
 
 
-def test_weights_changed_in_place_are_served():
+def test_weights_changed_in_place_take_effect():
     model = accelerate(build("Mixtral"))
     state = arrays(model.state_dict())
     assert_close(logits(model), expected_logits(model, state))

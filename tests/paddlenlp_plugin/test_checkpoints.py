@@ -55,7 +55,7 @@ def test_every_way_of_saving(tmp_path, family, options, shard, safe):
         {"rope_scaling_type": "linear", "rope_scaling_factor": 4},
         {"rope_scaling_type": "ntk", "rope_scaling_factor": 4},
         {"rope_scaling_type": "dynamic_ntk", "rope_scaling_factor": 4},
-        # Every matrix is square, so no shape says which way round it is.
+        # Every matrix is square, so no shape says whether it is transposed.
         {"vocab_size": 60, "intermediate_size": 60, "num_key_value_heads": 6},
         {"vocab_size": 60, "tie_word_embeddings": True},
     ],

@@ -162,7 +162,7 @@ def test_other_families_are_left_to_paddlenlp(tmp_path):
     assert type(AutoModelForCausalLM.from_pretrained(str(tmp_path))) is transformers.GPTForCausalLM
 
 
-def test_run_takes_the_fused_flags_upon_itself(tmp_path):
+def test_run_handles_the_fused_inference_flags(tmp_path):
     saved_models.with_tokenizer(tmp_path, "Mixtral")
     fused = ["--inference_model", "--block_attn", "1", "--quant_type=a8w8", "--append_attn"]
     flags = ["--max_length", "5", *fused, "--model_name_or_path", tmp_path, "--dtype", "float16"]

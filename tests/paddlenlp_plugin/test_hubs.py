@@ -33,7 +33,7 @@ def names(folder):
     return sorted(path.name for path in folder.iterdir())
 
 
-def test_each_place_in_turn(tmp_path):
+def test_caches_and_hubs_are_tried_in_order(tmp_path):
     paddles, hugging_faces = tmp_path / "a", tiny_models.write("llama", tmp_path / "b", shards=2)
     with_tokenizer(paddles)
     unknown = tiny_models.write("llama", tmp_path / "c", config={"model_type": "mamba"})

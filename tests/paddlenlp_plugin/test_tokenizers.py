@@ -144,7 +144,7 @@ def test_tokenizer_json_equals_paddlenlps(tmp_path, name, options):
 
 
 @pytest.mark.parametrize("kind", ["qwen2"])
-def test_a_hugging_face_folder_is_spared_paddlenlps_faults(theirs, tmp_path):
+def test_a_hugging_face_folder_gets_none_of_paddlenlps_quirks(theirs, tmp_path):
     (tmp_path / "config.json").write_text("{}")
     edit(tmp_path, chat_template="a\n")
     tokenizer, [newline] = Tokenizer(tmp_path), theirs("\n")["input_ids"]

@@ -26,7 +26,7 @@ def _corpus():
 
 @functools.cache
 def _sentencepiece_model():
-    """With Llama 2's options."""
+    """Trains a model with Llama 2's options."""
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(_corpus()),

@@ -20,7 +20,7 @@ def write_json(folder, name, **values):
 
 
 def listed(first_id, special=SPECIAL, plain=PLAIN):
-    """An `added_tokens_decoder`."""
+    """Builds an `added_tokens_decoder`."""
     return {
         first_id + index: {"content": text, "special": text in special, "normalized": False}
         for index, text in enumerate([*special, *plain])
@@ -46,7 +46,7 @@ def byte_level(folder, *, added=True):
 
 
 def unigram(folder):
-    """Its model has the special tokens as pieces, and it puts a space before the text alone."""
+    """Its model has the special tokens as pieces, and it adds a prefix space only at the start."""
     characters = [chr(code) for code in range(33, 127)] + [*"▁\n｜你好"]
     pieces = [("<unk>", 0.0), *((text, 0.0) for text in SPECIAL), *((c, -5.0) for c in characters)]
     tokenizer = Tokenizer(models.Unigram(pieces, 0))
@@ -82,7 +82,7 @@ def ernie(folder):
 
 
 def kimi(folder, words=()):
-    """Each byte is a piece, and then each of the words."""
+    """The vocabulary is the 256 bytes, followed by `words`."""
     pieces = [bytes([byte]) for byte in range(256)] + [word.encode() for word in words]
     lines = (f"{base64.b64encode(piece).decode()} {rank}\n" for rank, piece in enumerate(pieces))
     (folder / "tiktoken.model").write_text("".join(lines))
