@@ -54,7 +54,7 @@ def runs_command(arguments: Namespace) -> bool:
         # The server on rank 0 needs this rank to finish its requests after a signal.
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, signal.SIG_IGN)
-    return context.follow_rank_zero()
+    return context.let_rank_zero_drive()
 
 
 def load_llm(arguments: Namespace, chat_template: str | None = None) -> "LLM":

@@ -12,12 +12,12 @@ from paddle_moe.layers.sharded import ShardedLayer, load_shard
 from paddle_moe.ops.device import Device
 from paddle_moe.ops.native import call, paddle
 from paddle_moe.parallel.differentiable import (
-    gathered_columns,
-    only_once,
-    own_columns,
+    copy_to_group,
+    forbid_second_backward,
+    gather_from_group,
+    reduce_from_group,
     scale_gradient,
-    summed,
-    used_by_all,
+    scatter_to_group,
 )
 from paddle_moe.parallel.exchange import Exchange
 from paddle_moe.parallel.ranks import Ranks
@@ -35,22 +35,22 @@ class _ExchangedExperts(paddle.autograd.PyLayer):
     ) -> paddle.Tensor:
         x, weights, *matrices = (tensor.detach() for tensor in tensors)
         assert layer.exchange
-        trip = layer.exchange.plan(ids)
-        rows, routing = trip.there(x), trip.routing_there(weights, ids)
-        context.layer, context.trip, context.inputs = layer, trip, (rows, *routing, *matrices)
+        plan = layer.exchange.plan(ids)
+        rows, routing = plan.dispatch(x), plan.dispatch_routing(weights, ids)
+        context.layer, context.plan, context.inputs = layer, plan, (rows, *routing, *matrices)
         context.versions = [matrix.inplace_version for matrix in matrices]
         context.frozen = [tensor.stop_gradient for tensor in tensors]
-        return trip.back(layer.own_experts(*context.inputs) if trip.arrivals else rows)
+        return plan.combine(layer.own_experts(*context.inputs) if plan.num_received else rows)
 
     @staticmethod
     def backward(context: Any, gradient: paddle.Tensor) -> tuple[paddle.Tensor | None, ...]:
-        layer, trip, inputs = context.layer, context.trip, context.inputs
+        layer, plan, inputs = context.layer, context.plan, context.inputs
         if context.versions != [matrix.inplace_version for matrix in inputs[3:]]:
             raise RuntimeError(
                 "MoE: the experts were changed between the forward and backward passes"
             )
-        arrived = trip.there(gradient)
-        if trip.arrivals:
+        arrived = plan.dispatch(gradient)
+        if plan.num_received:
             kind = layer.activation or "none", layer.gated
             dx, d_weights, *d_matrices = call(
                 "fused_moe_backward", *inputs, layer.exchange.expert_map, arrived, *kind
@@ -61,7 +61,7 @@ class _ExchangedExperts(paddle.autograd.PyLayer):
                 paddle.empty([0, inputs[1].shape[1]], "float32", device=gradient.place),
             )
             d_matrices = [paddle.zeros_like(matrix) for matrix in inputs[3:]]
-        gradients = trip.back(dx), trip.back(d_weights), *d_matrices
+        gradients = plan.combine(dx), plan.combine(d_weights), *d_matrices
         return None, *(
             None if frozen else d for d, frozen in zip(gradients, context.frozen, strict=True)
         )
@@ -155,21 +155,23 @@ class MoE(ShardedLayer):
         # Parameters get the gradient of the mean of the replicas' losses, as under DataParallel.
         replicas = self.ranks.data
         tokens = scale_gradient(x.flatten(0, -2) if x.ndim > 1 else x[None], replicas.size)
-        logits = ops.linear(tokens, used_by_all(replicas, self.router), float32_output=True)
+        logits = ops.linear(tokens, copy_to_group(replicas, self.router), float32_output=True)
         weights, ids = ops.route(
             logits, self.top_k, self.scoring, self.renormalize, scale=self.scale
         )
         tokens = _autocast(tokens)
         if self.latent_size is not None:
-            descend = _autocast(used_by_all(replicas, self.descend))
-            tokens = summed(self.group, ops.linear(own_columns(self.group, tokens), descend))
-        y = self.mix(used_by_all(self.group, tokens), used_by_all(self.group, weights), ids)
-        y = summed(self.group, y)
+            descend = _autocast(copy_to_group(replicas, self.descend))
+            tokens = reduce_from_group(
+                self.group, ops.linear(scatter_to_group(self.group, tokens), descend)
+            )
+        y = self.mix(copy_to_group(self.group, tokens), copy_to_group(self.group, weights), ids)
+        y = reduce_from_group(self.group, y)
         if self.latent_size is not None:
             y = ops.linear(
-                used_by_all(self.group, y), _autocast(used_by_all(replicas, self.ascend))
+                copy_to_group(self.group, y), _autocast(copy_to_group(replicas, self.ascend))
             )
-            y = gathered_columns(self.group, y, self.hidden_size)
+            y = gather_from_group(self.group, y, self.hidden_size)
         y = scale_gradient(y, 1 / replicas.size).reshape(x.shape)
         if return_balance_loss:
             return y, scale_gradient(self._balance_loss(logits, ids), 1 / replicas.size)
@@ -180,7 +182,7 @@ class MoE(ShardedLayer):
         matrices = _autocast(self.gate_up), _autocast(self.down)
         if self.ranks.data.size == 1:
             return self.own_experts(x, weights, ids, *matrices)
-        return only_once(_ExchangedExperts.apply(self, ids, x, weights, *matrices))
+        return forbid_second_backward(_ExchangedExperts.apply(self, ids, x, weights, *matrices))
 
     def own_experts(self, *tensors: paddle.Tensor) -> paddle.Tensor:
         x, weights, ids, gate_up, down = tensors

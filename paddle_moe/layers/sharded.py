@@ -14,7 +14,12 @@ import numpy as np
 from paddle_moe import ops
 from paddle_moe.ops.memory import from_numpy
 from paddle_moe.ops.native import paddle
-from paddle_moe.parallel.differentiable import gathered_columns, own_columns, summed, used_by_all
+from paddle_moe.parallel.differentiable import (
+    copy_to_group,
+    gather_from_group,
+    reduce_from_group,
+    scatter_to_group,
+)
 from paddle_moe.parallel.group import Group
 from paddle_moe.parallel.launch.context import join
 
@@ -92,7 +97,7 @@ class VocabParallelEmbedding(ShardedLayer):
         rows = ops.embedding(
             ids, self.weight, dtype=dtype, first_id=self.shard.start, vocabulary=self.num_embeddings
         )
-        return summed(self.group, rows)
+        return reduce_from_group(self.group, rows)
 
 
 class ColumnParallelLinear(ShardedLayer):
@@ -115,9 +120,9 @@ class ColumnParallelLinear(ShardedLayer):
         self.bias = self.sharded_parameter((out_features,), self.shard) if bias else None
 
     def forward(self, x: paddle.Tensor, *, float32_output: bool = False) -> paddle.Tensor:
-        x = used_by_all(self.group, x)
+        x = copy_to_group(self.group, x)
         y = ops.linear(x, self.weight, self.bias, float32_output=float32_output)
-        return gathered_columns(self.group, y, self.out_features) if self.gather_output else y
+        return gather_from_group(self.group, y, self.out_features) if self.gather_output else y
 
 
 class VocabParallelHead(ColumnParallelLinear):
@@ -169,8 +174,8 @@ class RowParallelLinear(ShardedLayer):
         if not self.input_is_parallel:
             if x.shape[-1] != self.in_features:
                 raise ValueError(f"x must have {self.in_features} channels, got shape {x.shape}")
-            x = own_columns(self.group, x)
-        y = summed(self.group, ops.linear(x, self.weight))
+            x = scatter_to_group(self.group, x)
+        y = reduce_from_group(self.group, ops.linear(x, self.weight))
         return (
             y
             if self.bias is None

@@ -1,4 +1,4 @@
-"""Several processes as ranks: their layout, their collectives, and starting and watching them."""
+"""Layouts, process groups and the expert exchange. `launch` starts and supervises the ranks."""
 
 from typing import TYPE_CHECKING
 

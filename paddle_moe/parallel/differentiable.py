@@ -1,7 +1,8 @@
-"""Collectives that autograd passes through. The ranks of a group have the same loss."""
+"""Collectives with gradients, named as in Megatron. A group's ranks must compute the same loss."""
 
 import itertools
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from paddle_moe.ops.native import paddle
@@ -14,17 +15,17 @@ class _LinearMap(paddle.autograd.PyLayer):
     @staticmethod
     def forward(context: Any, x: paddle.Tensor, forward: Map, backward: Map) -> paddle.Tensor:
         context.transpose = backward
-        given = x.detach()
-        result = forward(given)
-        return result.clone() if result is given else result  # or Paddle takes it for `x` itself
+        x = x.detach()
+        result = forward(x)
+        return result.clone() if result is x else result  # or Paddle would see an in-place op
 
     @staticmethod
     def backward(context: Any, gradient: paddle.Tensor) -> paddle.Tensor:
         return context.transpose(gradient)
 
 
-def only_once(output: paddle.Tensor) -> paddle.Tensor:
-    """Refuses a second backward pass through a PyLayer, on which Paddle would crash."""
+def forbid_second_backward(output: paddle.Tensor) -> paddle.Tensor:
+    """Makes a second backward pass through a PyLayer's output raise, where Paddle would crash."""
     passes = itertools.count()
 
     def check(_: paddle.Tensor) -> None:
@@ -37,46 +38,45 @@ def only_once(output: paddle.Tensor) -> paddle.Tensor:
 
 
 def linear_map(x: paddle.Tensor, forward: Map, backward: Map) -> paddle.Tensor:
-    """`forward(x)`, whose gradient is `backward` of the result's."""
+    """Returns `forward(x)`, and has autograd apply `backward` to the result's gradient."""
     if x.stop_gradient or not paddle.is_grad_enabled():
         return forward(x)
-    return only_once(_LinearMap.apply(x, forward, backward))
+    return forbid_second_backward(_LinearMap.apply(x, forward, backward))
 
 
-def _same(x: paddle.Tensor) -> paddle.Tensor:
+def _identity(x: paddle.Tensor) -> paddle.Tensor:
     return x
 
 
 def scale_gradient(x: paddle.Tensor, factor: float) -> paddle.Tensor:
-    return x if factor == 1 else linear_map(x, _same, lambda gradient: gradient * factor)
+    return x if factor == 1 else linear_map(x, _identity, lambda gradient: gradient * factor)
 
 
-def used_by_all(group: Group, x: paddle.Tensor) -> paddle.Tensor:
-    """For what every rank has, and uses in its own way: the gradient is the ranks' sum."""
+def copy_to_group(group: Group, x: paddle.Tensor) -> paddle.Tensor:
+    """Returns a replicated `x` unchanged, and all-reduces its gradient."""
     if group.size == 1:
         return x
-    return linear_map(x, _same, lambda gradient: group.all_reduce(gradient.clone()))
+    return linear_map(x, _identity, lambda gradient: group.all_reduce(gradient.clone()))
 
 
-def summed(group: Group, x: paddle.Tensor) -> paddle.Tensor:
-    """It may overwrite `x`, which our ops' backward passes do not read."""
-    return x if group.size == 1 else linear_map(x, group.all_reduce, _same)
+def reduce_from_group(group: Group, x: paddle.Tensor) -> paddle.Tensor:
+    """All-reduces `x`, perhaps in place, which is safe as no op's backward reads its output."""
+    return x if group.size == 1 else linear_map(x, group.all_reduce, _identity)
 
 
-def _own(group: Group, x: paddle.Tensor) -> paddle.Tensor:
-    """An empty shard is one channel of zeros."""
+def _local_columns(group: Group, x: paddle.Tensor) -> paddle.Tensor:
+    """Returns this rank's shard of the last axis, or one column of zeros if that is empty."""
     shard = group.shard(x.shape[-1])
     return x[..., shard.start : shard.stop].contiguous() if shard else paddle.zeros_like(x[..., :1])
 
 
-def gathered_columns(group: Group, x: paddle.Tensor, count: int) -> paddle.Tensor:
-    if group.size == 1:
-        return x
-    return linear_map(x, lambda own: group.gather_columns(own, count), lambda all: _own(group, all))
+def gather_from_group(group: Group, x: paddle.Tensor, count: int) -> paddle.Tensor:
+    """All-gathers the last axis, whose full length is `count`."""
+    gather = partial(group.gather_columns, count=count)
+    return x if group.size == 1 else linear_map(x, gather, partial(_local_columns, group))
 
 
-def own_columns(group: Group, x: paddle.Tensor) -> paddle.Tensor:
-    if group.size == 1:
-        return x
-    count = x.shape[-1]
-    return linear_map(x, lambda all: _own(group, all), lambda own: group.gather_columns(own, count))
+def scatter_to_group(group: Group, x: paddle.Tensor) -> paddle.Tensor:
+    """Keeps this rank's shard of the last axis, and all-gathers the gradient."""
+    gather = partial(group.gather_columns, count=x.shape[-1])
+    return x if group.size == 1 else linear_map(x, partial(_local_columns, group), gather)

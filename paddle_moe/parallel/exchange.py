@@ -1,4 +1,4 @@
-"""Takes tokens to the ranks of their experts, and brings back the results."""
+"""Expert parallelism: dispatches tokens to the ranks of their experts, and combines the results."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,78 +9,80 @@ from paddle_moe import ops
 from paddle_moe.ops.device import Device
 from paddle_moe.ops.native import paddle
 from paddle_moe.ops.recording import unrecorded
-from paddle_moe.parallel.group import Group
+from paddle_moe.parallel.group import Group, NeverCopied
 from paddle_moe.parallel.ranks import Ranks
-from paddle_moe.parallel.shared import SharedByCopies
 
-# (x, weights, expert_ids) to the weighted sum over the experts that are on this rank.
+# Maps (x, weights, expert_ids) to the weighted sum over the experts that this rank holds.
 LocalExperts = Callable[[paddle.Tensor, paddle.Tensor, paddle.Tensor], paddle.Tensor]
 
 
-class Exchange(SharedByCopies):
-    """A token crosses to a rank once, however many of its experts are there, with its weights and
-    expert ids. It is expanded and summed there, and comes back as one vector."""
+class Exchange(NeverCopied):
+    """The all-to-all around a MoE layer's experts, within the data-parallel group.
 
-    def __init__(self, ranks: Ranks, experts: int, device: Device) -> None:
-        """Tokens travel only between replicas: within one, every rank has them already."""
+    A token is sent to a rank once, with its routing weights and expert ids, however many of its
+    experts that rank holds. The rank sums those experts' outputs, and returns one vector.
+    """
+
+    def __init__(self, ranks: Ranks, num_experts: int, device: Device) -> None:
         self.group = group = ranks.data
         self._device = device
-        held = [ranks.layout.experts(rank, experts) for rank in group.ranks]
-        ranges = [(own.start, own.stop) for own in held]
-        if held[-1].stop < experts:  # an empty range tells token_ranks of the other groups' experts
-            ranges.append((experts, experts))
+        experts_by_rank = [ranks.layout.experts(rank, num_experts) for rank in group.ranks]
+        ranges = [(experts.start, experts.stop) for experts in experts_by_rank]
+        if ranges[-1][1] < num_experts:
+            # token_ranks takes the number of experts from the last range, so an empty one is added.
+            ranges.append((num_experts, num_experts))
         self._ranges = device.tensor(np.array(ranges, np.int32))
         self.expert_map: paddle.Tensor | None = None
-        """For `ops.fused_moe` on this rank's experts."""
-        if len(own := held[group.index]) < experts:
-            places = [own.index(expert) if expert in own else -1 for expert in range(experts)]
-            self.expert_map = device.tensor(np.array(places, np.int32))
+        """Each expert's local index, or -1 if it is not on this rank. None if all are local."""
+        if len(local := experts_by_rank[group.index]) < num_experts:
+            indices = [local.index(each) if each in local else -1 for each in range(num_experts)]
+            self.expert_map = device.tensor(np.array(indices, np.int32))
         self._rank_map = device.tensor(np.array([*range(group.size), -1, -1], np.int32))
 
     def __call__(
         self, local: LocalExperts, x: paddle.Tensor, weights: paddle.Tensor, ids: paddle.Tensor
     ) -> paddle.Tensor:
-        """The sum of `local` over one rank of each replica. It may overwrite `x`.
+        """Returns each token's sum of `local` over the group's ranks. It may overwrite `x`.
 
-        A rank that has no tokens must call it too, as the others count on its experts.
+        A rank that has no tokens must call it too, as the other ranks need its experts.
         """
         if self.group.size == 1:
             return local(x, weights, ids)
-        return unrecorded(partial(self._there_and_back, local), x, weights, ids)
+        return unrecorded(partial(self._dispatch_and_combine, local), x, weights, ids)
 
-    def plan(self, ids: paddle.Tensor) -> "Trip":
+    def plan(self, ids: paddle.Tensor) -> "DispatchPlan":
         size = self.group.size
         if ids.shape[0] == 0:
-            return Trip(self.group, self._device, None, [0] * size)
+            return DispatchPlan(self.group, self._device, None, [0] * size)
         maps = ops.dispatch(ops.token_ranks(ids, self._ranges), size, self._rank_map)
-        return Trip(self.group, self._device, maps, np.diff(maps.offsets.numpy()).tolist())
+        return DispatchPlan(self.group, self._device, maps, np.diff(maps.offsets.numpy()).tolist())
 
-    def _there_and_back(
+    def _dispatch_and_combine(
         self, local: LocalExperts, x: paddle.Tensor, weights: paddle.Tensor, ids: paddle.Tensor
     ) -> paddle.Tensor:
-        trip = self.plan(ids)
-        rows, routing = trip.there(x), trip.routing_there(weights, ids)
-        return trip.back(local(rows, *routing) if trip.arrivals else rows)
+        plan = self.plan(ids)
+        rows, routing = plan.dispatch(x), plan.dispatch_routing(weights, ids)
+        return plan.combine(local(rows, *routing) if plan.num_received else rows)
 
 
-class Trip:
-    """One batch's way to the ranks and back. Each direction is the other's backward pass.
+class DispatchPlan:
+    """Which tokens of one batch go to which rank. Dispatch and combine are each other's backward.
 
-    No op gets an empty tensor, as Paddle may not keep the place of one.
+    The methods avoid passing an empty tensor to an op, as Paddle may lose such a tensor's place.
     """
 
     def __init__(
         self, group: Group, device: Device, maps: ops.Dispatch | None, sent: list[int]
     ) -> None:
         self._group, self._place, self._sent = group, device.place, sent
-        self._tokens = maps.token_rows.shape[0] if maps else 0
+        self._num_tokens = maps.token_rows.shape[0] if maps else 0
         self._maps = maps if any(sent) else None
         counts, one_each = device.tensor(np.array(sent, np.int32)[:, None]), [1] * group.size
         self._received = group.all_to_all(counts, one_each, one_each).numpy().ravel().tolist()
-        self.arrivals: int = sum(self._received)
+        self.num_received: int = sum(self._received)
 
-    def there(self, x: paddle.Tensor) -> paddle.Tensor:
-        """From a row for each token to the rows that arrive here."""
+    def dispatch(self, x: paddle.Tensor) -> paddle.Tensor:
+        """Sends each token's row of `x` to its ranks, and returns the rows that this rank gets."""
         if self._maps:
             row_tokens = self._maps.row_tokens[: sum(self._sent)]
             rows = ops.embedding(row_tokens, x, dtype=x.dtype.name.lower())
@@ -88,23 +90,23 @@ class Trip:
             rows = paddle.empty([0, x.shape[1]], x.dtype, device=self._place)
         return self._group.all_to_all(rows, self._sent, self._received)
 
-    def routing_there(
+    def dispatch_routing(
         self, weights: paddle.Tensor, ids: paddle.Tensor
     ) -> tuple[paddle.Tensor, paddle.Tensor]:
-        """Ids are exact in float32, and so travel in one message with the weights."""
-        both = paddle.empty([0, 2 * ids.shape[1]], "float32", device=self._place)
-        both = self.there(
-            paddle.concat([weights, ids.astype("float32")], 1) if self._maps else both
-        )
-        if not self.arrivals:
+        """Dispatches routing weights and expert ids in one message, as ids are exact in float32."""
+        if self._maps:
+            both = self.dispatch(paddle.concat([weights, ids.astype("float32")], 1))
+        else:
+            both = self.dispatch(paddle.empty([0, 2 * ids.shape[1]], "float32", device=self._place))
+        if not self.num_received:
             return weights, ids
         weights, ids = paddle.split(both, 2, axis=1)
         return weights, ids.astype("int32")
 
-    def back(self, rows: paddle.Tensor) -> paddle.Tensor:
-        """From the rows that arrived here to each token's sum."""
+    def combine(self, rows: paddle.Tensor) -> paddle.Tensor:
+        """Sends each received row back to its rank, and returns the sum for each local token."""
         results = self._group.all_to_all(rows, self._received, self._sent)
-        if not self._maps:  # any tokens' experts are with the ranks at other places in the replicas
-            return paddle.zeros([self._tokens, rows.shape[1]], rows.dtype, device=self._place)
+        if not self._maps:  # there are no tokens, or other data-parallel groups hold their experts
+            return paddle.zeros([self._num_tokens, rows.shape[1]], rows.dtype, device=self._place)
         ones = paddle.ones(self._maps.token_rows.shape, "float32", device=self._place)
         return ops.combine(results, ones, self._maps.token_rows)

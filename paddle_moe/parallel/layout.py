@@ -1,15 +1,15 @@
-"""Which rank holds what. Integers only."""
+"""Which heads, experts and channels each rank holds. This is arithmetic only, with no tensors."""
 
 from dataclasses import dataclass
 from itertools import pairwise
 
 # The kernels' panels, and the blocks of the quantised formats, are this many channels wide.
 CHANNEL_BLOCK = 64
-_LAYOUTS_NAMED = 3
+_MAX_SUGGESTIONS = 3
 
 
 def split(count: int, parts: int, unit: int = 1) -> list[range]:
-    """Runs that differ by at most a unit. A unit that would leave a part empty is not kept to."""
+    """Splits range(count) evenly, at multiples of `unit` unless that would leave a part empty."""
     if count < unit * parts:
         unit = 1
     units = -(-count // unit)
@@ -18,7 +18,7 @@ def split(count: int, parts: int, unit: int = 1) -> list[range]:
 
 
 def split_heads(heads: int, kv_heads: int, parts: int) -> list[tuple[range, range]]:
-    """Each part's query heads and KV heads. KV heads that are fewer than the parts are repeated."""
+    """Returns each part's query heads and KV heads. KV heads are replicated if too few."""
     ratio = heads // kv_heads
     if kv_heads >= parts:
         return [(range(kv.start * ratio, kv.stop * ratio), kv) for kv in split(kv_heads, parts)]
@@ -31,8 +31,8 @@ def split_heads(heads: int, kv_heads: int, parts: int) -> list[tuple[range, rang
 
 @dataclass(frozen=True)
 class Layout:
-    """`data` replicas of `tensor` neighbouring ranks each. Over the same ranks, the experts are
-    divided `expert` ways, and each is sharded over `expert_shards` neighbours."""
+    """The parallel degrees: `data` replicas of `tensor` adjacent ranks. Over all those ranks the
+    experts form `expert` sets, and each expert is sharded over `expert_shards` adjacent ranks."""
 
     tensor: int = 1
     data: int = 1
@@ -50,8 +50,8 @@ class Layout:
         return split(self.size, self.data)
 
     def data_groups(self) -> list[range]:
-        """The ranks that have the same place in each replica."""
-        return [range(place, self.size, self.tensor) for place in range(self.tensor)]
+        """Each group has the ranks of one tensor-parallel index, one from each replica."""
+        return [range(index, self.size, self.tensor) for index in range(self.tensor)]
 
     def experts(self, rank: int, count: int) -> range:
         return split(count, self.expert)[rank // self.expert_shards]
@@ -71,7 +71,7 @@ def _divisors(number: int) -> list[int]:
 
 
 def rank_count(tensor: int | None, data: int | None, expert: int | None, launched: int) -> int:
-    """The ranks that the degrees ask for, given how many a launcher has started."""
+    """Returns how many ranks the degrees ask for, when a launcher has started `launched`."""
     if launched > 1 and (tensor, data) != (1, 1):
         return launched
     return (tensor or 1) * (data or 1) if tensor or data else expert or 1
@@ -80,7 +80,7 @@ def rank_count(tensor: int | None, data: int | None, expert: int | None, launche
 def choose_layout(
     size: int, tensor: int | None, data: int | None, expert: int | None, heads: int | None = None
 ) -> Layout:
-    """Fills in the degrees that are not given, or refuses, naming layouts that work."""
+    """Fills in the degrees that are None. An impossible layout raises, with suggestions."""
     tensor = tensor or max(size // (data or 1), 1)
     layout = Layout(tensor, data or max(size // tensor, 1), expert or size)
     if layout.size != size:
@@ -100,5 +100,5 @@ def choose_layout(
     possible.sort(key=lambda other: (other.tensor != tensor) + (other.expert != layout.expert))
     raise ValueError(
         f"{layout} cannot work: {reason}. "
-        f"These can: {'; '.join(map(str, possible[:_LAYOUTS_NAMED]))}"
+        f"These can: {'; '.join(map(str, possible[:_MAX_SUGGESTIONS]))}"
     )

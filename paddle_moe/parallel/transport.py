@@ -1,36 +1,49 @@
-"""What carries tensors between ranks."""
+"""The interfaces that collectives rest on: a transport for tensors, and a supervisor of ranks."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from paddle_moe.ops.native import paddle
-from paddle_moe.parallel.launch.worker import Worker
 
 
-class Link(Protocol):
-    """Collectives among some ranks, on contiguous tensors that are at the transport's `place`."""
+class Supervisor(Protocol):
+    """All that collectives know of how the processes are supervised. `launch` implements it."""
 
-    def summing(self, x: paddle.Tensor) -> Callable[[], object]:
-        """A function that sums `x` in place, at each call. On the CPU, `x` is float32."""
+    def all_gather_object(self, value: Any) -> list[Any]: ...
+
+    def raise_if_failed(self, wait: float = 0) -> None:
+        """Raises RankError if a rank has failed, or fails within `wait` seconds."""
+
+    def run_collective(self, ranks: range, call: Callable[..., object], *arguments: Any) -> None:
+        """Runs a collective among `ranks`, and raises RankError if one of them has gone."""
+
+
+class Communicator(Protocol):
+    """The collectives of one group. Tensors are contiguous, and at the transport's `place`."""
+
+    def bind_all_reduce(self, x: paddle.Tensor) -> Callable[[], object]:
+        """Returns a function that all-reduces `x` in place. On the CPU, `x` must be float32."""
 
     def all_gather(self, x: paddle.Tensor, out: paddle.Tensor) -> None: ...
 
     def all_to_all(
         self, rows: paddle.Tensor, sent: Sequence[int], out: paddle.Tensor, received: Sequence[int]
     ) -> None:
-        """`sent` and `received` count the rows for, and from, each rank."""
+        """Sends sent[r] rows to each rank r, and receives received[r] rows from it into `out`."""
 
 
 class Transport(Protocol):
+    """A communication library: MPI, gloo, NCCL or RCCL."""
+
     name: str
     rank: int
     size: int
     place: paddle.base.core.Place
 
     def all_gather_object(self, value: Any) -> list[Any]:
-        """Every rank's value, for as long as there is no coordinator to do that."""
+        """Is used only to find the coordinator, which does this job from then on."""
 
-    def link(self, groups: Sequence[range], worker: Worker) -> Link:
-        """Among the ranks of this one's group. Every rank must call it with the same groups."""
+    def new_communicator(self, groups: Sequence[range], supervisor: Supervisor) -> Communicator:
+        """Connects this rank's group. Every rank must call it with the same `groups`."""
 
     def close(self) -> None: ...

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import psutil
 
-from paddle_moe.parallel.launch.processes import outer_addresses
+from paddle_moe.parallel.network import external_addresses
 from tests.support.processes import ROOT
 
 MPIEXEC = Path(sysconfig.get_path("scripts")) / "mpiexec"
@@ -86,7 +86,7 @@ class Job:
             if connection.status == psutil.CONN_LISTEN
         }
         reached = []
-        for address in itertools.product(outer_addresses(), listening):
+        for address in itertools.product(external_addresses(), listening):
             with suppress(ConnectionRefusedError), socket.create_connection(address, 5):
                 reached.append(address)
         return reached

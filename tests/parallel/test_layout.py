@@ -7,6 +7,8 @@ from hypothesis import strategies as st
 from paddle_moe import LLM, parallel
 from paddle_moe.engine import llm
 from paddle_moe.parallel.layout import Layout, choose_layout, rank_count, split, split_heads
+from tests.support.processes import ROOT
+from tests.test_architecture import imported_modules
 
 
 @given(st.integers(0, 5000), st.integers(1, 40), st.sampled_from([1, 64]))
@@ -73,3 +75,8 @@ def test_join_without_a_launcher():
     assert parallel.join().tensor.size == 1
     with pytest.raises(ValueError, match="mpiexec -n 2"):
         parallel.join(2)
+
+
+def test_layouts_and_collectives_import_nothing_of_the_supervision():
+    for path in (ROOT / "paddle_moe/parallel").glob("[!_]*.py"):
+        assert not [name for name in imported_modules(path) if ".launch" in name], path

@@ -1,4 +1,4 @@
-"""A connection for control messages, with a heartbeat. No tensor travels here."""
+"""A TCP connection with a heartbeat, for control messages. It never carries tensors."""
 
 import math
 import os
@@ -13,7 +13,7 @@ from multiprocessing.connection import Connection
 from queue import Empty, SimpleQueue
 from typing import Any
 
-BEAT_SECONDS = 0.5
+HEARTBEAT_SECONDS = 0.5
 Message = tuple[Any, ...]
 
 
@@ -24,7 +24,7 @@ def start_thread(function: Callable[..., object], *arguments: Any) -> threading.
 
 
 class Channel:
-    """Threads do the reading and the writing, so Ctrl-C cannot cut a message in two."""
+    """Reads and writes in background threads, so that Ctrl-C cannot cut a message in two."""
 
     def __init__(self, peer: socket.socket) -> None:
         peer.settimeout(None)
@@ -37,7 +37,7 @@ class Channel:
     def listen(
         self, receive: Callable[[Message], None], lost: Callable[[str], None], timeout: float
     ) -> None:
-        """Starts the heartbeat. Messages are unpickled, so the peer must have proved its key."""
+        """Starts the threads. Messages are unpickled, so the peer must be authenticated first."""
         self.timeout = timeout
         self._writer = start_thread(self._write)
         start_thread(self._read, receive, lost)
@@ -56,10 +56,10 @@ class Channel:
         self._socket.close()
 
     def _write(self) -> None:
-        with suppress(OSError):  # the reader reports it
+        with suppress(OSError):  # the reading thread reports a lost connection
             while True:
                 try:
-                    data = self._outbox.get(timeout=BEAT_SECONDS)
+                    data = self._outbox.get(timeout=HEARTBEAT_SECONDS)
                 except Empty:
                     data = b""
                 if data is None:
@@ -67,11 +67,11 @@ class Channel:
                 self.connection.send_bytes(data)
 
     def _read(self, receive: Callable[[Message], None], lost: Callable[[str], None]) -> None:
-        # Beats are counted instead of seconds, so that a job that was suspended as a whole goes on.
+        # Counting missed heartbeats, not seconds, lets a job resume after it was suspended whole.
         missed = 0
         try:
-            while missed * BEAT_SECONDS < self.timeout:
-                if self.timeout < math.inf and not self.connection.poll(BEAT_SECONDS):
+            while missed * HEARTBEAT_SECONDS < self.timeout:
+                if self.timeout < math.inf and not self.connection.poll(HEARTBEAT_SECONDS):
                     missed += 1
                     continue
                 missed = 0
@@ -84,13 +84,13 @@ class Channel:
 
 
 def broadcast(channels: Iterable[Channel], *message: Any) -> None:
-    """To all or to none: Python handles no signal inside a `map` of a built-in."""
+    """Sends to all channels or to none: Python runs no signal handler in a built-in's `map`."""
     outboxes = [channel._outbox for channel in channels]
     list(map(SimpleQueue.put, outboxes, repeat(pickle.dumps(message))))
 
 
 def _close_after_fork() -> None:
-    """A child that kept a socket open would hide its parent's death."""
+    """Closes the child's copies of the sockets, which would hide its parent's death from peers."""
     for channel in _channels:
         channel._socket.close()
         channel.connection.close()

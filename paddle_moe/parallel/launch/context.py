@@ -1,4 +1,4 @@
-"""This process as one of several ranks."""
+"""The process-wide state of one rank among several, and `join`, which builds its groups."""
 
 import atexit
 import os
@@ -10,16 +10,17 @@ from contextlib import suppress
 from paddle_moe import ops
 from paddle_moe.ops.device import Device, gpu_count
 from paddle_moe.ops.native import paddle
-from paddle_moe.parallel.group import Group, LinkedGroup
-from paddle_moe.parallel.launch import processes
+from paddle_moe.parallel.group import ConnectedGroup, Group
+from paddle_moe.parallel.launch import machine
 from paddle_moe.parallel.launch.channel import start_thread
 from paddle_moe.parallel.launch.coordinator import Coordinator
 from paddle_moe.parallel.launch.errors import RankError
 from paddle_moe.parallel.launch.launcher import launcher_name, launcher_world_size
 from paddle_moe.parallel.launch.worker import Worker
 from paddle_moe.parallel.layout import choose_layout, rank_count
+from paddle_moe.parallel.network import LOOPBACK, external_addresses
 from paddle_moe.parallel.ranks import Ranks
-from paddle_moe.parallel.transport import Link, Transport
+from paddle_moe.parallel.transport import Communicator, Transport
 
 _context: "DistributedContext | None" = None
 
@@ -34,99 +35,95 @@ def _open_transport() -> Transport:
     return PaddleTransport()
 
 
-def _meet(transport: Transport) -> tuple[Coordinator | None, Worker]:
-    """Rank 0 becomes the coordinator. It listens beyond loopback only if a rank is elsewhere."""
-    networks = transport.all_gather_object(processes.network_id())
-    coordinator = None
+def _rendezvous(transport: Transport) -> tuple[Coordinator | None, Worker]:
+    """Starts the coordinator on rank 0, on loopback if possible, and connects every rank to it."""
+    networks = transport.all_gather_object(machine.network_id())
+    coordinator = address = None
     if transport.rank == 0:
-        coordinator = Coordinator(
-            transport.size, processes.LOOPBACK if len(set(networks)) == 1 else ""
-        )
-    hosts, port, key = transport.all_gather_object(
-        coordinator and (processes.outer_addresses(), coordinator.port, coordinator.key)
-    )[0]
+        coordinator = Coordinator(transport.size, LOOPBACK if len(set(networks)) == 1 else "")
+        address = external_addresses(), coordinator.port, coordinator.key
+    hosts, port, key = transport.all_gather_object(address)[0]
     if networks[transport.rank] == networks[0]:
-        hosts = [processes.LOOPBACK]
-    return coordinator, Worker(transport.rank, transport.size, hosts, port, key, launched=True)
+        hosts = [LOOPBACK]
+    return coordinator, Worker(transport.rank, transport.size, hosts, port, key, spawned=False)
 
 
 class DistributedContext:
     def __init__(self, worker: Worker | None = None) -> None:
-        """Without a worker, it meets the other ranks of its launcher."""
+        """A spawned rank passes its connected `worker`. A launcher's ranks connect here."""
         self.transport = _open_transport()
-        self.coordinator, self.worker = (None, worker) if worker else _meet(self.transport)
-        self.is_led = False
-        """Whether only rank 0 runs the user's program."""
-        self._links: dict[tuple[range, ...], Link] = {}
-        self._process = os.getpid()
+        self.coordinator, self.worker = (None, worker) if worker else _rendezvous(self.transport)
+        self.driven_by_rank_zero = False
+        """Whether only rank 0 runs the user's program, and the other ranks serve its calls."""
+        self._communicators: dict[tuple[range, ...], Communicator] = {}
+        self._pid = os.getpid()
         atexit.register(self._leave)
-        self._share_out_host(divide_threads=worker is None)
+        self._divide_host(divide_threads=worker is None)
 
     def group(self, groups: Sequence[range], device: Device) -> Group:
-        """This rank's among `groups`. Every rank must ask."""
-        own = next(group for group in groups if self.worker.rank in group)
+        """Returns this rank's group among `groups`. Every rank must call it with the same ones."""
+        worker, transport, key = self.worker, self.transport, tuple(groups)
+        own = next(group for group in groups if worker.rank in group)
         if len(own) == 1:
             return Group(own)
-        key = tuple(groups)
-        if key not in self._links:
-            self.worker.all_gather_object(
-                None
-            )  # a transport would spin, or time out, for a late rank
-            self._links[key] = self.transport.link(groups, self.worker)
-        return LinkedGroup(own, self.worker, self._links[key], self.transport.place, device.place)
+        if key not in self._communicators:
+            worker.all_gather_object(None)  # a transport would spin or time out on a late rank
+            self._communicators[key] = transport.new_communicator(groups, worker)
+        index, communicator = own.index(worker.rank), self._communicators[key]
+        return ConnectedGroup(own, index, communicator, worker, transport.place, device.place)
 
-    def follow_rank_zero(self) -> bool:
-        """Has rank 0 alone go on with the program: true there, and false once it has ended."""
-        self.is_led = True
+    def let_rank_zero_drive(self) -> bool:
+        """Returns True on rank 0. Other ranks serve its calls until it exits, then return False."""
+        self.driven_by_rank_zero = True
         if not self.coordinator:
             self.worker.serve()
             return False
-        atexit.register(self._dismiss, start_thread(self._serve_beside_program))
+        atexit.register(self._stop_workers, start_thread(self._serve_in_background))
         return True
 
-    def _serve_beside_program(self) -> None:
-        with suppress(RankError):  # the program gets it from its call
+    def _serve_in_background(self) -> None:
+        with suppress(RankError):  # the main thread gets the same error from its own call
             self.worker.serve()
 
-    def _dismiss(self, server: threading.Thread) -> None:
-        if self.coordinator and os.getpid() == self._process:
-            self.coordinator.dismiss()
+    def _stop_workers(self, server: threading.Thread) -> None:
+        if self.coordinator and os.getpid() == self._pid:
+            self.coordinator.stop_workers()
             server.join()
 
-    def _share_out_host(self, divide_threads: bool) -> None:
-        machine, cores = processes.machine_id(), processes.cores_by_place()
-        everyone = self.worker.all_gather_object((machine, cores, ops.get_isa()))
-        processes.unlink_shared_memory(os.getpid())  # every rank has opened it by now
-        here = [rank for rank, other in enumerate(everyone) if other[0] == machine]
-        self.local_world_size = len(here)
+    def _divide_host(self, divide_threads: bool) -> None:
+        """Picks this rank's card and cores, and an instruction set that all ranks have."""
+        host, cores = machine.machine_id(), machine.cores_by_topology()
+        gathered = self.worker.all_gather_object((host, cores, ops.get_isa()))
+        hosts, cores_by_rank, isas = zip(*gathered, strict=True)
+        machine.unlink_shared_memory(os.getpid())  # every rank has mapped the files by now
+        local_ranks = [rank for rank, other in enumerate(hosts) if other == host]
+        self.local_world_size = len(local_ranks)
         if self.transport.name == "MPI" and gpu_count():
-            paddle.set_device(f"gpu:{here.index(self.worker.rank) % gpu_count()}")
+            paddle.set_device(f"gpu:{local_ranks.index(self.worker.rank) % gpu_count()}")
 
-        # Ranks that sample the same token must round alike.
-        used = {isa for _, _, isa in everyone}
-        ops.set_isa(next(isa for isa in ops.available_isas() if isa in used))
+        # The ranks of a replica must sample the same tokens, so their kernels must round alike.
+        ops.set_isa(next(isa for isa in ops.available_isas() if isa in isas))
 
-        rivals = [rank for rank in here if everyone[rank][1] == cores]
+        on_same_cores = [rank for rank in local_ranks if cores_by_rank[rank] == cores]
         if divide_threads and "PADDLE_MOE_NUM_THREADS" not in os.environ:
-            ops.set_num_threads(max(ops.get_num_threads() // len(rivals), 1))
+            ops.set_num_threads(max(ops.get_num_threads() // len(on_same_cores), 1))
         threads = ops.get_num_threads()
-        if threads == len(cores) // len(rivals):  # bound only if the ranks fill the cores
-            first = rivals.index(self.worker.rank) * threads
+        if threads == len(cores) // len(on_same_cores):  # pin only if the ranks fill the cores
+            first = on_same_cores.index(self.worker.rank) * threads
             os.sched_setaffinity(0, cores[first : first + threads])
-            ops.set_num_threads(threads)  # new threads, which inherit that
+            ops.set_num_threads(threads)  # restarts the threads, so that they inherit the affinity
 
     def _leave(self) -> None:
-        if os.getpid() == self._process:
+        if os.getpid() == self._pid:
             self.worker.leave(None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
-            if (
-                self.coordinator
-            ):  # MPI's ending holds the GIL until the others have heard that all have left
+            if self.coordinator:
+                # MPI_Finalize holds the GIL while it waits for the ranks that need these messages.
                 self.coordinator.finish_sending()
             self.transport.close()
 
 
 def get_context(worker: Worker | None = None) -> DistributedContext:
-    """The ranks that this process is among, which it meets at the first call."""
+    """Returns this process's context. The first call connects to the other ranks."""
     global _context
     _context = _context or DistributedContext(worker)
     return _context
@@ -138,7 +135,7 @@ def join(
     expert_parallel_degree: int | None = None,
     device: str | None = None,
 ) -> Ranks:
-    """Joins the ranks that a launcher has started, all of which must call it alike.
+    """Joins the ranks that a launcher has started. All must call it with the same arguments.
 
     With no degree given, all of them are tensor-parallel. Without a launcher there is one rank.
     """
@@ -157,12 +154,12 @@ def join(
             "or `python -m paddle.distributed.launch`"
         )
     context = get_context()
-    here = Device.named(device)
+    own_device = Device.named(device)
     return Ranks(
         layout,
         context.worker.rank,
-        context.group(layout.tensor_groups(), here),
-        context.group(layout.data_groups(), here),
+        context.group(layout.tensor_groups(), own_device),
+        context.group(layout.data_groups(), own_device),
         context.worker.all_gather_object,
         context.local_world_size,
     )

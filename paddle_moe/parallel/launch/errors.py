@@ -1,24 +1,22 @@
-"""How the failure of a rank is detected and reported."""
+"""The error that a failed rank causes, and the timeout after which a silent rank has failed."""
 
 import os
 
-_DEFAULT_TIMEOUT = "60"
-
 
 class RankError(RuntimeError):
-    """A rank raised, died or fell silent, and with that all of them have ended."""
+    """A rank raised an exception, died or stopped its heartbeat, so all ranks have ended."""
 
 
 def timeout_seconds() -> float:
-    """How long a rank may go without a heartbeat."""
-    text = os.environ.get("PADDLE_MOE_RANK_TIMEOUT") or _DEFAULT_TIMEOUT
+    """Returns how long a rank may go without a heartbeat."""
+    text = os.environ.get("PADDLE_MOE_RANK_TIMEOUT") or "60"
     if not text.isdecimal() or int(text) < 2:
         raise ValueError(f"PADDLE_MOE_RANK_TIMEOUT must be 2 or more seconds, got {text!r}")
     return int(text)
 
 
 def describe_error(error: BaseException) -> str:
-    """With its type, as some errors, such as MemoryError, have no message."""
+    """Returns the error's type and message. Some errors, such as MemoryError, have no message."""
     return f"{type(error).__name__}: {error}".removesuffix(": ")
 
 

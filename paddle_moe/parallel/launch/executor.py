@@ -1,4 +1,4 @@
-"""Runs a function on every rank, however the ranks came to be."""
+"""Runs a function on every rank, whether the ranks are spawned by us or started by a launcher."""
 
 import hashlib
 import io
@@ -12,7 +12,7 @@ from paddle_moe.parallel.launch.context import get_context
 from paddle_moe.parallel.launch.launcher import launcher_name
 from paddle_moe.parallel.launch.spawn import SpawnExecutor
 
-# A launcher's ranks serve every executor of the program, one call at a time.
+# All executors of a program share its launcher's ranks, which run one call at a time.
 _launched_lock = threading.RLock()
 
 
@@ -20,19 +20,19 @@ class Executor(Protocol):
     def call(
         self, function: Callable[..., Any], *arguments: Any, timeout: float | None = None
     ) -> list[Any]:
-        """Every rank's result. If a rank fails or is late, all end, and it raises RankError."""
+        """Returns every rank's result. A failure or a timeout ends all ranks with RankError."""
 
     @property
     def failure(self) -> Exception | None: ...
 
     def release(self, cleanup: Callable[[], None]) -> None:
-        """Ends ranks that were started for this executor. Ranks that stay run `cleanup`."""
+        """Ends spawned ranks. A launcher's ranks keep running, and call `cleanup` instead."""
 
 
 def _digest(value: Any) -> bytes:
     data = io.BytesIO()
     pickler = pickle.Pickler(data)
-    pickler.fast = True  # or equal values would differ by which of their parts are one object
+    pickler.fast = True  # turns off memoisation, which makes the bytes depend on object identity
     pickler.dump(value)
     return hashlib.sha256(data.getbuffer()).digest()
 
@@ -46,9 +46,9 @@ class _LauncherExecutor:
     ) -> list[Any]:
         coordinator, worker = self._context.coordinator, self._context.worker
         with _launched_lock:
-            if coordinator and self._context.is_led:
+            if coordinator and self._context.driven_by_rank_zero:
                 return coordinator.call(function, *arguments, timeout=timeout)
-            with worker.reporting():
+            with worker.reporting_errors():
                 if len(set(worker.all_gather_object(_digest(arguments)))) > 1:
                     raise RuntimeError(
                         "the ranks made different calls; under a launcher, each must make "
@@ -61,13 +61,13 @@ class _LauncherExecutor:
         return self._context.worker.failure
 
     def release(self, cleanup: Callable[[], None]) -> None:
-        # Nothing is waited for: the garbage collector may call this in the middle of a call.
-        if self._context.coordinator and self._context.is_led:
+        # This must not wait, as the garbage collector may run it in the middle of a call.
+        if self._context.coordinator and self._context.driven_by_rank_zero:
             self._context.coordinator.post(cleanup)
         else:
             cleanup()
 
 
 def create_executor(size: int, device: str | None) -> Executor:
-    """The launcher's ranks if there is one, and else `size` new ones."""
+    """Uses the launcher's ranks if there is a launcher, and otherwise spawns `size` ranks."""
     return _LauncherExecutor() if launcher_name() else SpawnExecutor(size, means_gpu(device))

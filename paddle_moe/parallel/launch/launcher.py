@@ -1,8 +1,8 @@
-"""Whether a launcher has started this process. It needs no Paddle."""
+"""Detects mpiexec or Paddle's launcher from the environment, without importing Paddle."""
 
 import os
 
-# The variable that holds the number of ranks. Paddle's comes first: mpiexec may have started it.
+# Each launcher's variable for the world size. Paddle's is first, as mpiexec may have started it.
 _SIZES = {"PADDLE_TRAINERS_NUM": "paddle", "PMI_SIZE": "mpi", "OMPI_COMM_WORLD_SIZE": "mpi"}
 LAUNCHER_VARIABLES = tuple(_SIZES)
 

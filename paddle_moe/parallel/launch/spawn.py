@@ -1,4 +1,4 @@
-"""Starts ranks on this host, and stops them."""
+"""Spawns ranks as child processes on this host, and stops them."""
 
 import importlib.util
 import json
@@ -21,33 +21,29 @@ from paddle_moe.ops.device import gpu_count
 from paddle_moe.parallel.launch.coordinator import Coordinator
 from paddle_moe.parallel.launch.errors import RankError, timeout_seconds
 from paddle_moe.parallel.launch.launcher import LAUNCHER_VARIABLES
-from paddle_moe.parallel.launch.processes import (
-    LOOPBACK,
-    SHARED_MEMORY,
-    free_port,
-    unlink_shared_memory,
-)
+from paddle_moe.parallel.launch.machine import SHARED_MEMORY, unlink_shared_memory
+from paddle_moe.parallel.network import LOOPBACK, free_port
 
-# A rank imports what its parent would, and nothing of the user's script.
+# A rank gets its parent's import paths, but never imports the user's script.
 _PROGRAM = """
 import json, sys
-sys.path[:], places = json.loads(sys.argv[1])
+sys.path[:], package_path = json.loads(sys.argv[1])
 import paddle_moe
-paddle_moe.__path__[:] = places
+paddle_moe.__path__[:] = package_path
 from paddle_moe.parallel.launch.spawned_main import main
 main()
 """
-# Of a process that has imported Paddle, and of MPICH's queues for one rank.
+# The memory of a process that has imported Paddle, and of MPICH's queues for one rank.
 _RANK_BYTES, _MPI_SHARED_BYTES = 250 << 20, 5_400_000
-_ENDING_SECONDS = 3
-# Paddle holds the GIL, and with it the heartbeat, while it waits for the other ranks to start.
-_STARTING_SECONDS = 60
-# A service manager signals every process, and the parent may still need its ranks to finish.
+_EXIT_SECONDS = 3
+# Paddle holds the GIL while it waits for the other ranks to start, which stops the heartbeat.
+_STARTUP_SECONDS = 60
+# A service manager sends SIGTERM to every process, but the parent needs its ranks to finish up.
 _IGNORING_SIGTERM = ["/bin/sh", "-c", 'trap "" TERM; exec "$@"', "sh"]
-# A rank ends when its connection to the parent closes, but a stopped one must first be continued.
-# This waits, in the background, for the end of its input, which only the parent holds open.
-_WAKING_AT_EOF = 'exec 3<&0; (trap "" TERM; read line <&3; kill -CONT "$@") &'
-_COMMON = {
+# A rank exits when its connection to the parent closes, but a suspended rank cannot notice that.
+# This background script sends SIGCONT at the end of its input, a pipe from the parent.
+_SIGCONT_AT_EOF = 'exec 3<&0; (trap "" TERM; read line <&3; kill -CONT "$@") &'
+_DEFAULT_ENV = {
     "GLOG_minloglevel": "1",
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
@@ -60,7 +56,7 @@ _COMMON = {
 
 
 def _mpiexec() -> str | None:
-    """The one for a single host comes first: the general one listens on every interface."""
+    """Finds mpiexec if MPI is to be used. It prefers gforker, as hydra listens on every address."""
     wanted = os.environ.get("PADDLE_MOE_TRANSPORT")
     if wanted not in (None, "", "mpi", "paddle"):
         raise ValueError(f"PADDLE_MOE_TRANSPORT must be mpi or paddle, got {wanted!r}")
@@ -74,7 +70,7 @@ def _mpiexec() -> str | None:
 
 
 def _paddle_variables(size: int, on_gpu: bool) -> list[dict[str, str]]:
-    """What Paddle's launcher would give each rank."""
+    """Returns the environment variables that Paddle's launcher would give each rank."""
     master = f"{LOOPBACK}:{free_port()}"
     return [
         {
@@ -91,8 +87,8 @@ def _paddle_variables(size: int, on_gpu: bool) -> list[dict[str, str]]:
 
 
 def _commands(size: int, on_gpu: bool) -> list[tuple[list[str], dict[str, str]]]:
-    places = [[str(place) for place in path] for path in (sys.path, paddle_moe.__path__)]
-    program = [sys.executable, "-c", _PROGRAM, json.dumps(places)]
+    paths = [[str(folder) for folder in path] for path in (sys.path, paddle_moe.__path__)]
+    program = [sys.executable, "-c", _PROGRAM, json.dumps(paths)]
     mpiexec = None if on_gpu else _mpiexec()
     if not mpiexec:
         return [(program, variables) for variables in _paddle_variables(size, on_gpu)]
@@ -116,19 +112,19 @@ def _kill(children: list[subprocess.Popen[bytes]]) -> None:
                 unlink_shared_memory(rank.pid)
                 rank.kill()
         with suppress(subprocess.TimeoutExpired):
-            child.wait(_ENDING_SECONDS if ranks else 0)  # for mpiexec to collect them
+            child.wait(_EXIT_SECONDS if ranks else 0)  # lets mpiexec reap the ranks
         child.kill()
         child.wait()
 
 
 def _wake_when_closed(children: list[subprocess.Popen[bytes]]) -> BinaryIO:
-    """The ranks are continued once the returned pipe closes, as it does when this process dies."""
-    tops = [psutil.Process(child.pid) for child in children]
-    ids = [str(each.pid) for top in tops for each in (top, *top.children(recursive=True))]
+    """Returns a pipe whose closing, as at this process's death, resumes suspended ranks."""
+    roots = [psutil.Process(child.pid) for child in children]
+    ids = [str(each.pid) for root in roots for each in (root, *root.children(recursive=True))]
     reader, writer = os.pipe()
     with open(reader, "rb") as stdin:
         subprocess.run(
-            ["/bin/sh", "-c", _WAKING_AT_EOF, "sh", *ids],
+            ["/bin/sh", "-c", _SIGCONT_AT_EOF, "sh", *ids],
             env={},
             stdin=stdin,
             stdout=subprocess.DEVNULL,
@@ -144,26 +140,25 @@ def _stop(
     pipes.close()
     if os.getpid() == owner:
         try:
-            if (
-                coordinator.all_joined.is_set() and not coordinator.failure
-            ):  # mpiexec reports ranks that are killed
-                coordinator.dismiss()
+            # Healthy ranks are asked to exit first, as mpiexec prints an error for a killed rank.
+            if coordinator.all_joined.is_set() and not coordinator.failure:
+                coordinator.stop_workers()
                 with suppress(subprocess.TimeoutExpired):
-                    children[0].wait(_ENDING_SECONDS)
+                    children[0].wait(_EXIT_SECONDS)
         finally:
             coordinator.close()
             _kill(children)
 
 
 class SpawnExecutor:
-    """Processes that run functions for this one, and end with it however it ends."""
+    """An `Executor` whose ranks are child processes. They end with this one, however it ends."""
 
     def __init__(self, size: int, on_gpu: bool) -> None:
         if on_gpu and size > gpu_count():
             raise ValueError(f"{size} ranks need a card each, and Paddle sees {gpu_count()}")
         host.require_memory(size * _RANK_BYTES, host.available_memory(), f"starting {size} ranks")
         commands = _commands(size, on_gpu)
-        self._coordinator = coordinator = Coordinator(size, starting_seconds=_STARTING_SECONDS)
+        self._coordinator = coordinator = Coordinator(size, startup_seconds=_STARTUP_SECONDS)
         children: list[subprocess.Popen[bytes]] = []
         pipes = ExitStack()
         self.close = weakref.finalize(self, _stop, coordinator, children, pipes, os.getpid())
@@ -172,17 +167,17 @@ class SpawnExecutor:
             for name, value in os.environ.items()
             if name not in (*LAUNCHER_VARIABLES, "MASTER_ADDR", "MASTER_PORT")
         }
-        ours = {
+        settings = {
             "PADDLE_MOE_COORDINATOR": f"{coordinator.port} {coordinator.key.hex()}",
             "PADDLE_MOE_NUM_THREADS": str(max(ops.get_num_threads() // size, 1)),
             "PADDLE_MOE_ISA": ops.get_isa(),
         }
         try:
             for command, variables in commands:
-                # In a session of its own, so that Ctrl-C reaches only this process.
+                # Each child gets a session of its own, so that Ctrl-C reaches only this process.
                 child = subprocess.Popen(
                     [*_IGNORING_SIGTERM, *command],
-                    env=_COMMON | inherited | ours | variables,
+                    env=_DEFAULT_ENV | inherited | settings | variables,
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.DEVNULL,
                     start_new_session=True,
@@ -208,9 +203,9 @@ class SpawnExecutor:
         self.close()
 
     def _wait_for_ranks(self, children: list[subprocess.Popen[bytes]]) -> None:
-        deadline = time.monotonic() + max(timeout_seconds(), _STARTING_SECONDS)
+        deadline = time.monotonic() + max(timeout_seconds(), _STARTUP_SECONDS)
         while not self._coordinator.all_joined.wait(0.05):
             if codes := [code for child in children if (code := child.poll()) is not None]:
-                raise RankError(f"a rank ended as it started, with exit status {codes[0]}")
+                raise RankError(f"a rank exited during start-up, with exit status {codes[0]}")
             if time.monotonic() > deadline:
                 raise RankError("the ranks did not start in time (PADDLE_MOE_RANK_TIMEOUT)")

@@ -1,11 +1,11 @@
-"""The program of a rank that paddle_moe has started."""
+"""The entry point of a rank that `SpawnExecutor` has started."""
 
 import os
 import signal
 
 from paddle_moe.parallel.launch.launcher import launcher_name, launcher_world_size
-from paddle_moe.parallel.launch.processes import LOOPBACK, confine_to_loopback
 from paddle_moe.parallel.launch.worker import Worker
+from paddle_moe.parallel.network import LOOPBACK, confine_to_loopback
 
 
 def main() -> None:
@@ -15,9 +15,9 @@ def main() -> None:
     kind, size = launcher_name(), launcher_world_size()
     variables = ("PADDLE_TRAINER_ID", "PMI_RANK", "OMPI_COMM_WORLD_RANK")
     rank = next(int(os.environ[name]) for name in variables[kind == "mpi" :] if name in os.environ)
-    # Before Paddle is imported, so that the coordinator hears of it if that fails.
-    worker = Worker(rank, size, [LOOPBACK], int(port), bytes.fromhex(key), launched=False)
-    with worker.reporting():
+    # Connecting before Paddle is imported lets a failure of that import be reported.
+    worker = Worker(rank, size, [LOOPBACK], int(port), bytes.fromhex(key), spawned=True)
+    with worker.reporting_errors():
         from paddle_moe.ops.native import paddle
         from paddle_moe.parallel.launch.context import get_context
 

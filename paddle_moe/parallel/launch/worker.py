@@ -1,4 +1,4 @@
-"""A rank's end of its connection to the coordinator. It ends the process if any rank fails."""
+"""A rank's connection to the coordinator. It runs calls, and ends the process if any rank fails."""
 
 import math
 import os
@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import answer_challenge, deliver_challenge
@@ -17,10 +17,12 @@ from typing import Any, NoReturn
 
 from paddle_moe.parallel.launch.channel import Channel, Message, start_thread
 from paddle_moe.parallel.launch.errors import RankError, describe_error, rank_error, timeout_seconds
-from paddle_moe.parallel.launch.processes import unlink_shared_memory
+from paddle_moe.parallel.launch.machine import unlink_shared_memory
 
-# For a launched program to report a failure itself, and for a departed rank's last data to arrive.
+# The time that the user's program gets to report a failure, and an exited rank's data to arrive.
 GRACE_SECONDS = 5
+# A transport can notice a dead rank this long before the coordinator says which rank it was.
+_DIAGNOSIS_SECONDS = 2
 _CONNECT_SECONDS = 5
 
 
@@ -35,57 +37,72 @@ def _connect(hosts: Sequence[str], port: int, key: bytes) -> Channel:
 
 
 class Worker:
+    """Implements `transport.Supervisor`."""
+
     def __init__(
-        self, rank: int, size: int, hosts: Sequence[str], port: int, key: bytes, *, launched: bool
+        self, rank: int, size: int, hosts: Sequence[str], port: int, key: bytes, *, spawned: bool
     ) -> None:
-        """`launched` says that a launcher started this rank, so that it runs the user's program."""
-        self.rank, self.size, self._launched = rank, size, launched
+        """A `spawned` rank runs none of the user's program, which is in the parent process."""
+        self.rank, self.size, self._spawned = rank, size, spawned
         self.failure: RankError | None = None
-        self.collective: tuple[Collection[int]] | None = None
-        """The ranks of the collective that is under way, in a tuple that is new for each."""
+        # The ranks of the running collective. A new tuple for each call tells two calls apart.
+        self._collective: tuple[range] | None = None
         self._departed: set[int] = set()
         self._all_left, self._failed = threading.Event(), threading.Event()
         self._calls: SimpleQueue[Message | None] = SimpleQueue()
-        self._shared: SimpleQueue[list[Any]] = SimpleQueue()
+        self._gathered: SimpleQueue[list[Any]] = SimpleQueue()
         self._channel = _connect(hosts, port, key)
         self._channel.connection.send(rank)
-        # The user may suspend or debug their own process for as long as they like.
-        self._channel.listen(self._receive, self._lose, timeout_seconds() if launched else math.inf)
+        # The user may suspend or debug the parent process for as long as they like.
+        self._channel.listen(
+            self._receive, self._on_lost, math.inf if spawned else timeout_seconds()
+        )
 
-    def check(self, wait: float = 0) -> None:
-        """Raises if a rank has failed, or does within `wait` seconds."""
+    def raise_if_failed(self, wait: float = 0) -> None:
         if self._failed.wait(wait):
             assert self.failure
             raise self.failure.with_traceback(None)
 
     def all_gather_object(self, value: Any) -> list[Any]:
-        """Every rank's value. It sleeps for as long as the slowest takes."""
-        self.check()
-        self._channel.send("share", value)
-        values = self._shared.get()
-        self.check()
+        """Returns every rank's value. It waits for slow ranks without spinning or timing out."""
+        self.raise_if_failed()
+        self._channel.send("all_gather", value)
+        values = self._gathered.get()
+        self.raise_if_failed()
         return values
 
+    def run_collective(self, ranks: range, call: Callable[..., object], *arguments: Any) -> None:
+        self._collective = (ranks,)
+        try:
+            call(*arguments)
+        except Exception as error:
+            # gloo times out after 30 s, which may be before a missing heartbeat is reported.
+            timed_out = "TIMEOUT" in str(error)
+            self.raise_if_failed(timeout_seconds() if timed_out else _DIAGNOSIS_SECONDS)
+            raise
+        finally:
+            self._collective = None
+
     @contextmanager
-    def reporting(self) -> Iterator[None]:
-        """An exception in here ends all ranks."""
+    def reporting_errors(self) -> Iterator[None]:
+        """Reports an exception in the block to the coordinator, which then ends all ranks."""
         try:
             yield
         except BaseException as error:
             self._report(error)
-            self.check(GRACE_SECONDS)
+            self.raise_if_failed(GRACE_SECONDS)
             raise
 
     def serve(self) -> None:
-        """Runs the coordinator's calls until it dismisses the ranks."""
-        with self.reporting():
+        """Runs the coordinator's calls until it stops the workers."""
+        with self.reporting_errors():
             while call := self._calls.get():
-                serial, pickled = call
+                call_id, pickled = call
                 function, arguments = pickle.loads(pickled)
                 result = function(*arguments)
-                if serial is not None:
-                    self._channel.send("result", serial, pickle.dumps(result))
-            self.check()
+                if call_id is not None:
+                    self._channel.send("result", call_id, pickle.dumps(result))
+            self.raise_if_failed()
 
     def leave(self, error: BaseException | None) -> None:
         """Returns once every rank has left. After a failure, it ends the process instead."""
@@ -103,11 +120,11 @@ class Worker:
 
     def _receive(self, message: Message) -> None:
         match message:
-            case "call", serial, pickled:
-                self._calls.put((serial, pickled))
-            case "shared", values:
-                self._shared.put(values)
-            case ("dismissed",):
+            case "call", call_id, pickled:
+                self._calls.put((call_id, pickled))
+            case "gathered", values:
+                self._gathered.put(values)
+            case ("stop",):
                 self._calls.put(None)
             case "left", rank:
                 self._departed.add(rank)
@@ -118,37 +135,37 @@ class Worker:
             case "failed", summary, trace:
                 self._fail(rank_error(summary, trace))
 
-    def _lose(self, reason: str) -> None:
+    def _on_lost(self, reason: str) -> None:
         if not self._all_left.is_set():
             self._fail(RankError(f"rank 0 {reason}"))
 
     def _watch_for_departed(self) -> None:
-        """No transport notices that a rank which ended well will never join a collective."""
+        """Reports a collective that waits for a rank which exited cleanly, as no transport does."""
         earlier = None
         while not self._all_left.wait(GRACE_SECONDS):
-            now = self.collective
+            now = self._collective
             if now and now is earlier and (absent := self._departed.intersection(now[0])):
                 summary = f"rank {min(absent)} ended while rank {self.rank} was waiting for it"
                 self._channel.send("failed", summary, "")
             earlier = now
 
     def _fail(self, failure: RankError) -> None:
-        if not self._launched:
+        if self._spawned:
             self._exit()
         if self.failure:
             return
         self.failure = failure
-        # Said at once: the launcher kills every rank as soon as the first has exited.
+        # This is printed at once, as the launcher kills every rank when the first one exits.
         print(f"paddle_moe: {failure}", file=sys.stderr, flush=True)
         self._failed.set()
         self._all_left.set()
         self._calls.put(None)
-        self._shared.put([])
-        time.sleep(GRACE_SECONDS)  # after that, the program may be inside a collective for good
+        self._gathered.put([])
+        time.sleep(GRACE_SECONDS)  # a program that has not exited by then may be stuck for ever
         self._exit()
 
     def _exit(self) -> NoReturn:
-        """Without Python's or MPI's own ending, either of which can wait for the other ranks."""
+        """Exits without Python's or MPI's finalisation, which can wait for the other ranks."""
         unlink_shared_memory(os.getpid())
         with suppress(OSError, ValueError):
             sys.stdout.flush()
