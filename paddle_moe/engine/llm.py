@@ -1,82 +1,27 @@
-"""`LLM`: text and token ids in, completions out."""
+"""`LLM`, the Python API: text and token ids in, completions out."""
 
-import itertools
-import operator
 import os
-import sys
 import warnings
-from collections import deque
+import weakref
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing
-from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from paddle_moe import host
-from paddle_moe.checkpoint.footprint import Footprint
-from paddle_moe.checkpoint.locate import locate
-from paddle_moe.checkpoint.zoo import read_spec
-from paddle_moe.config import Config
 from paddle_moe.engine import generation_config
-from paddle_moe.engine.driver import Driver
-from paddle_moe.engine.engine import Engine, context_length
-from paddle_moe.engine.jobs import GenerationJob, Job, LogitsJob
-from paddle_moe.engine.kv_cache import cache_types
+from paddle_moe.engine.job_builder import JobBuilder
+from paddle_moe.engine.jobs import Delta, Job
 from paddle_moe.engine.options import Options
-from paddle_moe.engine.ranked import RankedEngine
-from paddle_moe.engine.requests import (
-    OUT_OF_MEMORY,
-    SCORED_TOKENS_PER_STEP,
-    Completion,
-    Request,
-    SamplingParams,
-    Status,
-    StepOutput,
-    Token,
-)
-from paddle_moe.ops.device import Device, card_bytes, means_gpu
-from paddle_moe.parallel.launch.executor import create_executor
-from paddle_moe.parallel.launch.launcher import launcher_name
-from paddle_moe.parallel.layout import Layout, choose_layout
-from paddle_moe.parallel.ranks import Ranks
-from paddle_moe.text.detokenizer import IncrementalDetokenizer
+from paddle_moe.engine.requests import OUT_OF_MEMORY, Completion, SamplingParams, Status, Token
+from paddle_moe.engine.startup import find_model, start_engine
+from paddle_moe.ops.device import Device
 from paddle_moe.text.messages import Messages
 from paddle_moe.text.tokenizer import Tokenizer, has_tokenizer
 
 Prompt = str | Sequence[int] | np.ndarray
 Params = SamplingParams | Sequence[SamplingParams] | None
-
-
-def _eos_token_ids(folder: Path, tokenizer: Tokenizer | None) -> set[int]:
-    ids = set(generation_config.eos_token_ids(folder))
-    if tokenizer and tokenizer.eos_token_id is not None:
-        ids.add(tokenizer.eos_token_id)
-    return ids
-
-
-def _layout(model: str | os.PathLike[str], options: Options) -> Layout:
-    size = options.rank_count
-    heads = read_spec(locate(model, weights=False)).heads if size > 1 else None
-    return choose_layout(size, *options.degrees, heads)
-
-
-def _check_config(options: Options, layout: Layout, folder: Path) -> None:
-    spec = read_spec(folder)
-    cache_types(spec, options)
-    context_length(spec, options)
-    config, on_gpu = Config.read(folder / "config.json"), means_gpu(options.device)
-    # How many of a launcher's ranks share this host is known only once they have met.
-    on_host = 1 if launcher_name() else layout.size
-    available = card_bytes() if on_gpu else host.available_memory() // on_host
-    footprint = Footprint(config, options.quant_type, options.dtype, layout)
-    footprint.require(footprint.weight_bytes(), available, on_gpu)
-
-
-def _has_terminal() -> bool:
-    return sys.stderr is not None and sys.stderr.isatty()
 
 
 def _pair_up(prompts: Any, params: Params) -> list[tuple[Any, SamplingParams | None]]:
@@ -94,7 +39,7 @@ class LLM:
     """A loaded model. Any number of threads may call it; their requests share one batch.
 
     `model_name_or_path` is a folder or a name on a hub. `chat_template` is a file to use instead of
-    the model's own. `paddle_moe.engine.options.Options` lists the other options.
+    the model's own template. `paddle_moe.engine.options.Options` lists the other options.
     """
 
     def __init__(
@@ -113,51 +58,42 @@ class LLM:
     ) -> None:
         degrees = (tensor_parallel_degree, data_parallel_degree, expert_parallel_degree)
         self.options = Options(device, dtype, quant_type, kv_cache_dtype, *degrees, **options)
-        # These fail before the weights are downloaded.
-        self.options.check_device(means_gpu(device))
-        self.layout = _layout(model_name_or_path, self.options)
-        folder = locate(model_name_or_path, check=partial(_check_config, self.options, self.layout))
-        self._folder = folder
+        folder, self.layout = find_model(model_name_or_path, self.options)
         self.tokenizer: Tokenizer | None = None
         if chat_template or has_tokenizer(folder):
             self.tokenizer = Tokenizer(folder, Path(chat_template) if chat_template else None)
-        eos_token_ids = _eos_token_ids(folder, self.tokenizer)
+        eos_token_ids = set(generation_config.eos_token_ids(folder))
+        if self.tokenizer and self.tokenizer.eos_token_id is not None:
+            eos_token_ids.add(self.tokenizer.eos_token_id)
         self.sampling_defaults = generation_config.sampling_defaults(folder)
         """The fields of `SamplingParams` that generation_config.json sets."""
-        loading = replace(self.options, progress=self.options.progress and _has_terminal())
-        engine: Engine | RankedEngine
-        if self.layout.size == 1:
-            engine = Engine(folder, loading, eos_token_ids, Ranks())
-        else:
-            executor = create_executor(self.layout.size, device)
-            name = os.fspath(model_name_or_path)
-            engine = RankedEngine(executor, self.layout, name, folder, loading, eos_token_ids)
-        self.limits, self.weight_bytes = engine.limits, engine.weight_bytes
-        self.driver = Driver(engine)
-        self._request_ids = itertools.count()
+        name = os.fspath(model_name_or_path)
+        self.client = start_engine(name, folder, self.layout, self.options, eos_token_ids)
+        weakref.finalize(self, self.client.close).atexit = False  # the client handles exit itself
+        self.limits, self.weight_bytes = self.client.engine.limits, self.client.engine.weight_bytes
+        self.builder = JobBuilder(folder, self.tokenizer, self.limits, self.sampling_defaults)
 
     @cached_property
     def device(self) -> Device:
-        """This process's own. It opens no card until asked, as started ranks need all of theirs."""
+        """This process's device. It is opened lazily, to leave the GPU to the ranks it started."""
         return Device.named(self.options.device)
 
     def generate(
-        self,
-        prompts: Prompt | Iterable[Prompt],
-        params: Params = None,
+        self, prompts: Prompt | Iterable[Prompt], params: Params = None
     ) -> list[Completion]:
         """Continues each prompt, a string or a list of token ids, with no chat template.
 
-        `params` is for all prompts, or a list with one for each; without any, the model's
-        `sampling_defaults` apply. A lone prompt's failure raises. Among several, a failed one warns
-        and has finish_reason "error", and the rest go on.
+        `params` applies to all prompts, or is a list with one for each; by default the model's
+        `sampling_defaults` apply. If the only prompt fails, the call raises. If some of several
+        fail, it warns, their finish_reason is "error", and the others are unaffected.
         """
         batch = _pair_up(prompts, params)
         if len(batch) == 1:
-            return [self._complete(self.prompt_job(*batch[0]))]
-
-        jobs = [self._prompt_job_or_failure(*pair) for pair in batch]
-        self._finish(jobs)
+            jobs = self.builder.from_prompt(*batch[0])
+            list(self._run(jobs))
+        else:
+            jobs = [self.builder.from_prompt_or_failed(*pair) for pair in batch]
+            list(self.client.submit(jobs))
         if failures := [(index, job.error) for index, job in enumerate(jobs) if job.error]:
             index, error = failures[0]
             message = f"{len(failures)} of {len(jobs)} prompts failed; prompt {index}: {error}"
@@ -167,24 +103,19 @@ class LLM:
     def as_completed(
         self, prompts: Prompt | Iterable[Prompt], params: Params = None
     ) -> Generator[tuple[int, Completion], None, None]:
-        """`generate`, giving (index, completion) for each prompt as it ends, or fails."""
-        jobs = [self._prompt_job_or_failure(*pair) for pair in _pair_up(prompts, params)]
+        """Like `generate`, but yields (index, completion) as each prompt finishes or fails."""
+        jobs = [self.builder.from_prompt_or_failed(*pair) for pair in _pair_up(prompts, params)]
         yield from ((index, job.completion()) for index, job in enumerate(jobs) if job.error)
-        with closing(self._outputs(jobs)) as outputs:
-            for index, output in outputs:
-                if output.finish_reason:
-                    self.driver.wait(jobs[index])
-                    yield index, jobs[index].completion()
+        for delta in self.client.submit(jobs):
+            yield delta.job_index, jobs[delta.job_index].completion()
 
     def stream_tokens(
         self, prompts: Prompt | Iterable[Prompt], params: Params = None
     ) -> Generator[Token, None, None]:
-        """The tokens of all the answers as they are drawn. A failure of any prompt raises."""
-        jobs = [self.prompt_job(*pair) for pair in _pair_up(prompts, params)]
-        with closing(self._outputs(jobs)) as outputs:
-            for index, output in outputs:
-                if output.token_id is None:
-                    raise _failure(output.error)
+        """Yields every prompt's tokens as they are sampled. It raises if any prompt fails."""
+        jobs = [self.builder.from_prompt(*pair)[0] for pair in _pair_up(prompts, params)]
+        for index, output, *_ in self._run(jobs, streaming=True):
+            if output.token_id is not None:
                 yield Token(
                     index, output.token_id, output.logprob, output.logit, output.finish_reason
                 )
@@ -192,8 +123,10 @@ class LLM:
     def chat(
         self, messages: Messages, params: SamplingParams | None = None, **template_variables: Any
     ) -> Completion:
-        """Answers a conversation, a list of {"role": ..., "content": ...}."""
-        return self._complete(self.chat_job(messages, params, template_variables))
+        """Replies to a conversation, a list of {"role": ..., "content": ...}."""
+        [job] = self.builder.from_messages(messages, params, template_variables)
+        list(self._run([job]))
+        return job.completion()
 
     def stream(
         self,
@@ -201,39 +134,31 @@ class LLM:
         params: SamplingParams | None = None,
         **template_variables: Any,
     ) -> Iterator[str]:
-        """The answer to a prompt or a conversation, piece by piece. Closing it frees its work."""
-        self._require_tokenizer("stream")
+        """Yields the text as it is generated. Closing the iterator aborts the request."""
+        self.builder.require_tokenizer("stream")
         given: Any = prompt_or_messages
         if isinstance(given, Sequence) and given and isinstance(given[0], Mapping):
-            return self._pieces(self.chat_job(given, params, template_variables))
-        if template_variables:
-            raise TypeError(
-                f"{', '.join(template_variables)}: only a conversation takes template variables"
-            )
-        return self._pieces(self.prompt_job(given, params))
+            jobs = self.builder.from_messages(given, params, template_variables)
+        elif template_variables:
+            names = ", ".join(template_variables)
+            raise TypeError(f"{names}: only a conversation takes template variables")
+        else:
+            jobs = self.builder.from_prompt(given, params)
+        return (delta.text for delta in self._run(jobs, streaming=True) if delta.text)
 
     def logits(self, token_ids: Prompt) -> np.ndarray:
-        """float32 [tokens, vocabulary], from the kernels that `generate` uses."""
-        request = self._request(self._token_ids(token_ids), None)
-        tokens, vocabulary = len(request.prompt), self.limits.vocabulary
-        in_flight = 2 * min(tokens, SCORED_TOKENS_PER_STEP)
-        host.require_memory(
-            4 * (tokens + in_flight) * vocabulary,
-            host.available_memory(),
-            f"the logits of {tokens} tokens",
-        )
-        job = LogitsJob(request, vocabulary)
-        self._finish([job])
-        _raise_if_failed(job)
+        """Returns float32 logits [num_tokens, vocab_size], from the kernels of `generate`."""
+        job = self.builder.for_logits(token_ids)
+        list(self._run([job]))
         return job.logits
 
     def status(self) -> Status:
-        """The queue, the cache and the experts' tokens, added up over the replicas."""
-        return self.driver.status()
+        """Returns the state of the queue, the KV cache and the experts, summed over replicas."""
+        return self.client.status()
 
     def close(self) -> None:
-        """Frees the weights and the cache, and ends the ranks that it started."""
-        self.driver.close()
+        """Frees the weights and the KV cache, and stops the ranks that it started."""
+        self.client.close()
 
     def __enter__(self) -> "LLM":
         return self
@@ -241,108 +166,9 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _require_tokenizer(self, purpose: str) -> Tokenizer:
-        if self.tokenizer is None:
-            raise ValueError(
-                f"{purpose} needs a tokenizer, such as tokenizer.json, which {self._folder} lacks"
-            )
-        return self.tokenizer
-
-    def _check_text_length(self, text: str) -> None:
-        if self._require_tokenizer("text").surely_exceeds(text, self.limits.max_length):
-            raise ValueError(
-                f"the prompt has {len(text)} characters, but {self.limits.max_length_reason} "
-                f"allows {self.limits.max_length} tokens"
-            )
-
-    def _token_ids(self, prompt: Any) -> list[int]:
-        if isinstance(prompt, str):
-            self._check_text_length(prompt)
-            return self._require_tokenizer("text").encode(prompt) if prompt else []
-        try:
-            if isinstance(prompt, bytes | Mapping):
-                raise TypeError(f"got {type(prompt).__name__}")
-            return [operator.index(token) for token in prompt]
-        except TypeError as error:
-            raise ValueError(f"a prompt must be a string or a list of token ids: {error}") from None
-
-    def _request(self, token_ids: list[int], params: SamplingParams | None) -> Request:
-        request = Request(next(self._request_ids), token_ids, params)
-        self.limits.check(request)
-        return request
-
-    def _job(
-        self, token_ids: list[int], params: SamplingParams | None, context: Sequence[int]
-    ) -> GenerationJob:
-        params = SamplingParams(**self.sampling_defaults) if params is None else params
-        if not isinstance(params, SamplingParams):
-            raise TypeError(f"params must be a SamplingParams, got {type(params).__name__}")
-        request = self._request(token_ids, params)
-        tokenizer = self._require_tokenizer("stop") if params.stop else self.tokenizer
-        if not tokenizer:
-            return GenerationJob(request, None)
-        specials = tokenizer.special_tokens_in(params.stop)
-        text = IncrementalDetokenizer(tokenizer.decode, params.stop, context, specials)
-        return GenerationJob(request, text, context)
-
-    def prompt_job(self, prompt: Any, params: SamplingParams | None) -> GenerationJob:
-        token_ids = self._token_ids(prompt)
-        return self._job(token_ids, params, context=token_ids)
-
-    def _prompt_job_or_failure(self, prompt: Any, params: SamplingParams | None) -> GenerationJob:
-        try:
-            return self.prompt_job(prompt, params)
-        except ValueError as error:
-            job = GenerationJob(Request(next(self._request_ids), [], params), None)
-            job.fail(str(error))
-            return job
-
-    def twin_job(self, job: GenerationJob, params: SamplingParams) -> GenerationJob:
-        """Another answer to a job's prompt."""
-        return self._job(job.request.prompt, params, job.context)
-
-    def chat_job(
-        self, messages: Messages, params: SamplingParams | None, variables: dict[str, Any]
-    ) -> GenerationJob:
-        tokenizer = self._require_tokenizer("chat")
-        ids = tokenizer.encode_chat(messages, variables, inspect=self._check_text_length)
-        return self._job(ids, params, ids if variables.get("continue_final_message") else [])
-
-    def _finish(self, jobs: Sequence[Job]) -> None:
-        with self.driver.running(jobs):
-            for job in jobs:
-                self.driver.wait(job)
-
-    def _outputs(self, jobs: Sequence[Job]) -> Generator[tuple[int, StepOutput], None, None]:
-        arrived: deque[tuple[int, StepOutput]] = deque()
-        for index, job in enumerate(jobs):
-            job.listener = partial(lambda index, output: arrived.append((index, output)), index)
-        with self.driver.running(jobs):
-            for job in jobs:
-                while not job.finish_reason or arrived:
-                    self.driver.wait(job, or_until=lambda: bool(arrived))
-                    while arrived:
-                        yield arrived.popleft()
-
-    def _complete(self, job: GenerationJob) -> Completion:
-        self._finish([job])
-        _raise_if_failed(job)
-        return job.completion()
-
-    def _pieces(self, job: GenerationJob) -> Iterator[str]:
-        with self.driver.running([job]):
-            for index in itertools.count():
-                self.driver.wait(job, or_until=lambda: len(job.pieces) > index)  # noqa: B023
-                if len(job.pieces) <= index:
-                    break
-                yield job.pieces[index]
-        _raise_if_failed(job)
-
-
-def _failure(error: str | None) -> Exception:
-    return MemoryError(error) if str(error).startswith(OUT_OF_MEMORY) else RuntimeError(error)
-
-
-def _raise_if_failed(job: Job) -> None:
-    if job.error:
-        raise _failure(job.error)
+    def _run(self, jobs: Sequence[Job], streaming: bool = False) -> Iterator[Delta]:
+        """Yields the jobs' deltas, and raises at the first job that fails."""
+        for delta in self.client.submit(jobs, streaming=streaming):
+            yield delta
+            if error := delta.output.error:
+                raise MemoryError(error) if error.startswith(OUT_OF_MEMORY) else RuntimeError(error)

@@ -125,7 +125,7 @@ def build_app(service: Service) -> FastAPI:
 
     @app.get("/metrics", dependencies=guarded)
     async def metrics() -> Response:
-        status = await asyncio.wrap_future(service.engine.status())
+        status = await service.status()
         return Response(service.metrics.text(status, service.load), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/health")

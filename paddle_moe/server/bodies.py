@@ -1,14 +1,13 @@
 """The bodies of requests. A field that is not listed here is refused by name."""
 
 import hashlib
-from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from paddle_moe.engine.jobs import GenerationJob
 from paddle_moe.engine.llm import LLM
-from paddle_moe.engine.requests import MOST_TOP_LOGPROBS, SamplingParams, derive_seed
+from paddle_moe.engine.requests import MOST_TOP_LOGPROBS, SamplingParams
 from paddle_moe.server import bounded_json
 from paddle_moe.server.errors import ApiError
 
@@ -130,16 +129,10 @@ class Body(_Strict):
         return ReplyForm(is_chat, self.n, self.choices, self.alternatives, self.stream, with_usage)
 
     def jobs(self, llm: LLM, index: int, api_key: str) -> list[GenerationJob]:
-        """The `n` choices of one prompt."""
-        params = self._params(llm.sampling_defaults, api_key)
-        first = self._first_job(llm, index, params)
-        seeds = (derive_seed(self.seed, choice) for choice in range(1, self.n))
-        return [first, *(llm.twin_job(first, replace(params, seed=seed)) for seed in seeds)]
-
-    def _first_job(self, llm: LLM, index: int, params: SamplingParams) -> GenerationJob:
+        """The `n` choices of the prompt at `index`."""
         raise NotImplementedError
 
-    def _params(self, model_defaults: dict[str, Any], api_key: str) -> SamplingParams:
+    def _params(self, llm: LLM, api_key: str) -> SamplingParams:
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
         if len(stops) > _MOST_STOPS or any(len(stop) > _LONGEST_STOP for stop in stops):
             raise ValueError(f"stop may hold {_MOST_STOPS} strings of {_LONGEST_STOP} characters")
@@ -151,7 +144,7 @@ class Body(_Strict):
             logprobs=self.alternatives is not None,
             top_logprobs=self.alternatives or 0,
             cache_salt=hashlib.sha256(owner.encode()).hexdigest(),
-            **self.model_dump(include=_SAME_NAMES) | model_defaults | given,
+            **self.model_dump(include=_SAME_NAMES) | llm.sampling_defaults | given,
         )
 
 
@@ -178,8 +171,8 @@ class CompletionBody(Body):
     def choices(self) -> int:
         return self.n * len(self.prompts)
 
-    def _first_job(self, llm: LLM, index: int, params: SamplingParams) -> GenerationJob:
-        return llm.prompt_job(self.prompts[index], params)
+    def jobs(self, llm: LLM, index: int, api_key: str) -> list[GenerationJob]:
+        return llm.builder.from_prompt(self.prompts[index], self._params(llm, api_key), self.n)
 
 
 class Message(BaseModel):
@@ -214,14 +207,15 @@ class ChatBody(Body):
     def alternatives(self) -> int | None:
         return self.top_logprobs if self.logprobs else None
 
-    def _first_job(self, llm: LLM, index: int, params: SamplingParams) -> GenerationJob:
+    def jobs(self, llm: LLM, index: int, api_key: str) -> list[GenerationJob]:
         if self.top_logprobs and not self.logprobs:
             raise ValueError("top_logprobs needs logprobs to be true")
         if taken := {"messages", "self"} & set(self.chat_template_kwargs):
             raise ValueError(f"chat_template_kwargs cannot set {taken.pop()}")
         messages = [message.for_template() for message in self.messages]
         variables = self.model_dump(include=_TEMPLATE_VARIABLES, exclude_unset=True)
-        return llm.chat_job(messages, params, self.chat_template_kwargs | variables)
+        variables = self.chat_template_kwargs | variables
+        return llm.builder.from_messages(messages, self._params(llm, api_key), variables, self.n)
 
 
 AnyBody = TypeVar("AnyBody", bound=Body)

@@ -66,6 +66,7 @@ class _Server(uvicorn.Server):
         super().handle_exit(sig, frame)
 
     async def on_tick(self, counter: int) -> bool:
+        self._service.check_ranks()
         return await super().on_tick(counter) or self._service.failure is not None
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
@@ -89,7 +90,8 @@ async def _serve(llm: LLM, settings: Settings, listener: socket.socket) -> None:
         print(f"Serving {settings.model_name} at {address}", file=sys.stderr, flush=True)
         await server.serve([listener])
     finally:
-        service.engine.stop()
+        service.end_all("the server is shutting down")
+        llm.close()  # before the event loop closes, because the engine's thread calls it
     if service.failure:
         raise RuntimeError(service.failure)
 

@@ -8,9 +8,10 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
+from paddle_moe.engine.jobs import Delta
 from paddle_moe.server.bodies import ReplyForm
 from paddle_moe.server.errors import ApiError
-from paddle_moe.server.service import Delta, Generation
+from paddle_moe.server.service import Generation
 from paddle_moe.text.tokenizer import Tokenizer
 
 Json = dict[str, Any]
@@ -53,7 +54,7 @@ class Reply:
     async def whole(self) -> str:
         deltas: list[list[Delta]] = [[] for _ in self._offsets]
         async for delta in self._generation:
-            deltas[delta.choice].append(delta)
+            deltas[delta.job_index].append(delta)
 
         def value() -> Json:
             return self._head | {"usage": self._usage(), "choices": [*map(self._choice, deltas)]}
@@ -71,7 +72,7 @@ class Reply:
             async for delta in self._generation:
                 # OpenAI's client needs each choice to open in order, and with nothing in it. That
                 # waits for a token, as load testers time the first event.
-                while self._form.is_chat and opened <= delta.choice:
+                while self._form.is_chat and opened <= delta.job_index:
                     yield _event(head | {"choices": [_opening(opened)]})
                     opened += 1
                 yield _event(head | {"choices": [self._choice([delta])]})
@@ -94,7 +95,7 @@ class Reply:
     def _choice(self, deltas: Sequence[Delta]) -> Json:
         text, logprobs = "".join(delta.text for delta in deltas), None
         if self._form.alternatives is not None:
-            scored = [delta for delta in deltas if delta.is_text_token]
+            scored = [delta for delta in deltas if not delta.is_stop_token]
             logprobs = (
                 self._chat_logprobs(scored) if self._form.is_chat else self._text_logprobs(scored)
             )
@@ -104,7 +105,7 @@ class Reply:
             else {"message": {"role": "assistant", "content": text}}
         )
         return {
-            "index": deltas[0].choice,
+            "index": deltas[0].job_index,
             **(chat if self._form.is_chat else {"text": text}),
             "logprobs": logprobs,
             "finish_reason": deltas[-1].output.finish_reason,
@@ -131,8 +132,8 @@ class Reply:
     def _text_logprobs(self, deltas: Sequence[Delta]) -> Json:
         entries, offsets = [self._entries(delta) for delta in deltas], []
         for delta, entry in zip(deltas, entries, strict=True):
-            offsets.append(self._offsets[delta.choice])
-            self._offsets[delta.choice] += len(entry["token"] if entry["bytes"] else delta.text)
+            offsets.append(self._offsets[delta.job_index])
+            self._offsets[delta.job_index] += len(entry["token"] if entry["bytes"] else delta.text)
         return {
             "tokens": [entry["token"] for entry in entries],
             "token_logprobs": [entry["logprob"] for entry in entries],

@@ -1,33 +1,26 @@
 """Requests on their way through the engine, as the event loop sees them."""
 
 import asyncio
+import logging
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
-from typing import NamedTuple
 
-from paddle_moe import ops
-from paddle_moe.engine.jobs import GenerationJob, join_group
+from paddle_moe.engine.client import Delivery, Handle, Listener
+from paddle_moe.engine.jobs import Delta, Job
 from paddle_moe.engine.llm import LLM
-from paddle_moe.engine.requests import OUT_OF_MEMORY, StepOutput
+from paddle_moe.engine.requests import OUT_OF_MEMORY, SamplingParams, Status
+from paddle_moe.parallel.launch.errors import describe_error
 from paddle_moe.server.bodies import Body, ReplyForm, parse
-from paddle_moe.server.engine_thread import LOG, EngineThread
 from paddle_moe.server.errors import ApiError
 from paddle_moe.server.metrics import Metrics
 from paddle_moe.server.settings import Settings
 
+_LOG = logging.getLogger("uvicorn.error")
 # These are parsed and tokenised one at a time, so that small ones never wait behind them.
 _LARGE_BODY_BYTES = 1 << 16
-
-
-class Delta(NamedTuple):
-    choice: int
-    text: str
-    output: StepOutput
-    is_text_token: bool
-    """False for the EOS or stop token that ended the choice."""
 
 
 class Service:
@@ -37,16 +30,46 @@ class Service:
         self.generations: set[Generation] = set()
         self._closed: str | None = None
         self._arriving = self._arriving_bytes = 0
-        self._for_large_bodies = ThreadPoolExecutor(1)
+        self._for_large_bodies, self._for_status = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
+        self._is_probing = False
         self.loop = asyncio.get_running_loop()
-        self.engine = EngineThread(llm.driver, self._from_engine_thread)
 
-    def _from_engine_thread(self, failure: str) -> None:
-        self.loop.call_soon_threadsafe(self._fail, failure)
+    def submit(self, jobs: Sequence[Job], listener: Listener) -> Handle:
+        """The listener is called on the event loop."""
+        call: Callable[..., object] = self.loop.call_soon_threadsafe
+        return self.llm.client.submit(jobs, streaming=True, listener=partial(call, listener))
 
-    def _fail(self, failure: str) -> None:
-        self.failure = failure
-        self.end_all(failure)
+    async def status(self) -> Status | None:
+        """Returns None if the engine has failed."""
+        try:
+            status = await self.loop.run_in_executor(self._for_status, self.llm.status)
+        except Exception as error:
+            self._fail(error)
+            return None
+        return None if self.failure else status
+
+    def check_ranks(self) -> None:
+        if not self._closed and (error := self.llm.client.engine.failure):
+            self._fail(error)
+
+    def recover(self, error: BaseException) -> None:
+        """After a step has raised, asks for one token. If that raises too, the server exits."""
+        self.check_ranks()
+        if not (self._closed or self._is_probing):
+            _LOG.error("a step has failed", exc_info=error)
+            self._is_probing = True
+            self.submit(self.llm.builder.from_prompt([0], SamplingParams(1)), self._end_probe)
+
+    def _end_probe(self, delivery: Delivery) -> None:
+        self._is_probing = False
+        if isinstance(delivery, BaseException):
+            self._fail(delivery)
+
+    def _fail(self, error: BaseException) -> None:
+        if not self._closed:
+            _LOG.error("the engine has failed", exc_info=error)
+            self.failure = f"the engine has failed: {describe_error(error)}"
+            self.end_all(self.failure)
 
     def end_all(self, reason: str) -> None:
         """Also refuses any later request."""
@@ -94,7 +117,7 @@ class Service:
 
     async def prepare(
         self, kind: type[Body], data: bytes, api_key: str
-    ) -> tuple[ReplyForm, list[GenerationJob]]:
+    ) -> tuple[ReplyForm, list[Job]]:
         """In other threads, a prompt at a time, so that cancelling it soon ends the work."""
         threads = self._for_large_bodies if len(data) > _LARGE_BODY_BYTES else None
         body = await self.loop.run_in_executor(threads, parse, kind, data)
@@ -102,7 +125,7 @@ class Service:
         if body.choices > (most := min(self.settings.max_choices, self.settings.max_queue)):
             raise ApiError(400, f"n, for all prompts together, must be at most {most}", "n")
         self._require_room(body.choices - 1)
-        jobs: list[GenerationJob] = []
+        jobs: list[Job] = []
         try:
             for index in range(body.choices // body.n):
                 jobs += await self.loop.run_in_executor(
@@ -115,9 +138,9 @@ class Service:
             ) from None
         return body.reply_form(), jobs
 
-    def start(self, jobs: list[GenerationJob], n: int, arrival: float) -> "Generation":
+    def start(self, jobs: list[Job], n: int, arrival: float) -> "Generation":
         self._require_room(len(jobs))
-        tokens, limit = sum(len(job.request.prompt) for job in jobs), self.settings.max_queue_tokens
+        tokens, limit = sum(job.num_prompt_tokens for job in jobs), self.settings.max_queue_tokens
         if tokens > limit:
             raise ApiError(400, f"n times the prompts' tokens must be at most {limit}", "n")
         if tokens + sum(each.n * each.prompt_tokens for each in self.generations) > limit:
@@ -132,33 +155,21 @@ def _full(message: str) -> ApiError:
 class Generation:
     """The choices of one request: `n` for each of its prompts."""
 
-    def __init__(self, service: Service, jobs: list[GenerationJob], n: int, arrival: float) -> None:
-        self._service, self._jobs, self._arrival = service, jobs, arrival
-        self.n = n
-        self._deltas: asyncio.Queue[Delta | ApiError] = asyncio.Queue()
+    def __init__(self, service: Service, jobs: list[Job], n: int, arrival: float) -> None:
+        self._service, self._arrival, self.n = service, arrival, n
+        self._deltas: asyncio.Queue[Delta | ApiError | None] = asyncio.Queue()
         self._latest: dict[int, float] = {}
         self.unfinished = set(range(len(jobs)))
-        self.prompt_tokens = sum(len(job.request.prompt) for job in jobs[::n])
+        self.prompt_tokens = sum(job.num_prompt_tokens for job in jobs[::n])
         self.completion_tokens = self.cached_tokens = 0
-        self._followers: dict[int, list[GenerationJob]] = {}
-        for choice, job in enumerate(jobs):
-            job.listener = partial(self._hear, choice)
-        join_group(jobs)
+        self._handle = service.submit(jobs, self._receive)
         service.generations.add(self)
         service.metrics.prompt_tokens.inc(self.prompt_tokens)
-        for first in range(0, len(jobs), n):
-            # The others wait for the first's prompt to be in the prefix cache.
-            together = 1 if len(jobs[first].request.prompt) > ops.CACHE_BLOCK_TOKENS else n
-            service.engine.submit(jobs[first : first + together])
-            self._followers[first] = jobs[first + together : first + n]
 
     async def __aiter__(self) -> AsyncIterator[Delta]:
-        endings = 0
-        while endings < len(self._jobs):
-            delta = await self._deltas.get()
+        while delta := await self._deltas.get():
             if isinstance(delta, ApiError):
                 raise delta
-            endings += delta.output.finish_reason is not None
             yield delta
 
     def end(self, error: ApiError) -> None:
@@ -168,37 +179,34 @@ class Generation:
             reason = "error" if error.status >= 500 else "abandoned"
             self._service.metrics.endings.labels(reason).inc(len(self.unfinished))
             self.unfinished.clear()
-            self._service.engine.cancel(self._jobs)
+            self._handle.cancel()
             self._deltas.put_nowait(error)
 
-    def _hear(self, choice: int, output: StepOutput) -> None:
-        """On the engine's thread."""
-        job = self._jobs[choice]
-        text = "".join(job.pieces)
-        job.pieces.clear()
-        delta = Delta(choice, text, output, not job.met_stop_token)
-        self._service.loop.call_soon_threadsafe(self._receive, delta)
+    def _receive(self, delivery: Delivery) -> None:
+        if delivery is None:
+            self._deltas.put_nowait(None)
+        elif isinstance(delivery, BaseException):
+            self._service.recover(delivery)
+            self.end(ApiError(500, f"an engine step failed: {describe_error(delivery)}"))
+        else:
+            for delta in delivery:
+                self._record(delta)
 
-    def _receive(self, delta: Delta) -> None:
-        choice, output, metrics, now = (
-            delta.choice,
-            delta.output,
-            self._service.metrics,
-            time.monotonic(),
-        )
+    def _record(self, delta: Delta) -> None:
+        choice, output = delta.job_index, delta.output
+        metrics, now = self._service.metrics, time.monotonic()
         if choice not in self.unfinished:
             return
         if output.error:
             status = 503 if output.error.startswith(OUT_OF_MEMORY) else 500
-            LOG.error("a request has failed: %s", output.error)
+            _LOG.error("a request has failed: %s", output.error)
             return self.end(ApiError(status, output.error))
         if choice in self._latest:
             metrics.next_token.observe(now - self._latest[choice])
         else:
             metrics.first_token.observe(now - self._arrival)
-        if choice in self._followers:
-            self.cached_tokens += output.cached_tokens
-            self._service.engine.submit(self._followers.pop(choice))
+            if choice % self.n == 0:  # the usage counts each prompt once
+                self.cached_tokens += output.cached_tokens
         self._latest[choice] = now
         self.completion_tokens += 1
         metrics.generated_tokens.inc()

@@ -2,6 +2,7 @@
 
 import gc
 import json
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -32,7 +33,8 @@ def results(completions):
 
 
 def scheduler_of(llm):
-    return llm.driver.engine.scheduler
+    llm.status()  # waits until the engine's thread has run every earlier command
+    return llm.client.engine.scheduler
 
 
 def assert_idle(llm):
@@ -243,19 +245,25 @@ def test_a_stream_closed_in_the_middle_of_a_step(folder, solo, monkeypatch):
     assert_idle(llm)
 
 
-def test_reuse_after_ctrl_c(folder, solo, monkeypatch):
-    def interrupt(*_):
-        raise KeyboardInterrupt
+def test_ctrl_c_cancels_only_the_interrupted_call(folder, solo, monkeypatch):
+    llm, run, interrupted = LLM(folder), Runner.run, threading.Event()
 
-    llm = LLM(folder)
+    def interrupt(self, *arguments):
+        monkeypatch.setattr(Runner, "run", run)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+        interrupted.wait()
+        return run(self, *arguments)
+
     stream = llm.stream(PROMPT[:5], PARAMS)
-    next(stream)
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Runner, "run", interrupt)
-        llm.generate([PROMPT], PARAMS)
+    first = next(stream)
+    handler = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        monkeypatch.setattr(Runner, "run", interrupt)
+        llm.generate([PROMPT], replace(PARAMS, max_tokens=None))
+    signal.signal(signal.SIGUSR1, handler)
+    interrupted.set()
+    assert first + "".join(stream) == solo([PROMPT[:5]])[0][2]
     assert_idle(llm)
-    with pytest.raises(RuntimeError, match="interrupted"):
-        list(stream)
     assert results(llm.generate([PROMPT], PARAMS)) == solo([PROMPT])
 
 

@@ -59,7 +59,7 @@ def test_decode_has_the_bits_of_prefill(model_folder, backend, name):
 
 
 def formats_of(llm):
-    parameters = llm.driver.engine._decoder.parameters()
+    parameters = llm.client.engine._decoder.parameters()
     return {matrix.format for matrix in parameters if isinstance(matrix, Matrix)}
 
 

@@ -62,7 +62,7 @@ def test_answers_do_not_change_whether_guesses_hold_or_not(
         answers = llm.generate(prompts, params)
         assert [replace(answer, cached_tokens=0) for answer in answers] == expected
     assert options or len(steps) < 0.6 * sum(len(answer.token_ids) for answer in expected)
-    pool = llm.driver.engine.scheduler.pool
+    pool = llm.client.engine.scheduler.pool
     assert pool.available == pool.capacity
 
 

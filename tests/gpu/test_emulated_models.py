@@ -68,7 +68,7 @@ def test_pre_emption_and_the_prefix_cache(model_folder, backend):
     )
     crowded = LLM(folder, dtype="float32", kv_cache_tokens=256, max_step_tokens=130)
     answers = crowded.generate(prompts, PARAMS)
-    assert crowded.driver.engine.scheduler.preemptions > 0
+    assert crowded.client.engine.scheduler.preemptions > 0
     answers += crowded.generate(prompts[-1:], PARAMS)
     prompts += prompts[-1:]
     assert answers[-1].cached_tokens == 64
@@ -82,7 +82,7 @@ def test_pre_emption_and_the_prefix_cache(model_folder, backend):
 
 def test_the_cache_follows_free_device_memory(model_folder, tmp_path, backend):
     llm = LLM(tiny_models.write("llama", tmp_path, config={"max_position_embeddings": 10**8}))
-    assert 0.5 < llm.driver.engine._cache.nbytes / llm.device.free_memory() < 0.9
+    assert 0.5 < llm.client.engine._cache.nbytes / llm.device.free_memory() < 0.9
     with pytest.raises(MemoryError, match="a KV cache"):
         LLM(model_folder("llama"), kv_cache_tokens=2_000_000)
 

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from paddle_moe import LLM, SamplingParams
-from paddle_moe.engine import llm
+from paddle_moe.engine import startup
 from paddle_moe.parallel.launch.spawn import SpawnExecutor
 from tests.parallel.jobs import wait_until
 
@@ -29,7 +29,7 @@ def started(request):
 
 @pytest.fixture
 def executor(started, monkeypatch):
-    monkeypatch.setattr(llm, "create_executor", lambda size, device: started)
+    monkeypatch.setattr(startup, "create_executor", lambda size, device: started)
     return started
 
 

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from paddle_moe import LLM, parallel
-from paddle_moe.engine import llm
+from paddle_moe.engine import startup
 from paddle_moe.parallel.layout import Layout, choose_layout, rank_count, split, split_heads
 from tests.support.processes import ROOT
 from tests.test_architecture import imported_modules
@@ -66,7 +66,7 @@ def test_a_refusal_names_layouts_that_work(size, degrees, reason):
 
 
 def test_a_layout_is_refused_before_any_rank_starts(model_folder, monkeypatch):
-    monkeypatch.delattr(llm, "create_executor")
+    monkeypatch.delattr(startup, "create_executor")
     with pytest.raises(ValueError, match="tensor_parallel_degree=4 data_parallel_degree=2"):
         LLM(model_folder("llama"), tensor_parallel_degree=8)
 
