@@ -153,10 +153,8 @@ class EngineClient:
 
     def _step(self) -> None:
         self._is_stepping = True
-        try:
-            outputs = self.engine.step()
-        finally:
-            self._is_stepping = False
+        outputs = self.engine.step()
+        self._is_stepping = False
         deliveries: defaultdict[Handle, list[Delta]] = defaultdict(list)
         for output in outputs:
             # A stop string can end a job before the last of the step's tokens for it.
@@ -191,6 +189,7 @@ class EngineClient:
 
     def _fail_all(self, error: BaseException) -> None:
         """An exception can leave the engine in any state, so it starts afresh."""
+        self._is_stepping = False
         for handle in self._handles:
             handle._deliver(self._closed_error(_CLOSED) if self._closed_error else error)
         self._handles, self._jobs = set(), {}

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from paddle_moe.checkpoint.locate import locate
 from paddle_moe.engine.engine import Engine, Limits
@@ -17,13 +17,8 @@ from paddle_moe.parallel.launch.executor import Executor
 from paddle_moe.parallel.layout import Layout
 from paddle_moe.parallel.ranks import Ranks
 
-
-class _Command(NamedTuple):
-    replica: int
-    method: str
-    arguments: tuple[Any, ...] = ()
-
-
+# The name of a method of `Engine`, and its arguments.
+_Command = tuple[str, tuple[Any, ...]]
 # What a rank holds, by the key that the caller's side gave it.
 _engines: dict[int, tuple[Engine, Ranks]] = {}
 _keys = itertools.count()
@@ -46,12 +41,11 @@ def _load(
     return engine.limits, engine.weight_bytes
 
 
-def _run(key: int, commands: list[_Command], query: str) -> Any:
+def _run(key: int, commands: list[list[_Command]], query: str) -> Any:
     """The engine's answer on the first rank of each replica, and None on the others."""
     engine, ranks = _engines[key]
-    for replica, method, arguments in commands:
-        if replica == ranks.data.index:
-            getattr(engine, method)(*arguments)
+    for method, arguments in commands[ranks.data.index]:
+        getattr(engine, method)(*arguments)
     answer = getattr(engine, query)()
     return answer if ranks.tensor.index == 0 else None
 
@@ -92,7 +86,7 @@ class RankedEngine:
         return self._executor.failure
 
     def reset(self) -> None:
-        self._commands = [_Command(replica, "reset") for replica in self._replicas]
+        self._commands: list[list[_Command]] = [[("reset", ())] for _ in self._replicas]
         self._tokens = [0 for _ in self._replicas]
         self._placed: dict[int, tuple[int, int]] = {}
 
@@ -102,21 +96,23 @@ class RankedEngine:
         tokens = len(request.prompt) + (answer or 0)
         self._tokens[replica] += tokens
         self._placed[request.id] = replica, tokens
-        self._commands.append(_Command(replica, "add", (request,)))
+        self._commands[replica].append(("add", (request,)))
 
     def abort(self, request_id: int) -> None:
         if request_id in self._placed:
             replica, tokens = self._placed.pop(request_id)
             self._tokens[replica] -= tokens
-            self._commands.append(_Command(replica, "abort", (request_id,)))
+            self._commands[replica].append(("abort", (request_id,)))
 
     def step(self) -> list[StepOutput]:
         return list(itertools.chain(*self._ask_replicas("step")))
 
     def status(self) -> Status:
-        return Status.total(self._ask_replicas("status"))
+        *counts, by_replica = zip(*self._ask_replicas("status"), strict=True)
+        tokens = {layer: sum(each[layer] for each in by_replica) for layer in by_replica[0]}
+        return Status._make([*map(sum, counts), tokens])
 
     def _ask_replicas(self, query: str) -> list[Any]:
-        commands, self._commands = self._commands, []
+        commands, self._commands = self._commands, [[] for _ in self._replicas]
         answers = self._executor.call(_run, self._key, commands, query)
         return [answer for answer in answers if answer is not None]

@@ -149,12 +149,3 @@ class Status(NamedTuple):
     preemptions: int
     expert_tokens: dict[int, np.ndarray]
     """By layer; empty without `count_expert_tokens`."""
-
-    @classmethod
-    def total(cls, replicas: Sequence["Status"]) -> "Status":
-        numbers = [sum(values) for values in zip(*(r[:-1] for r in replicas), strict=True)]
-        tokens = {
-            layer: np.sum([replica.expert_tokens[layer] for replica in replicas], axis=0)
-            for layer in replicas[0].expert_tokens
-        }
-        return cls._make([*numbers, tokens])

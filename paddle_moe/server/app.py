@@ -63,8 +63,10 @@ def _api_key(request: Request, keys: Sequence[str]) -> str:
 
 
 def build_app(service: Service) -> FastAPI:
-    assert service.llm.tokenizer
-    settings, spell = service.settings, token_speller(service.llm.tokenizer)
+    settings, spell = (
+        service.settings,
+        token_speller(service.llm.builder.require_tokenizer("serve")),
+    )
     app, watchers = FastAPI(openapi_url=None), set()
     card = {
         "id": settings.model_name,

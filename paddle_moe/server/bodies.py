@@ -51,18 +51,6 @@ _NEUTRAL: dict[str, list[Any]] = {
     "return_tokens_as_token_ids": [False],
     "priority": [0],
 }
-_SAME_NAMES = {
-    "temperature",
-    "top_p",
-    "top_k",
-    "repetition_penalty",
-    "presence_penalty",
-    "frequency_penalty",
-    "min_tokens",
-    "ignore_eos",
-    "stop",
-    "stop_token_ids",
-}
 _TEMPLATE_VARIABLES = {"add_generation_prompt", "continue_final_message", "allow_control_tokens"}
 Count = Annotated[int, Field(ge=1)]
 Name = Annotated[str, Field(max_length=4096)]
@@ -136,15 +124,15 @@ class Body(_Strict):
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
         if len(stops) > _MOST_STOPS or any(len(stop) > _LONGEST_STOP for stop in stops):
             raise ValueError(f"stop may hold {_MOST_STOPS} strings of {_LONGEST_STOP} characters")
-        given = self.model_dump(include=_SAME_NAMES, exclude_unset=True)
+        # A field that `SamplingParams` has under the same name goes to it as it is.
+        names = Body.model_fields.keys() & SamplingParams.__dataclass_fields__.keys()
+        given = self.model_dump(include=names, exclude_unset=True)
         owner = ascii([api_key, self.user, self.safety_identifier, self.cache_salt])
+        given["cache_salt"] = hashlib.sha256(owner.encode()).hexdigest()
         return SamplingParams(
-            self.max_tokens,
-            seed=self.seed,
             logprobs=self.alternatives is not None,
             top_logprobs=self.alternatives or 0,
-            cache_salt=hashlib.sha256(owner.encode()).hexdigest(),
-            **self.model_dump(include=_SAME_NAMES) | llm.sampling_defaults | given,
+            **self.model_dump(include=names) | llm.sampling_defaults | given,
         )
 
 

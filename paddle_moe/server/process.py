@@ -98,8 +98,6 @@ async def _serve(llm: LLM, settings: Settings, listener: socket.socket) -> None:
 
 def serve(llm: LLM, settings: Settings, listener: socket.socket) -> None:
     """Returns after SIGTERM, once the running requests have ended. Raises if the engine fails."""
-    if not llm.tokenizer:
-        raise ValueError("serve needs a model with a tokenizer, such as tokenizer.json")
     sys.setswitchinterval(_SWITCH_SECONDS)
     # uvicorn raises the signal again when it has shut down.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())

@@ -95,10 +95,7 @@ class Reply:
     def _choice(self, deltas: Sequence[Delta]) -> Json:
         text, logprobs = "".join(delta.text for delta in deltas), None
         if self._form.alternatives is not None:
-            scored = [delta for delta in deltas if not delta.is_stop_token]
-            logprobs = (
-                self._chat_logprobs(scored) if self._form.is_chat else self._text_logprobs(scored)
-            )
+            logprobs = self._logprobs([delta for delta in deltas if not delta.is_stop_token])
         chat = (
             {"delta": {"content": text}}
             if self._form.stream
@@ -126,11 +123,10 @@ class Reply:
         top = [self._entry(*pair) for pair in output.top_logprobs]
         return self._entry(output.token_id, output.logprob) | {"top_logprobs": top}
 
-    def _chat_logprobs(self, deltas: Sequence[Delta]) -> Json:
-        return {"content": [self._entries(delta) for delta in deltas]}
-
-    def _text_logprobs(self, deltas: Sequence[Delta]) -> Json:
+    def _logprobs(self, deltas: Sequence[Delta]) -> Json:
         entries, offsets = [self._entries(delta) for delta in deltas], []
+        if self._form.is_chat:
+            return {"content": entries}
         for delta, entry in zip(deltas, entries, strict=True):
             offsets.append(self._offsets[delta.job_index])
             self._offsets[delta.job_index] += len(entry["token"] if entry["bytes"] else delta.text)

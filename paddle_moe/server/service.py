@@ -21,6 +21,8 @@ from paddle_moe.server.settings import Settings
 _LOG = logging.getLogger("uvicorn.error")
 # These are parsed and tokenised one at a time, so that small ones never wait behind them.
 _LARGE_BODY_BYTES = 1 << 16
+# The large bodies being received or tokenised may together take this many times `max_body_bytes`.
+_MAX_ARRIVING_BODIES = 8
 
 
 class Service:
@@ -98,14 +100,14 @@ class Service:
         """Counts a request toward the limits while its body is received and prepared. The function
         that it gives takes the bytes received so far."""
         self._require_room(1)
-        counted = 0
+        counted, limit = 0, _MAX_ARRIVING_BODIES * self.settings.max_body_bytes
 
         def count(size: int) -> None:
             nonlocal counted
             if size > _LARGE_BODY_BYTES:
                 self._arriving_bytes += size - counted
                 counted = size
-                if self._arriving_bytes > (limit := self.settings.max_arriving_bytes):
+                if self._arriving_bytes > limit:
                     raise _full(f"large bodies of {limit} bytes in all may arrive at once")
 
         self._arriving += 1
@@ -132,10 +134,8 @@ class Service:
                     threads, body.jobs, self.llm, index, api_key
                 )
         except ValueError as error:
-            first_word = str(error).split()[0]
-            raise ApiError(
-                400, str(error), first_word if first_word in kind.model_fields else None
-            ) from None
+            name = str(error).split()[0]  # a message about a field starts with its name
+            raise ApiError(400, str(error), name if name in kind.model_fields else None) from None
         return body.reply_form(), jobs
 
     def start(self, jobs: list[Job], n: int, arrival: float) -> "Generation":

@@ -21,11 +21,6 @@ class Settings:
     # Kubernetes kills a process 30 s after SIGTERM.
     shutdown_seconds: int = 25
 
-    @property
-    def max_arriving_bytes(self) -> int:
-        """Of the large bodies that are being received, parsed or tokenised."""
-        return 8 * self.max_body_bytes
-
 
 def open_listener(host: str, port: int, *, may_be_public: bool) -> socket.socket:
     if not 0 <= port < 1 << 16:
