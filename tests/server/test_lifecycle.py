@@ -176,6 +176,18 @@ def test_a_half_sent_header_is_dropped_and_a_long_stream_is_not(start, tmp_path)
         stream.close()
 
 
+def test_a_client_that_stops_reading_is_dropped_and_its_request_aborted(start, tmp_path):
+    impatient = "from paddle_moe.server import settings; settings.STALL_SECONDS = 1"
+    body = json.dumps(ENDLESS | {"stream": True, "logprobs": 20})
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: {len(body)}\r\n\r\n"
+    with start(env=patched(tmp_path, impatient)) as server, socket.socket() as stalled:
+        stalled.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        stalled.connect(("127.0.0.1", server.port))
+        stalled.sendall((head + body).encode())
+        wait_until(lambda: 'choices_total{reason="abandoned"} 1' in server.ask("/metrics")[1])
+        assert server.metrics()["cache_usage_ratio"] == 0
+
+
 def test_the_models_sampling_values_fill_what_a_request_leaves_unset(start, tmp_path):
     folder = tiny_models.write("llama", tmp_path)
     (folder / "generation_config.json").write_text('{"temperature": 3.0, "top_k": 5}')
