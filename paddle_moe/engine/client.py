@@ -16,7 +16,7 @@ from paddle_moe.engine.ranked import RankedEngine
 from paddle_moe.engine.requests import Status
 from paddle_moe.ops.native import paddle
 
-# One step's deltas, the exception that ended all of a handle's jobs, or None once all are finished.
+# One step's deltas, the exception that ended all of a handle's jobs, or None when all have ended.
 Delivery = list[Delta] | BaseException | None
 Listener = Callable[[Delivery], object]
 _CLOSED = "the LLM is closed"
@@ -49,7 +49,7 @@ class Handle:
 
     def cancel(self) -> None:
         """Aborts the unfinished jobs before the next step. It never blocks."""
-        self._client._commands.put(partial(self._client._remove, self))
+        self._client._commands.put(partial(self._client._end, self))
 
     def _add_credit(self) -> None:
         self._credit += 1
@@ -58,8 +58,8 @@ class Handle:
 class EngineClient:
     """Callers only put commands in a queue, which the engine's thread runs in order between steps.
 
-    No lock is shared, so neither Ctrl-C nor a stream that the garbage collector closes can deadlock
-    it. It steps only while some handle has credit, so an unread stream pauses.
+    They share no lock, so Ctrl-C or a garbage-collected stream cannot cause a deadlock. The thread
+    steps only while some handle has credit, so an unread stream pauses.
     """
 
     def __init__(self, engine: Engine | RankedEngine, *, lockstep: bool = False) -> None:
@@ -127,7 +127,7 @@ class EngineClient:
         self._thread.start()
 
     def _run(self) -> None:
-        paddle.in_dynamic_mode()  # a thread keeps the mode that is in force when it first asks
+        paddle.in_dynamic_mode()  # pins this thread to eager mode, despite a later enable_static
         while not (self._closed_error and self._commands.empty()):
             try:
                 if self._commands.empty() and any(handle._credit > 0 for handle in self._handles):
@@ -149,7 +149,8 @@ class EngineClient:
                 self._jobs[job.request.id] = handle, index, job
                 if job not in followers:
                     self.engine.add(job.request)
-        self._end_if_finished(handle)
+        if not handle._unfinished:
+            self._end(handle)
 
     def _step(self) -> None:
         self._is_stepping = True
@@ -170,21 +171,19 @@ class EngineClient:
         for handle, deltas in deliveries.items():
             handle._credit -= 1
             handle._deliver(deltas)
-            self._end_if_finished(handle)
+            if not handle._unfinished:
+                self._end(handle)
 
     def _abort(self, request_id: int) -> None:
         self.engine.abort(request_id)
         self._jobs.pop(request_id)[0]._unfinished.remove(request_id)
 
-    def _end_if_finished(self, handle: Handle) -> None:
-        if not handle._unfinished:
-            handle._deliver(None)
-            self._handles.remove(handle)
-
-    def _remove(self, handle: Handle) -> None:
+    def _end(self, handle: Handle) -> None:
+        """Aborts whatever jobs the handle has left, and makes its last delivery."""
         if handle in self._handles:
             for request_id in sorted(handle._unfinished):
                 self._abort(request_id)
+            handle._deliver(None)
             self._handles.remove(handle)
 
     def _fail_all(self, error: BaseException) -> None:
@@ -204,7 +203,7 @@ def _restart_after_fork() -> None:
 
 
 def _close_at_exit() -> None:
-    """No thread may be in native code at shutdown. SystemExit ends waiting threads silently."""
+    """Stops the engines before Paddle unloads. SystemExit ends waiting daemon threads silently."""
     for client in list(_open_clients):
         client.close(SystemExit)
 

@@ -1,4 +1,4 @@
-"""What a model's makers say about generating with it."""
+"""Reads a model's EOS tokens and default sampling parameters from generation_config.json."""
 
 import warnings
 from pathlib import Path
@@ -29,15 +29,15 @@ def sampling_defaults(folder: Path) -> dict[str, Any]:
         try:
             SamplingParams(**{name: value})
             values[name] = value
-        except ValueError as error:  # no reason to refuse a caller who gives their own values
+        except ValueError as error:  # only a warning, as callers may give their own values
             warnings.warn(f"{config.origin}: {error}; it is ignored", RuntimeWarning, stacklevel=3)
-    samples = None
+    do_sample = None
     if "do_sample" in config:
-        samples = bool(config.get("do_sample"))
+        do_sample = bool(config.get("do_sample"))
     elif "decode_strategy" in config:  # PaddleNLP's spelling
-        samples = config.get("decode_strategy") == "sampling"
-    if samples:
+        do_sample = config.get("decode_strategy") == "sampling"
+    if do_sample:
         values.setdefault("temperature", 1.0)
-    elif samples is not None:
+    elif do_sample is not None:
         values = {name: values[name] for name in _PENALTIES if name in values} | {"temperature": 0}
     return values

@@ -75,7 +75,7 @@ class LLM:
 
     @cached_property
     def device(self) -> Device:
-        """This process's device. It is opened lazily, to leave the GPU to the ranks it started."""
+        """This process's device. It is opened lazily, as spawned ranks need the GPU's memory."""
         return Device.named(self.options.device)
 
     def generate(

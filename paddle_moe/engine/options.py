@@ -16,52 +16,51 @@ def _option(default: Any, help: str, choices: tuple[str, ...] | None = None) -> 
 @dataclass(frozen=True)
 class Options:
     device: str | None = _option(
-        None, "gpu is NVIDIA or DCU (default: gpu if Paddle has one)", ("cpu", "gpu")
+        None, "gpu means NVIDIA or DCU (default: gpu if Paddle sees one)", ("cpu", "gpu")
     )
     dtype: str | None = _option(
         None,
         "float32 makes the KV cache float32; a 16-bit type rounds float32 weights to it, "
         "and on a GPU is also the type of the activations "
-        "(default: the checkpoint's weights exactly, and a float16 cache)",
+        "(default: the weights as they are stored, and a float16 KV cache)",
         ("float32", "float16", "bfloat16"),
     )
     quant_type: str | None = _option(
-        None, "quantise the weights while loading; a8w8 and a8w4 are for CPU", QUANT_TYPES
+        None, "quantise the weights while loading; a8w8 and a8w4 are CPU only", QUANT_TYPES
     )
-    kv_cache_dtype: str | None = _option(None, "the KV cache's type", tuple(KV_CACHE_TYPES))
+    kv_cache_dtype: str | None = _option(None, "the KV cache's data type", tuple(KV_CACHE_TYPES))
     tensor_parallel_degree: int | None = _option(
-        None, "ranks that share each matrix (default: 1, or what a launcher's ranks leave)"
+        None, "tensor-parallel ranks (default: 1, or under a launcher the remaining ranks)"
     )
     data_parallel_degree: int | None = _option(
-        None, "replicas that share the requests (default: 1, or what a launcher's ranks leave)"
+        None, "data-parallel replicas (default: 1, or under a launcher the remaining ranks)"
     )
     expert_parallel_degree: int | None = _option(
-        None, "ways to divide the experts; each is sharded over the ranks left (default: all ranks)"
+        None, "expert-parallel ranks; the rest shard each expert's matrices (default: all ranks)"
     )
     total_max_length: int | None = _option(
-        None, "tokens of a prompt and its answer together (default: the model's limit)"
+        None, "maximum tokens of a prompt plus its output (default: the model's context length)"
     )
     kv_cache_tokens: int | None = _option(
-        None,
-        "room in the KV cache (default: by the free memory)",
+        None, "capacity of the KV cache in tokens (default: chosen from the free memory)"
     )
-    max_batch_size: int = _option(128, "requests that run at once")
+    max_batch_size: int = _option(128, "maximum requests that run at once")
     max_step_tokens: int | None = _option(
-        None, "tokens in one step; longer prompts go in chunks (default: 1024, or 8192 on a GPU)"
+        None, "maximum tokens in a step, for chunked prefill (default: 1024, or 8192 on a GPU)"
     )
     max_pause_ms: int | None = _option(
-        None, "shorten the steps that another caller's stream waits for, to about this at most"
+        None, "keep steps below about this many milliseconds while another call is decoding"
     )
     speculate_method: str | None = _option(
         None,
-        "guess tokens from repeats in the context; answers do not change",
+        "speculative decoding, with draft tokens from n-gram lookup; the output does not change",
         ("inference_with_reference",),
     )
-    speculate_max_draft_token_num: int = _option(7, "tokens of one guess at most")
-    speculate_max_ngram_size: int = _option(3, "tokens that must repeat before a guess is made")
-    use_graphs: bool = _option(True, "on a GPU, launch each decode step as one graph")
-    prefix_cache: bool = _option(True, "reuse the keys and values of a prompt's start")
-    count_expert_tokens: bool = _option(False, "count the tokens that each expert gets")
+    speculate_max_draft_token_num: int = _option(7, "maximum draft tokens per request and step")
+    speculate_max_ngram_size: int = _option(3, "length of the n-gram to look up")
+    use_graphs: bool = _option(True, "on a GPU, run each decode step as a CUDA or HIP graph")
+    prefix_cache: bool = _option(True, "reuse the KV cache of prompt prefixes seen before")
+    count_expert_tokens: bool = _option(False, "count the tokens routed to each expert")
     progress: bool = _option(True, "show a progress bar on a terminal while loading")
 
     def __post_init__(self) -> None:
@@ -78,7 +77,7 @@ class Options:
                 object.__setattr__(self, name, int(value))
 
     def check_device(self, on_gpu: bool) -> None:
-        """A back end refuses these too, but only on an open card, and by a matrix's format."""
+        """Refuses a CPU-only quant_type early. The back end would refuse it only while loading."""
         if on_gpu and (name := self.quant_type) in CPU_ONLY_QUANT_TYPES:
             raise ValueError(
                 f"quant_type {name} is for CPU only; "

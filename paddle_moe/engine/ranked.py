@@ -19,7 +19,7 @@ from paddle_moe.parallel.ranks import Ranks
 
 # The name of a method of `Engine`, and its arguments.
 _Command = tuple[str, tuple[Any, ...]]
-# What a rank holds, by the key that the caller's side gave it.
+# The engines on this rank, by the key of the `RankedEngine` that loaded them.
 _engines: dict[int, tuple[Engine, Ranks]] = {}
 _keys = itertools.count()
 
@@ -35,19 +35,19 @@ def _load(
 ) -> tuple[Limits, int]:
     ranks = join(layout.tensor, layout.data, layout.expert, options.device)
     options = replace(options, progress=progress and ranks.rank == 0)
-    # Another host keeps a model from a hub in a cache of its own.
+    # On another host the folder may not exist, so the model is found by its name there.
     engine = Engine(folder if folder.exists() else locate(name), options, eos_token_ids, ranks)
     _engines[key] = engine, ranks
     return engine.limits, engine.weight_bytes
 
 
 def _run(key: int, commands: list[list[_Command]], query: str) -> Any:
-    """The engine's answer on the first rank of each replica, and None on the others."""
+    """Runs this replica's commands, then `query`. Only its first rank returns the result."""
     engine, ranks = _engines[key]
     for method, arguments in commands[ranks.data.index]:
         getattr(engine, method)(*arguments)
-    answer = getattr(engine, query)()
-    return answer if ranks.tensor.index == 0 else None
+    result = getattr(engine, query)()
+    return result if ranks.tensor.index == 0 else None
 
 
 def _unload(key: int) -> None:
@@ -55,7 +55,7 @@ def _unload(key: int) -> None:
 
 
 class RankedEngine:
-    """Gives each request to the replica with the least to do. Changes travel with the next step."""
+    """Routes each request to the least loaded replica. Adds and aborts go with the next step."""
 
     def __init__(
         self,
@@ -68,7 +68,7 @@ class RankedEngine:
     ) -> None:
         self._executor, self._replicas, self._key = executor, range(layout.data), next(_keys)
         self.close = weakref.finalize(self, executor.release, partial(_unload, self._key))
-        # Bound to the function is what may differ between the ranks of a launcher.
+        # A launcher's ranks must pass equal arguments, so those that may differ are bound here.
         load = partial(_load, name, folder.absolute(), options.progress)
         try:
             loaded = executor.call(
@@ -87,21 +87,21 @@ class RankedEngine:
 
     def reset(self) -> None:
         self._commands: list[list[_Command]] = [[("reset", ())] for _ in self._replicas]
-        self._tokens = [0 for _ in self._replicas]
+        self._loads = [0 for _ in self._replicas]
         self._placed: dict[int, tuple[int, int]] = {}
 
     def add(self, request: Request) -> None:
-        replica = min(self._replicas, key=self._tokens.__getitem__)
-        answer = request.params and (request.params.max_tokens or self.limits.max_length)
-        tokens = len(request.prompt) + (answer or 0)
-        self._tokens[replica] += tokens
+        replica = min(self._replicas, key=self._loads.__getitem__)
+        max_tokens = request.params and (request.params.max_tokens or self.limits.max_length)
+        tokens = len(request.prompt) + (max_tokens or 0)
+        self._loads[replica] += tokens
         self._placed[request.id] = replica, tokens
         self._commands[replica].append(("add", (request,)))
 
     def abort(self, request_id: int) -> None:
         if request_id in self._placed:
             replica, tokens = self._placed.pop(request_id)
-            self._tokens[replica] -= tokens
+            self._loads[replica] -= tokens
             self._commands[replica].append(("abort", (request_id,)))
 
     def step(self) -> list[StepOutput]:
@@ -114,5 +114,5 @@ class RankedEngine:
 
     def _ask_replicas(self, query: str) -> list[Any]:
         commands, self._commands = self._commands, [[] for _ in self._replicas]
-        answers = self._executor.call(_run, self._key, commands, query)
-        return [answer for answer in answers if answer is not None]
+        results = self._executor.call(_run, self._key, commands, query)
+        return [result for result in results if result is not None]

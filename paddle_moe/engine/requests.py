@@ -9,61 +9,61 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 FinishReason = Literal["stop", "length", "error"]
-# Of a request for logits, each of whose tokens takes a row as wide as the vocabulary.
+# The largest chunk of a request for logits, which takes vocab_size floats for every token.
 SCORED_TOKENS_PER_STEP = 512
-MOST_TOP_LOGPROBS = 20
-# (token id, log-probability), likeliest first.
+MAX_TOP_LOGPROBS = 20
+# The top logprobs at one position, as (token id, log-probability), most likely first.
 Alternatives = tuple[tuple[int, float], ...]
 OUT_OF_MEMORY = "a step ran out of memory"
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
-def check_integer(name: str, value: Any, lowest: int, highest: int = 2**31 - 1) -> None:
+def check_integer(name: str, value: Any, low: int, high: int = 2**31 - 1) -> None:
     is_integer = isinstance(value, int | np.integer) and not isinstance(value, bool)
-    if not is_integer or not lowest <= value <= highest:
-        raise ValueError(f"{name} must be an integer from {lowest} to {highest}, got {value!r}")
+    if not is_integer or not low <= value <= high:
+        raise ValueError(f"{name} must be an integer from {low} to {high}, got {value!r}")
 
 
 def derive_seed(seed: int | None, index: int) -> int | None:
-    """For one of several answers. With seed + index, nearby seeds would share answers."""
+    """The seed of sample `index`. It is hashed, or nearby seeds would share their samples."""
     if seed is None or index == 0:
         return seed
     digest = hashlib.sha256(f"{seed} {index}".encode()).digest()
     return int.from_bytes(digest[:8], "little", signed=True)
 
 
-def _check_number(name: str, value: Any, lowest: float, highest: float) -> None:
-    if not isinstance(value, numbers.Real) or not lowest <= float(value) <= highest:
-        raise ValueError(f"{name} must be a number from {lowest:g} to {highest:.3g}, got {value!r}")
+def _check_number(name: str, value: Any, low: float, high: float) -> None:
+    if not isinstance(value, numbers.Real) or not low <= float(value) <= high:
+        raise ValueError(f"{name} must be a number from {low:g} to {high:.3g}, got {value!r}")
 
 
 @dataclass(frozen=True)
 class SamplingParams:
     max_tokens: int | None = 64
-    """New tokens at most; None goes on to the end of the context."""
+    """The maximum number of tokens to generate. None generates until the context is full."""
     temperature: float = 0.0
-    """0 is greedy."""
+    """The logits are divided by this. 0 means greedy decoding."""
     top_k: int = 0
-    """0 or -1 keeps every token."""
+    """Sample only from the k most likely tokens. 0 or -1 keeps every token."""
     top_p: float = 1.0
     repetition_penalty: float = 1.0
-    """Applies to the tokens of the prompt and of the answer."""
+    """Values above 1 discourage the tokens that appear in the prompt or in the output so far."""
     seed: int | None = None
     stop: str | Sequence[str] = ()
-    """Strings that end the answer and are left out of its text."""
+    """Strings that end generation. They are left out of the text."""
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
     logprobs: bool = False
     min_tokens: int = 0
-    """New tokens before which no EOS or stop token is drawn."""
+    """The number of tokens to generate before an EOS or stop token may be sampled."""
     presence_penalty: float = 0.0
-    """Taken from the logit of each token that the answer already has."""
+    """Subtracted once from the logit of every token that appears in the output so far."""
     frequency_penalty: float = 0.0
-    """The same, for each time that it has it."""
+    """Subtracted from a token's logit once for each time it appears in the output so far."""
     top_logprobs: int = 0
-    """The likeliest tokens to report at each position."""
+    """The number of most likely tokens to report at each position, with their logprobs."""
     cache_salt: str = ""
-    """Only requests with the same salt share cached prefixes."""
+    """Only requests with the same salt share blocks of the prefix cache."""
 
     def __post_init__(self) -> None:
         if self.max_tokens is not None:
@@ -76,7 +76,7 @@ class SamplingParams:
         _check_number("repetition_penalty", self.repetition_penalty, 1e-6, 1e6)
         for name in ("presence_penalty", "frequency_penalty"):
             _check_number(name, getattr(self, name), -2, 2)
-        check_integer("top_logprobs", self.top_logprobs, 0, MOST_TOP_LOGPROBS)
+        check_integer("top_logprobs", self.top_logprobs, 0, MAX_TOP_LOGPROBS)
         if self.seed is not None:
             check_integer("seed", self.seed, -(2**63), 2**63 - 1)
         stop = (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
@@ -93,15 +93,15 @@ class SamplingParams:
 @dataclass(frozen=True)
 class Completion:
     text: str
-    """Empty if the model has no tokenizer."""
+    """The generated text. It is empty if the model has no tokenizer."""
     token_ids: list[int]
-    """Includes the token that ended the answer."""
+    """The generated tokens, including the EOS or stop token that ended them."""
     finish_reason: FinishReason
     prompt_token_ids: list[int]
     logprobs: list[float] | None = None
-    """Of each of `token_ids` under the model's unmodified distribution, if asked for."""
+    """Each token's log-probability before penalties and temperature, if `logprobs` was set."""
     cached_tokens: int = 0
-    """Prompt tokens that came from the prefix cache."""
+    """The number of prompt tokens that came from the prefix cache."""
     error: str | None = None
     top_logprobs: list[Alternatives] | None = None
 
@@ -111,7 +111,7 @@ class Token(NamedTuple):
     id: int
     logprob: float
     logit: float
-    """Like `logprob`, it is valid only if the request asked for `logprobs`."""
+    """`logit` and `logprob` are valid only if the request set `logprobs`."""
     finish_reason: FinishReason | None
 
 
@@ -119,9 +119,9 @@ class Request(NamedTuple):
     id: int
     prompt: list[int]
     params: SamplingParams | None
-    """None asks for the logits of every prompt token instead of an answer."""
+    """None asks for the logits of every prompt token instead of generated tokens."""
     group: int = 0
-    """The same for the prompts of one call, which together get one fair share of the batch."""
+    """The requests of one call have the same group, and get one fair share of the batch."""
 
 
 class StepOutput(NamedTuple):
@@ -135,9 +135,9 @@ class StepOutput(NamedTuple):
     cached_tokens: int = 0
     logits: np.ndarray | None = None
     first_position: int = 0
-    """Of `logits`."""
+    """The position in the prompt of the first row of `logits`."""
     logit: float = 0.0
-    """Of `token_id`."""
+    """The logit of `token_id`."""
     top_logprobs: Alternatives = ()
 
 
@@ -148,4 +148,4 @@ class Status(NamedTuple):
     blocks: int
     preemptions: int
     expert_tokens: dict[int, np.ndarray]
-    """By layer; empty without `count_expert_tokens`."""
+    """The tokens routed to each expert, by layer. It is empty without `count_expert_tokens`."""

@@ -1,4 +1,4 @@
-"""The routes, and who may call them."""
+"""The HTTP routes and their authentication."""
 
 import asyncio
 import json
@@ -15,17 +15,17 @@ from starlette.requests import ClientDisconnect
 
 from paddle_moe.server.bodies import Body, ChatBody, CompletionBody
 from paddle_moe.server.errors import ApiError
-from paddle_moe.server.replies import Reply, token_speller
+from paddle_moe.server.replies import Reply, token_decoder
 from paddle_moe.server.service import Service
 from paddle_moe.server.settings import STALL_SECONDS
 
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
-# nginx's status for a client that has left. Nobody receives it.
-_GONE = 499
+# nginx's status for a client that has disconnected. It appears only in the metrics.
+_CLIENT_CLOSED = 499
 
 
 def _json(value: Any, status: int = 200) -> Response:
-    """In ASCII, as an error may quote a lone surrogate."""
+    """The JSON is ASCII, because an error may quote a lone surrogate that UTF-8 cannot encode."""
     return Response(json.dumps(value), status, _HEADERS.get(status), "application/json")
 
 
@@ -44,15 +44,15 @@ async def _read(request: Request, limit: int, count: Callable[[int], None]) -> b
 
 
 async def _disconnection(request: Request) -> None:
-    """The message comes when the client leaves, and also once the response is complete."""
+    """Returns when the client disconnects, or when the response is complete."""
     while (await request.receive())["type"] != "http.disconnect":
         pass
 
 
 def _api_key(request: Request, keys: Sequence[str]) -> str:
-    """The key that the request carries, or nothing on a server without keys."""
+    """Returns the request's valid API key, or an empty string if the server has no keys."""
     if not keys:
-        if "origin" in request.headers:  # or any web page could use a server on this machine
+        if "origin" in request.headers:  # otherwise any web page could call a local server
             raise ApiError(403, "a request from a web page needs a server with an API key")
         return ""
     scheme, _, given = request.headers.get("authorization", "").partition(" ")
@@ -63,12 +63,10 @@ def _api_key(request: Request, keys: Sequence[str]) -> str:
 
 
 def build_app(service: Service) -> FastAPI:
-    settings, spell = (
-        service.settings,
-        token_speller(service.llm.builder.require_tokenizer("serve")),
-    )
+    tokenizer = service.llm.builder.require_tokenizer("serve")
+    settings, decode = service.settings, token_decoder(tokenizer)
     app, watchers = FastAPI(openapi_url=None), set()
-    card = {
+    model_card = {
         "id": settings.model_name,
         "object": "model",
         "created": int(time.time()),
@@ -93,14 +91,14 @@ def build_app(service: Service) -> FastAPI:
             preparing = asyncio.ensure_future(service.prepare(kind, data, request.state.api_key))
             del data
             await asyncio.wait([preparing, watcher], return_when=asyncio.FIRST_COMPLETED)
-            gone = ApiError(_GONE, "the client has left")
+            disconnected = ApiError(_CLIENT_CLOSED, "the client has disconnected")
             if preparing.cancel():
-                raise gone
-        form, jobs = preparing.result()
-        generation = service.start(jobs, form.n, arrival)
-        watcher.add_done_callback(lambda _: generation.end(gone))
-        reply = Reply(form, generation, settings.model_name, spell)
-        if form.stream:
+                raise disconnected
+        options, jobs = preparing.result()
+        generation = service.start(jobs, options.n, arrival)
+        watcher.add_done_callback(lambda _: generation.end(disconnected))
+        reply = Reply(options, generation, settings.model_name, decode)
+        if options.stream:
             return StreamingResponse(
                 reply.events(), 200, {"Cache-Control": "no-cache"}, "text/event-stream"
             )
@@ -118,12 +116,12 @@ def build_app(service: Service) -> FastAPI:
 
     @app.get("/v1/models", dependencies=guarded)
     async def models() -> Response:
-        return _json({"object": "list", "data": [card]})
+        return _json({"object": "list", "data": [model_card]})
 
     @app.get("/v1/models/{name:path}", dependencies=guarded)
     async def model(name: str) -> Response:
         service.require_model(name)
-        return _json(card)
+        return _json(model_card)
 
     @app.get("/metrics", dependencies=guarded)
     async def metrics() -> Response:
@@ -136,9 +134,9 @@ def build_app(service: Service) -> FastAPI:
 
     @app.exception_handler(ApiError)
     @app.exception_handler(HTTPException)
-    async def refuse(_: Request, error: ApiError | HTTPException) -> Response:
+    async def error_response(_: Request, error: ApiError | HTTPException) -> Response:
         error = error if isinstance(error, ApiError) else ApiError(error.status_code, error.detail)
-        service.metrics.refusals.labels(error.status).inc()
+        service.metrics.errors.labels(error.status).inc()
         return _json(error.body(), error.status)
 
     return app

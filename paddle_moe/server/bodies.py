@@ -1,4 +1,4 @@
-"""The bodies of requests. A field that is not listed here is refused by name."""
+"""The request bodies. An unknown field is refused with an error that names it."""
 
 import hashlib
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeVar
@@ -7,13 +7,13 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from paddle_moe.engine.jobs import GenerationJob
 from paddle_moe.engine.llm import LLM
-from paddle_moe.engine.requests import MOST_TOP_LOGPROBS, SamplingParams
+from paddle_moe.engine.requests import MAX_TOP_LOGPROBS, SamplingParams
 from paddle_moe.server import bounded_json
 from paddle_moe.server.errors import ApiError
 
-_MOST_STOPS, _LONGEST_STOP, _MOST_STOP_TOKENS = 32, 1024, 1024
-_MOST_MESSAGES = 16384
-# They cannot change an answer.
+_MAX_STOPS, _MAX_STOP_LENGTH, _MAX_STOP_TOKENS = 32, 1024, 1024
+_MAX_MESSAGES = 16384
+# These fields are ignored, because they cannot change the output.
 _IGNORED = {
     "metadata",
     "store",
@@ -22,7 +22,7 @@ _IGNORED = {
     "prompt_cache_retention",
     "parallel_tool_calls",
 }
-# Unsupported, apart from these values, which ask for nothing.
+# These fields are not supported, but are accepted with a value that has no effect.
 _NEUTRAL: dict[str, list[Any]] = {
     "logit_bias": [{}, []],
     "tools": [[]],
@@ -54,7 +54,7 @@ _NEUTRAL: dict[str, list[Any]] = {
 _TEMPLATE_VARIABLES = {"add_generation_prompt", "continue_final_message", "allow_control_tokens"}
 Count = Annotated[int, Field(ge=1)]
 Name = Annotated[str, Field(max_length=4096)]
-TopCount = Annotated[int, Field(ge=0, le=MOST_TOP_LOGPROBS)]
+TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 
 
 class _Strict(BaseModel):
@@ -67,19 +67,19 @@ class StreamOptions(_Strict):
     continuous_usage_stats: Literal[False] | None = None
 
 
-class ReplyForm(NamedTuple):
-    """All that a reply needs of its body, which can be large and so is not kept."""
+class ReplyOptions(NamedTuple):
+    """The fields that the response needs. The body itself can be large, so it is not kept."""
 
     is_chat: bool
     n: int
-    choices: int
-    alternatives: int | None
+    num_choices: int
+    num_top_logprobs: int | None
     stream: bool
-    with_usage: bool
+    include_usage: bool
 
 
 class Body(_Strict):
-    # Values that ask for nothing on this route alone.
+    # This route's additions to `_NEUTRAL`.
     neutral: ClassVar[dict[str, list[Any]]]
     may_hold_token_ids: ClassVar[bool]
 
@@ -98,23 +98,24 @@ class Body(_Strict):
     repetition_penalty: float = 1.0
     min_tokens: int = 0
     ignore_eos: bool = False
-    stop_token_ids: list[int] = Field([], max_length=_MOST_STOP_TOKENS, fail_fast=True)
+    stop_token_ids: list[int] = Field([], max_length=_MAX_STOP_TOKENS, fail_fast=True)
     user: Name | int = ""
     safety_identifier: Name = ""
     cache_salt: Name = ""
 
     @property
-    def alternatives(self) -> int | None:
-        """How many to give beside each log-probability; None if those are not wanted."""
+    def num_top_logprobs(self) -> int | None:
+        """The number of top logprobs for each token, or None if logprobs were not requested."""
         raise NotImplementedError
 
     @property
-    def choices(self) -> int:
+    def num_choices(self) -> int:
         return self.n
 
-    def reply_form(self) -> ReplyForm:
-        is_chat, with_usage = isinstance(self, ChatBody), bool(self.stream_options.include_usage)
-        return ReplyForm(is_chat, self.n, self.choices, self.alternatives, self.stream, with_usage)
+    def reply_options(self) -> ReplyOptions:
+        is_chat, usage = isinstance(self, ChatBody), bool(self.stream_options.include_usage)
+        top_logprobs = self.num_top_logprobs
+        return ReplyOptions(is_chat, self.n, self.num_choices, top_logprobs, self.stream, usage)
 
     def jobs(self, llm: LLM, index: int, api_key: str) -> list[GenerationJob]:
         """The `n` choices of the prompt at `index`."""
@@ -122,16 +123,16 @@ class Body(_Strict):
 
     def _params(self, llm: LLM, api_key: str) -> SamplingParams:
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
-        if len(stops) > _MOST_STOPS or any(len(stop) > _LONGEST_STOP for stop in stops):
-            raise ValueError(f"stop may hold {_MOST_STOPS} strings of {_LONGEST_STOP} characters")
+        if len(stops) > _MAX_STOPS or any(len(stop) > _MAX_STOP_LENGTH for stop in stops):
+            raise ValueError(f"stop may hold {_MAX_STOPS} strings of {_MAX_STOP_LENGTH} characters")
         # A field that `SamplingParams` has under the same name goes to it as it is.
         names = Body.model_fields.keys() & SamplingParams.__dataclass_fields__.keys()
         given = self.model_dump(include=names, exclude_unset=True)
         owner = ascii([api_key, self.user, self.safety_identifier, self.cache_salt])
         given["cache_salt"] = hashlib.sha256(owner.encode()).hexdigest()
         return SamplingParams(
-            logprobs=self.alternatives is not None,
-            top_logprobs=self.alternatives or 0,
+            logprobs=self.num_top_logprobs is not None,
+            top_logprobs=self.num_top_logprobs or 0,
             **self.model_dump(include=names) | llm.sampling_defaults | given,
         )
 
@@ -145,7 +146,7 @@ class CompletionBody(Body):
     logprobs: TopCount | Literal[False] | None = None
 
     @property
-    def alternatives(self) -> int | None:
+    def num_top_logprobs(self) -> int | None:
         return None if self.logprobs is False else self.logprobs
 
     @property
@@ -156,7 +157,7 @@ class CompletionBody(Body):
         return self.prompt if is_batch else [self.prompt]
 
     @property
-    def choices(self) -> int:
+    def num_choices(self) -> int:
         return self.n * len(self.prompts)
 
     def jobs(self, llm: LLM, index: int, api_key: str) -> list[GenerationJob]:
@@ -164,7 +165,7 @@ class CompletionBody(Body):
 
 
 class Message(BaseModel):
-    """Its other keys, such as a tool's, go to the chat template."""
+    """Any other keys, such as `tool_calls`, are passed to the chat template."""
 
     model_config = ConfigDict(extra="allow", strict=True)
     role: Literal["system", "developer", "user", "assistant", "tool"]
@@ -179,7 +180,7 @@ class ChatBody(Body):
     neutral = {"add_special_tokens": [False]}
     may_hold_token_ids = False
 
-    messages: list[Message] = Field(min_length=1, max_length=_MOST_MESSAGES, fail_fast=True)
+    messages: list[Message] = Field(min_length=1, max_length=_MAX_MESSAGES, fail_fast=True)
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: TopCount = 0
@@ -192,7 +193,7 @@ class ChatBody(Body):
         self.max_tokens = self.max_completion_tokens or self.max_tokens
 
     @property
-    def alternatives(self) -> int | None:
+    def num_top_logprobs(self) -> int | None:
         return self.top_logprobs if self.logprobs else None
 
     def jobs(self, llm: LLM, index: int, api_key: str) -> list[GenerationJob]:
@@ -210,7 +211,7 @@ AnyBody = TypeVar("AnyBody", bound=Body)
 
 
 def parse(kind: type[AnyBody], data: bytes) -> AnyBody:
-    """null counts as absent, except that for `max_tokens` it lifts the limit."""
+    """A null field counts as absent, except that a null `max_tokens` removes the limit."""
     try:
         given = bounded_json.loads(data, count_numbers=not kind.may_hold_token_ids)
     except ValueError as error:
@@ -224,7 +225,7 @@ def parse(kind: type[AnyBody], data: bytes) -> AnyBody:
         if name == "max_tokens"
         or not (value is None or name in _IGNORED or value in neutral.get(name, ()))
     }
-    # Before pydantic, which would spend seconds on making an error for each of a great many.
+    # Checked here because pydantic builds an error for every unknown field, which can take seconds.
     for names, model in ((fields, kind), (fields.get("stream_options"), StreamOptions)):
         for name in names if isinstance(names, dict) else ():
             if name not in model.model_fields:
@@ -235,5 +236,5 @@ def parse(kind: type[AnyBody], data: bytes) -> AnyBody:
         return kind.model_validate(fields)
     except ValidationError as error:
         first = error.errors(include_input=False)[0]
-        place = ".".join(map(str, first["loc"]))[:80]
-        raise ApiError(400, f"{place}: {first['msg']}", place.partition(".")[0]) from None
+        path = ".".join(map(str, first["loc"]))[:80]
+        raise ApiError(400, f"{path}: {first['msg']}", path.partition(".")[0]) from None

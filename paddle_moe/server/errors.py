@@ -1,4 +1,4 @@
-"""Errors in OpenAI's shape."""
+"""Errors in the format of OpenAI's API."""
 
 from typing import Any
 

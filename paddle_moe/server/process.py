@@ -1,4 +1,4 @@
-"""Running the server: its connections, its signals and how it ends."""
+"""Runs the server: connection time-outs, signals and shutdown."""
 
 import asyncio
 import gc
@@ -17,34 +17,30 @@ from paddle_moe.server.app import build_app
 from paddle_moe.server.service import Service
 from paddle_moe.server.settings import HEADER_SECONDS, Settings
 
-# Once the requests have been ended: for their last bytes to go out, and for the last step to end.
-_CLOSING_SECONDS, _STUCK_SECONDS = 1, 10
+# After the shutdown deadline, the time allowed to flush responses, and then before a forced exit.
+_FLUSH_SECONDS, _FORCED_EXIT_SECONDS = 1, 10
 # The engine gives up the GIL for each op, and by default waits 5 ms each time to get it back from a
 # thread that is parsing a large body.
 _SWITCH_SECONDS = 0.0002
 
 
 class _Connection(H11Protocol):
-    """uvicorn would wait for ever for the rest of a request's header."""
-
-    _header_timer: asyncio.TimerHandle | None = None
+    """Adds a time-out for a request's header, which uvicorn would wait for indefinitely."""
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
         self._await_header()
 
     def on_response_complete(self) -> None:
+        self._header_timer.cancel()
         self._await_header()
         super().on_response_complete()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        if self._header_timer:
-            self._header_timer.cancel()
+        self._header_timer.cancel()
         super().connection_lost(exc)
 
     def _await_header(self) -> None:
-        if self._header_timer:
-            self._header_timer.cancel()
         self._header_timer = self.loop.call_later(HEADER_SECONDS, self._close_if_idle)
 
     def _close_if_idle(self) -> None:
@@ -61,7 +57,7 @@ class _Server(uvicorn.Server):
     def handle_exit(self, sig: int, frame: Any) -> None:
         if sig == signal.SIGINT:
             if self.should_exit:
-                os._exit(128 + sig)  # the ranks end by themselves
+                os._exit(128 + sig)  # the ranks exit when their parent does
             print("Finishing the running requests; Ctrl-C again drops them.", file=sys.stderr)
         super().handle_exit(sig, frame)
 
@@ -73,10 +69,10 @@ class _Server(uvicorn.Server):
         service = self._service
         seconds = 0 if service.failure else service.settings.shutdown_seconds
         service.loop.call_later(seconds, service.end_all, "the server is shutting down")
-        self.config.timeout_graceful_shutdown = seconds + _CLOSING_SECONDS
-        last_resort = threading.Timer(seconds + _STUCK_SECONDS, os._exit, [1])
-        last_resort.daemon = True
-        last_resort.start()
+        self.config.timeout_graceful_shutdown = seconds + _FLUSH_SECONDS
+        forced_exit = threading.Timer(seconds + _FORCED_EXIT_SECONDS, os._exit, [1])
+        forced_exit.daemon = True
+        forced_exit.start()
         await super().shutdown(sockets)
 
 
@@ -84,7 +80,7 @@ async def _serve(llm: LLM, settings: Settings, listener: socket.socket) -> None:
     service = Service(llm, settings)
     try:
         server = _Server(service)
-        gc.freeze()  # or every full collection would walk all of Paddle, with all streams stopped
+        gc.freeze()  # otherwise each full collection walks Paddle's objects and stalls streams
         host, port = listener.getsockname()[:2]
         address = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
         print(f"Serving {settings.model_name} at {address}", file=sys.stderr, flush=True)

@@ -1,4 +1,4 @@
-"""Requests on their way through the engine, as the event loop sees them."""
+"""Admits requests within the server's limits, and passes their output to the event loop."""
 
 import asyncio
 import logging
@@ -13,13 +13,13 @@ from paddle_moe.engine.jobs import Delta, Job
 from paddle_moe.engine.llm import LLM
 from paddle_moe.engine.requests import OUT_OF_MEMORY, SamplingParams, Status
 from paddle_moe.parallel.launch.errors import describe_error
-from paddle_moe.server.bodies import Body, ReplyForm, parse
+from paddle_moe.server.bodies import Body, ReplyOptions, parse
 from paddle_moe.server.errors import ApiError
 from paddle_moe.server.metrics import Metrics
 from paddle_moe.server.settings import Settings
 
 _LOG = logging.getLogger("uvicorn.error")
-# These are parsed and tokenised one at a time, so that small ones never wait behind them.
+# Larger bodies are parsed and tokenised on a thread of their own, so that they delay no small one.
 _LARGE_BODY_BYTES = 1 << 16
 # The large bodies being received or tokenised may together take this many times `max_body_bytes`.
 _MAX_ARRIVING_BODIES = 8
@@ -37,18 +37,18 @@ class Service:
         self.loop = asyncio.get_running_loop()
 
     def submit(self, jobs: Sequence[Job], listener: Listener) -> Handle:
-        """The listener is called on the event loop."""
+        """Submits the jobs so that `listener` is called on the event loop."""
         call: Callable[..., object] = self.loop.call_soon_threadsafe
         return self.llm.client.submit(jobs, streaming=True, listener=partial(call, listener))
 
     async def status(self) -> Status | None:
         """Returns None if the engine has failed."""
         try:
-            status = await self.loop.run_in_executor(self._for_status, self.llm.status)
+            if not self.failure:
+                return await self.loop.run_in_executor(self._for_status, self.llm.status)
         except Exception as error:
             self._fail(error)
-            return None
-        return None if self.failure else status
+        return None
 
     def check_ranks(self) -> None:
         if not self._closed and (error := self.llm.client.engine.failure):
@@ -74,14 +74,14 @@ class Service:
             self.end_all(self.failure)
 
     def end_all(self, reason: str) -> None:
-        """Also refuses any later request."""
+        """Ends every request with a 503, and refuses all later ones."""
         self._closed = self._closed or reason
         for generation in list(self.generations):
             generation.end(ApiError(503, reason))
 
     @property
     def load(self) -> int:
-        """The choices that have not ended, and one for each request that is still arriving."""
+        """The number of unfinished choices, plus one for each request that is still arriving."""
         return self._arriving + sum(len(each.unfinished) for each in self.generations)
 
     def require_model(self, name: str | None) -> None:
@@ -93,12 +93,12 @@ class Service:
         if self._closed:
             raise ApiError(503, self._closed)
         if self.load + choices > self.settings.max_queue:
-            raise _full(f"the queue of {self.settings.max_queue} is full")
+            raise _queue_full(f"the queue of {self.settings.max_queue} is full")
 
     @contextmanager
     def arrival(self) -> Iterator[Callable[[int], None]]:
-        """Counts a request toward the limits while its body is received and prepared. The function
-        that it gives takes the bytes received so far."""
+        """Counts a request toward the limits while its body is received and prepared. It yields a
+        function to call with the number of bytes received so far."""
         self._require_room(1)
         counted, limit = 0, _MAX_ARRIVING_BODIES * self.settings.max_body_bytes
 
@@ -108,7 +108,7 @@ class Service:
                 self._arriving_bytes += size - counted
                 counted = size
                 if self._arriving_bytes > limit:
-                    raise _full(f"large bodies of {limit} bytes in all may arrive at once")
+                    raise _queue_full(f"the bodies being received exceed {limit} bytes")
 
         self._arriving += 1
         try:
@@ -119,24 +119,23 @@ class Service:
 
     async def prepare(
         self, kind: type[Body], data: bytes, api_key: str
-    ) -> tuple[ReplyForm, list[Job]]:
-        """In other threads, a prompt at a time, so that cancelling it soon ends the work."""
+    ) -> tuple[ReplyOptions, list[Job]]:
+        """Parses and tokenises on other threads, a prompt at a time so that it can be cancelled."""
         threads = self._for_large_bodies if len(data) > _LARGE_BODY_BYTES else None
-        body = await self.loop.run_in_executor(threads, parse, kind, data)
+        in_thread = partial(self.loop.run_in_executor, threads)
+        body: Body = await in_thread(parse, kind, data)
         self.require_model(body.model)
-        if body.choices > (most := min(self.settings.max_choices, self.settings.max_queue)):
-            raise ApiError(400, f"n, for all prompts together, must be at most {most}", "n")
-        self._require_room(body.choices - 1)
+        if body.num_choices > (limit := min(self.settings.max_choices, self.settings.max_queue)):
+            raise ApiError(400, f"n times the number of prompts must be at most {limit}", "n")
+        self._require_room(body.num_choices - 1)
         jobs: list[Job] = []
         try:
-            for index in range(body.choices // body.n):
-                jobs += await self.loop.run_in_executor(
-                    threads, body.jobs, self.llm, index, api_key
-                )
+            for index in range(body.num_choices // body.n):
+                jobs += await in_thread(body.jobs, self.llm, index, api_key)
         except ValueError as error:
             name = str(error).split()[0]  # a message about a field starts with its name
             raise ApiError(400, str(error), name if name in kind.model_fields else None) from None
-        return body.reply_form(), jobs
+        return body.reply_options(), jobs
 
     def start(self, jobs: list[Job], n: int, arrival: float) -> "Generation":
         self._require_room(len(jobs))
@@ -144,11 +143,11 @@ class Service:
         if tokens > limit:
             raise ApiError(400, f"n times the prompts' tokens must be at most {limit}", "n")
         if tokens + sum(each.n * each.prompt_tokens for each in self.generations) > limit:
-            raise _full(f"the queue of {limit} prompt tokens is full")
+            raise _queue_full(f"the queue of {limit} prompt tokens is full")
         return Generation(self, jobs, n, arrival)
 
 
-def _full(message: str) -> ApiError:
+def _queue_full(message: str) -> ApiError:
     return ApiError(429, message, code="queue_full")
 
 
@@ -158,7 +157,7 @@ class Generation:
     def __init__(self, service: Service, jobs: list[Job], n: int, arrival: float) -> None:
         self._service, self._arrival, self.n = service, arrival, n
         self._deltas: asyncio.Queue[Delta | ApiError | None] = asyncio.Queue()
-        self._latest: dict[int, float] = {}
+        self._last_token_times: dict[int, float] = {}
         self.unfinished = set(range(len(jobs)))
         self.prompt_tokens = sum(job.num_prompt_tokens for job in jobs[::n])
         self.completion_tokens = self.cached_tokens = 0
@@ -173,11 +172,11 @@ class Generation:
             yield delta
 
     def end(self, error: ApiError) -> None:
-        """Frees whatever work is left. A reader gets `error` if there was any."""
+        """Cancels the unfinished choices, if there are any, and raises `error` in the reader."""
         self._service.generations.discard(self)
         if self.unfinished:
             reason = "error" if error.status >= 500 else "abandoned"
-            self._service.metrics.endings.labels(reason).inc(len(self.unfinished))
+            self._service.metrics.finished.labels(reason).inc(len(self.unfinished))
             self.unfinished.clear()
             self._handle.cancel()
             self._deltas.put_nowait(error)
@@ -201,16 +200,16 @@ class Generation:
             status = 503 if output.error.startswith(OUT_OF_MEMORY) else 500
             _LOG.error("a request has failed: %s", output.error)
             return self.end(ApiError(status, output.error))
-        if choice in self._latest:
-            metrics.next_token.observe(now - self._latest[choice])
+        if choice in self._last_token_times:
+            metrics.next_token.observe(now - self._last_token_times[choice])
         else:
             metrics.first_token.observe(now - self._arrival)
             if choice % self.n == 0:  # the usage counts each prompt once
                 self.cached_tokens += output.cached_tokens
-        self._latest[choice] = now
+        self._last_token_times[choice] = now
         self.completion_tokens += 1
         metrics.generated_tokens.inc()
         if output.finish_reason:
             self.unfinished.remove(choice)
-            metrics.endings.labels(output.finish_reason).inc()
+            metrics.finished.labels(output.finish_reason).inc()
         self._deltas.put_nowait(delta)

@@ -1,11 +1,11 @@
-"""What the server is told on the command line. It needs neither Paddle nor FastAPI."""
+"""The server's configuration and listening socket. It imports neither Paddle nor FastAPI."""
 
 import ipaddress
 import socket
 from dataclasses import dataclass
 
 API_KEY_VARIABLE = "PADDLE_MOE_API_KEY"
-# For a client to send its body, and for one that has stopped reading to go on.
+# The time that a client has to send its body, and the longest that it may stop reading a response.
 STALL_SECONDS = 60
 HEADER_SECONDS = 10
 
@@ -35,7 +35,7 @@ def open_listener(host: str, port: int, *, may_be_public: bool) -> socket.socket
         listener = socket.create_server(address[:2], family=family, backlog=2048)
     except OSError as error:
         raise OSError(f"cannot listen on {host}, port {port}: {error.strerror}") from None
-    # Connections inherit these. asyncio sets the first only on sockets that name their protocol.
+    # Connections inherit these. asyncio sets TCP_NODELAY only on sockets that name their protocol.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * STALL_SECONDS)
     return listener

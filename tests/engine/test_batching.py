@@ -128,7 +128,7 @@ def test_no_hit_without_the_whole_prefix(folder, solo):
 
 
 @pytest.mark.parametrize("prefix_cache", [True, False])
-def test_a_tiny_pool_pre_empts(folder, solo, prefix_cache):
+def test_a_tiny_pool_preempts(folder, solo, prefix_cache):
     prompts, params = prompts_of(60, 50, 62, 100, 5, 61), replace(PARAMS, max_tokens=90)
     llm = LLM(folder, kv_cache_tokens=256, prefix_cache=prefix_cache)
     assert results(llm.generate(prompts, params)) == solo(prompts, params)
@@ -323,7 +323,7 @@ def test_a_wrong_sampling_parameter_is_named(params):
         SamplingParams(**params)
 
 
-def test_min_tokens_holds_back_the_end_and_leaves_logprobs_alone(model_folder):
+def test_min_tokens_delays_the_stop_token_and_leaves_logprobs_alone(model_folder):
     llm = LLM(model_folder("llama"))
     [free] = llm.generate([PROMPT], SamplingParams(1))
     params = SamplingParams(5, stop_token_ids=[*free.token_ids, 10**6], min_tokens=2, logprobs=True)
@@ -370,7 +370,7 @@ def test_steps_leave_no_objects_behind(folder):
     assert counts[2] - counts[1] < 30
 
 
-def test_values_that_ask_for_nothing():
+def test_values_that_have_no_effect():
     assert SamplingParams(top_k=-1, stop=["", "a"]) == SamplingParams(stop="a")
     assert SamplingParams(stop="") == SamplingParams()
 
@@ -384,14 +384,14 @@ def test_only_the_same_salt_shares_a_prefix(folder):
 def test_a_short_call_does_not_wait_for_another_callers_many_prompts(folder, solo):
     llm, prompts = LLM(folder, max_batch_size=4, max_step_tokens=64), prompts_of(*[100] * 12)
     tokens = llm.stream_tokens(prompts, PARAMS)
-    drawn = [next(tokens) for _ in range(25)]
+    sampled = [next(tokens) for _ in range(25)]
     assert llm.status().running == 4
     assert results(llm.generate([[5]], replace(PARAMS, max_tokens=2))) == solo(
         [[5]], replace(PARAMS, max_tokens=2)
     )
     assert llm.status().waiting >= 8
-    drawn += tokens
-    found = [[token.id for token in drawn if token.prompt_index == index] for index in range(12)]
+    sampled += tokens
+    found = [[token.id for token in sampled if token.prompt_index == index] for index in range(12)]
     assert found == [token_ids for token_ids, *_ in solo(prompts)]
 
 

@@ -219,7 +219,7 @@ def test_nearby_seeds_share_no_choice(client):
     assert len({choice.message.content for reply in replies for choice in reply.choices}) == 16
 
 
-def test_values_that_ask_for_nothing(client, llm):
+def test_values_that_have_no_effect(client, llm):
     idle = {"top_k": -1, "min_p": 0, "stop": "", "skip_special_tokens": True, "logprobs": False}
     chat = client.chat.completions.create(**SETTINGS, messages=MESSAGES, extra_body=idle)
     assert chat.choices[0].message.content == llm.chat(MESSAGES, PARAMS).text
