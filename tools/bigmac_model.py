@@ -1,4 +1,4 @@
-"""A small language model on `MoE`, and saving it as a `bigmac` checkpoint."""
+"""A small language model built on `MoE`, which can be saved as a `bigmac` checkpoint."""
 
 import json
 from pathlib import Path
@@ -50,7 +50,7 @@ class Block(paddle.nn.Layer):
         )
         return x + mixed, balance
 
-    def stored(self) -> dict[str, paddle.Tensor]:
+    def checkpoint_tensors(self) -> dict[str, paddle.Tensor]:
         mlp = self.mlp
         tensors = {f"self_attn.{name}_proj": getattr(self, name) for name in "qkvo"}
         tensors |= {
@@ -60,10 +60,10 @@ class Block(paddle.nn.Layer):
         tensors["mlp.gate"] = mlp.router
         if mlp.latent_size:
             tensors |= {"mlp.descend": mlp.descend, "mlp.ascend": mlp.ascend}
-        inward = ["gate_proj", "up_proj"] if mlp.gated else ["up_proj"]
+        fused = ["gate_proj", "up_proj"] if mlp.gated else ["up_proj"]
         for expert in range(mlp.num_experts):
-            parts = [*paddle.split(mlp.gate_up[expert], len(inward)), mlp.down[expert]]
-            for name, part in zip([*inward, "down_proj"], parts, strict=True):
+            parts = [*paddle.split(mlp.gate_up[expert], len(fused)), mlp.down[expert]]
+            for name, part in zip([*fused, "down_proj"], parts, strict=True):
                 tensors[f"mlp.experts.{expert}.{name}"] = part
         return tensors
 
@@ -83,11 +83,11 @@ class LanguageModel(paddle.nn.Layer):
         self.norm = _norm(self, config["hidden_size"])
 
     def forward(self, ids: paddle.Tensor) -> tuple[paddle.Tensor, paddle.Tensor]:
-        """The logits, and the layers' mean balance loss."""
+        """Returns the logits, and the layers' mean balance loss."""
         heads = self.config["num_attention_heads"]
         pairs = self.config["hidden_size"] // heads // 2
         angles = np.outer(np.arange(ids.shape[1]), _ROPE_BASE ** -(np.arange(pairs) / pairs))
-        # Spread over the batch and the heads, as Paddle broadcasts slowly on CPU.
+        # The tables are tiled over the batch and the heads, as Paddle broadcasts slowly on CPU.
         rope = [
             paddle.to_tensor(
                 np.tile(np.hstack(halves)[:, None].astype(np.float32), (len(ids), 1, heads, 1))
@@ -104,7 +104,7 @@ class LanguageModel(paddle.nn.Layer):
     def save(self, folder: Path) -> None:
         tensors = {"embed_tokens": self.embedding, "norm": self.norm}
         for index, block in enumerate(self.blocks):
-            tensors |= {f"layers.{index}.{name}": tensor for name, tensor in block.stored().items()}
+            tensors |= {f"layers.{index}.{k}": v for k, v in block.checkpoint_tensors().items()}
         folder.mkdir(parents=True, exist_ok=True)
         arrays = {f"model.{name}.weight": tensor.numpy() for name, tensor in tensors.items()}
         save_file(arrays, folder / "model.safetensors")

@@ -1,4 +1,4 @@
-"""Stands in for PaddleNLP's llm/predict/predictor.py. It is `paddle-moe predict`."""
+"""Replaces PaddleNLP's llm/predict/predictor.py by running `paddle-moe predict`."""
 
 import sys
 

@@ -10,6 +10,7 @@ import argparse
 import statistics
 import time
 from collections.abc import Iterator
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,7 +23,7 @@ from paddle_moe.ops.native import paddle
 from tools.bigmac_model import LanguageModel
 
 HIDDEN, CONTEXT, BATCH, VOCABULARY = 128, 64, 16, 512
-# As in the paper, experts are ungated and the same size in both, and the latent is a quarter.
+# As in the paper, experts are ungated and the same size in both, and the latent is HIDDEN / 4.
 TWINS: dict[str, dict[str, Any]] = {
     "fine_grained": {"intermediate_size": HIDDEN // 4, "moe_latent_size": None},
     "bigmac": {"intermediate_size": HIDDEN, "moe_latent_size": HIDDEN // 4},
@@ -73,17 +74,13 @@ def train(
 
 def plot(curves: dict[str, list[list[Point]]], path: Path) -> None:
     figure, axes = pyplot.subplots(1, 2, figsize=(8, 3), sharey=True, layout="constrained")
-    for axis, across in zip(axes, ("step", "seconds"), strict=True):
+    for axis, field in zip(axes, ("step", "seconds"), strict=True):
         for color, (name, runs) in enumerate(curves.items()):
             for run in runs:
-                places, losses = (
-                    [getattr(point, across) for point in run],
-                    [point.loss for point in run],
-                )
-                axis.plot(
-                    places, losses, f"C{color}", linewidth=1, label=name if run is runs[0] else None
-                )
-        axis.set_xlabel(across)
+                xs, losses = zip(*map(attrgetter(field, "loss"), run), strict=True)
+                label = name if run is runs[0] else None
+                axis.plot(xs, losses, f"C{color}", linewidth=1, label=label)
+        axis.set_xlabel(field)
     axes[0].set_ylabel("validation loss, nats a token")
     axes[0].legend()
     figure.savefig(path)

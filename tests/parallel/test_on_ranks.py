@@ -15,9 +15,10 @@ from tests.parallel import on_ranks
 from tests.support import fp8_models, tiny_models
 from tests.support.tensors import matrices, normal
 from tests.support.tiny_models import PROMPT, STORED_POSITIONS
+from tests.training import formulas
 from tests.training.test_bigmac import IDS, VERSION_1
 from tests.training.test_layer import naive_gradients
-from tools.benchmarks.support import formulas
+from tools.benchmarks.parallel import copies_per_token
 
 TEAMS = [(transport, size) for transport in ("mpi", "paddle") for size in (2, 3, 4)] + [("mpi", 8)]
 pytestmark = pytest.mark.parametrize("started", TEAMS, indirect=True, ids=lambda t: f"{t[0]}{t[1]}")
@@ -298,7 +299,7 @@ def test_a_training_step_sends_what_the_formula_says(executor, rng):
     sent = np.mean(
         [r[-1] for r in executor.call(on_ranks.train_step, Layout(1, size, size), *arguments)]
     )
-    copies = formulas.copies(size, 24, 4)
+    copies = copies_per_token(size, 24, 4)
     rows = formulas.step_traffic(
         tokens, latent + 3 * 4 / 4, copies, size, 4
     )  # weights, ids, gradients

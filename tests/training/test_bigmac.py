@@ -13,7 +13,7 @@ from paddle_moe.config import CheckpointError
 from paddle_moe.ops.native import paddle
 from tests.support.processes import COMMAND, ROOT, execute
 from tests.support.tiny_models import DATA
-from tools.benchmarks.support import formulas
+from tests.training import formulas
 from tools.bigmac_model import LanguageModel
 
 # It stays as it is, to show that what version 1 wrote still opens.

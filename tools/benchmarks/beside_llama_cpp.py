@@ -1,4 +1,4 @@
-"""Times LLM.generate beside llama.cpp, turn and turn about, and prints a Markdown table.
+"""Times LLM.generate and llama.cpp in alternation, and prints a Markdown table.
 
     python -m tools.benchmarks.beside_llama_cpp --llama_cpp BIN_FOLDER --gguf GGUF_FOLDER
 
@@ -7,7 +7,6 @@ NAME-F16.gguf, NAME-Q8_0.gguf and NAME-Q4_0.gguf for each model, where NAME is t
 id. --chart needs matplotlib.
 """
 
-import argparse
 import json
 import statistics
 import subprocess
@@ -19,9 +18,9 @@ from paddle_moe.checkpoint.locate import locate
 from paddle_moe.checkpoint.zoo import read_spec
 from paddle_moe.cli.speed import Workload, tokens_per_second
 from tools.benchmarks.support import ceilings
+from tools.benchmarks.support.report import GRANITE, SMOL, make_parser, print_heading, print_row
 
-GRANITE, SMOL = "ibm-granite/granite-3.1-1b-a400m-instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
-# Our quant_type, and llama.cpp's format of the same width.
+# Maps our quant_type to llama.cpp's format with the same bits a weight.
 FORMATS = {"a8w8": "Q8_0", "a8w4": "Q4_0", None: "F16"}
 _USUAL = [Workload(512), Workload(1, 64), Workload(1, 16, 16)]
 RUNS = {
@@ -44,17 +43,8 @@ class Row(NamedTuple):
 
 def llama_cpp_rate(programs: Path, gguf: Path, work: Workload) -> float:
     def run(program: str, *options: object) -> dict[str, float]:
-        command = [
-            programs / program,
-            "-m",
-            gguf,
-            "-t",
-            ops.get_num_threads(),
-            "-fa",
-            "on",
-            *options,
-        ]
-        done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+        command = [programs / program, "-m", gguf, "-t", ops.get_num_threads(), "-fa", "on"]
+        done = subprocess.run(list(map(str, [*command, *options])), capture_output=True, text=True)
         if done.returncode:
             raise SystemExit(f"{program} failed:\n{done.stderr[-2000:]}")
         return json.loads(next(line for line in done.stdout.splitlines() if line.startswith("{")))
@@ -90,19 +80,17 @@ def draw_chart(rows: list[Row], path: Path) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = make_parser(__doc__)
     parser.add_argument("--llama_cpp", type=Path, required=True, metavar="BIN_FOLDER")
     parser.add_argument("--gguf", type=Path, required=True, metavar="GGUF_FOLDER")
-    parser.add_argument("--rounds", type=int, default=3, help="to take the median of")
-    parser.add_argument("--long", action="store_true", help="contexts of 4,096 tokens instead")
+    parser.add_argument("--rounds", type=int, default=3, help="runs to take the median of")
+    parser.add_argument("--long", action="store_true", help="time contexts of 4,096 tokens instead")
     parser.add_argument("--chart", type=Path, metavar="SVG_FILE")
     arguments = parser.parse_args()
 
     probe, machines, rows = ceilings.build_probe(ops.get_isa()), [], []
-    print("| Model | Weights | Work | paddle_moe | llama.cpp | Ratio | Ceiling | Share |")
-    print("| --- | --- | --- | ---: | ---: | ---: | ---: | ---: |")
+    columns = "paddle_moe", "llama.cpp", "Ratio", "Ceiling", "Share"
+    print_heading("Model", "Weights", "Work", *columns, labels=3)
     for (model, quant_type), workloads in (LONG_RUNS if arguments.long else RUNS).items():
         spec = read_spec(locate(model))
         gguf = arguments.gguf / f"{model.rpartition('/')[2]}-{FORMATS[quant_type]}.gguf"
@@ -118,11 +106,8 @@ def main() -> None:
                 ours, peer, limit = map(statistics.median, zip(*rounds, strict=True))
                 name, weights = "Granite" if model == GRANITE else "SmolLM2", quant_type or "16-bit"
                 rows.append(Row(name, weights, work, ours, peer, limit))
-                print(
-                    f"| {name} | {weights} | {work} | {ours:,.1f} | {peer:,.1f} "
-                    f"| {ours / peer:.2f}× | {limit:,.0f} | {ours / limit:.0%} |",
-                    flush=True,
-                )
+                rates = f"{ours:,.1f}", f"{peer:,.1f}", f"{ours / peer:.2f}×"
+                print_row(name, weights, work, *rates, f"{limit:,.0f}", f"{ours / limit:.0%}")
     machines.sort(key=lambda machine: machine.bytes)
     print(f"\nTokens a second; {ops.get_isa()} kernels on {ops.get_num_threads()} threads.")
     print(f"Ceilings from {machines[0]} to {machines[-1]}.")

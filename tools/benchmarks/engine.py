@@ -1,4 +1,4 @@
-"""Times `LLM.generate` away from the headline cases, and prints Markdown tables.
+"""Times `LLM.generate` by format, with speculation, by size, and beside a busy process.
 
 python -m tools.benchmarks.engine formats speculation sizes neighbour
 """
@@ -8,16 +8,13 @@ import statistics
 import subprocess
 import sys
 import time
-from pathlib import Path
-from typing import Any
 
 from paddle_moe import LLM, SamplingParams
 from paddle_moe.cli.speed import Workload, tokens_per_second
 from paddle_moe.formats import QUANT_TYPES
-from tools.benchmarks.beside_llama_cpp import GRANITE, SMOL
-from tools.benchmarks.support.report import print_heading, print_row, run_chosen
+from tools.benchmarks.support import report
+from tools.benchmarks.support.report import GRANITE, SMOL, print_heading, print_row
 
-_PASSAGE = Path(__file__).parents[2] / "tests/data/passage.txt"
 _ROUNDS = 3
 
 
@@ -41,15 +38,15 @@ def formats() -> None:
 
 
 def speculation() -> None:
-    passage = " ".join(_PASSAGE.read_text().split()[:110])
+    passage = " ".join(report.PASSAGE.read_text().split()[:110])
     tasks = {
         "repeat": f"Repeat this text exactly:\n\n{passage}",
         "edit": f"Copy this text, correcting its spelling:\n\n{passage.replace('the ', 'teh ', 3)}",
         "new text": "Tell me about the history of Lisbon.",
     }
     model, params = "HuggingFaceTB/SmolLM2-360M-Instruct", SamplingParams(120)
-    settings: list[dict[str, Any]] = [{}, {"speculate_method": "inference_with_reference"}]
-    models = [LLM(model, prefix_cache=False, **options) for options in settings]
+    methods = None, "inference_with_reference"
+    models = [LLM(model, prefix_cache=False, speculate_method=method) for method in methods]
     print_heading("SmolLM2-360M", "Decode", "Speculating", "Ratio")
     for name, request in tasks.items():
         assert models[0].tokenizer
@@ -89,4 +86,4 @@ def neighbour() -> None:
 
 
 if __name__ == "__main__":
-    run_chosen(__doc__, formats, speculation, sizes, neighbour)
+    report.run_chosen(__doc__, formats, speculation, sizes, neighbour)

@@ -1,19 +1,19 @@
-"""Times the ops called alone, beside the same work in plain Paddle, and prints a Markdown table.
+"""Times each op beside the same work in plain Paddle, and prints a Markdown table.
 
 python -m tools.benchmarks.ops
 """
 
 import statistics
-import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 from paddle_moe import ops
 from paddle_moe.ops.native import paddle
+from tools.benchmarks.support.report import make_parser, print_heading, print_row, seconds
 
 Work = Callable[[], object]
-# A name, then: plain Paddle, ours with plain arguments, and ours with packed weights.
+# A name, and the work in plain Paddle, with our op, and (if it takes them) with packed weights.
 Case = tuple[str, Work, Work, Work | None]
 functional = paddle.nn.functional
 
@@ -22,9 +22,7 @@ def milliseconds(work: Work) -> float:
     work()
     times: list[float] = []
     while len(times) < 3 or sum(times) < 0.5:
-        start = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - start)
+        times.append(seconds(work))
     return 1e3 * statistics.median(times)
 
 
@@ -84,41 +82,24 @@ def cases() -> Iterator[Case]:
             None,
         )
     for tokens in (1, 4096):
-        x, scale, logits = (
-            paddle.randn([tokens, 4096]),
-            paddle.ones([4096]),
-            paddle.randn([tokens, 128]),
-        )
-        yield (
-            f"rms_norm, {tokens} × 4,096",
-            partial(paddle_norm, x, scale),
-            partial(ops.rms_norm, x, scale),
-            None,
-        )
-        yield (
-            f"route, {tokens} × 128, top 8",
-            partial(paddle_route, logits),
-            partial(ops.route, logits, 8),
-            None,
-        )
-    logits, ones, seeds = (
-        paddle.randn([16, 150_000]),
-        paddle.ones([16]),
-        paddle.ones([16, 2], "int64"),
-    )
+        x, scale = paddle.randn([tokens, 4096]), paddle.ones([4096])
+        ours: Work = partial(ops.rms_norm, x, scale)
+        yield f"rms_norm, {tokens} × 4,096", partial(paddle_norm, x, scale), ours, None
+        logits = paddle.randn([tokens, 128])
+        ours = partial(ops.route, logits, 8)
+        yield f"route, {tokens} × 128, top 8", partial(paddle_route, logits), ours, None
+    logits = paddle.randn([16, 150_000])
+    ones, seeds = paddle.ones([16]), paddle.ones([16, 2], "int64")
     ours = partial(ops.sample, logits, temperature=ones, top_p=ones * 0.9, seeds=seeds)
     yield "sample, 16 × 150,000, top-p 0.9", partial(paddle_sample, logits), ours, None
 
 
 def main() -> None:
-    paddle.base.core.set_num_threads(ops.get_num_threads())  # Paddle's default is one
-    print(
-        "| Work (float32) | Paddle, ms | paddle_moe, ms | Packed weights, ms |\n"
-        "| --- | ---: | ---: | ---: |"
-    )
+    make_parser(__doc__).parse_args()
+    paddle.base.core.set_num_threads(ops.get_num_threads())  # Paddle's default is one thread
+    print_heading("Work (float32)", "Paddle, ms", "paddle_moe, ms", "Packed weights, ms")
     for name, *works in cases():
-        times = (f"{milliseconds(work):.4g}" if work else "" for work in works)
-        print("|", " | ".join([name, *times]), "|", flush=True)
+        print_row(name, *(f"{milliseconds(work):.4g}" if work else "" for work in works))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Times the three ways in from PaddleNLP on SmolLM2-135M, and prints a Markdown table.
+"""Times `enable` and `accelerate` beside stock PaddleNLP, and `predict`, on SmolLM2-135M.
 
 python -m tools.benchmarks.paddlenlp
 """
@@ -6,10 +6,8 @@ python -m tools.benchmarks.paddlenlp
 import copy
 import json
 import os
-import statistics
 import tempfile
 import time
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,14 +21,13 @@ from paddle_moe import LLM, SamplingParams, cli, ops
 from paddle_moe.checkpoint.locate import locate
 from paddle_moe.ops.native import paddle
 from paddle_moe.paddlenlp import accelerate, enable
+from tools.benchmarks.support import report
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_PASSAGE = Path(__file__).parents[2] / "tests/data/passage.txt"
 _ROUNDS = 5
 
 
 def stock_model(folder: Path) -> Any:
-    """In float32, as Paddle's products on CPU take nothing narrower."""
+    """Builds PaddleNLP's own Llama, in float32 as Paddle's CPU matmul takes nothing narrower."""
     config = json.loads((folder / "config.json").read_text()) | {"torch_dtype": "float32"}
     model = LlamaForCausalLM(LlamaConfig(**config))
     state = {
@@ -44,14 +41,8 @@ def stock_model(folder: Path) -> Any:
     return model
 
 
-def seconds(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
-
-
 def rate(model: Any, prompt_tokens: int, new_tokens: int) -> float:
-    """Of the prompt's tokens if one token is new, and else of the new tokens after the first."""
+    """Returns tokens a second: of the prefill if `new_tokens` is 1, and otherwise of decoding."""
     ids = paddle.randint(100, 40_000, [1, prompt_tokens])
     times = [time.perf_counter()]
     clock = mock.Mock(put=lambda _: times.append(time.perf_counter()))
@@ -72,21 +63,19 @@ def beside_stock(folder: Path) -> None:
     stock = stock_model(folder)
     enable()
     models = [stock, AutoModelForCausalLM.from_pretrained(folder), accelerate(copy.deepcopy(stock))]
-    print("| Work | PaddleNLP | `enable` | `accelerate` |\n| --- | ---: | ---: | ---: |")
+    report.print_heading("Work", "PaddleNLP", "`enable`", "`accelerate`")
     for work, sizes in {
         "prefill 512": (512, 1),
         "decode after 32": (32, 33),
         "decode after 512": (512, 33),
     }.items():
-        rounds = [[rate(model, *sizes) for model in models] for _ in range(_ROUNDS)]
-        first, *others = map(statistics.median, zip(*rounds, strict=True))
-        cells = " | ".join(f"{ours:,.1f} ({ours / first:.2f}×)" for ours in others)
-        print(f"| {work} | {first:,.1f} | {cells} |", flush=True)
+        base, *ours = report.medians(_ROUNDS, *(partial(rate, model, *sizes) for model in models))
+        report.print_row(work, f"{base:,.1f}", *(f"{x:,.1f} ({x / base:.2f}×)" for x in ours))
 
 
 def predict_beside_generate(folder: Path, scratch: Path) -> None:
     """Both times include loading the model."""
-    words, rng = _PASSAGE.read_text().split(), np.random.default_rng(0)
+    words, rng = report.PASSAGE.read_text().split(), np.random.default_rng(0)
     texts = [
         " ".join(rng.choice(words, int(size)))
         for size in rng.permutation(np.geomspace(4, 300, 200))
@@ -95,17 +84,16 @@ def predict_beside_generate(folder: Path, scratch: Path) -> None:
     data.write_text("".join(json.dumps({"src": text}) + "\n" for text in texts))
     files = ["--data_file", str(data), "--output_file", os.devnull]
     flags = ["--chat_template", "none", "--max_length", "64", "--decode_strategy", "greedy_search"]
-    ways: list[Callable[[], object]] = [
-        partial(cli.main, ["predict", "--model_name_or_path", str(folder), *files, *flags]),
-        lambda: LLM(folder).generate(texts, SamplingParams(64, min_tokens=1)),
-    ]
-    rounds = [[seconds(way) for way in ways] for _ in range(3)]
-    predict, generate = map(statistics.median, zip(*rounds, strict=True))
+    command = ["predict", "--model_name_or_path", str(folder), *files, *flags]
+    params = SamplingParams(64, min_tokens=1)
+    ways = lambda: cli.main(command), lambda: LLM(folder).generate(texts, params)
+    predict, generate = report.medians(3, *(partial(report.seconds, way) for way in ways))
     print(f"\n200 prompts: predict {predict:.1f} s, LLM.generate {generate:.1f} s")
 
 
 if __name__ == "__main__":
+    report.make_parser(__doc__).parse_args()
     paddle.base.core.set_num_threads(ops.get_num_threads())
-    beside_stock(locate(MODEL))
+    beside_stock(locate(report.SMOL))
     with tempfile.TemporaryDirectory() as temporary:
-        predict_beside_generate(locate(MODEL), Path(temporary))
+        predict_beside_generate(locate(report.SMOL), Path(temporary))

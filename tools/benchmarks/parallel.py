@@ -2,37 +2,40 @@
 
     python -m tools.benchmarks.parallel layouts traffic link training
 
-`layouts` sets 2 ranks against one rank with all the threads. `traffic` counts the bytes of the
-exchange. `link` times one layer between two network namespaces, and `training` one step of
-training there. Those two need root.
+`layouts` compares 2 ranks with one rank that has all the threads. `traffic` counts the bytes of
+dispatch and combine. `link` times one layer, and `training` one training step, over a slow link
+between two network namespaces. Those two need root.
 """
 
+import math
 import statistics
+from functools import partial
 
 from paddle_moe import LLM
 from paddle_moe.cli.speed import Workload, tokens_per_second
 from paddle_moe.parallel import Layout
 from paddle_moe.parallel.launch.spawn import SpawnExecutor
 from tools.benchmarks.support import on_ranks, slow_link
-from tools.benchmarks.support.formulas import copies
-from tools.benchmarks.support.report import print_heading, print_row, run_chosen
+from tools.benchmarks.support.report import GRANITE, medians, print_heading, print_row, run_chosen
 
 _WORKLOADS = [Workload(512), Workload(1, 64), Workload(1, 16, 16)]
 _ROUNDS = 3
 
 
+def copies_per_token(ranks: int, experts: int, top_k: int) -> float:
+    """Returns the mean number of ranks that a token is sent to, under uniform routing."""
+    return ranks * (1 - math.comb(experts - experts // ranks, top_k) / math.comb(experts, top_k))
+
+
 def layouts() -> None:
     print_heading("Tensor, data, expert", *_WORKLOADS)
-    alone = LLM(on_ranks.GRANITE, quant_type="a8w8")
+    alone = LLM(GRANITE, quant_type="a8w8")
     for layout in (Layout(2, 1, 1), Layout(2, 1, 2), Layout(1, 2, 1), Layout(1, 2, 2)):
         degrees, cells = (layout.tensor, layout.data, layout.expert), []
-        with LLM(on_ranks.GRANITE, None, None, "a8w8", None, *degrees) as ranked:
+        with LLM(GRANITE, None, None, "a8w8", None, *degrees) as ranked:
             for work in _WORKLOADS:
-                rounds = [
-                    [tokens_per_second(llm, work) for llm in (ranked, alone)]
-                    for _ in range(_ROUNDS)
-                ]
-                ours, base = map(statistics.median, zip(*rounds, strict=True))
+                rates = (partial(tokens_per_second, llm, work) for llm in (ranked, alone))
+                ours, base = medians(_ROUNDS, *rates)
                 cells.append(f"{ours:,.0f} ({ours / base:.0%})")
         print_row(", ".join(map(str, degrees)), *cells)
 
@@ -43,19 +46,17 @@ def traffic(tokens: int = 2048, hidden: int = 2048, experts: int = 128, top_k: i
         executor = SpawnExecutor(size, on_gpu=False)
         sent = statistics.mean(executor.call(on_ranks.bytes_sent, tokens, hidden, experts, top_k))
         executor.close()
-        each = copies(size, experts, top_k)
-        expected = tokens * each * (size - 1) / size * 2 * hidden * 4
-        print(
-            f"| {size} | {each:.2f} | {expected / 1e6:.2f} | {sent / 1e6:.2f} "
-            f"| {sent / expected - 1:+.1%} |"
-        )
+        copies = copies_per_token(size, experts, top_k)
+        expected = tokens * copies * (size - 1) / size * 2 * hidden * 4
+        megabytes = f"{expected / 1e6:.2f}", f"{sent / 1e6:.2f}"
+        print_row(size, f"{copies:.2f}", *megabytes, f"{sent / expected - 1:+.1%}")
 
 
 def print_link_table(results: dict[str, tuple[float, float]]) -> None:
     print_heading("Exchange", "MB a rank", "ms", "Speed")
     baseline = next(iter(results.values()))[0]
     for name, (seconds, sent) in results.items():
-        print(f"| {name} | {sent / 1e6:.2f} | {seconds * 1e3:.1f} | {baseline / seconds:.2f}× |")
+        print_row(name, f"{sent / 1e6:.2f}", f"{seconds * 1e3:.1f}", f"{baseline / seconds:.2f}×")
 
 
 def link() -> None:

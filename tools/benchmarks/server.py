@@ -15,9 +15,8 @@ import numpy as np
 
 from paddle_moe import LLM, SamplingParams
 from tests.support import tiny_models
-from tools.benchmarks.beside_llama_cpp import GRANITE, SMOL
 from tools.benchmarks.support.pauses import report_pauses, report_waits
-from tools.benchmarks.support.report import run_chosen
+from tools.benchmarks.support.report import GRANITE, SMOL, run_chosen, seconds
 from tools.benchmarks.support.server_process import Server
 from tools.benchmarks.support.soak import soak
 
@@ -25,7 +24,7 @@ _CLIENTS, _REQUESTS = 16, 64
 
 
 def _stream(server: Server, prompt: list[int], tokens: int) -> np.ndarray:
-    """The seconds before each token."""
+    """Streams one completion, and returns the seconds that each token took to arrive."""
     body = {"prompt": prompt, "max_tokens": tokens, "ignore_eos": True, "stream": True}
     times = [time.perf_counter()]
     for line in server.send("/v1/completions", body).getresponse():
@@ -42,9 +41,8 @@ def throughput() -> None:
     ]
     lengths = random.integers(32, 96, _REQUESTS).tolist()
     with LLM(SMOL, quant_type="a8w8", max_batch_size=_CLIENTS) as llm:
-        start = time.perf_counter()
-        llm.generate(prompts, [SamplingParams(n, temperature=1, ignore_eos=True) for n in lengths])
-        direct = sum(lengths) / (time.perf_counter() - start)
+        params = [SamplingParams(n, temperature=1, ignore_eos=True) for n in lengths]
+        direct = sum(lengths) / seconds(partial(llm.generate, prompts, params))
     with (
         Server("--model_name_or_path", SMOL, "--quant_type", "a8w8") as server,
         ThreadPoolExecutor(_CLIENTS) as pool,
@@ -53,11 +51,11 @@ def throughput() -> None:
         waits = list(pool.map(partial(_stream, server), prompts, lengths))
         served = sum(lengths) / (time.perf_counter() - start)
     print(f"New tokens a second: {served:.0f} served, {direct:.0f} direct ({served / direct:.0%})")
-    for name, seconds in (
+    for name, times in (
         ("to the first token", [w[0] for w in waits]),
         ("between tokens", np.concatenate([w[1:] for w in waits])),
     ):
-        median, worst = np.percentile(seconds, [50, 99]) * 1e3
+        median, worst = np.percentile(times, [50, 99]) * 1e3
         print(f"Time {name}: median {median:.0f} ms, 99th percentile {worst:.0f} ms")
 
 

@@ -1,4 +1,4 @@
-"""Memory and speed at the shapes of large models, with random weights, as Markdown tables.
+"""Measures memory and speed at the shapes of large models, with random weights.
 
     python -m tools.benchmarks.shapes [memory] [layers]
 
@@ -8,7 +8,6 @@ It needs 15 GB of memory, and as much in the temporary folder.
 import multiprocessing
 import resource
 import statistics
-import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -18,14 +17,15 @@ from paddle_moe import LLM, SamplingParams, ops
 from paddle_moe.checkpoint.zoo import read_spec
 from paddle_moe.cli.speed import Workload, tokens_per_second
 from tools.benchmarks.support import ceilings, random_checkpoint
+from tools.benchmarks.support.report import print_heading, print_row, run_chosen
 
-# Few tokens and no dense layer, so that nearly all of a step is the layers in question.
+# With a small vocabulary and no dense layer, the MoE layers take nearly all of a step.
 _ONLY_LAYERS = {"num_hidden_layers": 6, "vocab_size": 2048, "first_k_dense_replace": 0}
 _ROUNDS = 7
 
 
 def _load_and_generate(folder: Path, quant_type: str | None) -> tuple[float, float, float]:
-    """In a new process: (bytes of weights, peak bytes, seconds to load)."""
+    """Returns the weights' bytes, this process's peak memory, and the seconds of loading."""
     start = time.perf_counter()
     llm = LLM(folder, quant_type=quant_type)
     seconds = time.perf_counter() - start
@@ -35,8 +35,7 @@ def _load_and_generate(folder: Path, quant_type: str | None) -> tuple[float, flo
 
 
 def memory() -> None:
-    print("| Llama-2-7B | Weights | Peak memory | Bound | Seconds to load |")
-    print("| --- | ---: | ---: | ---: | ---: |")
+    print_heading("Llama-2-7B", "Weights", "Peak memory", "Bound", "Seconds to load")
     with tempfile.TemporaryDirectory() as scratch:
         folder = random_checkpoint.write(random_checkpoint.LLAMA_2_7B, "float16", Path(scratch))
         for quant_type in (None, "a8w8"):
@@ -44,16 +43,13 @@ def memory() -> None:
             with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool:
                 job = pool.submit(_load_and_generate, folder, quant_type)
                 weights, peak, seconds = job.result()
-            sizes = " | ".join(
-                f"{size / 1e9:.2f} GB" for size in (weights, peak, 1.15 * weights + 0.7e9)
-            )
-            print(f"| {quant_type or 'float16'} | {sizes} | {seconds:.0f} |", flush=True)
+            sizes = (f"{size / 1e9:.2f} GB" for size in (weights, peak, 1.15 * weights + 0.7e9))
+            print_row(quant_type or "float16", *sizes, f"{seconds:.0f}")
 
 
 def layers() -> None:
     probe, work = ceilings.build_probe(ops.get_isa()), Workload(1, 64)
-    print("| Six layers of | Weights | Decode | Ceiling | Share |")
-    print("| --- | --- | ---: | ---: | ---: |")
+    print_heading("Six layers of", "Weights", "Decode", "Ceiling", "Share", labels=2)
     for name, config in {
         "Qwen3-30B-A3B": random_checkpoint.QWEN3_30B_A3B,
         "DeepSeek-V2-Lite": random_checkpoint.DEEPSEEK_V2_LITE,
@@ -70,13 +66,9 @@ def layers() -> None:
                         )
                         rounds.append((tokens_per_second(llm, work), limit))
                 ours, limit = map(statistics.median, zip(*rounds, strict=True))
-                cells = f"{ours:.1f} | {limit:.1f} | {ours / limit:.0%}"
-                print(
-                    f"| {name} | {quant_type or '16-bit'} | {cells} |",
-                    flush=True,
-                )
+                cells = f"{ours:.1f}", f"{limit:.1f}", f"{ours / limit:.0%}"
+                print_row(name, quant_type or "16-bit", *cells)
 
 
 if __name__ == "__main__":
-    for part in sys.argv[1:] or ["memory", "layers"]:
-        {"memory": memory, "layers": layers}[part]()
+    run_chosen(__doc__, memory, layers)

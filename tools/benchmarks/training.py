@@ -5,7 +5,6 @@
 PYTHON is an interpreter that has torch and transformers.
 """
 
-import argparse
 import subprocess
 from collections.abc import Callable
 from functools import partial
@@ -13,7 +12,8 @@ from functools import partial
 from paddle_moe import ops
 from paddle_moe.layers import MoE
 from paddle_moe.ops.native import paddle
-from tools.benchmarks.support import ceilings
+from tools.benchmarks.support import ceilings, transformers_moe
+from tools.benchmarks.support.report import make_parser, print_heading, print_row
 from tools.benchmarks.support.transformers_moe import EXPERTS, HIDDEN, TOP_K, median_seconds
 
 
@@ -52,33 +52,22 @@ def _step(layer: paddle.nn.Layer, tokens: int) -> Callable[[], None]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = make_parser(__doc__)
     parser.add_argument("python")
     python, threads = parser.parse_args().python, ops.get_num_threads()
     paddle.base.core.set_num_threads(threads)
     machine = ceilings.measure(ceilings.build_probe(ops.get_isa()), threads)
-    print(
-        "| Expert width | Tokens | paddle_moe | Paddle's loop | transformers | Share of float32 |"
-    )
-    print("| ---: |" + " ---: |" * 5)
+    columns = "paddle_moe", "Paddle's loop", "transformers", "Share of float32"
+    print_heading("Expert width", "Tokens", *columns, labels=0)
     for width in (128, 512):
         layers = MoE(HIDDEN, width, EXPERTS, TOP_K), ExpertLoop(width)
         for tokens in (64, 2048):
             ours, loop = (median_seconds(_step(layer, tokens)) for layer in layers)
-            command = [
-                python,
-                "-m",
-                "tools.benchmarks.support.transformers_moe",
-                *map(str, (width, tokens, threads)),
-            ]
+            command = [python, "-m", transformers_moe.__name__, *map(str, (width, tokens, threads))]
             peer = float(subprocess.check_output(command))
             share = 18 * tokens * TOP_K * HIDDEN * width / machine.float32 / ours
-            others = " | ".join(f"{t * 1e3:,.0f} ({t / ours:.1f}×)" for t in (loop, peer))
-            print(
-                f"| {width} | {tokens:,} | {ours * 1e3:,.0f} | {others} | {share:.0%} |", flush=True
-            )
+            others = (f"{t * 1e3:,.0f} ({t / ours:.1f}×)" for t in (loop, peer))
+            print_row(width, f"{tokens:,}", f"{ours * 1e3:,.0f}", *others, f"{share:.0%}")
     print(f"\nMilliseconds, on {threads} threads; {machine}.")
 
 

@@ -1,7 +1,6 @@
-"""What each rank runs for tools/benchmarks/parallel.py."""
+"""The functions that each rank runs for tools/benchmarks/parallel.py."""
 
 import statistics
-import time
 from collections.abc import Callable
 
 import numpy as np
@@ -17,9 +16,9 @@ from paddle_moe.ops.device import Device
 from paddle_moe.ops.native import paddle
 from paddle_moe.parallel.exchange import Exchange
 from tools.benchmarks.support.per_expert import PerExpertExchange, PerExpertMoE
+from tools.benchmarks.support.report import GRANITE, seconds
 from tools.benchmarks.support.slow_link import bytes_on_link
 
-GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 _ROUNDS = 5
 
 
@@ -28,7 +27,7 @@ def _noise(rank: int, *shape: int) -> paddle.Tensor:
 
 
 def bytes_sent(tokens: int, hidden: int, experts: int, top_k: int) -> int:
-    """By one exchange, there and back, under uniform routing."""
+    """Returns the bytes that this rank sends in one dispatch and combine, under uniform routing."""
     ranks = parallel.join(tensor_parallel_degree=1)
     exchange = Exchange(ranks, experts, Device.named("cpu"))
     routing = ops.route(_noise(ranks.rank, tokens, experts), top_k)
@@ -37,16 +36,14 @@ def bytes_sent(tokens: int, hidden: int, experts: int, top_k: int) -> int:
 
 
 def time_on_link(ranks: parallel.Ranks, step: Callable[[], object]) -> tuple[float, float]:
-    """The median seconds of the slower rank, and the mean bytes that a rank put on the link."""
+    """Returns the slower rank's median seconds, and the mean bytes that a rank sent in a step."""
     step()
-    seconds, before = [], bytes_on_link()
+    times, before = [], bytes_on_link()
     for _ in range(_ROUNDS):
         ranks.all_gather_object(None)
-        start = time.perf_counter()
-        step()
-        seconds.append(max(ranks.all_gather_object(time.perf_counter() - start)))
+        times.append(max(ranks.all_gather_object(seconds(step))))
     sent = statistics.mean(ranks.all_gather_object(bytes_on_link() - before)) / _ROUNDS
-    return statistics.median(seconds), sent
+    return statistics.median(times), sent
 
 
 def granite_layer() -> dict[str, tuple[float, float]]:
@@ -75,7 +72,7 @@ def training_step() -> dict[str, tuple[float, float]]:
         "per expert": PerExpertMoE(1024, 128, 64, 8, gated=False, ranks=ranks),
         "no redundancy": MoE(1024, 128, 64, 8, gated=False, ranks=ranks),
         "and a latent of 256": MoE(1024, 128, 64, 8, latent_size=256, ranks=ranks),
-        # As in the paper, the experts' two widths change places, which keeps their size.
+        # As in the paper, an expert's two widths are swapped, which keeps its parameter count.
         "and the BigMac twin": MoE(1024, 1024, 64, 8, latent_size=128, ranks=ranks),
     }.items():
         optimizer = paddle.optimizer.SGD(1e-3, layer.parameters())

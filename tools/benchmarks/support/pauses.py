@@ -1,4 +1,4 @@
-"""How long heavy requests, accepted or refused, pause another client's stream."""
+"""Measures how long heavy requests, accepted or refused, pause another client's stream."""
 
 import json
 import threading
@@ -21,7 +21,7 @@ def _chat(content: str, count: int = 1, **fields: Any) -> dict[str, Any]:
 
 
 def _refused() -> Iterator[tuple[str, str, dict[str, Any], int]]:
-    """A name, a route, a body and how many send it at once."""
+    """Yields each oversized request's name, route and body, and how many clients send it."""
     too_long = "7" * 200_000
     yield "8 MB of nested lists", _TEXT, {"prompt": "a", "metadata": [[[]]] * 1_600_000}, 1
     yield "4 MB of digits", _TEXT, {"prompt": "7" * 4_000_000}, 1
@@ -35,7 +35,7 @@ def _refused() -> Iterator[tuple[str, str, dict[str, Any], int]]:
 
 @contextmanager
 def _other_stream(server: Server) -> Iterator[list[float]]:
-    """Gives the times at which its tokens arrive."""
+    """Keeps a completion streaming, and yields a growing list of its tokens' arrival times."""
     body = {"prompt": "a", "max_tokens": None, "ignore_eos": True, "stream": True}
     response, times, done = server.send(_TEXT, body).getresponse(), [], threading.Event()
 

@@ -1,4 +1,4 @@
-"""The usual all-to-all, which the benchmarks take as their baseline."""
+"""The benchmarks' baseline: the usual all-to-all, which sends a token once for each expert."""
 
 from functools import partial
 
@@ -10,14 +10,14 @@ from paddle_moe.parallel.exchange import Exchange, LocalExperts
 
 
 def _pair_by_pair(
-    mix: LocalExperts, x: paddle.Tensor, weights: paddle.Tensor, ids: paddle.Tensor
+    experts: LocalExperts, x: paddle.Tensor, weights: paddle.Tensor, ids: paddle.Tensor
 ) -> paddle.Tensor:
-    """Sends a token once for each of its experts, by making each pair a token with one expert."""
+    """Runs `experts` on each (token, expert) pair as if it were a token with one expert."""
     tokens, top_k = ids.shape
     pairs, ones = paddle.arange(tokens * top_k, dtype="int32"), paddle.ones(ids.shape)
     copy = partial(ops.embedding, pairs // top_k)
     add_up = partial(ops.combine, weights=ones, token_rows=pairs.reshape(ids.shape))
-    results = mix(linear_map(x, copy, add_up), weights.reshape([-1, 1]), ids.reshape([-1, 1]))
+    results = experts(linear_map(x, copy, add_up), weights.reshape([-1, 1]), ids.reshape([-1, 1]))
     return linear_map(results, add_up, copy)
 
 
@@ -29,5 +29,5 @@ class PerExpertExchange(Exchange):
 
 
 class PerExpertMoE(MoE):
-    def mix(self, x: paddle.Tensor, weights: paddle.Tensor, ids: paddle.Tensor) -> paddle.Tensor:
-        return _pair_by_pair(super().mix, x, weights, ids)
+    def run_experts(self, *tensors: paddle.Tensor) -> paddle.Tensor:
+        return _pair_by_pair(super().run_experts, *tensors)

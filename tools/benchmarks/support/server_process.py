@@ -14,16 +14,16 @@ class Server:
         command = [sys.executable, "-m", "paddle_moe", "serve", "--port", "0", *map(str, flags)]
         self.process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **options)
         assert self.process.stderr
-        said = ""
+        log = ""
         for line in self.process.stderr:
             if line.startswith("Serving"):
                 self.port = int(line.rpartition(":")[2].partition("/")[0])
                 return
-            said += line
-        raise RuntimeError(said)
+            log += line
+        raise RuntimeError(log)
 
     def send(self, path: str, body: Any = None, **headers: str) -> http.client.HTTPConnection:
-        """A dict goes as JSON. The connection is left for the caller to read, or to drop."""
+        """Sends a request, with a dict as JSON, and returns the connection to read or drop."""
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=600)
         data = json.dumps(body) if isinstance(body, dict) else body
         connection.request("GET" if body is None else "POST", path, data, headers)
@@ -37,7 +37,7 @@ class Server:
         return result
 
     def metrics(self) -> dict[str, float]:
-        """Each added up over its labels."""
+        """Returns each metric's value, summed over its labels."""
         totals: dict[str, float] = {}
         for family in text_string_to_metric_families(self.ask("/metrics")[1]):
             for sample in family.samples:

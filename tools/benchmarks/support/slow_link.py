@@ -15,7 +15,7 @@ import psutil
 
 RATE = "1gbit"
 _DEVICE = "link0"
-# Linux marks a new link as running up to a second late, and until then MPI passes it over.
+# Linux marks a new link as running up to a second late, and until then MPI ignores it.
 _CARRIER_SECONDS = 1.5
 # MPI would otherwise use shared memory, as the ranks are on one host. UCX cannot leave a namespace.
 _OVER_TCP = {
@@ -27,7 +27,7 @@ _OVER_TCP = {
 
 
 def bytes_on_link() -> int:
-    """What this rank's interface has sent, headers included."""
+    """Returns the bytes that this rank's interface has sent, headers included."""
     return psutil.net_io_counters(pernic=True)[_DEVICE].bytes_sent
 
 
@@ -36,7 +36,7 @@ def _run(line: str) -> None:
 
 
 def run_on_both(function: Callable[[], Any]) -> Any:
-    """Rank 0's result, which must be JSON. It needs root, `ip` and `tc`."""
+    """Runs `function` on both ranks, and returns rank 0's JSON result. Needs root, ip and tc."""
     names = [f"paddle-moe-{os.getpid()}-{rank}" for rank in range(2)]
     code = (
         f"import json, os; from {function.__module__} import {function.__name__} as f; "

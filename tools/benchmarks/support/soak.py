@@ -1,4 +1,4 @@
-"""Mixed requests, of which some are malformed and some are dropped half-way."""
+"""Sends a server random requests, of which some are malformed and some are dropped half-way."""
 
 import json
 import random
@@ -21,19 +21,16 @@ _MALFORMED = [
 ]
 
 
-def _one(server: Server, seed: int) -> str:
-    """What became of the request. It raises if an answer is wrong or missing."""
-    chance = random.Random(seed)
-    kind = chance.choices(["whole", "streamed", "dropped", "malformed"], [4, 3, 2, 1])[0]
+def _send_one(server: Server, seed: int) -> str:
+    """Sends one random request, checks the response, and returns the kind of request."""
+    rng = random.Random(seed)
+    kind = rng.choices(["whole", "streamed", "dropped", "malformed"], [4, 3, 2, 1])[0]
     if kind == "malformed":
-        status, text = server.ask("/v1/completions", chance.choice(_MALFORMED))
+        status, text = server.ask("/v1/completions", rng.choice(_MALFORMED))
         assert status == 400 and json.loads(text)["error"]["message"], text
         return kind
-    tokens, n, text = (
-        chance.randint(1, 24),
-        chance.choice([1, 1, 1, 3]),
-        f"{seed % 7} " * chance.randint(1, 60),
-    )
+    tokens, n = rng.randint(1, 24), rng.choice([1, 1, 1, 3])
+    text = f"{seed % 7} " * rng.randint(1, 60)
     body: dict[str, Any] = {
         "max_tokens": tokens,
         "n": n,
@@ -41,13 +38,13 @@ def _one(server: Server, seed: int) -> str:
         "stream_options": {"include_usage": True},
     }
     path, prompt = "/v1/completions", dict[str, Any](prompt=text)
-    if chance.random() < 0.5:
+    if rng.random() < 0.5:
         path, prompt = "/v1/chat/completions", {"messages": [{"role": "user", "content": text}]}
     if kind == "dropped":
         connection = server.send(
-            path, body | prompt | {"max_tokens": 300, "stream": chance.random() < 0.5}
+            path, body | prompt | {"max_tokens": 300, "stream": rng.random() < 0.5}
         )
-        time.sleep(chance.random() / 20)
+        time.sleep(rng.random() / 20)
         connection.close()
         return kind
     status, answer = server.ask(path, body | prompt | {"stream": kind == "streamed"})
@@ -60,9 +57,9 @@ def _one(server: Server, seed: int) -> str:
 
 
 def soak(server: Server, seeds: range, clients: int = 16) -> Counter[str]:
-    """Returns once the server is idle, and raises unless it then holds no block."""
+    """Sends a request for each seed, and checks that the server ends idle with an empty cache."""
     with ThreadPoolExecutor(clients) as pool:
-        kinds = Counter(pool.map(partial(_one, server), seeds))
+        kinds = Counter(pool.map(partial(_send_one, server), seeds))
     for _ in range(100):
         metrics = server.metrics()
         if metrics["running"] == metrics["queue_length"] == metrics["cache_usage_ratio"] == 0:

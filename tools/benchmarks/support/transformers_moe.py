@@ -1,6 +1,6 @@
-"""Prints the seconds of forward plus backward in transformers' block.
+"""Prints the seconds of a forward and backward pass through transformers' Qwen3 MoE block.
 
-It uses grouped products, transformers' default. Its loop over the experts is many times slower.
+It uses grouped GEMMs, the default, as transformers' loop over the experts is many times slower.
 """
 
 import statistics
@@ -15,17 +15,18 @@ def median_seconds(step: Callable[[], None]) -> float:
     return statistics.median(timeit.repeat(step, number=1, repeat=4)[1:])
 
 
-def _time(width: int, tokens: int, method: str) -> float:
+def _time(width: int, tokens: int, threads: int) -> float:
     import torch
     from transformers.models.qwen3_moe import modeling_qwen3_moe as qwen
 
+    torch.set_num_threads(threads)
     config = qwen.Qwen3MoeConfig(
         hidden_size=HIDDEN,
         moe_intermediate_size=width,
         num_experts=EXPERTS,
         num_experts_per_tok=TOP_K,
         norm_topk_prob=True,
-        experts_implementation=method,
+        experts_implementation="grouped_mm",
     )
     block = qwen.Qwen3MoeSparseMoeBlock(config)
     for parameter in block.parameters():
@@ -41,8 +42,4 @@ def _time(width: int, tokens: int, method: str) -> float:
 
 
 if __name__ == "__main__":
-    import torch
-
-    width, tokens, threads = map(int, sys.argv[1:])
-    torch.set_num_threads(threads)
-    print(_time(width, tokens, "grouped_mm"))
+    print(_time(*map(int, sys.argv[1:])))
