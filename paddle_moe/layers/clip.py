@@ -7,9 +7,9 @@ Pairs = list[tuple[paddle.Tensor, paddle.Tensor | None]]
 
 
 class ClipGradByGlobalNorm(paddle.nn.ClipGradByGlobalNorm):
-    """Paddle's clip, with the norm of the whole model instead of one rank's shards.
+    """Paddle's clip by global norm, with the norm taken over the shards of all ranks.
 
-    Every rank must take each step of the optimizer.
+    It all-reduces, so every rank must take each step of the optimizer.
     """
 
     @paddle.no_grad()
@@ -40,6 +40,6 @@ def _is_clipped(param: paddle.Tensor) -> bool:
 
 
 def _sum_of_squares(grad: paddle.Tensor) -> paddle.Tensor:
-    if grad.is_selected_rows():  # of a sparse embedding
+    if grad.is_selected_rows():  # the gradient of a sparse embedding
         grad = paddle.nn.clip.merge_selected_rows(grad)._get_tensor_from_selected_rows()
     return paddle.nn.clip._squared_l2_norm(grad.astype("float32")).reshape([1])

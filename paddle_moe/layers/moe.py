@@ -22,12 +22,14 @@ from paddle_moe.parallel.differentiable import (
 from paddle_moe.parallel.exchange import Exchange
 from paddle_moe.parallel.ranks import Ranks
 
-# Comparing the ranks' parameters makes them wait for each other, so only the first passes all do.
+# Comparing replicated parameters synchronises the ranks, so it is done in each of this many first
+# passes, and then only once in this many.
 _PASSES_PER_CHECK = 16
 
 
 class _ExchangedExperts(paddle.autograd.PyLayer):
-    """One node, so that every rank meets the same collectives whether or not tokens came to it."""
+    """One autograd node for dispatch, experts and combine, so that a rank which received no tokens
+    still takes part in the same collectives."""
 
     @staticmethod
     def forward(
@@ -40,41 +42,36 @@ class _ExchangedExperts(paddle.autograd.PyLayer):
         context.layer, context.plan, context.inputs = layer, plan, (rows, *routing, *matrices)
         context.versions = [matrix.inplace_version for matrix in matrices]
         context.frozen = [tensor.stop_gradient for tensor in tensors]
-        return plan.combine(layer.own_experts(*context.inputs) if plan.num_received else rows)
+        return plan.combine(layer.local_experts(*context.inputs) if plan.num_received else rows)
 
     @staticmethod
     def backward(context: Any, gradient: paddle.Tensor) -> tuple[paddle.Tensor | None, ...]:
         layer, plan, inputs = context.layer, context.plan, context.inputs
-        if context.versions != [matrix.inplace_version for matrix in inputs[3:]]:
-            raise RuntimeError(
-                "MoE: the experts were changed between the forward and backward passes"
-            )
-        arrived = plan.dispatch(gradient)
+        _, weights, _, *matrices = inputs
+        if context.versions != [matrix.inplace_version for matrix in matrices]:
+            raise RuntimeError("MoE: the experts were changed between forward and backward")
+        dy = plan.dispatch(gradient)
         if plan.num_received:
             kind = layer.activation or "none", layer.gated
             dx, d_weights, *d_matrices = call(
-                "fused_moe_backward", *inputs, layer.exchange.expert_map, arrived, *kind
+                "fused_moe_backward", *inputs, layer.exchange.expert_map, dy, *kind
             )
         else:
-            dx, d_weights = (
-                arrived,
-                paddle.empty([0, inputs[1].shape[1]], "float32", device=gradient.place),
-            )
-            d_matrices = [paddle.zeros_like(matrix) for matrix in inputs[3:]]
+            d_weights = paddle.empty([0, weights.shape[1]], "float32", device=gradient.place)
+            dx, d_matrices = dy, [paddle.zeros_like(matrix) for matrix in matrices]
         gradients = plan.combine(dx), plan.combine(d_weights), *d_matrices
         return None, *(
             None if frozen else d for d, frozen in zip(gradients, context.frozen, strict=True)
         )
 
 
-def _load_halves(
+def _load_gate_up(
     shape: tuple[int, ...], kept: tuple[range, ...], param: paddle.Tensor, loaded_weight: Any
 ) -> None:
-    """A shard of gate rows and the same shard of up rows."""
+    """Loads this rank's shard of the gate rows, followed by the same shard of the up rows."""
     experts, channels, inputs = kept
     up = range(shape[1] // 2 + channels.start, shape[1] // 2 + channels.stop)
-    halves = paddle.split(paddle.zeros_like(param.detach()), 2, axis=1)
-    halves = [half.contiguous() for half in halves]
+    halves = [half.contiguous() for half in paddle.zeros_like(param.detach()).split(2, axis=1)]
     for half, rows in zip(halves, (channels, up), strict=True):
         load_shard(shape, (experts, rows, inputs), half, loaded_weight)
     param.set_value(paddle.concat(halves, 1))
@@ -83,9 +80,9 @@ def _load_halves(
 class MoE(ShardedLayer):
     """A router and `num_experts` MLPs of width `expert_size`, of which each token takes `top_k`.
 
-    With `latent_size` it is BigMac: tokens descend to that width after routing and before dispatch,
-    and ascend after combine. Experts are gated by default without a latent, and ungated with one.
-    `ranks`, from `paddle_moe.parallel.join`, divides the layer; by default it is whole.
+    With `latent_size` it is BigMac: tokens are projected down to that width between routing and
+    dispatch, and back up after combine. By default, experts are gated only without a latent.
+    `ranks`, from `paddle_moe.parallel.join`, shards the layer; by default it runs on one rank.
     """
 
     def __init__(
@@ -115,17 +112,16 @@ class MoE(ShardedLayer):
         self.scoring, self.renormalize, self.scale = scoring, renormalize, scale
 
         width, parts = hidden_size if latent_size is None else latent_size, 1 + self.gated
-        own = ranks.layout.experts(ranks.rank, num_experts)
+        experts = ranks.layout.experts(ranks.rank, num_experts)
         channels = ranks.layout.expert_channels(ranks.rank, max(expert_size, 0))
-        up_shape, down_shape = (
-            (num_experts, parts * expert_size, width),
-            (num_experts, width, expert_size),
-        )
+        up_shape = num_experts, parts * expert_size, width
+        down_shape = num_experts, width, expert_size
         self.router = self.sharded_parameter((num_experts, hidden_size))
-        self.gate_up = self.sharded_parameter(up_shape, own, range(parts * max(len(channels), 1)))
-        load = _load_halves if self.gated else load_shard
-        self.gate_up.weight_loader = partial(load, up_shape, (own, channels, range(width)))
-        self.down = self.sharded_parameter(down_shape, own, range(width), channels)
+        up_rows = range(parts * max(len(channels), 1))
+        self.gate_up = self.sharded_parameter(up_shape, experts, up_rows)
+        load = _load_gate_up if self.gated else load_shard
+        self.gate_up.weight_loader = partial(load, up_shape, (experts, channels, range(width)))
+        self.down = self.sharded_parameter(down_shape, experts, range(width), channels)
         self.gate_up.sharded_over = self.down.sharded_over = ranks.tensor, ranks.data
         shapes = {"router": (num_experts, hidden_size), "gate_up": up_shape, "down": down_shape}
         if latent_size is not None:
@@ -134,14 +130,16 @@ class MoE(ShardedLayer):
             self.descend = self.sharded_parameter(shapes["descend"], range(width), shard)
             self.ascend = self.sharded_parameter(shapes["ascend"], shard)
 
-        seed = ranks.all_gather_object(paddle.randint(0, 2**31 - 1).item())[0]
+        draw = paddle.randint(0, 2**31 - 1)
+        seed = ranks.all_gather_object(draw.item())[0]
         for index, (name, shape) in enumerate(shapes.items()):
             parameter = getattr(self, name)
-            parameter.weight_loader(parameter, _RandomWeight(shape, (seed, index)))
+            _initialize(parameter, _RandomWeight(shape, (seed, index)))
             parameter.no_sync = ranks.data.size > 1  # DataParallel then leaves its gradient alone
         self.exchange: Exchange | None = None
         if ranks.layout.size > 1:
-            self.exchange = Exchange(ranks, num_experts, Device(self.router.place))
+            # Under LazyGuard the parameters have no place yet, but `draw` is on the same device.
+            self.exchange = Exchange(ranks, num_experts, Device(draw.place))
         self._passes = 0
 
     def forward(
@@ -151,9 +149,9 @@ class MoE(ShardedLayer):
         if x.shape[-1] != self.hidden_size:
             raise ValueError(f"MoE: x must end in {self.hidden_size} channels, got shape {x.shape}")
         if self.exchange is not None:
-            self._check_copies()
+            self._check_replicated_parameters()
         # Parameters get the gradient of the mean of the replicas' losses, as under DataParallel.
-        replicas = self.ranks.data
+        replicas, group = self.ranks.data, self.group
         tokens = scale_gradient(x.flatten(0, -2) if x.ndim > 1 else x[None], replicas.size)
         logits = ops.linear(tokens, copy_to_group(replicas, self.router), float32_output=True)
         weights, ids = ops.route(
@@ -162,46 +160,44 @@ class MoE(ShardedLayer):
         tokens = _autocast(tokens)
         if self.latent_size is not None:
             descend = _autocast(copy_to_group(replicas, self.descend))
-            tokens = reduce_from_group(
-                self.group, ops.linear(scatter_to_group(self.group, tokens), descend)
-            )
-        y = self.mix(copy_to_group(self.group, tokens), copy_to_group(self.group, weights), ids)
-        y = reduce_from_group(self.group, y)
+            tokens = reduce_from_group(group, ops.linear(scatter_to_group(group, tokens), descend))
+        y = self.run_experts(copy_to_group(group, tokens), copy_to_group(group, weights), ids)
+        y = reduce_from_group(group, y)
         if self.latent_size is not None:
-            y = ops.linear(
-                copy_to_group(self.group, y), _autocast(copy_to_group(replicas, self.ascend))
-            )
-            y = gather_from_group(self.group, y, self.hidden_size)
+            y = copy_to_group(group, y)
+            y = ops.linear(y, _autocast(copy_to_group(replicas, self.ascend)))
+            y = gather_from_group(group, y, self.hidden_size)
         y = scale_gradient(y, 1 / replicas.size).reshape(x.shape)
         if return_balance_loss:
             return y, scale_gradient(self._balance_loss(logits, ids), 1 / replicas.size)
         return y
 
-    def mix(self, x: paddle.Tensor, weights: paddle.Tensor, ids: paddle.Tensor) -> paddle.Tensor:
-        """This rank's part of the weighted sum of each token's experts."""
+    def run_experts(
+        self, x: paddle.Tensor, weights: paddle.Tensor, ids: paddle.Tensor
+    ) -> paddle.Tensor:
+        """Returns the experts' weighted sum, before the tensor-parallel all-reduce."""
         matrices = _autocast(self.gate_up), _autocast(self.down)
         if self.ranks.data.size == 1:
-            return self.own_experts(x, weights, ids, *matrices)
+            return self.local_experts(x, weights, ids, *matrices)
         return forbid_second_backward(_ExchangedExperts.apply(self, ids, x, weights, *matrices))
 
-    def own_experts(self, *tensors: paddle.Tensor) -> paddle.Tensor:
+    def local_experts(self, *tensors: paddle.Tensor) -> paddle.Tensor:
         x, weights, ids, gate_up, down = tensors
         expert_map = None if self.exchange is None else self.exchange.expert_map
         return ops.fused_moe(
             x, weights, ids, gate_up, down, expert_map, activation=self.activation, gated=self.gated
         )
 
-    def _check_copies(self) -> None:
+    def _check_replicated_parameters(self) -> None:
         """Raises, on every rank, if ranks that should hold the same parameter do not."""
         passes, self._passes = self._passes, self._passes + 1
         if passes > _PASSES_PER_CHECK and passes % _PASSES_PER_CHECK:
             return
         names = ["router"] if self.latent_size is None else ["router", "descend", "ascend"]
-        sums = self.ranks.all_gather_object(
-            {name: _fingerprint(getattr(self, name)) for name in names}
-        )
+        fingerprints = {name: _fingerprint(getattr(self, name)) for name in names}
+        sums = self.ranks.all_gather_object(fingerprints)
         for rank, name in itertools.product(range(len(sums)), names):
-            # The two projections are sharded within a replica, so only replicas hold copies.
+            # The two projections are sharded within a replica, and replicated only across them.
             first = 0 if name == "router" else rank % self.ranks.tensor.size
             expected = sums[first][name]
             tolerance = 1e-5 * np.abs(np.nan_to_num(expected)).max()
@@ -213,7 +209,7 @@ class MoE(ShardedLayer):
                 )
 
     def _balance_loss(self, logits: paddle.Tensor, ids: paddle.Tensor) -> paddle.Tensor:
-        """Switch Transformer's: the experts' shares of all replicas' choices times their scores."""
+        """Returns Switch Transformer's balance loss, with expert counts from all replicas."""
         functional, replicas = paddle.nn.functional, self.ranks.data
         scores = functional.softmax(
             logits if self.scoring == "softmax" else functional.log_sigmoid(logits)
@@ -227,29 +223,41 @@ class MoE(ShardedLayer):
         return f"{self.num_experts} experts, top_k={self.top_k}, latent_size={self.latent_size}"
 
 
+def _initialize(parameter: paddle.Tensor, weight: "_RandomWeight") -> None:
+    """Loads `weight` now or, under `paddle.LazyGuard`, when `parameter.initialize()` is called."""
+
+    def allocate_and_load(param: paddle.Tensor, block: Any) -> None:
+        paddle.nn.initializer.Constant().forward(param, block)
+        param.weight_loader(param, weight)
+
+    if parameter._is_initialized():
+        parameter.weight_loader(parameter, weight)
+    else:
+        parameter.set_init_func(allocate_and_load)
+
+
 def _fingerprint(matrix: paddle.Tensor) -> np.ndarray:
-    """A weighted sum of each row. Plain sums would not move under inputs of zero mean."""
+    """Returns a weighted sum of each row. A plain sum would miss updates that have zero mean."""
     weights = paddle.to_tensor(np.cos(np.arange(matrix.shape[1]) ** 2), "float32", matrix.place)
     return (matrix.detach().astype("float32") * weights).sum(1).numpy()
 
 
 def _autocast(x: paddle.Tensor) -> paddle.Tensor:
-    """Paddle's AMP casts only the inputs of its own ops."""
+    """Applies AMP by hand, as Paddle casts only the inputs of its own ops."""
     return x.astype(paddle.get_autocast_dtype()) if paddle.is_autocast_enabled() else x
 
 
 class _RandomWeight:
-    """Normal values of variance 1 / inputs, the same however they are sliced. A matrix of a stack
-    is drawn only if it is asked for."""
+    """A lazy tensor of normal values with variance 1 / fan-in, which every sharding sees alike.
+    Only the experts that a slice asks for are generated."""
 
     def __init__(self, shape: tuple[int, ...], seed: Sequence[int]) -> None:
         self.shape, self._seed = shape, seed
 
     def __getitem__(self, index: tuple[slice, ...]) -> np.ndarray:
         def matrix(number: int) -> np.ndarray:
-            values = np.random.default_rng([*self._seed, number]).standard_normal(
-                self.shape[-2:], np.float32
-            )
+            rng = np.random.default_rng([*self._seed, number])
+            values = rng.standard_normal(self.shape[-2:], np.float32)
             return values[index[-2:]] * np.float32(self.shape[-1] ** -0.5)
 
         if len(self.shape) == 2:

@@ -1,4 +1,4 @@
-"""Layers for anyone's model whose weights are divided among ranks.
+"""Tensor-parallel layers for anyone's model.
 
 Weights are [outputs, inputs], as `ops.linear` takes them, and start as zeros. Each parameter has a
 `weight_loader(param, loaded_weight)`, which takes this rank's shard out of the whole tensor, and
@@ -27,8 +27,8 @@ from paddle_moe.parallel.launch.context import join
 def load_shard(
     shape: tuple[int, ...], kept: tuple[range, ...], param: paddle.Tensor, loaded_weight: Any
 ) -> None:
-    """`loaded_weight` is a tensor, an array, or a safetensors slice. It is only sliced, so of a
-    memory-mapped one nothing else is read."""
+    """Copies the `kept` ranges of a tensor, an array or a safetensors slice into `param`. Nothing
+    outside those ranges is read."""
     given = (
         loaded_weight.get_shape() if hasattr(loaded_weight, "get_shape") else loaded_weight.shape
     )
@@ -47,22 +47,17 @@ class ShardedLayer(paddle.nn.Layer):
         self.group = group or join().tensor
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "ShardedLayer":
-        """Paddle's copy of a parameter drops what was attached to it."""
+        """Also copies our attributes of the parameters, which Paddle's deep copy drops."""
         twin = memo[id(self)] = object.__new__(type(self))
         twin.__setstate__(copy.deepcopy(vars(self), memo))
         for name, param in self._parameters.items():
             if param is not None:
-                vars(twin._parameters[name]).update(
-                    {
-                        key: vars(param)[key]
-                        for key in ("weight_loader", "no_sync", "sharded_over")
-                        if key in vars(param)
-                    }
-                )
+                for key in vars(param).keys() & {"weight_loader", "no_sync", "sharded_over"}:
+                    setattr(twin._parameters[name], key, getattr(param, key))
         return twin
 
     def sharded_parameter(self, shape: tuple[int, ...], *kept: range) -> paddle.Tensor:
-        """`kept` is for the first axes. An empty shard is one channel of zeros."""
+        """Creates the shard `kept` of the first axes. An empty range gets one channel of zeros."""
         if min(shape) < 1:
             raise ValueError(f"{type(self).__name__}: sizes must be positive, got {list(shape)}")
         sharded_over = (self.group,) if kept else ()
@@ -78,7 +73,7 @@ class ShardedLayer(paddle.nn.Layer):
 
 
 class VocabParallelEmbedding(ShardedLayer):
-    """Each rank holds the rows `shard`, and every rank gets every id's row."""
+    """An embedding that is sharded by vocabulary. Every rank gets the full output."""
 
     def __init__(
         self,
@@ -101,7 +96,7 @@ class VocabParallelEmbedding(ShardedLayer):
 
 
 class ColumnParallelLinear(ShardedLayer):
-    """Each rank computes the outputs `shard`; with `gather_output`, every rank gets them all."""
+    """Each rank computes the output channels in `shard`. `gather_output` all-gathers them."""
 
     def __init__(
         self,
@@ -147,7 +142,7 @@ class VocabParallelHead(ColumnParallelLinear):
 
 
 class RowParallelLinear(ShardedLayer):
-    """Each rank takes the inputs `shard`, and every rank gets the sum.
+    """Each rank multiplies the input channels in `shard`, and the results are all-reduced.
 
     With `input_is_parallel`, x is that shard, as a `ColumnParallelLinear` leaves it.
     """
@@ -165,9 +160,8 @@ class RowParallelLinear(ShardedLayer):
         super().__init__(group, dtype)
         self.in_features, self.input_is_parallel = in_features, input_is_parallel
         self.shard = self.group.shard(in_features)
-        self.weight = self.sharded_parameter(
-            (out_features, in_features), range(out_features), self.shard
-        )
+        shape = out_features, in_features
+        self.weight = self.sharded_parameter(shape, range(out_features), self.shard)
         self.bias = self.sharded_parameter((out_features,)) if bias else None
 
     def forward(self, x: paddle.Tensor) -> paddle.Tensor:
@@ -176,8 +170,6 @@ class RowParallelLinear(ShardedLayer):
                 raise ValueError(f"x must have {self.in_features} channels, got shape {x.shape}")
             x = scatter_to_group(self.group, x)
         y = reduce_from_group(self.group, ops.linear(x, self.weight))
-        return (
-            y
-            if self.bias is None
-            else (y.astype("float32") + self.bias.astype("float32")).astype(y.dtype)
-        )
+        if self.bias is None:
+            return y
+        return (y.astype("float32") + self.bias.astype("float32")).astype(y.dtype)

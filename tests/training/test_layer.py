@@ -104,3 +104,17 @@ def test_a_copy_keeps_its_type_and_its_loaders():
     twin.down.weight_loader(twin.down, np.zeros((3, 8, 4), np.float32))
     assert twin.down.dtype == paddle.bfloat16
     assert layer(paddle.ones([8])).numpy().any() and not twin(paddle.ones([8])).numpy().any()
+
+
+def test_under_lazy_guard_the_same_weights_arrive_on_initialize(rng):
+    x = paddle.to_tensor(normal(rng, 5, 8))
+    paddle.seed(0)
+    eager = MoE(8, 4, 3, 2, latent_size=6, gated=True)
+    paddle.seed(0)
+    with paddle.LazyGuard():
+        lazy = MoE(8, 4, 3, 2, latent_size=6, gated=True)
+    for parameter in lazy.parameters():
+        assert not parameter._is_initialized()
+        parameter.initialize()
+    assert eager(x).numpy().any()
+    np.testing.assert_array_equal(lazy(x).numpy(), eager(x).numpy())
