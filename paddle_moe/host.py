@@ -1,6 +1,5 @@
-"""How much processor and memory this process may really use, container limits included."""
+"""The cores and memory that this process may use, within its container's limits."""
 
-import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,7 +8,7 @@ PROC = Path("/proc")
 CGROUPS = Path("/sys/fs/cgroup")
 
 
-def _words(path: Path) -> list[str]:
+def _read_fields(path: Path) -> list[str]:
     try:
         return path.read_text().split()
     except OSError:
@@ -17,13 +16,13 @@ def _words(path: Path) -> list[str]:
 
 
 def _number_after(label: str, path: Path) -> int:
-    words = _words(path)
-    return int(words[words.index(label) + 1]) if label in words else 0
+    fields = _read_fields(path)
+    return int(fields[fields.index(label) + 1]) if label in fields else 0
 
 
 def _cgroup_folders(controller: str) -> Iterator[Path]:
-    """This process's cgroup and those above it, any of which can set the limit."""
-    for line in _words(PROC / "self/cgroup"):
+    """Yields this process's cgroup and its ancestors, any of which can set the limit."""
+    for line in _read_fields(PROC / "self/cgroup"):
         controllers, _, group = line.partition(":")[2].partition(":")
         if not controllers or controller in controllers.split(","):
             path = Path(group.lstrip("/"))
@@ -34,23 +33,23 @@ def _cgroup_folders(controller: str) -> Iterator[Path]:
 def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0))
     for folder in _cgroup_folders("cpu"):
-        quota = _words(folder / "cpu.max") or (
-            _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
+        quota = _read_fields(folder / "cpu.max") or (
+            _read_fields(folder / "cpu.cfs_quota_us") + _read_fields(folder / "cpu.cfs_period_us")
         )
         if len(quota) == 2 and quota[0].isdigit():
-            cores = min(cores, max(1, math.floor(int(quota[0]) / int(quota[1]))))
+            cores = min(cores, max(1, int(quota[0]) // int(quota[1])))
     return cores
 
 
 def available_memory() -> int:
-    """Bytes that can still be taken without swapping or being killed."""
+    """Returns the bytes that can still be allocated without swapping or being killed."""
     available = _number_after("MemAvailable:", PROC / "meminfo") * 1024
     for folder in _cgroup_folders("memory"):
         for limit_file, usage_file, prefix in (
             ("memory.max", "memory.current", ""),
             ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
         ):
-            limit, usage = _words(folder / limit_file), _words(folder / usage_file)
+            limit, usage = _read_fields(folder / limit_file), _read_fields(folder / usage_file)
             if limit and usage and limit[0].isdigit():
                 page_cache = sum(
                     _number_after(prefix + kind, folder / "memory.stat")

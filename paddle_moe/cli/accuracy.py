@@ -1,4 +1,4 @@
-"""How far a setting's predictions are from those of the exact model."""
+"""Compares a model's predictions, in a given precision, with those of the unquantised model."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ import numpy as np
 
 from paddle_moe.engine.llm import LLM
 
-# In float64, this many rows of a large vocabulary take 40 MB.
+# This many rows of float64 logits take 40 MB with a large vocabulary.
 _ROWS_AT_ONCE = 32
 
 
@@ -26,17 +26,17 @@ def log_softmax(logits: np.ndarray) -> np.ndarray:
 
 
 def measure(llm: LLM, exact: LLM, token_ids: Sequence[int], window: int) -> Accuracy:
-    """Only the second half of each window is scored, so that every token has a context."""
+    """Scores only the second half of each window, so that every token has a context."""
     columns = []
     for start in range(0, len(token_ids) - window + 1, window):
         ids = token_ids[start : start + window]
         logits = [model.logits(ids[:-1]) for model in (llm, exact)]
         for first in range(window // 2, window - 1, _ROWS_AT_ONCE):
             ours, wanted = (log_softmax(rows[first : first + _ROWS_AT_ONCE]) for rows in logits)
-            following = np.arange(len(ours)), ids[first + 1 : first + 1 + len(ours)]
+            targets = np.arange(len(ours)), ids[first + 1 : first + 1 + len(ours)]
             divergence = (np.exp(wanted) * (wanted - ours)).sum(-1)
             same = ours.argmax(-1) == wanted.argmax(-1)
-            columns.append(np.stack([divergence, -ours[following], -wanted[following], same]))
+            columns.append(np.stack([divergence, -ours[targets], -wanted[targets], same]))
     scores = np.concatenate(columns, axis=1)
     divergence, loss, exact_loss, same = scores.mean(1)
     return Accuracy(scores.shape[1], divergence, np.exp(loss), np.exp(exact_loss), same)

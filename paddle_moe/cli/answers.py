@@ -1,4 +1,4 @@
-"""Where `predict` keeps its answers, so that no way of ending loses them or an earlier output.
+"""Writes `predict`'s answers so that a crash loses neither them nor an earlier output file.
 
 Each answer is appended to a journal beside the output file as soon as it is finished. The output
 file is only ever replaced whole.
@@ -22,7 +22,7 @@ def _line(value: Any) -> bytes:
 
 
 def _is_stream(path: Path) -> bool:
-    """A pipe, a device or an open descriptor, even if that leads to a file."""
+    """Whether `path` is a pipe, a device, or an open descriptor, even one of a regular file."""
     is_descriptor = os.path.abspath(path).startswith(("/dev/std", "/dev/fd/", "/proc/"))
     return is_descriptor or (path.exists() and not path.is_file())
 
@@ -32,7 +32,7 @@ def _journal_of(path: Path) -> Path:
 
 
 def check_output(path: Path, data_file: Path | None) -> None:
-    """Finds, without touching the file, what would go wrong once the model is loaded."""
+    """Raises, before the model is loaded, if the output cannot be written. It changes no file."""
     for written in (path, _journal_of(path)):
         if data_file and written.exists() and written.samefile(data_file):
             raise ValueError(f"--output_file: {written} is the data file, which it would overwrite")
@@ -45,15 +45,15 @@ def check_output(path: Path, data_file: Path | None) -> None:
 
 
 @contextmanager
-def _naming(path: Path) -> Iterator[None]:
+def _writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
         raise OSError(f"cannot write {path}: {error.strerror}") from None
 
 
-def _whole_objects(lines: Iterable[bytes]) -> Iterator[Record]:
-    """A kill or a full disk can leave part of a line."""
+def _complete_records(lines: Iterable[bytes]) -> Iterator[Record]:
+    """Skips the partial lines that a kill or a full disk can leave."""
     for line in lines:
         with suppress(ValueError):
             if isinstance(value := json.loads(line), dict):
@@ -61,7 +61,7 @@ def _whole_objects(lines: Iterable[bytes]) -> Iterator[Record]:
 
 
 class StreamedAnswers:
-    """Writes each record once all before it are written."""
+    """Writes to a pipe or a device, in input order, as soon as each record's turn comes."""
 
     def __init__(self, path: Path) -> None:
         self.records: dict[int, Record] = {}
@@ -86,12 +86,12 @@ class StreamedAnswers:
 
 class JournaledAnswers:
     def __init__(self, path: Path, keys: Sequence[str]) -> None:
-        """Each line's key stands for its place, its prompt and the settings."""
+        """`keys` has a hash for each input line, of its index, its prompt and the settings."""
         self.records: dict[int, Record] = {}
         self._name, self._path, self._keys = path, path.resolve(), keys
         self._journal_path = _journal_of(path)
         self._failures = 0
-        with _naming(self._journal_path):
+        with _writing(self._journal_path):
             self._journal = self._journal_path.open("a+b", buffering=0)
             self._copy_mode(self._journal_path)
         try:
@@ -102,12 +102,12 @@ class JournaledAnswers:
         except OSError:  # some network file systems have no locks
             pass
         if self._journal.tell():
-            self._append(b"\n")  # in case the last line is not whole
+            self._append(b"\n")  # the last line may be incomplete
 
     def resume(self, unanswered: Sequence[Record]) -> None:
-        """Takes over the journal's answers. Nothing says what made those of the output file."""
+        """Reuses the journal's answers, but not the output file's, whose settings are unknown."""
         with self._journal_path.open("rb") as lines:
-            outputs = {each.get("key"): each.get("output") for each in _whole_objects(lines)}
+            outputs = {each.get("key"): each.get("output") for each in _complete_records(lines)}
         for index, key in enumerate(self._keys):
             if key in outputs:
                 self.records[index] = unanswered[index] | {"output": outputs[key]}
@@ -125,7 +125,7 @@ class JournaledAnswers:
             self._append(_line(entry))
 
     def close(self) -> str:
-        """Says what became of the answers."""
+        """Writes the output file if it should be replaced, and returns a summary for the user."""
         total, answered = len(self._keys), len(self.records) - self._failures
         kept = f"{answered} of {total} answers are kept in {self._journal_path}; --resume goes on"
         with self._journal:
@@ -133,7 +133,7 @@ class JournaledAnswers:
                 if len(self.records) == total and answered:
                     self._replace_output()
                 elif self.records and not self._path.exists():
-                    with suppress(OSError):  # the journal has them
+                    with suppress(OSError):  # the answers are safe in the journal
                         self._replace_output()
             except OSError as error:
                 raise OSError(f"{error}. {kept}") from None
@@ -144,19 +144,19 @@ class JournaledAnswers:
         return kept if answered else "no line was answered"
 
     def _append(self, data: bytes) -> None:
-        with _naming(self._journal_path):
+        with _writing(self._journal_path):
             while data:
                 data = data[self._journal.write(data) :]
 
     def _copy_mode(self, target: Path) -> None:
-        """The answers are as private as the file that they replace."""
+        """Gives `target` the output file's permissions, so that private answers stay private."""
         with suppress(OSError):
             shutil.copymode(self._path, target)
 
     def _replace_output(self) -> None:
         new = Path(f"{self._journal_path}.new")
         try:
-            with _naming(self._name):
+            with _writing(self._name):
                 with new.open("wb") as file:
                     self._copy_mode(new)
                     file.writelines(_line(self.records[index]) for index in sorted(self.records))
@@ -165,7 +165,7 @@ class JournaledAnswers:
                 try:
                     new.replace(self._path)
                 except OSError as error:
-                    if error.errno != errno.EBUSY:  # a file that is mounted by itself, as by Docker
+                    if error.errno != errno.EBUSY:  # a bind-mounted file cannot be replaced
                         raise
                     shutil.copyfile(new, self._path)
         finally:

@@ -1,4 +1,4 @@
-"""What each command does. A function's docstring is its help."""
+"""One function for each command. Its docstring is the command's help text."""
 
 import importlib.util
 import io
@@ -47,7 +47,7 @@ def _print_answer(pieces: Iterable[str]) -> str:
 
 def generate(arguments: Namespace) -> None:
     """Answer one prompt."""
-    _sampling_params(arguments, {})  # refused before the model loads
+    _sampling_params(arguments, {})  # checks the flags before the model loads
     prompt = _stdin().read().rstrip("\n") if arguments.prompt == "-" else arguments.prompt
     if not prompt:
         raise ValueError("the prompt is empty")
@@ -70,7 +70,7 @@ def generate(arguments: Namespace) -> None:
 
 def chat(arguments: Namespace) -> None:
     """Hold a conversation, one line a turn. Ctrl-D ends it."""
-    _sampling_params(arguments, {})  # refused before the model loads
+    _sampling_params(arguments, {})  # checks the flags before the model loads
     if arguments.chat_template == "none":
         raise ValueError("chat needs a chat template; generate works without one")
     llm = load_llm(arguments, arguments.chat_template)
@@ -97,7 +97,7 @@ def chat(arguments: Namespace) -> None:
         except ValueError as error:
             if not lines.isatty():
                 raise
-            print(f"That turn was left out: {error}", file=sys.stderr)
+            print(f"That message was dropped from the chat: {error}", file=sys.stderr)
         else:
             messages += [question, {"role": "assistant", "content": answer}]
 
@@ -134,7 +134,7 @@ def serve(arguments: Namespace) -> None:
         raise ImportError('serve needs paddle_moe installed with the "serve" extra')
     if arguments.chat_template == "none":
         raise ValueError("serve needs no --chat_template none: /v1/completions applies no template")
-    keys = [*filter(None, arguments.api_key)] or [os.environ.get(API_KEY_VARIABLE, "")]
+    keys = [*filter(None, arguments.api_key or ())] or [os.environ.get(API_KEY_VARIABLE, "")]
     settings = Settings(
         arguments.served_model_name or arguments.model_name_or_path,
         tuple(key.strip() for listed in keys for key in listed.split(",") if key.strip()),
@@ -150,7 +150,7 @@ def serve(arguments: Namespace) -> None:
         from paddle_moe.ops.device import means_gpu
         from paddle_moe.server import process
 
-        # Short steps, as every stream waits for the step that holds another request's prompt.
+        # Prefill chunks are kept short, as every decoding stream waits for them.
         short = 2048 if means_gpu(arguments.device) else 256
         arguments.max_step_tokens = arguments.max_step_tokens or short
         with load_llm(arguments, arguments.chat_template) as llm:
@@ -174,7 +174,7 @@ def bench(arguments: Namespace) -> None:
 
 
 def accuracy(arguments: Namespace) -> None:
-    """Measure a setting's KL divergence from the exact model, and its perplexity, on a text."""
+    """Measure perplexity on a text, and the KL divergence from the model in full precision."""
     from paddle_moe.checkpoint.locate import locate
     from paddle_moe.text.tokenizer import MAX_CHARACTERS_PER_TOKEN, Tokenizer
 
@@ -183,17 +183,15 @@ def accuracy(arguments: Namespace) -> None:
     except UnicodeDecodeError as error:
         raise ValueError(f"{arguments.text_file} is not UTF-8: {error}") from None
     folder = locate(arguments.model_name_or_path, weights=False)
-    # The start of a huge file is enough, as no text averages more characters a token than this.
+    # Only the start of a huge file is tokenised: enough characters for --tokens in any text.
     start = text[: MAX_CHARACTERS_PER_TOKEN * arguments.tokens]
     ids = Tokenizer(folder, None).encode(start, add_special_tokens=True)[: arguments.tokens]
     window = min(arguments.src_length, len(ids))
     if window < 3:
-        raise ValueError(
-            f"accuracy needs 3 tokens or more, and {arguments.text_file} gives {window}"
-        )
+        raise ValueError(f"accuracy needs 3 tokens or more; {arguments.text_file} gives {window}")
     arguments.kv_cache_tokens = arguments.kv_cache_tokens or window
-    exactly = {"dtype": "float32", "quant_type": None, "kv_cache_dtype": None}
-    llm, exact = load_llm(arguments), load_llm(Namespace(**vars(arguments) | exactly))
+    unquantized = {"dtype": "float32", "quant_type": None, "kv_cache_dtype": None}
+    llm, exact = load_llm(arguments), load_llm(Namespace(**vars(arguments) | unquantized))
     from paddle_moe.cli.accuracy import measure
 
     result = measure(llm, exact, ids, window)
@@ -201,9 +199,8 @@ def accuracy(arguments: Namespace) -> None:
     print(f"KL divergence   {result.divergence:.3g}")
     print(f"Perplexity      {result.perplexity:.3f} (exact: {result.exact_perplexity:.3f})")
     print(f"Same top token  {result.same_top_token:.1%}")
-    print(
-        f"Weights         {llm.weight_bytes / 1e9:.3f} GB (exact: {exact.weight_bytes / 1e9:.3f})"
-    )
+    sizes = llm.weight_bytes / 1e9, exact.weight_bytes / 1e9
+    print(f"Weights         {sizes[0]:.3f} GB (exact: {sizes[1]:.3f})")
 
 
 def doctor(arguments: Namespace) -> None:

@@ -14,7 +14,7 @@ from paddle_moe.parallel.launch.executor import Executor
 from paddle_moe.parallel.layout import Layout
 
 _WIDTH, _REPEATS = 1024, 10
-# The collective, to be called with the tensor of the first array, and what it must give.
+# A collective, this rank's input to it, and the expected result.
 Trial = tuple[Callable[[paddle.Tensor], paddle.Tensor], np.ndarray, np.ndarray]
 
 
@@ -29,16 +29,14 @@ def _all_gather(group: Group) -> Trial:
 
 
 def _all_to_all(group: Group) -> Trial:
-    """Uneven counts, some of them zero."""
+    """Sends uneven numbers of rows, some zero, each tagged with its sender and receiver."""
     ranks, own = np.arange(group.size), group.index
-    counts, marks = (
-        (ranks[:, None] + 2 * ranks + 1) % 3,
-        (ranks[:, None] * group.size + ranks) % 251,
-    )
+    counts = (ranks[:, None] + 2 * ranks + 1) % 3
+    tags = (ranks[:, None] * group.size + ranks) % 251
     sent, received = counts[own].tolist(), counts[:, own].tolist()
     given, expected = (
         np.repeat(values, repeats)[:, None] + np.zeros(_WIDTH)
-        for values, repeats in ((marks[own], sent), (marks[:, own], received))
+        for values, repeats in ((tags[own], sent), (tags[:, own], received))
     )
     return lambda x: group.all_to_all(x, sent, received), given, expected
 
@@ -48,7 +46,7 @@ def _transport() -> str:
 
 
 def _run(trial: Callable[[Group], Trial], groups: list[range], device_name: str | None) -> float:
-    """The seconds of one call."""
+    """Checks a collective in each float type, and returns the mean seconds of a call."""
     device = Device.named(device_name)
     collective, given, expected = trial(get_context().group(groups, device))
     for dtype in ("float16", "bfloat16", "float32"):
@@ -64,7 +62,7 @@ def _run(trial: Callable[[Group], Trial], groups: list[range], device_name: str 
 
 
 def check_collectives(executor: Executor, layout: Layout, device_name: str | None) -> Iterator[str]:
-    """Among all ranks, and then in the layout's own groups if those differ."""
+    """Checks each collective among all ranks, then in the tensor- and data-parallel groups."""
     yield f"Transport   {executor.call(_transport)[0]}, {layout.size} ranks"
     groupings = {"all ranks": [range(layout.size)]}
     if layout.tensor > 1 and layout.data > 1:

@@ -1,4 +1,4 @@
-"""The input file of PaddleNLP's predictor, and the lines that answer it."""
+"""Reads the input file of PaddleNLP's predictor.py, and builds the records of its output file."""
 
 import codecs
 import json
@@ -10,18 +10,18 @@ from typing import Any, NamedTuple
 
 Texts = str | list[str]
 
-_LONGEST_LINE = 64 << 20
-_LARGEST_ARRAY = 1 << 30
+_MAX_LINE_BYTES = 64 << 20
+_MAX_ARRAY_BYTES = 1 << 30
 
 
 class Example(NamedTuple):
-    place: str
-    """For messages."""
+    location: str
+    """The file and line, for error messages."""
     source: Texts
-    """A list holds the user's turns of a chat."""
+    """A prompt, or a list of the user's turns in a chat."""
     target: Texts
     fields: Mapping[str, Any] = {}
-    """All of the line's, which the output keeps."""
+    """Every field of the input line. They are copied to the output."""
 
     @property
     def messages(self) -> list[dict[str, str]]:
@@ -40,8 +40,8 @@ class Example(NamedTuple):
             return self
         return self._replace(source=self.source[0], target=self.target[0])
 
-    def ending(self, characters: int) -> "Example":
-        """Without what lies further than this from the prompt's end. Itself if nothing does."""
+    def tail(self, characters: int) -> "Example":
+        """Cuts the prompt to its last `characters`. Returns `self` if it is no longer than that."""
         if isinstance(self.source, str):
             is_long = len(self.source) > characters
             return self._replace(source=self.source[-characters:]) if is_long else self
@@ -66,7 +66,7 @@ def _are_texts(value: Any) -> bool:
     return isinstance(value, list) and all(isinstance(text, str) for text in value)
 
 
-def _example(fields: Any, place: str) -> Example:
+def _example(fields: Any, location: str) -> Example:
     if not isinstance(fields, dict) or "src" not in fields:
         raise ValueError('it must be a JSON object with "src"')
     source, target = fields["src"], fields.get("tgt")
@@ -80,51 +80,51 @@ def _example(fields: Any, place: str) -> Example:
     else:
         raise ValueError('"src" must be a string, or a list of the turns of a chat')
     json.dumps(fields, ensure_ascii=False).encode()  # a lone surrogate cannot be written
-    return Example(place, source, target, fields)
+    return Example(location, source, target, fields)
 
 
 @contextmanager
-def _naming(place: str) -> Iterator[None]:
+def _errors_at(location: str) -> Iterator[None]:
     try:
         yield
     except json.JSONDecodeError as error:
         raise ValueError(
-            f"{place}: not JSON: {error.msg} at column {error.colno}. "
+            f"{location}: not JSON: {error.msg} at column {error.colno}. "
             'Each line must be one whole object, such as {"src": "Hello"}'
         ) from None
     except UnicodeError as error:
-        raise ValueError(f"{place}: not valid UTF-8 text: {error}") from None
+        raise ValueError(f"{location}: not valid UTF-8 text: {error}") from None
     except (ValueError, RecursionError) as error:
-        raise ValueError(f"{place}: {error}") from None
+        raise ValueError(f"{location}: {error}") from None
 
 
 def _array_examples(path: Path, data: bytes) -> Iterator[Example]:
-    with _naming(str(path)):
-        if len(data) > _LARGEST_ARRAY:
-            raise ValueError(f"one JSON array may have {_LARGEST_ARRAY} bytes; use JSON Lines")
+    with _errors_at(str(path)):
+        if len(data) > _MAX_ARRAY_BYTES:
+            raise ValueError(f"a JSON array is limited to {_MAX_ARRAY_BYTES} bytes; use JSON Lines")
         try:
             items = json.loads(data.decode("utf-8-sig"))
         except json.JSONDecodeError as error:
             raise ValueError(f"it starts as one JSON array, but is not: {error}") from None
     for number, item in enumerate(items, start=1):
-        with _naming(place := f"{path}, item {number}"):
-            yield _example(item, place)
+        with _errors_at(location := f"{path}, item {number}"):
+            yield _example(item, location)
 
 
 def read_examples(path: Path) -> Iterator[Example]:
     """The file is JSON Lines, or one JSON array."""
     with path.open("rb") as file:
         blank_lines = 0
-        for number, line in enumerate(iter(partial(file.readline, _LONGEST_LINE + 1), b""), 1):
+        for number, line in enumerate(iter(partial(file.readline, _MAX_LINE_BYTES + 1), b""), 1):
             start = line.removeprefix(codecs.BOM_UTF8).lstrip()[:1]
             if start == b"[" and number == blank_lines + 1:
-                rest = file.read(_LARGEST_ARRAY)
+                rest = file.read(_MAX_ARRAY_BYTES)
                 yield from _array_examples(path, b"\n" * blank_lines + line + rest)
                 return
-            with _naming(place := f"{path}, line {number}"):
-                if len(line) > _LONGEST_LINE:
-                    raise ValueError(f"a line may have {_LONGEST_LINE} bytes")
+            with _errors_at(location := f"{path}, line {number}"):
+                if len(line) > _MAX_LINE_BYTES:
+                    raise ValueError(f"a line is limited to {_MAX_LINE_BYTES} bytes")
                 if (text := line.decode("utf-8-sig").rstrip("\r\n")).strip():
-                    yield _example(json.loads(text), place)
+                    yield _example(json.loads(text), location)
                 else:
                     blank_lines += 1

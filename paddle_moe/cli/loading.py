@@ -22,11 +22,11 @@ def import_paddle() -> None:
     signal.signal(signal.SIGINT, handler)
     if interrupts:
         raise KeyboardInterrupt
-    paddle.disable_signal_handler()  # it answers SIGTERM with a C++ traceback
+    paddle.disable_signal_handler()  # Paddle's handler prints a C++ traceback on SIGTERM
 
 
 def given_options(arguments: Namespace) -> dict[str, Any]:
-    """The options of `LLM` that differ from their defaults."""
+    """Returns the options of `LLM` that differ from their defaults."""
     values = {
         option: getattr(arguments, option.name, option.default)
         for option in dataclasses.fields(Options)
@@ -35,16 +35,14 @@ def given_options(arguments: Namespace) -> dict[str, Any]:
     return given | implied_options(arguments)
 
 
-def runs_command(arguments: Namespace) -> bool:
-    """Under a launcher, rank 0 runs the command and the others work for it until it has ended.
+def should_run_command(arguments: Namespace) -> bool:
+    """Under a launcher only rank 0 runs a command; other ranks serve its calls here until it exits.
 
-    Only a user's script runs on every rank, as it would without us.
+    The exception is `run`, whose script runs on every rank as it would without paddle_moe.
     """
-    if (
-        not launcher_name()
-        or "script" in arguments
-        or Options(**given_options(arguments)).rank_count == 1
-    ):
+    if not launcher_name() or "script" in arguments:
+        return True
+    if Options(**given_options(arguments)).rank_count == 1:
         return True
     import_paddle()
     from paddle_moe.parallel.launch.context import get_context
@@ -61,6 +59,5 @@ def load_llm(arguments: Namespace, chat_template: str | None = None) -> "LLM":
     import_paddle()
     from paddle_moe.engine.llm import LLM
 
-    return LLM(
-        arguments.model_name_or_path, chat_template=chat_template, **given_options(arguments)
-    )
+    options = given_options(arguments)
+    return LLM(arguments.model_name_or_path, chat_template=chat_template, **options)

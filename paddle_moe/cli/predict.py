@@ -27,18 +27,19 @@ if TYPE_CHECKING:
 
 _BUILT_IN_PROMPT = "解释一下温故而知新"
 _TOTAL_MAX_LENGTH = 4096
-# More than a template adds by itself, so that a cut never reaches the tokens that are kept.
-_LEAST_ENDING_TOKENS = 1024
-# What an answer depends on besides its prompt and its SamplingParams.
+# This exceeds what a chat template adds, so that cutting the text cannot change the kept tokens.
+_MIN_TAIL_TOKENS = 1024
+# The flags that an answer depends on, besides its prompt and its SamplingParams.
 _MODEL_FLAGS = ("model_name_or_path", "dtype", "quant_type", "kv_cache_dtype", "cachekv_int8_type")
+
+
+def _log(message: str) -> None:
+    print(f"paddle-moe: {message}", file=sys.stderr)
 
 
 def _report(affected: Sequence[Example], what: str) -> None:
     if affected:
-        print(
-            f"paddle-moe: {what}: {len(affected)}, the first at {affected[0].place}",
-            file=sys.stderr,
-        )
+        _log(f"{what}: {len(affected)}, the first at {affected[0].location}")
 
 
 def _sampling_params(arguments: Namespace, count: int) -> list[SamplingParams]:
@@ -70,16 +71,14 @@ def _check_length(arguments: Namespace, limit: int, reason: str) -> None:
         )
 
 
-def _encode_ending(
-    example: Example, encode: Callable[[Example], list[int]], limit: int
-) -> list[int]:
-    """The ids of the whole prompt, or of well over its last `limit` tokens: a huge one would take
-    gigabytes to tokenise."""
-    limit = max(limit, _LEAST_ENDING_TOKENS)
+def _encode_tail(example: Example, encode: Callable[[Example], list[int]], limit: int) -> list[int]:
+    """Encodes the whole prompt, or a tail of well over `limit` tokens, as tokenising a huge prompt
+    would take gigabytes."""
+    limit = max(limit, _MIN_TAIL_TOKENS)
     characters = MAX_CHARACTERS_PER_TOKEN * limit
     while True:
-        ids = encode(ending := example.ending(characters))
-        if ending is example or len(ids) > 2 * limit:
+        ids = encode(tail := example.tail(characters))
+        if tail is example or len(ids) > 2 * limit:
             return ids
         characters *= 2
 
@@ -96,12 +95,12 @@ def _encode(
     prompts, cut, limit = [], [], arguments.src_length
     for example in examples:
         try:
-            ids = _encode_ending(example, encode, limit)
+            ids = _encode_tail(example, encode, limit)
             if not ids:
                 raise ValueError("the prompt is empty")
             prompts.append(tokenizer.truncate_left(ids, limit, has_special_tokens=not as_chat))
         except ValueError as error:
-            raise ValueError(f"{example.place}: {error}") from None
+            raise ValueError(f"{example.location}: {error}") from None
         if len(ids) > limit:
             cut.append(example)
     _report(cut, f"prompts cut to their last {limit} tokens (--src_length)")
@@ -111,7 +110,7 @@ def _encode(
 def _keys(
     arguments: Namespace, prompts: list[list[int]], params: list[SamplingParams]
 ) -> list[str]:
-    """A stored answer is taken up again only under the same key."""
+    """Returns a hash for each prompt. `--resume` reuses an answer only if its hash matches."""
     model = [os.path.normpath(getattr(arguments, name) or "") for name in _MODEL_FLAGS]
     return [
         hashlib.sha256(ascii([model, *request]).encode()).hexdigest()[:32]
@@ -121,7 +120,7 @@ def _keys(
 
 def _exit_on_signals() -> None:
     for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+        if signal.getsignal(number) != signal.SIG_IGN:  # nohup's SIG_IGN must stay
             signal.signal(number, lambda number, _: sys.exit(128 + number))
 
 
@@ -133,7 +132,7 @@ def _answer(
     answers: Answers,
     arguments: Namespace,
 ) -> None:
-    """`requests` are by the index of their example."""
+    """Generates an answer for each of `requests`, whose keys are indices into `examples`."""
     failures, new_tokens, start = [], 0, time.perf_counter()
     indices, (prompts, params) = list(requests), zip(*requests.values(), strict=True)
     bar = tqdm(
@@ -149,7 +148,7 @@ def _answer(
             record = examples[index].record(text)
             if completion.error:
                 record["error"] = completion.error
-                failures.append(f"{examples[index].place}: {completion.error}")
+                failures.append(f"{examples[index].location}: {completion.error}")
             answers.add(index, record, failed=bool(completion.error))
             new_tokens += len(ids)
             bar.update()
@@ -157,7 +156,7 @@ def _answer(
                 sys.stdout.buffer.write(f"{text}\n".encode())
     if arguments.benchmark:
         rate = new_tokens / (time.perf_counter() - start)
-        print(f"paddle-moe: {new_tokens} new tokens, {rate:.1f} a second", file=sys.stderr)
+        _log(f"{new_tokens} new tokens, {rate:.1f} a second")
     if failures:
         raise RuntimeError(f"{len(failures)} of {len(examples)} prompts failed; {failures[0]}")
 
@@ -192,7 +191,7 @@ def predict(arguments: Namespace) -> None:
     try:
         if arguments.resume:
             answers.resume([example.record("") for example in examples])
-            print(f"paddle-moe: {len(answers.records)} lines are done already", file=sys.stderr)
+            _log(f"{len(answers.records)} lines are done already")
         pairs = enumerate(zip(prompts, params, strict=True))
         if requests := {index: pair for index, pair in pairs if index not in answers.records}:
             with load_llm(arguments) as llm:
@@ -200,4 +199,4 @@ def predict(arguments: Namespace) -> None:
                 _exit_on_signals()
                 _answer(llm, tokenizer, examples, requests, answers, arguments)
     finally:
-        print(f"paddle-moe: {answers.close()}", file=sys.stderr)
+        _log(answers.close())

@@ -1,4 +1,4 @@
-"""The flags of PaddleNLP's predictor.py that choose how it computes, and what we make of them."""
+"""Accepts, translates or refuses the flags that select a back end in PaddleNLP's predictor.py."""
 
 import argparse
 import itertools
@@ -7,12 +7,12 @@ from typing import Any
 
 from paddle_moe.cli.values import FALSE, add_boolean, count
 
-# We always compute as these ask.
+# These flags turn on fused kernels, which our engine always uses.
 ALWAYS_ON = ("inference_model", "block_attn", "append_attn", "use_flash_attention")
 
-_SPECULATION = "guesses come from the context, and are verified exactly"
+_SPECULATION = "draft tokens come from the context, and are verified exactly"
 _AVX = "our CPU kernels are always used"
-# The values that ask for nothing, and why no other can be had.
+# For each flag, the values that are accepted as they change nothing, and why others are refused.
 UNSUPPORTED: dict[str, tuple[Sequence[str], str]] = {
     "mode": (["dynamic"], "give the checkpoint, not an exported program"),
     "model_prefix": (["model"], "give the checkpoint, not an exported program"),
@@ -21,7 +21,7 @@ UNSUPPORTED: dict[str, tuple[Sequence[str], str]] = {
     "prefix_path": ([], "prefix tuning is not implemented"),
     "export_precache": (FALSE, "prefix tuning is not implemented"),
     "block_size": (["64"], "a block of the cache has 64 tokens"),
-    "cachekv_int8_type": (["dynamic"], "scales are found for each token; use dynamic"),
+    "cachekv_int8_type": (["dynamic"], "scales are computed for each token; use dynamic"),
     "use_fake_parameter": (FALSE, "weights are quantised while loading, with no scale files"),
     "avx_model": (FALSE, _AVX),
     "avx_type": ([], _AVX),
@@ -33,7 +33,7 @@ UNSUPPORTED: dict[str, tuple[Sequence[str], str]] = {
     "return_full_hidden_states": (FALSE, "only text is written"),
 }
 # A script other than predictor.py may mean something else by these, so `run` leaves them to it.
-_GENERAL_NAMES = ("mode", "model_type", "model_prefix")
+_AMBIGUOUS_FLAGS = ("mode", "model_type", "model_prefix")
 _TAKEN_OPTIONS: dict[str, Callable[[str], object]] = {
     "quant_type": str,
     "speculate_method": str,
@@ -42,10 +42,10 @@ _TAKEN_OPTIONS: dict[str, Callable[[str], object]] = {
 }
 
 
-def add_flags(parser: argparse.ArgumentParser, *, but: Sequence[str] = ()) -> None:
+def add_flags(parser: argparse.ArgumentParser, *, skip: Sequence[str] = ()) -> None:
     for name in ALWAYS_ON:
-        add_boolean(parser, name, default=True, help="accepted; that is always how we compute")
-    for name in UNSUPPORTED.keys() - but:
+        add_boolean(parser, name, "has no effect, as it is always on", default=True)
+    for name in UNSUPPORTED.keys() - skip:
         parser.add_argument(
             f"--{name}", nargs="?", const="true", default="", help=argparse.SUPPRESS
         )
@@ -59,7 +59,7 @@ def refuse_unsupported(arguments: argparse.Namespace) -> None:
 
 
 def implied_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    """The options of `LLM` that predictor.py spells in another way."""
+    """Returns the options of `LLM` that predictor.py sets through flags of other names."""
     if getattr(arguments, "cachekv_int8_type", "").lower() != "dynamic":
         return {}
     if (other := getattr(arguments, "kv_cache_dtype", None)) not in (None, "int8"):
@@ -68,9 +68,9 @@ def implied_options(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def take_from_script(arguments: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
-    """What is left for the script, and the options of `LLM` that the rest stands for."""
+    """Splits a script's arguments into those that it keeps, and options for `LLM`."""
     parser = argparse.ArgumentParser("paddle-moe run", add_help=False, allow_abbrev=False)
-    add_flags(parser, but=_GENERAL_NAMES)
+    add_flags(parser, skip=_AMBIGUOUS_FLAGS)
     for name, kind in _TAKEN_OPTIONS.items():
         parser.add_argument(f"--{name}", type=kind)
     taken, left = parser.parse_known_args(arguments)

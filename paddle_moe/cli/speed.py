@@ -1,4 +1,4 @@
-"""Times `LLM.generate`, for `paddle-moe bench` and the benchmark beside llama.cpp."""
+"""Times `LLM.generate`, for `paddle-moe bench` and the benchmarks."""
 
 import itertools
 import time
@@ -9,9 +9,9 @@ import numpy as np
 from paddle_moe.engine.llm import LLM
 from paddle_moe.engine.requests import SamplingParams
 
-# Draws tokens almost uniformly. Greedy answers to noise soon repeat one token, and with it the same
-# few experts, which would flatter the result.
-_SCATTERING_TEMPERATURE = 100.0
+# This samples almost uniformly. Greedy decoding of a random prompt soon repeats one token, and so
+# reads the same few experts, which would flatter the result.
+_UNIFORM_TEMPERATURE = 100.0
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Workload:
 
     @property
     def context(self) -> int:
-        """The tokens that are cached before the timing starts."""
+        """The number of tokens that are cached before the timing starts."""
         return self.prompt_tokens if self.new_tokens and self.prompt_tokens > 1 else 0
 
     def __str__(self) -> str:
@@ -34,15 +34,13 @@ class Workload:
 
 
 def tokens_per_second(llm: LLM, workload: Workload) -> float:
-    """One run on new random prompts, so that the prefix cache cannot help."""
-    answer = (workload.new_tokens or 1) + bool(workload.context)
-    if workload.prompt_tokens + answer > llm.limits.max_length:
-        raise ValueError(
-            f"{workload} does not fit the {llm.limits.max_length} tokens of the context"
-        )
+    """Times one run, on new random prompts so that the prefix cache cannot help."""
+    max_tokens = (workload.new_tokens or 1) + bool(workload.context)
+    if workload.prompt_tokens + max_tokens > llm.limits.max_length:
+        raise ValueError(f"{workload} does not fit a context of {llm.limits.max_length} tokens")
     shape = (workload.sequences, workload.prompt_tokens)
     prompts = np.random.default_rng().integers(llm.limits.vocabulary, size=shape).tolist()
-    params = SamplingParams(max_tokens=answer, temperature=_SCATTERING_TEMPERATURE, ignore_eos=True)
+    params = SamplingParams(max_tokens, temperature=_UNIFORM_TEMPERATURE, ignore_eos=True)
     start = time.perf_counter()
     if workload.context:
         tokens = llm.stream_tokens(prompts, params)
@@ -51,8 +49,5 @@ def tokens_per_second(llm: LLM, workload: Workload) -> float:
         list(tokens)
     else:
         llm.generate(prompts, params)
-    return (
-        workload.sequences
-        * (workload.new_tokens or workload.prompt_tokens)
-        / (time.perf_counter() - start)
-    )
+    seconds = time.perf_counter() - start
+    return workload.sequences * (workload.new_tokens or workload.prompt_tokens) / seconds

@@ -1,4 +1,4 @@
-"""The types of the flags' values."""
+"""Parsers for the values of command-line flags."""
 
 import argparse
 from collections.abc import Sequence
@@ -24,14 +24,13 @@ def one_of(choices: Sequence[str], text: str) -> str | None:
     if text.lower() in ("", "none"):
         return None
     if text not in choices:
-        raise argparse.ArgumentTypeError(
-            f"{text!r} is not supported (supported: {', '.join(choices)})"
-        )
+        supported = ", ".join(choices)
+        raise argparse.ArgumentTypeError(f"{text!r} is not supported (supported: {supported})")
     return text
 
 
-def add_boolean(parser: Any, name: str, *, default: bool, help: str) -> None:
-    """As in PaddleNLP, it comes bare or with a value."""
+def add_boolean(parser: Any, name: str, help: str, default: bool = False) -> None:
+    """Adds a flag that can be given bare or with a value, as in PaddleNLP."""
     parser.add_argument(
         f"--{name}", type=boolean, nargs="?", const=True, default=default, metavar="BOOL", help=help
     )

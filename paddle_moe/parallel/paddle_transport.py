@@ -84,9 +84,8 @@ class PaddleTransport:
     def new_communicator(self, groups: Sequence[range], supervisor: Supervisor) -> Communicator:
         index, own = next((i, tuple(group)) for i, group in enumerate(groups) if self.rank in group)
         if self._on_gpu:
-            return _NcclCommunicator(
-                [distributed.new_group(list(group)) for group in groups][index]
-            )
+            process_groups = [distributed.new_group(list(group)) for group in groups]
+            return _NcclCommunicator(process_groups[index])
         wanted = [ranks for group in groups for ranks in (tuple(group), *combinations(group, 2))]
         missing = [ranks for ranks in dict.fromkeys(wanted) if ranks not in self._gloo_groups]
         self._open_gloo(missing, supervisor)

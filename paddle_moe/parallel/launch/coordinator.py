@@ -55,9 +55,8 @@ class Coordinator:
         self._broadcast("call", call_id, pickle.dumps((function, arguments)))
         while not self.failure:
             try:
-                finished, results = self._finished.get(
-                    timeout=deadline and max(deadline - time.monotonic(), 0)
-                )
+                remaining = deadline and max(deadline - time.monotonic(), 0)
+                finished, results = self._finished.get(timeout=remaining)
             except Empty:
                 late = sorted(set(self._channels) - set(self._results.get(call_id, ())))
                 self.fail(f"ranks {late} did not finish within {timeout} s")

@@ -162,11 +162,8 @@ class SpawnExecutor:
         children: list[subprocess.Popen[bytes]] = []
         pipes = ExitStack()
         self.close = weakref.finalize(self, _stop, coordinator, children, pipes, os.getpid())
-        inherited = {
-            name: value
-            for name, value in os.environ.items()
-            if name not in (*LAUNCHER_VARIABLES, "MASTER_ADDR", "MASTER_PORT")
-        }
+        hidden = *LAUNCHER_VARIABLES, "MASTER_ADDR", "MASTER_PORT"
+        inherited = {name: value for name, value in os.environ.items() if name not in hidden}
         settings = {
             "PADDLE_MOE_COORDINATOR": f"{coordinator.port} {coordinator.key.hex()}",
             "PADDLE_MOE_NUM_THREADS": str(max(ops.get_num_threads() // size, 1)),
