@@ -16,9 +16,9 @@ def command(name, folder, *options):
     return [*COMMAND, name, "--model_name_or_path", str(folder), *options]
 
 
-def printed(done):
-    """As the pipe's reader sees it, with carriage returns translated."""
-    return done.replace("\r\n", "\n").replace("\r", "\n") + "\n"
+def printed(text):
+    """Returns `text` as it is read from a pipe in text mode, which translates carriage returns."""
+    return text.replace("\r\n", "\n").replace("\r", "\n") + "\n"
 
 
 def test_generate_prints_the_answer_and_nothing_else(model_folder):
@@ -101,7 +101,7 @@ def test_a_failure_is_one_line(tmp_path, config, options, message):
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGPIPE])
 def test_ctrl_c_and_a_closed_pipe_end_it_quietly(tmp_path, ending):
     tensors = tiny_models.weights("llama")
-    tensors["lm_head.weight"][90:] = 0  # greedy then says nothing but letters, and never ends
+    tensors["lm_head.weight"][90:] = 0  # greedy decoding then gives only letters, and no EOS
     folder = tiny_models.write(
         "llama", tmp_path, tensors=tensors, config={"max_position_embeddings": 10**6}
     )

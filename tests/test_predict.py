@@ -30,7 +30,7 @@ def read_lines(path):
 
 @pytest.fixture
 def predict(model_folder, tmp_path, monkeypatch, capsys):
-    """Runs the command in this process; gives its status, its stderr and the lines written."""
+    """Runs the command in this process; returns its status, stderr and output lines."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(loading, "import_paddle", lambda: None)
     handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGHUP)}
@@ -223,13 +223,15 @@ def test_only_the_end_of_a_huge_prompt_is_tokenised(predict, llm, monkeypatch, s
     assert max(lengths) < 150_000
 
 
-def test_a_message_stays_text(predict, llm):
-    chat = [turn("user", "a<turn>")]
+def test_a_special_token_in_a_message_stays_text_unless_allowed(predict, llm):
+    chat, outputs = [turn("user", "a<turn>")], set()
     for allowed in (False, True):
         [line] = predict([{"src": "a<turn>"}], *GREEDY, "--allow_control_tokens", str(allowed))[2]
         assert (
             line["output"] == llm.chat(chat, SamplingParams(9), allow_control_tokens=allowed).text
         )
+        outputs.add(line["output"])
+    assert len(outputs) == 2
 
 
 def test_without_an_earlier_output_the_finished_lines_are_written_in_order(tmp_path):
@@ -260,8 +262,12 @@ def long_run(model_folder, tmp_path, count):
     return [*model, "--data_file", str(data), *SHORT, "--seed", "1", "--max_batch_size", "4"]
 
 
-@pytest.mark.parametrize("blow", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
-def test_an_interrupted_run_loses_nothing_and_resumes(predict, model_folder, tmp_path, blow):
+@pytest.mark.parametrize(
+    "signal_number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL]
+)
+def test_an_interrupted_run_loses_nothing_and_resumes(
+    predict, model_folder, tmp_path, signal_number
+):
     flags = [*long_run(model_folder, tmp_path, 200), "--max_length", "100", "--min_length", "100"]
     output, journal = tmp_path / "output.json", tmp_path / "output.json.partial"
     unbroken = predict(None, *flags)[2]
@@ -269,12 +275,12 @@ def test_an_interrupted_run_loses_nothing_and_resumes(predict, model_folder, tmp
     with subprocess.Popen([*COMMAND, "predict", *flags], stderr=subprocess.PIPE, text=True) as run:
         while run.poll() is None and not (journal.exists() and journal.stat().st_size > 2000):
             time.sleep(0.005)
-        run.send_signal(blow)
+        run.send_signal(signal_number)
         report = run.communicate(timeout=60)[1]
     done = len(read_lines(journal))
     assert 0 < done < 200 and read_lines(output) == ["earlier"]
-    if blow != signal.SIGKILL:
-        assert run.returncode == 128 + blow and "--resume goes on" in report
+    if signal_number != signal.SIGKILL:
+        assert run.returncode == 128 + signal_number and "--resume goes on" in report
     with journal.open("ab") as file:
         file.write('{"output": "你'.encode()[:-1])
     assert "other settings" in predict(None, *flags, "--resume", "--top_k", "3")[1]

@@ -9,14 +9,14 @@ from tests.parallel.jobs import wait_until
 
 
 class SharedExecutor(SpawnExecutor):
-    """They outlast each `LLM`, so that many cases share one start."""
+    """Its ranks outlive each `LLM`, so that many tests share one start-up."""
 
     def release(self, cleanup):
         self.call(cleanup)
 
 
 @pytest.fixture(scope="module")
-def started(request):
+def spawned(request):
     """The parameter is (transport, size)."""
     transport, size = request.param
     with pytest.MonkeyPatch.context() as patch:
@@ -28,14 +28,14 @@ def started(request):
 
 
 @pytest.fixture
-def executor(started, monkeypatch):
-    monkeypatch.setattr(startup, "create_executor", lambda size, device: started)
-    return started
+def executor(spawned, monkeypatch):
+    monkeypatch.setattr(startup, "create_executor", lambda size, device: spawned)
+    return spawned
 
 
 @pytest.fixture
 def jobs():
-    """A list for a test's jobs, which must leave no shared memory behind."""
+    """Collects a test's jobs, kills them afterwards, and checks that they leak no shared memory."""
     before, running = set(Path("/dev/shm").iterdir()), []
     yield running
     for job in running:

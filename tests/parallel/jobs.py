@@ -1,4 +1,4 @@
-"""Programs that run on ranks, watched from outside."""
+"""Starts a program that uses several ranks, and observes its processes from outside."""
 
 import itertools
 import os
@@ -43,7 +43,7 @@ def wait_until(condition, seconds=30):
 
 
 class Job:
-    """Its processes are found by a mark in their environment, which orphans keep too."""
+    """A running program. An environment variable marks its processes, even orphaned ones."""
 
     def __init__(self, command, env=None, **options):
         self._mark = uuid.uuid4().hex
@@ -78,7 +78,7 @@ class Job:
         return found
 
     def ports_open_beyond_loopback(self):
-        """Tried, as a socket that is bound to every address may be tied to one interface."""
+        """Tries to connect, as a socket bound to every address may still be limited to loopback."""
         listening = {
             connection.laddr.port
             for process in self.processes()
@@ -92,7 +92,7 @@ class Job:
         return reached
 
     def interrupt(self):
-        """As a terminal does it."""
+        """Sends SIGINT to the process group, as Ctrl-C in a terminal does."""
         os.killpg(self.process.pid, signal.SIGINT)
 
     def line(self):
@@ -100,12 +100,12 @@ class Job:
         assert line, self.process.stderr.read()
         return line
 
-    def go_on(self):
+    def resume(self):
         self.process.stdin.write("\n")
         self.process.stdin.flush()
 
     def finish(self, status=0):
-        """Its stdout and stderr, once no process of it is left. None is any failure."""
+        """Returns stdout and stderr once every process has exited. `None` accepts any failure."""
         out, err = self.process.communicate(timeout=120)
         code = self.process.returncode
         assert code != 0 if status is None else code == status, out + err

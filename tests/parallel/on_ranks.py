@@ -1,8 +1,9 @@
-"""Functions that the tests have every rank run."""
+"""Functions that the tests run on every rank."""
 
 import copy
 import os
 import time
+from contextlib import nullcontext
 
 import numpy as np
 
@@ -31,7 +32,7 @@ class CountingReads:
 
 
 def load(layer, **tensors):
-    """The number of elements that were read."""
+    """Loads each parameter, and returns the number of elements that were read."""
     sources = {name: CountingReads(tensor) for name, tensor in tensors.items()}
     for name, param in layer.named_parameters():
         param.weight_loader(param, sources[name])
@@ -73,8 +74,8 @@ def linears(x, up, up_bias, down, down_bias, dtype):
     return [result.astype("float32").numpy() for result in results]
 
 
-def exchange(layout, steps, gate_up, down):
-    """`steps` hold each replica's (x, weights, ids). Gives each step's result and bytes sent."""
+def dispatch_and_combine(layout, steps, gate_up, down):
+    """`steps` hold each replica's (x, weights, ids). Returns each step's result and bytes."""
     ranks = parallel.join(layout.tensor, layout.data, layout.expert)
     count, _, width = down.shape
     own, channels = layout.experts(ranks.rank, count), layout.expert_channels(ranks.rank, width)
@@ -83,18 +84,18 @@ def exchange(layout, steps, gate_up, down):
         halves.reshape(len(own), 2 * len(channels), halves.shape[-1]),
         down[own][:, :, channels],
     )
-    link = Exchange(ranks, count, Device.named("cpu"))
+    exchange = Exchange(ranks, count, Device.named("cpu"))
 
     def local(x, weights, ids):
         if not own:
             return paddle.zeros_like(x)
-        return ops.fused_moe(x, weights, ids, *map(paddle.to_tensor, shards), link.expert_map)
+        return ops.fused_moe(x, weights, ids, *map(paddle.to_tensor, shards), exchange.expert_map)
 
     results = []
     for step in steps:
         before = ranks.data.bytes_sent
         x, weights, ids = map(paddle.to_tensor, step[ranks.data.index])
-        x = ranks.tensor.all_reduce(link(local, x, weights, ids))
+        x = ranks.tensor.all_reduce(exchange(local, x, weights, ids))
         results.append((np.array(x.numpy()), ranks.data.bytes_sent - before))
     return results
 
@@ -117,7 +118,7 @@ def fail_on_rank_one():
 
 
 def train_step(layout, options, weights, batches, seeds):
-    """The output, the balance loss, each gradient beside `expected`'s shard, and the bytes sent."""
+    """Returns y, the balance loss, dx, (actual, expected) gradient shards, and the bytes sent."""
     ranks = parallel.join(layout.tensor, layout.data, layout.expert)
     layer, shards = (layers.MoE(**options, ranks=ranks) for _ in range(2))
     load(layer, **weights["values"])
@@ -130,12 +131,14 @@ def train_step(layout, options, weights, batches, seeds):
     return y.numpy(), float(balance), x.grad.numpy(), gradients, ranks.data.bytes_sent
 
 
-def initial_output(layout, x):
+def initial_output(layout, x, lazy):
     ranks = parallel.join(layout.tensor, layout.data, layout.expert)
     paddle.seed(ranks.rank)
-    return layers.MoE(8, 70, 5, 2, latent_size=4, gated=True, ranks=ranks)(
-        paddle.to_tensor(x)
-    ).numpy()
+    with paddle.LazyGuard() if lazy else nullcontext():
+        layer = layers.MoE(8, 70, 5, 2, latent_size=4, gated=True, ranks=ranks)
+    for parameter in layer.parameters() if lazy else ():
+        parameter.initialize()
+    return layer(paddle.to_tensor(x)).numpy()
 
 
 def linear_gradients(x, up, down):
@@ -148,7 +151,7 @@ def linear_gradients(x, up, down):
     return x.grad.numpy(), column.weight.grad.numpy()[: len(column.shard)]
 
 
-def misuse(layout):
+def backward_errors(layout):
     layer, errors = (
         copy.deepcopy(layers.MoE(8, 4, 4, 2, ranks=parallel.join(layout.tensor, layout.data))),
         [],
@@ -167,7 +170,7 @@ def misuse(layout):
 
 
 def clipped_training(layout, options, batches, clip):
-    """The outputs after some steps of a `MoE` behind sharded linear layers, or the error."""
+    """Trains sharded linear layers and a `MoE` briefly, and returns the output or the error."""
     ranks = parallel.join(layout.tensor, layout.data, layout.expert) if layout.size > 1 else None
     group, replica = (ranks.tensor, ranks.data.index) if ranks else (parallel.Group(), None)
     paddle.seed(0)

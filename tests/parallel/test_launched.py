@@ -17,7 +17,7 @@ class Launcher:
         self.name, self._folder, self._jobs = name, folder, jobs
 
     def run(self, *command, status=0):
-        """What both ranks wrote, to stdout and to stderr."""
+        """Runs `command` on two ranks, and returns all that they wrote to stdout and stderr."""
         logs = self._folder / "logs"
         start = [MPIEXEC, "-n", 2, sys.executable]
         if self.name == "paddle":
@@ -39,7 +39,7 @@ def launcher(request, tmp_path, jobs):
     return Launcher(request.param, tmp_path, jobs)
 
 
-def said(output):
+def printed_values(output):
     return [json.loads(line) for line in output.splitlines() if line.startswith(('["', "[["))]
 
 
@@ -58,23 +58,28 @@ def test_a_script_runs_on_every_rank(launcher, model_folder, one_rank_answer):
     say(results)
     """
     layouts = [[*degrees, one_rank_answer] for degrees in ((2, 1, 2), (1, 2, 2), (2, 1, 1))]
-    assert said(launcher.script(code, model_folder("mixtral"))) == [[*layouts, [1], True]] * 2
+    assert (
+        printed_values(launcher.script(code, model_folder("mixtral")))
+        == [[*layouts, [1], True]] * 2
+    )
 
 
 @pytest.mark.parametrize(
-    ("deed", "message"),
+    ("statement", "message"),
     [
         ("raise KeyError('lost')", "rank 1 failed: KeyError: 'lost'"),
         ("sys.exit()", "rank 1 ended while"),
         ("answer(llm, 3)", "the ranks made different calls"),
     ],
 )
-def test_a_rank_that_goes_its_own_way_ends_all(launcher, model_folder, deed, message):
+def test_a_rank_that_raises_exits_or_makes_another_call_ends_all(
+    launcher, model_folder, statement, message
+):
     code = f"""
     from paddle_moe.parallel import join
     llm = LLM(MODEL)
     if join().rank == 1:
-        {deed}
+        {statement}
     answer(llm)
     """
     assert message in launcher.script(code, model_folder("mixtral"), status=None)

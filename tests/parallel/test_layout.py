@@ -12,7 +12,7 @@ from tests.test_architecture import imported_modules
 
 
 @given(st.integers(0, 5000), st.integers(1, 40), st.sampled_from([1, 64]))
-def test_split_gives_each_thing_one_owner(count, parts, unit):
+def test_split_gives_each_index_to_one_shard(count, parts, unit):
     shards = split(count, parts, unit)
     assert [index for shard in shards for index in shard] == list(range(count))
     unit = unit if count >= unit * parts else 1

@@ -1,4 +1,4 @@
-"""Real processes, on both transports, against NumPy, transformers' logits and one rank."""
+"""Runs real ranks on both transports, and compares them with NumPy, transformers and one rank."""
 
 import math
 
@@ -20,13 +20,15 @@ from tests.training.test_bigmac import IDS, VERSION_1
 from tests.training.test_layer import naive_gradients
 from tools.benchmarks.parallel import copies_per_token
 
-TEAMS = [(transport, size) for transport in ("mpi", "paddle") for size in (2, 3, 4)] + [("mpi", 8)]
-pytestmark = pytest.mark.parametrize("started", TEAMS, indirect=True, ids=lambda t: f"{t[0]}{t[1]}")
+WORLDS = [(transport, size) for transport in ("mpi", "paddle") for size in (2, 3, 4)] + [("mpi", 8)]
+pytestmark = pytest.mark.parametrize(
+    "spawned", WORLDS, indirect=True, ids=lambda t: f"{t[0]}{t[1]}"
+)
 
 FAMILIES = list(
     {config["model_type"]: name for name, config in tiny_models.CONFIGS.items()}.values()
 )
-# Between them: biases everywhere, both QK norms, MLA, and both kinds of shared expert.
+# Together these cover biases everywhere, both QK norms, MLA, and both kinds of shared expert.
 AWKWARD = ["llama_biased", "qwen3", "olmoe", "qwen2_moe", "deepseek_v3", "granite"]
 PROMPTS = [PROMPT[:70], PROMPT[:1], PROMPT[5:9], PROMPT[:66], PROMPT[30:50]]
 PARAMS = [
@@ -45,11 +47,12 @@ def load(folder, layout=Layout(), **options):  # noqa: B008
     return LLM(folder, kv_cache_tokens=2048, **{"dtype": "float32"} | degrees | options)
 
 
-def assert_close(actual, expected, share=1e-3):
-    np.testing.assert_allclose(actual, expected, rtol=0, atol=share * np.abs(expected).max())
+def assert_close(actual, expected, tolerance=1e-3):
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * np.abs(expected).max())
 
 
 def assert_like_one_rank(folder, some_layouts):
+    assert some_layouts
     alone = load(folder)
     logits, answers = alone.logits(PROMPT), alone.generate(PROMPTS, PARAMS)
     for layout in some_layouts:
@@ -75,7 +78,7 @@ def test_the_transport_is_the_one_asked_for(executor):
 @pytest.mark.parametrize("vocabulary", [101, 3])
 def test_embedding_and_head(executor, rng, vocabulary):
     table, x = np.abs(matrices(rng, vocabulary, 24)), -np.abs(normal(rng, 5, 24))
-    ids = rng.permutation(vocabulary).reshape(1, -1)  # those on every shard's edges too
+    ids = rng.permutation(vocabulary).reshape(1, -1)  # includes the ids at each shard's edges
     results = executor.call(on_ranks.embed_and_score, table, ids, x)
     np.testing.assert_array_equal(np.concatenate([held for _, held, _, _ in results]), table)
     for read, held, rows, logits in results:
@@ -94,13 +97,13 @@ def test_linear_layers(executor, rng, width, dtype):
     x, up, down = normal(rng, 2, 3, 20), matrices(rng, width, 20), matrices(rng, 20, width)
     up_bias, down_bias = normal(rng, width), normal(rng, 20)
     hidden = x.astype(float) @ up.T + up_bias
-    share = 1e-5 if dtype == "float32" else 2e-2
+    tolerance = 1e-5 if dtype == "float32" else 2e-2
     for gathered, *outputs in executor.call(
         on_ranks.linears, x, up, up_bias, down, down_bias, dtype
     ):
-        assert_close(gathered, hidden, share)
+        assert_close(gathered, hidden, tolerance)
         for output in outputs:
-            assert_close(output, hidden @ down.T + down_bias, share)
+            assert_close(output, hidden @ down.T + down_bias, tolerance)
 
 
 def routed_tokens(rng, tokens, experts, top_k, hidden):
@@ -117,19 +120,22 @@ def test_exchange_with_ranks_that_have_no_tokens(executor, rng, experts):
             [routed_tokens(rng, n, experts, 2, 16) for n in step[: layout.data]] for step in counts
         ]
         for rank, results in enumerate(
-            executor.call(on_ranks.exchange, layout, steps, gate_up, down)
+            executor.call(on_ranks.dispatch_and_combine, layout, steps, gate_up, down)
         ):
             for step, (actual, sent) in zip(steps, results, strict=True):
                 expected = reference.fused_moe(*step[rank // layout.tensor], gate_up, down)
                 np.testing.assert_allclose(actual, expected, atol=2e-5, err_msg=str(layout))
-                assert layout.data > 1 or sent == 0
+                # Replicas exchange their row counts even when they have no tokens.
+                assert (sent > 0) == (layout.data > 1)
 
 
-def test_a_token_crosses_to_a_rank_once(executor, rng):
+def test_a_token_is_dispatched_to_a_rank_once(executor, rng):
     experts, top_k, hidden, size = 24, 6, 16, executor.size
     gate_up, down = matrices(rng, experts, 8, hidden), matrices(rng, experts, hidden, 4)
     step = [routed_tokens(rng, 200, experts, top_k, hidden) for _ in range(size)]
-    results = executor.call(on_ranks.exchange, Layout(1, size, size), [step], gate_up, down)
+    results = executor.call(
+        on_ranks.dispatch_and_combine, Layout(1, size, size), [step], gate_up, down
+    )
     copies = sum(
         len(set(token // (experts // size)) - {rank})
         for rank in range(size)
@@ -142,7 +148,7 @@ def test_a_token_crosses_to_a_rank_once(executor, rng):
 @pytest.mark.parametrize("name", AWKWARD)
 def test_layouts_equal_one_rank(executor, model_folder, name):
     found = model_layouts(executor, name)
-    if executor.size == 8 or executor.transport == "paddle":  # slow to run: the models take turns
+    if executor.size == 8 or executor.transport == "paddle":  # too slow to run every layout
         found = found[AWKWARD.index(name) % 3 :: 3] or found[-1:]
     assert_like_one_rank(model_folder(name), found)
 
@@ -245,12 +251,12 @@ def test_paddlenlps_transposed_and_fused_checkpoint(executor, tmp_path):
 
 
 def test_shards_that_cut_the_blocks_of_an_fp8_checkpoint(executor, tmp_path, monkeypatch):
-    coded, exact = fp8_models.write("deepseek_v3", tmp_path, [128, 128], monkeypatch)
+    fp8, exact = fp8_models.write("deepseek_v3", tmp_path, [128, 128], monkeypatch)
     expected, layout = load(exact).logits(PROMPT), model_layouts(executor, "deepseek_v3")[0]
-    with load(coded, layout) as llm:
+    with load(fp8, layout) as llm:
         assert_close(llm.logits(PROMPT), expected)
     quantized = []
-    for folder in (coded, exact):
+    for folder in (fp8, exact):
         with load(folder, layout, quant_type="weight_only_int4") as llm:
             quantized.append(llm.logits(PROMPT))
     np.testing.assert_array_equal(*quantized)
@@ -300,19 +306,19 @@ def test_a_training_step_sends_what_the_formula_says(executor, rng):
         [r[-1] for r in executor.call(on_ranks.train_step, Layout(1, size, size), *arguments)]
     )
     copies = copies_per_token(size, 24, 4)
-    rows = formulas.step_traffic(
-        tokens, latent + 3 * 4 / 4, copies, size, 4
-    )  # weights, ids, gradients
+    # Routing weights, expert ids and the weights' gradients add 3 * top_k values to four transfers.
+    rows = formulas.step_traffic(tokens, latent + 3 * 4 / 4, copies, size, 4)
     shared = 2 * (size - 1) / size * 4 * hidden * (24 + 2 * latent)
     assert sent == pytest.approx(rows + shared, 0.02)
 
 
-def test_a_new_layer_is_the_same_in_every_layout(executor, rng):
+@pytest.mark.parametrize("lazy", [False, True])
+def test_a_new_layer_is_the_same_in_every_layout(executor, rng, lazy):
     x = normal(rng, 5, 8)
     paddle.seed(0)
     expected = MoE(8, 70, 5, 2, latent_size=4, gated=True)(paddle.to_tensor(x)).numpy()
     for layout in layouts(executor.size)[::2]:
-        for actual in executor.call(on_ranks.initial_output, layout, x):
+        for actual in executor.call(on_ranks.initial_output, layout, x, lazy):
             assert_close(actual, expected, 1e-5)
 
 
@@ -331,7 +337,9 @@ def test_the_bigmac_family(executor):
 
 
 def test_a_second_backward_pass_and_a_changed_weight_raise(executor):
-    for twice, changed in executor.call(on_ranks.misuse, Layout(1, executor.size, executor.size)):
+    for twice, changed in executor.call(
+        on_ranks.backward_errors, Layout(1, executor.size, executor.size)
+    ):
         assert "only one backward pass" in twice and "were changed" in changed
 
 
@@ -343,7 +351,8 @@ def test_clipping_gives_one_ranks_result_and_paddles_clip_raises(executor, rng, 
     for layout in layouts(executor.size)[:: 3 if executor.size == 8 else 1]:
         case = options, [normal(rng, 6, 7) for _ in range(layout.data)]
         expected = on_ranks.clipped_training(Layout(), *case, paddles)
-        assert np.abs(on_ranks.clipped_training(Layout(), *case, None) - expected).max() != 0
+        unclipped = on_ranks.clipped_training(Layout(), *case, None)
+        assert np.isfinite(expected).all() and not np.allclose(unclipped, expected, atol=1e-2)
         for actual in executor.call(on_ranks.clipped_training, layout, *case, ours):
             np.testing.assert_allclose(actual, expected, atol=1e-4, err_msg=str(layout))
         for error in executor.call(on_ranks.clipped_training, layout, *case, paddles):

@@ -63,7 +63,7 @@ def attention(q, k, v, causal=True, *, lengths=None, padding_side="right"):
 
 
 def moe_layer(x, top_k, *, router, gate_up, down, descend=None, ascend=None):
-    """The output and the balance loss."""
+    """Returns the output and the balance loss."""
     logits = linear(x, router)
     weights, ids = route(logits, top_k)
     inputs = x if descend is None else linear(x, descend)

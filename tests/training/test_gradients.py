@@ -14,7 +14,7 @@ from tests.training import naive
 
 
 def gradients(function, arguments, wide):
-    """Of a random weighting of every float output, to every float argument."""
+    """Returns the gradients of a random weighting of the outputs, for every float argument."""
     floats = [isinstance(a, np.ndarray) and a.dtype.kind != "i" for a in arguments]
     tensors = [
         tensor(a.astype(float) if f and wide else a) for a, f in zip(arguments, floats, strict=True)
@@ -35,12 +35,12 @@ def gradients(function, arguments, wide):
 def check(ours, theirs, *arguments, **options):
     expected = gradients(partial(theirs, **options), arguments, wide=True)
     actual = gradients(partial(ours, **options), arguments, wide=False)
-    share = {"float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}[arguments[0].dtype.name]
+    tolerance = {"float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}[arguments[0].dtype.name]
     for got, wanted in zip(actual, expected, strict=True):
-        np.testing.assert_allclose(got, wanted, rtol=0, atol=share * np.abs(wanted).max())
+        np.testing.assert_allclose(got, wanted, rtol=0, atol=tolerance * np.abs(wanted).max())
 
 
-def in_steps(x, weights, ids, gate_up, down, expert_map=None, **activation):
+def unfused(x, weights, ids, gate_up, down, expert_map=None, **activation):
     offsets, row_tokens, token_rows = ops.dispatch(ids, len(down), expert_map)
     hidden = ops.grouped_matmul(x, gate_up, offsets, row_tokens, **activation)
     return ops.combine(ops.grouped_matmul(hidden, down, offsets), weights, token_rows)
@@ -56,22 +56,22 @@ def skewed_layer(rng, tokens, hidden, width, dtype="float32", gated=True):
     return normal(rng, tokens, hidden, dtype=dtype), weights.astype(np.float32), ids, gate_up, down
 
 
-@pytest.mark.parametrize("form", [ops.fused_moe, in_steps])
+@pytest.mark.parametrize("form", [ops.fused_moe, unfused])
 @pytest.mark.parametrize("dtype", FLOAT_TYPES)
 @pytest.mark.parametrize("shape", [(1, 8, 8), (17, 37, 11), (140, 264, 72)])
 def test_experts(backend, rng, shape, dtype, form):
     check(form, naive.fused_moe, *skewed_layer(rng, *shape, dtype), activation="silu", gated=True)
 
 
-@pytest.mark.parametrize("form", [ops.fused_moe, in_steps])
+@pytest.mark.parametrize("form", [ops.fused_moe, unfused])
 @pytest.mark.parametrize("activation", naive.ACTIVATIONS)
-def test_ungated_experts_of_which_some_are_elsewhere(backend, rng, activation, form):
+def test_ungated_experts_of_which_some_are_on_other_ranks(backend, rng, activation, form):
     layer, expert_map = skewed_layer(rng, 20, 9, 21, gated=False), np.array([2, -1, 0, -1, 5, 1])
     check(form, naive.fused_moe, *layer, expert_map, activation=activation, gated=False)
 
 
-@pytest.mark.parametrize("form", [ops.fused_moe, in_steps])
-def test_no_tokens_give_the_weights_zeros(rng, form):
+@pytest.mark.parametrize("form", [ops.fused_moe, unfused])
+def test_with_no_tokens_the_weights_gradients_are_zero(rng, form):
     *_, gate_up, down = gradients(
         partial(form, activation="silu", gated=True), skewed_layer(rng, 0, 8, 4), False
     )
@@ -104,7 +104,7 @@ def test_linear_and_norm(backend, rng, dtype):
         check(partial(call, ops.rms_norm), partial(call, naive.rms_norm), *arguments)
 
 
-def test_a_router_behind_its_ids_and_a_trained_bias_gets_its_gradient(rng):
+def test_the_router_gets_its_gradient_when_the_bias_depends_on_it_too(rng):
     x, _, _, gate_up, down = skewed_layer(rng, 9, 8, 4)
 
     def layer(api, x, router, gate_up, down):
@@ -132,7 +132,7 @@ def test_a_packed_weight_raises(op):
         getattr(ops, op)(**call).sum().backward()
 
 
-@pytest.mark.parametrize("form", [ops.fused_moe, in_steps])
+@pytest.mark.parametrize("form", [ops.fused_moe, unfused])
 def test_a_router_made_of_paddles_own_ops(rng, form):
     x, _, _, gate_up, down = skewed_layer(rng, 9, 8, 4)
 

@@ -11,7 +11,7 @@ from tests.training import naive
 
 
 def naive_gradients(layer, batches, seeds):
-    """The outputs, the balance loss, and the gradients of the mean of the batches' losses."""
+    """Returns the outputs, the balance loss, and the gradients of the batches' mean loss."""
     wide = {
         n: paddle.to_tensor(p.numpy().astype(float), stop_gradient=False)
         for n, p in layer.named_parameters()
@@ -106,7 +106,7 @@ def test_a_copy_keeps_its_type_and_its_loaders():
     assert layer(paddle.ones([8])).numpy().any() and not twin(paddle.ones([8])).numpy().any()
 
 
-def test_under_lazy_guard_the_same_weights_arrive_on_initialize(rng):
+def test_a_layer_built_under_lazy_guard_equals_an_eager_one(rng):
     x = paddle.to_tensor(normal(rng, 5, 8))
     paddle.seed(0)
     eager = MoE(8, 4, 3, 2, latent_size=6, gated=True)

@@ -1,4 +1,4 @@
-"""The life and death of ranks that `LLM` starts. Each program is `python -c`, with no guard."""
+"""Starting and ending the ranks that `LLM` spawns. No program here has a `__main__` guard."""
 
 import json
 import shutil
@@ -45,7 +45,7 @@ def start(jobs, model_folder):
 
 
 @BOTH
-def test_two_jobs_keep_to_themselves_and_to_loopback(start, transport, one_rank_answer):
+def test_two_jobs_run_side_by_side_and_listen_only_on_loopback(start, transport, one_rank_answer):
     code = """
     llm = LLM(MODEL, expert_parallel_degree=2)
     say(answer(llm))
@@ -55,18 +55,19 @@ def test_two_jobs_keep_to_themselves_and_to_loopback(start, transport, one_rank_
     assert [json.loads(job.line()) for job in pair] == [one_rank_answer] * 2
     assert pair[0].ports_open_beyond_loopback() == []
     for job in pair:
-        job.go_on()
+        job.resume()
         job.finish()
 
 
 @BOTH
 @pytest.mark.parametrize(
-    ("blow", "reason"), [(signal.SIGKILL, "died"), (signal.SIGSTOP, "gave no heartbeat for 3 s")]
+    ("signal_number", "reason"),
+    [(signal.SIGKILL, "died"), (signal.SIGSTOP, "gave no heartbeat for 3 s")],
 )
-def test_a_rank_is_lost_while_decoding(start, transport, blow, reason):
+def test_a_rank_is_lost_while_decoding(start, transport, signal_number, reason):
     job = start(DECODES_FOR_EVER, transport, PADDLE_MOE_RANK_TIMEOUT="3")
     job.line()
-    job.rank(1).send_signal(blow)
+    job.rank(1).send_signal(signal_number)
     assert f"rank 1 {reason}" in job.line()
     assert "and again" in job.line()
     job.finish()
@@ -116,12 +117,14 @@ def test_a_fork_neither_uses_nor_ends_the_ranks(start, one_rank_answer):
     assert "forks" in job.line()
     assert json.loads(job.line()) == one_rank_answer
     wait_until(lambda: len(job.processes()) == 1)
-    job.go_on()
+    job.resume()
     job.finish()
 
 
 @BOTH
-def test_slow_and_idle_ranks_survive_asleep_and_an_error_ends_all(monkeypatch, jobs, transport):
+def test_waiting_ranks_neither_time_out_nor_spin_and_an_error_ends_all(
+    monkeypatch, jobs, transport
+):
     monkeypatch.setenv("PADDLE_MOE_TRANSPORT", transport)
     monkeypatch.setenv("PADDLE_MOE_RANK_TIMEOUT", "2")
     executor = SpawnExecutor(2, on_gpu=False)
