@@ -1,7 +1,7 @@
 // The host's side of a kernel: checked launches, bad indices, and the choice of arithmetic.
 #pragma once
 
-#include "gpu/codes.h"
+#include "gpu/dequantize.h"
 #include "gpu/tile.h"
 
 namespace pm::gpu {

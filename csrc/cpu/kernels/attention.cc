@@ -1,6 +1,6 @@
 // The attention ops, each described to the Attender as a list of sequences.
 #include "common/entry_points.h"
-#include "cpu/kernels/attend.h"
+#include "cpu/kernels/flash_attention.h"
 
 namespace pm::cpu::PM_ISA {
 namespace {

@@ -1,4 +1,4 @@
-// One head's part of a cache block, in each of the cache's formats. attend.h gives the layouts.
+// One head's part of a cache block, in each of the cache's formats. flash_attention.h gives the layouts.
 #pragma once
 
 #include "cpu/kernels/panels.h"

@@ -1,7 +1,7 @@
 // Keys are cut into spans at fixed positions. Each span gives a softmax state of its own, and a
 // query's states are merged in order. Prefill merges as it goes, and split decode merges afterwards
 // what several threads made; the arithmetic is the same, so the bits are.
-#include "cpu/kernels/attend.h"
+#include "cpu/kernels/flash_attention.h"
 
 #include "cpu/kernels/cache_blocks.h"
 
