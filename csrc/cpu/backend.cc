@@ -1,4 +1,4 @@
-// Picks among the per-ISA builds of the kernels. This file is compiled for the baseline.
+// Selects one of the per-ISA builds of the kernels. This file is compiled for the baseline ISA.
 #include "cpu/backend.h"
 
 #ifdef PM_HAS_NEON

@@ -1,4 +1,4 @@
-// The CPU back end as its callers see it.
+// The CPU back end's public interface: its kernel table, its ISA and its thread count.
 #pragma once
 
 #include <string>
@@ -12,7 +12,7 @@ constexpr int kMaxThreads = 1024;
 
 const Backend& backend();
 
-// The variants that were built and that this processor can run, slowest first.
+// Returns the ISAs that were built and that this processor can run, slowest first.
 std::vector<std::string> available_isas();
 std::string current_isa();
 void select_isa(const std::string& name);

@@ -1,7 +1,7 @@
-// Threads for the kernels.
+// The thread pool's interface for the kernels.
 //
-// Per-ISA files include this header, so it declares only: the linker keeps one copy of an inline
-// function, and could hand the baseline the copy that was compiled for AVX-512.
+// Per-ISA files include this header, so it holds only declarations. The linker keeps one copy of an
+// inline function, and could give baseline code the copy that was compiled for AVX-512.
 #pragma once
 
 #include <cstddef>
@@ -11,8 +11,8 @@ namespace pm::cpu {
 
 int thread_count();
 
-// Whether a loop that does little but read is fastest without prefetch instructions. On Zen they
-// cost a one-row product up to a third of its speed; Intel's server cores need them.
+// Whether a memory-bound loop is faster without prefetch instructions. On AMD Zen they cost a
+// one-row GEMM up to a third of its speed, whereas Intel's server cores need them.
 bool hardware_prefetch_is_faster();
 
 using TaskFunction = void (*)(const void* context, int64_t task, char* scratch);

@@ -22,7 +22,7 @@
 namespace pm::cpu {
 namespace {
 
-// Long enough to bridge the Python between two steps; after that an idle thread sleeps.
+// An idle thread spins this long before it sleeps, which covers the Python between two steps.
 constexpr auto kSpinTime = std::chrono::microseconds(1000);
 constexpr int kSpinsBetweenYields = 256;
 
@@ -44,8 +44,7 @@ bool spin_until(Ready ready) {
   return false;
 }
 
-// The tasks that one thread has yet to start. Its owner takes from the front, thieves from the
-// back.
+// A thread's unstarted tasks. The owner takes from the front, and thieves take from the back.
 class TaskRange {
  public:
   void assign(uint64_t begin, uint64_t end) { bounds_ = begin << 32 | end; }
@@ -60,7 +59,7 @@ class TaskRange {
     return false;
   }
 
-  bool give_back_half(TaskRange* thief) {
+  bool move_half_to(TaskRange* thief) {
     for (uint64_t bounds = bounds_; begin(bounds) < end(bounds);) {
       const uint64_t middle = (begin(bounds) + end(bounds)) / 2;
       if (bounds_.compare_exchange_weak(bounds, begin(bounds) << 32 | middle)) {
@@ -97,15 +96,16 @@ class Scratch {
 
 class Pool {
  public:
-  explicit Pool(int threads) : seats_(threads) {
-    // Workers inherit a full mask, so that signals such as Ctrl-C reach the program's own threads.
+  explicit Pool(int threads) : states_(threads) {
+    // Workers inherit a mask that blocks all signals, so that Ctrl-C reaches the program's threads.
     sigset_t all, previous;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &previous);
     try {
-      for (int seat = 1; seat < threads; ++seat) workers_.emplace_back(&Pool::serve, this, seat);
+      for (int thread = 1; thread < threads; ++thread)
+        workers_.emplace_back(&Pool::worker_loop, this, thread);
     } catch (const std::system_error&) {
-      // The system allows no more threads. The tasks of an empty seat are stolen by the others.
+      // The system allows no more threads. The running ones steal the missing threads' tasks.
     }
     pthread_sigmask(SIG_SETMASK, &previous, nullptr);
   }
@@ -118,13 +118,13 @@ class Pool {
 
   void run(int64_t count, size_t scratch_bytes, TaskFunction function, const void* context) {
     if (count == 1) {
-      seats_[0].scratch.reserve(scratch_bytes);
-      return function(context, 0, seats_[0].scratch.data());
+      states_[0].scratch.reserve(scratch_bytes);
+      return function(context, 0, states_[0].scratch.data());
     }
-    for (Seat& seat : seats_) seat.scratch.reserve(scratch_bytes);
-    const int64_t seats = seats_.size();
-    for (int64_t seat = 0; seat < seats; ++seat) {
-      seats_[seat].tasks.assign(count * seat / seats, count * (seat + 1) / seats);
+    for (ThreadState& state : states_) state.scratch.reserve(scratch_bytes);
+    const int64_t threads = states_.size();
+    for (int64_t thread = 0; thread < threads; ++thread) {
+      states_[thread].tasks.assign(count * thread / threads, count * (thread + 1) / threads);
     }
     function_ = function;
     context_ = context;
@@ -136,7 +136,7 @@ class Pool {
   }
 
  private:
-  struct alignas(128) Seat {
+  struct alignas(128) ThreadState {
     TaskRange tasks;
     Scratch scratch;
   };
@@ -148,19 +148,19 @@ class Pool {
     wake_.notify_all();
   }
 
-  void work(size_t seat) {
-    Seat& own = seats_[seat];
+  void work(size_t thread) {
+    ThreadState& own = states_[thread];
     for (bool found = true; found;) {
       for (int64_t task; own.tasks.take_front(&task);)
         function_(context_, task, own.scratch.data());
       found = false;
-      for (size_t step = 1; step < seats_.size() && !found; ++step) {
-        found = seats_[(seat + step) % seats_.size()].tasks.give_back_half(&own.tasks);
+      for (size_t step = 1; step < states_.size() && !found; ++step) {
+        found = states_[(thread + step) % states_.size()].tasks.move_half_to(&own.tasks);
       }
     }
   }
 
-  void serve(int seat) {
+  void worker_loop(int thread) {
     uint64_t seen = 0;
     const auto changed = [&] { return job_ != seen; };
     while (!stopping_) {
@@ -172,14 +172,14 @@ class Pool {
       }
       seen = job_;
       if (seen % 2 == 0) continue;
-      // Announce first and look again: either the caller sees us, or we see that it has closed.
+      // Register, then check again: either the caller waits for us, or we see that the job ended.
       ++working_;
-      if (job_ == seen) work(seat);
+      if (job_ == seen) work(thread);
       --working_;
     }
   }
 
-  std::vector<Seat> seats_;
+  std::vector<ThreadState> states_;
   std::vector<std::thread> workers_;
   alignas(128) std::atomic<uint64_t> job_{0};  // odd while a job is open
   TaskFunction function_ = nullptr;
@@ -191,9 +191,9 @@ class Pool {
   std::condition_variable wake_;
 };
 
-std::atomic<int> wanted_threads{1};
-std::mutex pool_mutex;  // callers take turns, one job at a time
-// Not destroyed at exit, when another thread may still be inside a kernel.
+std::atomic<int> num_threads{1};
+std::mutex pool_mutex;  // allows only one job at a time
+// The pool is leaked at exit, because another thread may still be inside a kernel.
 Pool* pool = nullptr;
 
 // A forked child has none of the workers, so it abandons the pool and starts its own.
@@ -206,14 +206,14 @@ Pool* pool = nullptr;
 
 }  // namespace
 
-int thread_count() { return wanted_threads; }
+int thread_count() { return num_threads; }
 
 void set_thread_count(int threads) {
   if (threads < 1 || threads > kMaxThreads) {
     fail("the thread count must be between 1 and %d, got %d", kMaxThreads, threads);
   }
   std::lock_guard<std::mutex> lock(pool_mutex);
-  wanted_threads = threads;
+  num_threads = threads;
   delete pool;
   pool = nullptr;
 }
@@ -222,7 +222,7 @@ void run_tasks(int64_t count, size_t scratch_bytes, TaskFunction function, const
   if (count == 0) return;
   if (count > INT32_MAX) fail("the input is too large for one call");
   std::lock_guard<std::mutex> lock(pool_mutex);
-  if (!pool) pool = new Pool(wanted_threads);
+  if (!pool) pool = new Pool(num_threads);
   pool->run(count, scratch_bytes, function, context);
 }
 

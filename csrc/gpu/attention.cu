@@ -1,4 +1,4 @@
-// The attention ops, with the paged ones' rotation and cache write.
+// The attention ops, and the kernels that apply RoPE and write the KV cache for the paged ones.
 #include "common/entry_points.h"
 #include "gpu/attention_problem.h"
 
@@ -6,39 +6,39 @@ namespace pm::gpu {
 namespace {
 
 struct Target {
-  bool cached;  // or else laid out as [rows, heads, width]
+  bool cached;  // if false, `to` is a plain [rows, heads, head_dim] buffer
   KvCache to;
 };
 
-// Heads that lie side by side in an input, on their way to a cache or to the queries' buffer.
+// Describes copying consecutive heads of an input, with RoPE, to a cache or to the query buffer.
 struct HeadCopy {
   const void* from;
   int64_t first, row_stride;  // in elements
-  int32_t heads, width, pairs;
+  int32_t heads, dim, pairs;
   Target target;
   int32_t to_channel;
 
-  // A head is cut into runs: first those that turn, each with its partners, and then the rest.
-  PM_HOST_DEVICE int head_runs() const {
-    return ceil_div(pairs, kRun) + ceil_div(width - 2 * pairs, kRun);
+  // A head's work items are its RoPE Vecs, each with its partner Vec, and then the other Vecs.
+  PM_HOST_DEVICE int head_vecs() const {
+    return ceil_div(pairs, kVec) + ceil_div(dim - 2 * pairs, kVec);
   }
-  PM_HOST_DEVICE int runs() const { return heads * head_runs(); }
+  PM_HOST_DEVICE int vecs() const { return heads * head_vecs(); }
 };
 
 struct CacheWrite {
   AttentionProblem problem;
   const float* rope;
-  HeadCopy copies[4];  // unused ones have no heads
+  HeadCopy copies[4];  // unused entries have zero heads
   int32_t token_blocks;
 };
 
-// As infinity, an overflowing key could score -inf and drop out of the softmax unnoticed.
-PM_DEVICE float storable(float value, DType dtype) {
+// Overflow is stored as NaN, because an infinite key could score -inf and vanish from the softmax.
+PM_DEVICE float nan_on_overflow(float value, DType dtype) {
   return dtype == DType::kFloat16 && !(fabsf(value) < kFloat16Overflow) ? kNan : value;
 }
 
-// A thread for each run.
-PM_KERNEL(kMaxThreads) void rotate_and_cache_kernel(const CacheWrite w) {
+// Each thread handles one Vec.
+PM_KERNEL(kMaxThreads) void rope_and_cache_kernel(const CacheWrite w) {
   const AttentionProblem& p = w.problem;
   const int row = block_index() / w.token_blocks, s = p.sequence_of(row);
   const Sequence sequence = p.sequence(s);
@@ -47,40 +47,40 @@ PM_KERNEL(kMaxThreads) void rotate_and_cache_kernel(const CacheWrite w) {
   HeadCopy copy = w.copies[0];
   PM_UNROLL
   for (int next = 1; next < 4; ++next) {
-    if (index < copy.runs()) continue;
-    index -= copy.runs();
+    if (index < copy.vecs()) continue;
+    index -= copy.vecs();
     copy = w.copies[next];
   }
-  if (index >= copy.runs() || query < 0 || query >= sequence.queries) return;
+  if (index >= copy.vecs() || query < 0 || query >= sequence.queries) return;
 
-  const int width = copy.width, pairs = copy.pairs;
-  const int head = index / copy.head_runs(), run = index % copy.head_runs();
-  const int64_t from = copy.first + row * copy.row_stride + head * width;
+  const int dim = copy.dim, pairs = copy.pairs;
+  const int head = index / copy.head_vecs(), vec = index % copy.head_vecs();
+  const int64_t from = copy.first + row * copy.row_stride + head * dim;
   const KvCache to = copy.target.to;
-  const int64_t place =
+  const int64_t to_row =
       copy.target.cached
           ? p.key_index(s, sequence, sequence.length - sequence.queries + query, head)
           : int64_t{row} * copy.heads + head;
-  if (place < 0) return;
-  const auto store = [&](int channel, int count, Run values) {
+  if (to_row < 0) return;
+  const auto store = [&](int channel, int count, Vec values) {
     PM_UNROLL
-    for (float& value : values.value) value = storable(value, to.dtype);
-    store_run(to.data, place * to.head_dim + copy.to_channel + channel, to.dtype, count, values);
+    for (float& value : values.value) value = nan_on_overflow(value, to.dtype);
+    store_vec(to.data, to_row * to.head_dim + copy.to_channel + channel, to.dtype, count, values);
   };
 
-  const int channel = run * kRun, count = pairs - channel;
+  const int channel = vec * kVec, count = pairs - channel;
   if (count <= 0) {
-    const int rest = 2 * pairs + channel - round_up(pairs, kRun);
-    return store(rest, width - rest, load_run(copy.from, from + rest, p.out_dtype, width - rest));
+    const int rest = 2 * pairs + channel - round_up(pairs, kVec);
+    return store(rest, dim - rest, load_vec(copy.from, from + rest, p.out_dtype, dim - rest));
   }
   const int64_t angle = int64_t{row} * 2 * pairs + channel;
-  const Run cosine = load_run(w.rope, angle, DType::kFloat32, count);
-  const Run sine = load_run(w.rope, angle + pairs, DType::kFloat32, count);
-  const Run x = load_run(copy.from, from + channel, p.out_dtype, count);
-  const Run y = load_run(copy.from, from + pairs + channel, p.out_dtype, count);
-  Run low, high;
+  const Vec cosine = load_vec(w.rope, angle, DType::kFloat32, count);
+  const Vec sine = load_vec(w.rope, angle + pairs, DType::kFloat32, count);
+  const Vec x = load_vec(copy.from, from + channel, p.out_dtype, count);
+  const Vec y = load_vec(copy.from, from + pairs + channel, p.out_dtype, count);
+  Vec low, high;
   PM_UNROLL
-  for (int i = 0; i < kRun; ++i) {
+  for (int i = 0; i < kVec; ++i) {
     low.value[i] = x.value[i] * cosine.value[i] - y.value[i] * sine.value[i];
     high.value[i] = y.value[i] * cosine.value[i] + x.value[i] * sine.value[i];
   }
@@ -88,44 +88,44 @@ PM_KERNEL(kMaxThreads) void rotate_and_cache_kernel(const CacheWrite w) {
   store(pairs + channel, count, high);
 }
 
-// Heads [rows, heads, to.width] that need all their channels at once: to be rotated, to be scaled
-// into a coded cache, or both.
-struct HeadFinish {
+// Describes a Hadamard transform, quantisation into the cache, or both, of [rows, heads, head_dim].
+// These steps need a whole head at once, so they cannot be part of rope_and_cache_kernel.
+struct HeadTransform {
   Source from;
-  int32_t heads, rotation;
-  KvCache to;  // laid out like `from` unless it has a coding
+  int32_t heads, hadamard_size;
+  KvCache to;  // has the layout of `from` unless it is quantised
 };
 
-struct Finish {
+struct HeadTransforms {
   AttentionProblem problem;
-  HeadFinish parts[3];
+  HeadTransform parts[3];
   int32_t row_heads;
 };
 
-// A warp for each head.
-PM_KERNEL(kLanes) void finish_heads_kernel(const Finish f) {
-  const AttentionProblem& p = f.problem;
-  const int row = block_index() / f.row_heads, s = p.sequence_of(row);
+// Each warp handles one head.
+PM_KERNEL(kLanes) void transform_heads_kernel(const HeadTransforms t) {
+  const AttentionProblem& p = t.problem;
+  const int row = block_index() / t.row_heads, s = p.sequence_of(row);
   const Sequence sequence = p.sequence(s);
   const int64_t query = row - sequence.first_query;
   if (query < 0 || query >= sequence.queries) return;
-  int head = block_index() % f.row_heads;
-  HeadFinish part = f.parts[0];
+  int head = block_index() % t.row_heads;
+  HeadTransform part = t.parts[0];
   PM_UNROLL
   for (int next = 1; next < 3; ++next) {
     if (head < part.heads) continue;
     head -= part.heads;
-    part = f.parts[next];
+    part = t.parts[next];
   }
-  const int width = part.to.head_dim;
-  const int64_t start = (int64_t{row} * part.heads + head) * width;
+  const int dim = part.to.head_dim;
+  const int64_t start = (int64_t{row} * part.heads + head) * dim;
   float* x = reinterpret_cast<float*>(shared_memory());
-  const float norm = 1 / sqrtf(part.rotation);
-  for (int i = lane_index(); i < width; i += kLanes)
+  const float norm = 1 / sqrtf(part.hadamard_size);
+  for (int i = lane_index(); i < dim; i += kLanes)
     x[i] = load_element(part.from.data, start + i, part.from.dtype) * norm;
-  for (int half = 1; half < part.rotation; half *= 2) {
+  for (int half = 1; half < part.hadamard_size; half *= 2) {
     barrier();
-    for (int pair = lane_index(); pair < width / 2; pair += kLanes) {
+    for (int pair = lane_index(); pair < dim / 2; pair += kLanes) {
       float* low = x + 2 * pair - (pair & (half - 1));
       const float sum = low[0] + low[half];
       low[half] = low[0] - low[half];
@@ -134,37 +134,37 @@ PM_KERNEL(kLanes) void finish_heads_kernel(const Finish f) {
   }
   barrier();
   if (part.to.quant_mode == KvQuantMode::kNone) {
-    for (int i = lane_index(); i < width; i += kLanes)
-      store_element(part.to.data, start + i, part.to.dtype, storable(x[i], part.to.dtype));
+    for (int i = lane_index(); i < dim; i += kLanes)
+      store_element(part.to.data, start + i, part.to.dtype, nan_on_overflow(x[i], part.to.dtype));
     return;
   }
 
-  float peak = 0;
-  for (int i = lane_index(); i < width; i += kLanes) peak = Peak{}(peak, fabsf(x[i]));
+  float abs_max = 0;
+  for (int i = lane_index(); i < dim; i += kLanes) abs_max = MaxKeepNan{}(abs_max, fabsf(x[i]));
   const Fp8 e4m3(Fp8Format::kE4M3);
   const bool is_int8 = part.to.quant_mode == KvQuantMode::kInt8;
-  const RowScale scale(storable(warp_reduce(peak, Peak{}), p.operand_dtype),
+  const RowScale scale(nan_on_overflow(warp_reduce(abs_max, MaxKeepNan{}), p.operand_dtype),
                        is_int8 ? 127 : e4m3.max_value());
-  const int64_t place = p.key_index(s, sequence, sequence.length - sequence.queries + query, head);
-  if (place < 0) return;
-  const CodedKey key(part.to.data, width, place);
+  const int64_t to_row = p.key_index(s, sequence, sequence.length - sequence.queries + query, head);
+  if (to_row < 0) return;
+  const QuantizedKey key(part.to.data, dim, to_row);
   if (lane_index() == 0) *key.scale = scale.scale;
-  for (int i = lane_index(); i < width; i += kLanes) {
+  for (int i = lane_index(); i < dim; i += kLanes) {
     key.codes[i] = is_int8 ? low_bits(x[i] * scale.inv_scale, 0xff)
                            : e4m3.encode<int32_t>(x[i] * scale.inv_scale);
   }
 }
 
-void finish_heads(Finish f, void* stream) {
-  for (const HeadFinish& part : f.parts) f.row_heads += part.heads;
-  launch(finish_heads_kernel, int64_t{f.problem.rows} * f.row_heads, kLanes,
-         kMaxLatentKeyWidth * sizeof(float), stream, f);
+void transform_heads(HeadTransforms t, void* stream) {
+  for (const HeadTransform& part : t.parts) t.row_heads += part.heads;
+  launch(transform_heads_kernel, int64_t{t.problem.rows} * t.row_heads, kLanes,
+         kMaxLatentKeyDim * sizeof(float), stream, t);
 }
 
-// The 16-bit kernels need keys and values that are alike and come in aligned chunks. float32
-// activations keep their precision.
+// The 16-bit kernels need keys and values of one dtype, in aligned 16-byte chunks. float32
+// activations always use the float32 kernels, to keep their precision.
 DType operand_type(const AttentionProblem& p, const void* q) {
-  const bool whole_chunks = p.qk_head_dim % kRun == 0 && p.v_head_dim % kRun == 0 &&
+  const bool whole_chunks = p.qk_head_dim % kVec == 0 && p.v_head_dim % kVec == 0 &&
                             is_aligned(q) && is_aligned(p.k.data) && is_aligned(p.v.data);
   return p.out_dtype != DType::kFloat32 && p.k.dtype == p.v.dtype && whole_chunks ? p.k.dtype
                                                                                   : DType::kFloat32;
@@ -195,8 +195,8 @@ AttentionProblem paged_fields(const Args& a, int64_t kv_heads, KvCache keys, KvC
   p.q.dtype = p.operand_dtype = operand_type(p, nullptr);
   p.sequences = b.sequences;
   p.rows = b.tokens;
-  p.max_length = min64(b.max_seq_blocks * kCacheBlockTokens, kLongestSequence);
-  p.window = window ? min64(window, kLongestSequence) : kLongestSequence;
+  p.max_length = min64(b.max_seq_blocks * kCacheBlockTokens, kMaxSeqLen);
+  p.window = window ? min64(window, kMaxSeqLen) : kMaxSeqLen;
   p.causal = true;
   p.lengths = b.lengths;
   p.block_tables = b.block_tables;
@@ -206,21 +206,21 @@ AttentionProblem paged_fields(const Args& a, int64_t kv_heads, KvCache keys, KvC
   return p;
 }
 
-AttentionProblem describe(const PagedAttentionArgs& a) {
+AttentionProblem problem_of(const PagedAttentionArgs& a) {
   return paged_fields(a, a.kv_heads, a.keys, a.values, a.window);
 }
 
-AttentionProblem describe(const LatentAttentionArgs& a) {
+AttentionProblem problem_of(const LatentAttentionArgs& a) {
   AttentionProblem p = paged_fields(
       a, 1, a.cache, {a.cache.data, a.cache.dtype, a.latent_dim, a.cache.quant_mode}, 0);
   p.latent = true;
   return p;
 }
 
-AttentionProblem describe(const AttentionArgs& a) {
+AttentionProblem problem_of(const AttentionArgs& a) {
   AttentionProblem p = common_fields(a, a.kv_heads, a.qk_head_dim, a.v_head_dim);
   p.lengths = a.lengths;
-  p.window = kLongestSequence;
+  p.window = kMaxSeqLen;
   p.q = {a.q, a.dtype};
   p.k = {a.k, a.dtype};
   p.v = {a.v, a.dtype};
@@ -249,15 +249,15 @@ struct Workspace {
   }
   char* queries;
   float* partial_states;
-  float* staged[3];  // queries, keys and values on their way to finish_heads
+  float* staged[3];  // the queries, keys and values that transform_heads reads
 };
 
 void check_size(int64_t query_heads, int64_t keys) {
-  if (max64(query_heads, keys) > kLongestSequence) fail("the input is too large for one call");
+  if (max64(query_heads, keys) > kMaxSeqLen) fail("the input is too large for one call");
 }
 
-void check_width(const char* what, int64_t width, int most) {
-  if (width > most) fail("on a GPU %s has at most %d channels, got %" PRId64, what, most, width);
+void check_dim(const char* what, int64_t dim, int limit) {
+  if (dim > limit) fail("on a GPU %s has at most %d channels, got %" PRId64, what, limit, dim);
 }
 
 // `list_copies(w, queries, keys, values)` fills in w.copies.
@@ -268,49 +268,49 @@ void attend_paged(const Args& a, KvCache keys, KvCache values, void* memory, voi
   check_size(b.tokens * a.heads, 0);
   if (b.tokens == 0) return;
   if (b.sequences == 0) fail("query_starts must end at the %" PRId64 " rows given", b.tokens);
-  CacheWrite w{describe(a), b.rope, {}, 0};
+  CacheWrite w{problem_of(a), b.rope, {}, 0};
   AttentionProblem& p = w.problem;
   const auto workspace = lay_out<Workspace>(memory, p);
   p.q.data = workspace.queries;
   Target targets[] = {{false, {workspace.queries, p.q.dtype, p.qk_head_dim, KvQuantMode::kNone}},
                       {true, keys},
                       {true, values}};
-  const int rotation = key_hadamard_size(p.qk_head_dim, p.latent ? p.v_head_dim : 0);
-  Finish finish{p, {}, 0};
+  const int hadamard_size = key_hadamard_size(p.qk_head_dim, p.latent ? p.v_head_dim : 0);
+  HeadTransforms transforms{p, {}, 0};
   for (int part = 0; part < 3; ++part) {
     if ((part < 2 ? keys : values).quant_mode == KvQuantMode::kNone) continue;
     const KvCache to = targets[part].to;
-    finish.parts[part] = {{workspace.staged[part], DType::kFloat32},
-                          part == 0 ? p.heads : p.kv_heads,
-                          part < 2 ? rotation : 1,
-                          to};
+    transforms.parts[part] = {{workspace.staged[part], DType::kFloat32},
+                              part == 0 ? p.heads : p.kv_heads,
+                              part < 2 ? hadamard_size : 1,
+                              to};
     targets[part] = {false,
                      {workspace.staged[part], DType::kFloat32, to.head_dim, KvQuantMode::kNone}};
   }
   list_copies(w, targets[0], targets[1], targets[2]);
-  int64_t runs = 0;
-  for (const HeadCopy& copy : w.copies) runs += copy.runs();
-  w.token_blocks = ceil_div(runs, kMaxThreads);
-  launch(rotate_and_cache_kernel, b.tokens * w.token_blocks, kMaxThreads, 0, stream, w);
-  finish_heads(finish, stream);
+  int64_t vecs = 0;
+  for (const HeadCopy& copy : w.copies) vecs += copy.vecs();
+  w.token_blocks = ceil_div(vecs, kMaxThreads);
+  launch(rope_and_cache_kernel, b.tokens * w.token_blocks, kMaxThreads, 0, stream, w);
+  transform_heads(transforms, stream);
   launch_attention(p, workspace.partial_states, stream);
-  if (p.latent && keys.quant_mode != KvQuantMode::kNone) {  // its values are the rotated keys
-    finish_heads({p,
-                  {{{p.out, p.out_dtype},
-                    p.heads,
-                    rotation,
-                    {p.out, p.out_dtype, p.v_head_dim, KvQuantMode::kNone}}},
-                  0},
-                 stream);
+  if (p.latent && keys.quant_mode != KvQuantMode::kNone) {  // undoes the values' Hadamard transform
+    transform_heads({p,
+                     {{{p.out, p.out_dtype},
+                       p.heads,
+                       hadamard_size,
+                       {p.out, p.out_dtype, p.v_head_dim, KvQuantMode::kNone}}},
+                     0},
+                    stream);
   }
 }
 
 }  // namespace
 
-size_t workspace_bytes(const PagedAttentionArgs& a) { return bytes_of<Workspace>(describe(a)); }
+size_t workspace_bytes(const PagedAttentionArgs& a) { return bytes_of<Workspace>(problem_of(a)); }
 
 void run(const PagedAttentionArgs& a, void* memory, void* stream) {
-  check_width("a head", max64(a.keys.head_dim, a.values.head_dim), kMaxHeadWidth);
+  check_dim("a head", max64(a.keys.head_dim, a.values.head_dim), kMaxHeadDim);
   attend_paged(a, a.keys, a.values, memory, stream,
                [&](CacheWrite& w, Target queries, Target keys, Target values) {
                  const AttentionProblem& p = w.problem;
@@ -323,11 +323,11 @@ void run(const PagedAttentionArgs& a, void* memory, void* stream) {
                });
 }
 
-size_t workspace_bytes(const LatentAttentionArgs& a) { return bytes_of<Workspace>(describe(a)); }
+size_t workspace_bytes(const LatentAttentionArgs& a) { return bytes_of<Workspace>(problem_of(a)); }
 
 void run(const LatentAttentionArgs& a, void* memory, void* stream) {
-  check_width("a latent", a.latent_dim, kMaxLatentWidth);
-  check_width("a latent with its rotated part", a.cache.head_dim, kMaxLatentKeyWidth);
+  check_dim("an MLA latent", a.latent_dim, kMaxLatentDim);
+  check_dim("an MLA latent with its RoPE channels", a.cache.head_dim, kMaxLatentKeyDim);
   attend_paged(a, a.cache, KvCache{}, memory, stream,
                [&](CacheWrite& w, Target queries, Target keys, Target) {
                  const int32_t heads = a.heads, latent = a.latent_dim,
@@ -339,13 +339,13 @@ void run(const LatentAttentionArgs& a, void* memory, void* stream) {
                });
 }
 
-size_t workspace_bytes(const AttentionArgs& a) { return bytes_of<Workspace>(describe(a)); }
+size_t workspace_bytes(const AttentionArgs& a) { return bytes_of<Workspace>(problem_of(a)); }
 
 void run(const AttentionArgs& a, void* memory, void* stream) {
-  check_width("a head", max64(a.qk_head_dim, a.v_head_dim), kMaxHeadWidth);
+  check_dim("a head", max64(a.qk_head_dim, a.v_head_dim), kMaxHeadDim);
   check_size(a.batch * a.queries * a.heads, a.keys);
   if (a.batch * a.queries == 0) return;
-  const AttentionProblem p = describe(a);
+  const AttentionProblem p = problem_of(a);
   if (a.lengths || a.keys == 0) {
     const size_t bytes = int64_t{p.rows} * a.heads * a.v_head_dim * element_bytes(a.dtype);
     check(PM_RUNTIME(MemsetAsync)(a.out, 0, bytes, static_cast<Stream>(stream)),

@@ -1,4 +1,4 @@
-// Every attention op, in the one form that the flash kernels read.
+// The common description of all three attention ops, which the flash attention kernels read.
 #pragma once
 
 #include "gpu/launch.h"
@@ -6,9 +6,9 @@
 
 namespace pm::gpu {
 
-constexpr int kMaxHeadWidth = 256;
-constexpr int kMaxLatentWidth = 512, kMaxLatentKeyWidth = 576;
-constexpr int32_t kLongestSequence = INT32_MAX / 2;
+constexpr int kMaxHeadDim = 256;
+constexpr int kMaxLatentDim = 512, kMaxLatentKeyDim = 576;
+constexpr int32_t kMaxSeqLen = INT32_MAX / 2;
 
 struct Sequence {
   int64_t first_query;  // a row of q and of the output
@@ -17,22 +17,22 @@ struct Sequence {
 };
 
 struct AttentionProblem {
-  Source q;  // [rows, heads, key_width]
-  // [blocks, kv_heads, kCacheBlockTokens, width] if paged, and else [rows, kv_heads, width].
+  Source q;  // [rows, heads, qk_head_dim]
+  // [blocks, kv_heads, kCacheBlockTokens, head_dim] if paged, else [rows, kv_heads, head_dim].
   Source k, v;
   DType operand_dtype, out_dtype;
   void* out;
   int32_t sequences, rows, max_length;
   int32_t heads, kv_heads, qk_head_dim, v_head_dim;
-  int32_t window;  // the most keys that a query sees
+  int32_t window;  // the sliding window in keys; kMaxSeqLen for none
   bool causal;
-  bool latent;  // a value is the start of its key
+  bool latent;  // MLA: a value is the first v_head_dim channels of its key
   float scale;
   const int32_t* lengths;
-  // Paged only.
+  // These are set only for paged attention.
   const int32_t *block_tables, *query_starts;
   int64_t max_seq_blocks, blocks;
-  // Padded batches only.
+  // These are set only for a padded batch.
   int32_t batch_queries;
   bool left_padded;
   FaultFlag faults;
@@ -40,10 +40,10 @@ struct AttentionProblem {
   PM_HOST_DEVICE int group_size() const { return heads / kv_heads; }
   PM_HOST_DEVICE bool paged() const { return query_starts; }
 
-  // A sequence whose description is wrong is empty.
+  // A sequence with a bad length or bad query_starts is reported, and returned with no queries.
   PM_DEVICE Sequence sequence(int s) const {
-    // By way of the padding, as clang makes a choice between the two lengths one between their
-    // addresses, which puts max_length on the stack.
+    // The length is derived from the padding because clang turns a select between the two lengths
+    // into a select between their addresses, which puts max_length on the stack.
     const int64_t padding = lengths ? int64_t{max_length} - lengths[s] : 0;
     const int32_t length = max_length - padding;
     bool valid = faults.check(length >= 0 && length <= max_length, Fault::kLengths);
@@ -63,7 +63,7 @@ struct AttentionProblem {
     return {first_query, first_key, valid ? int32_t(queries) : 0, length};
   }
 
-  // The sequence that would own a row of q, which the caller must still check.
+  // Finds the sequence for a row of q. The caller must check that the row is among its queries.
   PM_DEVICE int sequence_of(int row) const {
     if (!paged()) return row / batch_queries;
     int low = 0, high = sequences - 1;
@@ -78,8 +78,8 @@ struct AttentionProblem {
     return low;
   }
 
-  // Where a key lies in k and v, counted in heads' widths; -1 if its block is out of range. Within
-  // a cache block, the keys after it follow at key_step().
+  // Returns a key's row in k and v, in units of head_dim, or -1 if its block is out of range.
+  // Within a cache block, the following keys are key_step() rows apart.
   PM_DEVICE int64_t key_index(int s, const Sequence& sequence, int position, int kv_head) const {
     if (!paged()) return (sequence.first_key + position) * kv_heads + kv_head;
     const int64_t block = block_tables[s * max_seq_blocks + position / kCacheBlockTokens];
@@ -89,7 +89,7 @@ struct AttentionProblem {
   PM_DEVICE int key_step() const { return paged() ? 1 : kv_heads; }
 };
 
-// The workspace of launch_attention, and the launch.
+// launch_attention needs this many floats of workspace.
 int64_t partial_state_floats(const AttentionProblem& problem);
 void launch_attention(const AttentionProblem& problem, float* partial_states, void* stream);
 

@@ -1,12 +1,12 @@
-// What the lanes of a warp, or the threads of a block, compute together. All of them must call, and
-// all get the same bits.
+// Shuffles, reductions and scans over a warp or a block. Every thread of that warp or block must
+// call them, and a reduction gives all of them the same bits.
 #pragma once
 
 #include "gpu/elements.h"
 
 namespace pm::gpu {
 
-// The most threads in a block: DCUs can fail silently above it.
+// The maximum block size. DCUs can fail silently with more threads.
 constexpr int kMaxThreads = 256;
 constexpr int kMaxWarps = kMaxThreads / kLanes;
 
@@ -31,26 +31,26 @@ struct Add {
   }
 };
 
-// Skips NaN.
+// This ignores NaN.
 struct Max {
   PM_DEVICE float operator()(float a, float b) const { return fmaxf(a, b); }
 };
 
-// A value and where it came from. The greater value ranks higher, and then the lower index.
-struct Ranked {
+// A value and its index. The larger value ranks higher, and ties go to the lower index.
+struct Scored {
   float value;
   int32_t index;
 
-  PM_DEVICE bool outranks(Ranked other) const {
+  PM_DEVICE bool outranks(Scored other) const {
     return value > other.value || (value == other.value && index < other.index);
   }
 };
 
-struct Best {
-  PM_DEVICE Ranked operator()(Ranked a, Ranked b) const { return b.outranks(a) ? b : a; }
+struct ArgMax {
+  PM_DEVICE Scored operator()(Scored a, Scored b) const { return b.outranks(a) ? b : a; }
 };
 
-// Over the lanes whose indices differ only in bits [kLow, kHigh).
+// A butterfly reduction with the XOR masks kLow, 2 * kLow, ..., kHigh / 2.
 template <int kLow = 1, int kHigh = kLanes, class T, class Combine>
 PM_DEVICE T warp_reduce(T value, Combine combine) {
   PM_UNROLL
@@ -59,7 +59,7 @@ PM_DEVICE T warp_reduce(T value, Combine combine) {
   return value;
 }
 
-// The sum over this lane and those below it.
+// Returns the inclusive prefix sum over the lanes.
 template <class T>
 PM_DEVICE T warp_scan(T value) {
   PM_UNROLL
@@ -70,10 +70,10 @@ PM_DEVICE T warp_scan(T value) {
   return value;
 }
 
-// The shared memory that block_reduce needs, from its start.
+// block_reduce uses this many bytes at the start of shared memory.
 constexpr int kReduceBytes = kMaxWarps * 32;
 
-// For a block of kMaxThreads.
+// The block must have exactly kMaxThreads threads.
 template <class T, class Combine>
 PM_DEVICE T block_reduce(T value, Combine combine) {
   static_assert(sizeof(T) * kMaxWarps <= kReduceBytes);
@@ -88,18 +88,18 @@ PM_DEVICE T block_reduce(T value, Combine combine) {
   return value;
 }
 
-struct Slot {
+struct WorkItem {
   int32_t segment;  // -1 past the last item
   int32_t item;
 };
 
-// Segment s has count(s) items. Finds which segment holds item number `index` of them all. This is
-// how a block finds its work when the sizes are known only on the device.
+// Segment s has count(s) items. Returns the segment and offset of item `index`, counting through
+// all segments. Blocks find their work this way when the sizes are known only on the device.
 template <class Count>
-PM_DEVICE Slot find_slot(int64_t index, int segments, Count count) {
+PM_DEVICE WorkItem find_work_item(int64_t index, int segments, Count count) {
   for (int first = 0; first < segments; first += kLanes) {
     const int segment = first + lane_index();
-    // Clamped, so that sizes which are not to be trusted cannot overflow the scan.
+    // The counts come from unchecked input, so they are clamped to keep the scan from overflowing.
     const int64_t items = segment < segments ? min64(count(segment), INT32_MAX) : 0;
     const int64_t end = warp_scan(items);
     const int passed = count_bits(ballot(end <= index));

@@ -1,4 +1,4 @@
-// Reading and writing floats of any of the three types, 16 bytes at a time where that is possible.
+// Loads and stores of float32, float16 and bfloat16, 16 bytes at a time where alignment allows.
 #pragma once
 
 #include PM_GPU_PLATFORM_HEADER
@@ -22,7 +22,7 @@ inline constexpr DType kDType<Float16> = DType::kFloat16;
 template <>
 inline constexpr DType kDType<BFloat16> = DType::kBFloat16;
 
-// kCount words that move as one access.
+// kCount 32-bit words, aligned so that they load and store as vectors.
 template <int kCount>
 struct alignas(kCount < 4 ? 4 * kCount : 16) Words {
   uint32_t word[kCount];
@@ -43,7 +43,7 @@ PM_HOST_DEVICE inline bool is_aligned(const void* pointer) {
   return reinterpret_cast<uintptr_t>(pointer) % sizeof(Chunk) == 0;
 }
 
-// Element i of an array of words.
+// Returns element i of the `dtype` values that are packed in `words`.
 PM_DEVICE float unpack(const uint32_t* words, int i, DType dtype) {
   if (dtype == DType::kFloat32) return reinterpret_bits<float>(words[i]);
   const uint32_t word = words[i / 2];
@@ -69,58 +69,58 @@ PM_DEVICE void store_element(void* array, int64_t index, DType dtype, float valu
   }
 }
 
-// What one thread of a bandwidth-bound kernel moves at a time.
-constexpr int kRun = 8;
-struct Run {
-  float value[kRun];
+// The elements that one thread of a memory-bound kernel loads or stores at a time.
+constexpr int kVec = 8;
+struct Vec {
+  float value[kVec];
 };
 
 // Reads min(count, kRun) elements from `index` on; the rest are zero.
-PM_DEVICE Run load_run(const void* array, int64_t index, DType dtype, int64_t count) {
+PM_DEVICE Vec load_vec(const void* array, int64_t index, DType dtype, int64_t count) {
   const char* from = static_cast<const char*>(array) + index * element_bytes(dtype);
-  Run run;
-  if (count < kRun || !is_aligned(from)) {
+  Vec vec;
+  if (count < kVec || !is_aligned(from)) {
     PM_UNROLL
-    for (int i = 0; i < kRun; ++i) run.value[i] = i < count ? load_element(from, i, dtype) : 0;
+    for (int i = 0; i < kVec; ++i) vec.value[i] = i < count ? load_element(from, i, dtype) : 0;
   } else if (dtype == DType::kFloat32) {
-    const auto words = *reinterpret_cast<const Words<kRun>*>(from);
+    const auto words = *reinterpret_cast<const Words<kVec>*>(from);
     PM_UNROLL
-    for (int i = 0; i < kRun; ++i) run.value[i] = reinterpret_bits<float>(words.word[i]);
+    for (int i = 0; i < kVec; ++i) vec.value[i] = reinterpret_bits<float>(words.word[i]);
   } else {
     const Chunk chunk = *reinterpret_cast<const Chunk*>(from);
     PM_UNROLL
-    for (int i = 0; i < kRun; ++i) run.value[i] = unpack(chunk.word, i, dtype);
+    for (int i = 0; i < kVec; ++i) vec.value[i] = unpack(chunk.word, i, dtype);
   }
-  return run;
+  return vec;
 }
 
 template <class T>
-PM_DEVICE void store_aligned_run(T* to, const Run& run) {
-  Words<kRun * sizeof(T) / 4> words;
+PM_DEVICE void store_aligned_vec(T* to, const Vec& vec) {
+  Words<kVec * sizeof(T) / 4> words;
   PM_UNROLL
-  for (int i = 0; i < int(kRun * sizeof(T) / 4); ++i) {
+  for (int i = 0; i < int(kVec * sizeof(T) / 4); ++i) {
     if constexpr (sizeof(T) == 4) {
-      words.word[i] = reinterpret_bits<uint32_t>(run.value[i]);
+      words.word[i] = reinterpret_bits<uint32_t>(vec.value[i]);
     } else {
-      words.word[i] = pack_pair(run.value[2 * i], run.value[2 * i + 1], kDType<T>);
+      words.word[i] = pack_pair(vec.value[2 * i], vec.value[2 * i + 1], kDType<T>);
     }
   }
   *reinterpret_cast<decltype(words)*>(to) = words;
 }
 
-PM_DEVICE void store_run(void* array, int64_t index, DType dtype, int64_t count, const Run& run) {
+PM_DEVICE void store_vec(void* array, int64_t index, DType dtype, int64_t count, const Vec& vec) {
   void* to = static_cast<char*>(array) + index * element_bytes(dtype);
-  if (count < kRun || !is_aligned(to)) {
+  if (count < kVec || !is_aligned(to)) {
     PM_UNROLL
-    for (int i = 0; i < kRun; ++i) {
-      if (i < count) store_element(to, i, dtype, run.value[i]);
+    for (int i = 0; i < kVec; ++i) {
+      if (i < count) store_element(to, i, dtype, vec.value[i]);
     }
   } else if (dtype == DType::kFloat32) {
-    store_aligned_run(static_cast<float*>(to), run);
+    store_aligned_vec(static_cast<float*>(to), vec);
   } else if (dtype == DType::kFloat16) {
-    store_aligned_run(static_cast<Float16*>(to), run);
+    store_aligned_vec(static_cast<Float16*>(to), vec);
   } else {
-    store_aligned_run(static_cast<BFloat16*>(to), run);
+    store_aligned_vec(static_cast<BFloat16*>(to), vec);
   }
 }
 

@@ -1,8 +1,8 @@
-// Flash attention. A tile's rows are (query, head) pairs that share a KV head, so grouped heads
-// read their keys once.
+// Flash attention. A tile's rows are (query, head) pairs that share a KV head, so grouped-query
+// heads read their keys only once.
 //
-// In prefill each warp has rows of its own. In decode there are few rows, so blocks and warps
-// divide the keys instead, and leave softmax states that a second kernel merges.
+// In prefill, each warp has its own rows. Decode has few rows, so blocks and warps split the keys
+// instead (split-KV), and write partial softmax states that a second kernel merges.
 #include "gpu/attention_problem.h"
 #include "gpu/warp_attention.h"
 
@@ -13,24 +13,24 @@ namespace {
 constexpr int64_t kDecodeBlocks = 512;
 constexpr int64_t kMaxSplits = 64;
 
-// The largest tiles that leave room for two stages, or for one if the rows are very wide.
-template <class T, int kHeadWidth, bool kIsDecode>
+// Picks the largest tiles of which two stages fit in shared memory, or one if rows are very wide.
+template <class T, int kHeadDim, bool kIsDecode>
 struct FlashShape {
   static constexpr bool kDecode = kIsDecode, kLatent = false;
-  static constexpr int kWidth = kHeadWidth, kWarpValues = kWidth, kChannelWarps = 1;
-  static constexpr int kRowBytes = kWidth * sizeof(T) + sizeof(Chunk);
-  static constexpr int kRoom = kSharedBytes / kRowBytes;  // in rows
-  static constexpr int kKeyWarps = !kDecode ? 1 : kRoom >= 272 ? 4 : kRoom >= 144 ? 2 : 1;
-  static constexpr int kRowWarps = kDecode ? 1 : kRoom >= 128 ? 4 : kRoom >= 96 ? 2 : 1;
-  // Two row tiles a warp halve the reads of shared memory, if their sums fit the registers.
+  static constexpr int kDim = kHeadDim, kWarpDim = kDim, kChannelWarps = 1;
+  static constexpr int kRowBytes = kDim * sizeof(T) + sizeof(Chunk);
+  static constexpr int kFit = kSharedBytes / kRowBytes;  // the rows that fit in shared memory
+  static constexpr int kKeyWarps = !kDecode ? 1 : kFit >= 272 ? 4 : kFit >= 144 ? 2 : 1;
+  static constexpr int kRowWarps = kDecode ? 1 : kFit >= 128 ? 4 : kFit >= 96 ? 2 : 1;
+  // Two row tiles per warp halve the shared memory reads, if the accumulators fit in registers.
   static constexpr int kM =
-      !kDecode && sizeof(T) == 2 && kWidth <= 128 && kRoom >= 256 && kLanes == 32 ? 2 : 1;
-  static constexpr int kRows = kRowWarps * kM * kTileSide;
-  static constexpr int kN = kDecode ? 1 : kRoom >= kRows + 256 ? 4 : kRoom >= kRows + 128 ? 2 : 1;
-  static constexpr int kKeys = kKeyWarps * kN * kTileSide,
+      !kDecode && sizeof(T) == 2 && kDim <= 128 && kFit >= 256 && kLanes == 32 ? 2 : 1;
+  static constexpr int kRows = kRowWarps * kM * kTileSize;
+  static constexpr int kN = kDecode ? 1 : kFit >= kRows + 256 ? 4 : kFit >= kRows + 128 ? 2 : 1;
+  static constexpr int kKeys = kKeyWarps * kN * kTileSize,
                        kThreads = kRowWarps * kKeyWarps * kLanes;
-  // Prefill keeps to two stages so that a second block fits beside it. A lone warp has too few
-  // registers to hold a tile on its way in while it multiplies another.
+  // Prefill uses two stages so that a second block fits on the multiprocessor. A single warp has
+  // too few registers to hold an incoming tile while it multiplies another.
   static constexpr int kUsefulStages = !kAsyncCopies && kThreads == kLanes ? 1 : kDecode ? 3 : 2;
   static constexpr int kStages =
       min64(stage_count(2 * kKeys * kRowBytes, kRows* kRowBytes), kUsefulStages);
@@ -38,46 +38,45 @@ struct FlashShape {
   static_assert(kCacheBlockTokens % kKeys == 0, "a tile of keys must lie in one cache block");
 };
 
-// A latent's sums do not fit one warp's registers, so the warps divide the channels. The keys' tile
-// serves as the values' too.
+// An MLA head's accumulators do not fit one warp's registers, so the warps split the channels. The
+// key tile is also the value tile.
 template <class T, bool kIsDecode>
 struct LatentShape {
   static constexpr bool kDecode = kIsDecode, kLatent = true;
   static constexpr int kChannelWarps = 4, kKeyWarps = 1, kRowWarps = 1,
                        kThreads = kChannelWarps * kLanes;
-  static constexpr int kWidth = kMaxLatentKeyWidth, kWarpValues = kMaxLatentWidth / kChannelWarps;
-  static constexpr int kM = 1, kN = 1, kRows = kTileSide, kKeys = kTileSide;
-  static constexpr int kStageBytes = kKeys * (kWidth * sizeof(T) + sizeof(Chunk));
+  static constexpr int kDim = kMaxLatentKeyDim, kWarpDim = kMaxLatentDim / kChannelWarps;
+  static constexpr int kM = 1, kN = 1, kRows = kTileSize, kKeys = kTileSize;
+  static constexpr int kStageBytes = kKeys * (kDim * sizeof(T) + sizeof(Chunk));
   static constexpr int kExchangeBytes = kChannelWarps * kRows * kKeys * sizeof(float);
   static constexpr int kStages = stage_count(kStageBytes, kExchangeBytes);
   static constexpr int kBytes = kStages * kStageBytes + kExchangeBytes;
 };
 
-// A partial state is a head's unnormalised output, then its peak score and its sum of weights.
+// A partial state is a head's unnormalised output, followed by its softmax max and sum.
 constexpr int kStateExtra = 2, kMaxKeyWarps = 4;
 
-struct Flash {
+struct FlashParams {
   AttentionProblem problem;
-  // Decode takes each row as an item if there are few; else, each sequence that has one query.
+  // A decode item is a row if rows are few, and otherwise a sequence that has exactly one query.
   bool rows_are_items;
   int32_t items, splits, key_warps;
   float* states;  // [items, heads, splits, key_warps]
   int32_t prefill_tiles;
 };
 
-// The queries that a block attends for. `sequence.length` counts the keys of the last of them.
-struct Work {
+// The queries of sequence s that a block handles. The last of them sees `sequence.length` keys.
+struct QueryRange {
   int s;
   Sequence sequence;
 };
 
-// The grid is sized for the longest sequence there could be. A shorter one uses fewer of its
-// splits.
-PM_HOST_DEVICE int splits_for(const AttentionProblem& p, int64_t length, int64_t most) {
-  return max64(min64(most, ceil_div(min64(length, p.window), 2 * kCacheBlockTokens)), 1);
+// The grid is sized for the longest possible sequence, so a shorter one uses only some splits.
+PM_HOST_DEVICE int splits_for(const AttentionProblem& p, int64_t length, int64_t max_splits) {
+  return max64(min64(max_splits, ceil_div(min64(length, p.window), 2 * kCacheBlockTokens)), 1);
 }
 
-PM_DEVICE Work decode_work(const Flash& f, int item) {
+PM_DEVICE QueryRange decode_range(const FlashParams& f, int item) {
   const AttentionProblem& p = f.problem;
   const int s = f.rows_are_items ? p.sequence_of(item) : item;
   Sequence sequence = p.sequence(s);
@@ -93,37 +92,37 @@ PM_DEVICE Work decode_work(const Flash& f, int item) {
 
 template <class Math, class Shape>
 PM_KERNEL(Shape::kThreads)
-void flash_kernel(const Flash f) {
+void flash_kernel(const FlashParams f) {
   using T = typename Math::T;
   using Tile = typename Math::Tile;
-  using QueryCopy = TileCopy<T, Shape::kRows, Shape::kWidth, Shape::kThreads>;
-  using KeyCopy = TileCopy<T, Shape::kKeys, Shape::kWidth, Shape::kThreads>;
+  using QueryCopy = TileCopy<T, Shape::kRows, Shape::kDim, Shape::kThreads>;
+  using KeyCopy = TileCopy<T, Shape::kKeys, Shape::kDim, Shape::kThreads>;
   constexpr int kM = Shape::kM, kN = Shape::kN;
-  constexpr bool kMayBeCoded = kDType<T> != DType::kBFloat16;  // no cache is
+  constexpr bool kMayBeQuantized = kDType<T> != DType::kBFloat16;  // caches are never bfloat16
   constexpr int kStride = KeyCopy::kStride, kSlots = Tile::kRowSlots;
   const AttentionProblem& p = f.problem;
   const int group = p.group_size(), kv_head = block_index() % p.kv_heads;
   int index = block_index() / p.kv_heads;
 
-  Work work;
+  QueryRange range;
   int first_row, split = 0, item = 0;
   if constexpr (Shape::kDecode) {
     const int row_tiles = ceil_div(group, Shape::kRows);
     first_row = index % row_tiles * Shape::kRows;
     split = index / row_tiles % f.splits;
     item = index / row_tiles / f.splits;
-    work = decode_work(f, item);
+    range = decode_range(f, item);
   } else {
-    // Last tiles first: they see the most keys, and should not be left running alone.
-    const Slot slot = find_slot(f.prefill_tiles - 1 - index, p.sequences, [&](int s) {
+    // The last tiles start first, because they see the most keys and would otherwise finish alone.
+    const WorkItem work = find_work_item(f.prefill_tiles - 1 - index, p.sequences, [&](int s) {
       const int64_t queries = p.sequence(s).queries;
       return queries > 1 ? ceil_div(queries * group, Shape::kRows) : 0;
     });
-    if (slot.segment < 0) return;
-    work = {slot.segment, p.sequence(slot.segment)};
-    first_row = slot.item * Shape::kRows;
+    if (work.segment < 0) return;
+    range = {work.segment, p.sequence(work.segment)};
+    first_row = work.item * Shape::kRows;
   }
-  const Sequence sequence = work.sequence;
+  const Sequence sequence = range.sequence;
   const int splits = Shape::kDecode ? splits_for(p, sequence.length, f.splits) : 1;
   if (sequence.queries == 0 || split >= splits) return;
   const int rows = sequence.queries * group;
@@ -136,6 +135,7 @@ void flash_kernel(const Flash f) {
   };
   const int end_key = visible_keys(first_row + Shape::kRows - 1);
   const int key_tiles = ceil_div(end_key, Shape::kKeys);
+  // Tiles before the window are not read: their cache blocks may have been freed and reused.
   const int skipped_tiles = max64(visible_keys(first_row) - p.window, 0) / Shape::kKeys;
   const int split_tiles = ceil_div(key_tiles - skipped_tiles, splits);
   const int first_tile = skipped_tiles + split * split_tiles;
@@ -145,7 +145,7 @@ void flash_kernel(const Flash f) {
     return queries + (Shape::kLatent ? stage * KeyCopy::kElements
                                      : QueryCopy::kElements + stage * 2 * KeyCopy::kElements);
   };
-  const int first_channel = Shape::kLatent ? warp_index() * Shape::kWarpValues : 0;
+  const int first_channel = Shape::kLatent ? warp_index() * Shape::kWarpDim : 0;
   const auto value_tile = [&](int stage) {
     return key_tile(stage) + (Shape::kLatent ? first_channel : KeyCopy::kElements);
   };
@@ -157,60 +157,61 @@ void flash_kernel(const Flash f) {
     });
     copy.finish(queries);
   }
-  [[maybe_unused]] SplitScorer<Math, Shape::kChannelWarps, Shape::kWidth, kStride> scorer;
+  [[maybe_unused]] SplitKScorer<Math, Shape::kChannelWarps, Shape::kDim, kStride> scorer;
   if constexpr (Shape::kLatent) {
     commit_copies();
     wait_for_copies<0>();
     barrier();
     scorer.load(queries);
-    barrier();  // the first keys take the queries' place
+    barrier();  // the first key tile overwrites the queries
   }
 
-  const int warp_row = Shape::kRowWarps > 1 ? warp_index() * kM * kTileSide : 0;
+  const int warp_row = Shape::kRowWarps > 1 ? warp_index() * kM * kTileSize : 0;
   const int key_warp = Shape::kKeyWarps > 1 ? warp_index() : 0,
-            warp_key = key_warp * kN * kTileSide;
-  const int width = p.v_head_dim, warp_width = width - first_channel;
-  const int fewest_visible = visible_keys(first_row + warp_row);
-  const int most_visible = visible_keys(first_row + warp_row + kM * kTileSide - 1);
+            warp_key = key_warp * kN * kTileSize;
+  const int dim = p.v_head_dim, warp_dim = dim - first_channel;
+  const int min_visible = visible_keys(first_row + warp_row);
+  const int max_visible = visible_keys(first_row + warp_row + kM * kTileSize - 1);
   const auto row_of = [&](int m, int slot) {
-    return first_row + warp_row + m * kTileSide + Tile::slot_row(slot);
+    return first_row + warp_row + m * kTileSize + Tile::slot_row(slot);
   };
 
-  using Attention = WarpAttention<Math, kM, kN, Shape::kWarpValues, kStride>;
+  using Attention = WarpAttention<Math, kM, kN, Shape::kWarpDim, kStride>;
   Attention attention;
   KeyCopy key_copy, value_copy;
   run_pipeline<Shape::kStages>(
       minimum(split_tiles, key_tiles - first_tile),
       [&](int step, int stage) {
-        // Keys past the end arrive as zeros, whatever the cache holds there.
+        // Keys past the end are loaded as zeros, whatever the cache holds there.
         const int first = (first_tile + step) * Shape::kKeys;
-        const int64_t base = p.key_index(work.s, sequence, first, kv_head);
-        const auto start = [&](int pass, int width) {
+        const int64_t base = p.key_index(range.s, sequence, first, kv_head);
+        const auto start = [&](int pass, int dim) {
           const int key = KeyCopy::row(pass);
-          return base >= 0 && key < end_key - first ? (base + key * p.key_step()) * width : -1;
+          return base >= 0 && key < end_key - first ? (base + key * p.key_step()) * dim : -1;
         };
-        const auto fetch = [&](KeyCopy& copy, T* tile, Source source, int width) {
-          if (kMayBeCoded && source.quant_mode != KvQuantMode::kNone) {
-            expand_keys<T, Shape::kKeys, Shape::kWidth, Shape::kThreads>(tile, source, width, base,
-                                                                         end_key - first);
-            copy = KeyCopy{};  // or its registers would count as in use for the whole loop
+        const auto fetch = [&](KeyCopy& copy, T* tile, Source source, int dim) {
+          if (kMayBeQuantized && source.quant_mode != KvQuantMode::kNone) {
+            dequantize_keys<T, Shape::kKeys, Shape::kDim, Shape::kThreads>(tile, source, dim, base,
+                                                                           end_key - first);
+            copy = KeyCopy{};  // keeps its registers from staying live for the whole loop
           } else {
-            copy.start(tile, source, width, [&](int pass) { return start(pass, width); });
+            copy.start(tile, source, dim, [&](int pass) { return start(pass, dim); });
           }
         };
         fetch(key_copy, key_tile(stage), p.k, p.qk_head_dim);
-        if constexpr (!Shape::kLatent) fetch(value_copy, value_tile(stage), p.v, width);
+        if constexpr (!Shape::kLatent) fetch(value_copy, value_tile(stage), p.v, dim);
       },
       [&](int stage) {
-        if (!kMayBeCoded || p.k.quant_mode == KvQuantMode::kNone) key_copy.finish(key_tile(stage));
+        if (!kMayBeQuantized || p.k.quant_mode == KvQuantMode::kNone)
+          key_copy.finish(key_tile(stage));
         if constexpr (!Shape::kLatent) {
-          if (!kMayBeCoded || p.v.quant_mode == KvQuantMode::kNone)
+          if (!kMayBeQuantized || p.v.quant_mode == KvQuantMode::kNone)
             value_copy.finish(value_tile(stage));
         }
       },
       [&](int step, int stage) {
         const int first = (first_tile + step) * Shape::kKeys + warp_key;
-        if (first >= most_visible) return;
+        if (first >= max_visible) return;
         typename Attention::Scores scores = {};
         if constexpr (Shape::kLatent) {
           scorer.score(scores[0], key_tile(stage),
@@ -219,37 +220,37 @@ void flash_kernel(const Flash f) {
           Attention::score(scores, queries + warp_row * kStride,
                            key_tile(stage) + warp_key * kStride, p.qk_head_dim);
         }
-        const bool masked =
-            first + kN * kTileSide > fewest_visible || first < most_visible - p.window;
-        attention.weigh(scores, p.scale * kLog2E, masked, p.window,
-                        [&](int m, int slot) { return visible_keys(row_of(m, slot)) - first; });
-        attention.add_values(scores, value_tile(stage) + warp_key * kStride, warp_width);
+        const bool masked = first + kN * kTileSize > min_visible || first < max_visible - p.window;
+        attention.update_softmax(scores, p.scale * kLog2E, masked, p.window, [&](int m, int slot) {
+          return visible_keys(row_of(m, slot)) - first;
+        });
+        attention.add_values(scores, value_tile(stage) + warp_key * kStride, warp_dim);
       });
 
-  const auto has_second = [&](int channel) { return sizeof(T) == 2 || channel + 1 < warp_width; };
+  const auto has_second = [&](int channel) { return sizeof(T) == 2 || channel + 1 < warp_dim; };
   PM_UNROLL
   for (int m = 0; m < kM; ++m) {
     PM_UNROLL
     for (int slot = 0; slot < kSlots; ++slot) {
-      const float total = Tile::across_row(attention.total[m][slot], Add{});
+      const float row_sum = Tile::reduce_row(attention.row_sum[m][slot], Add{});
       const int row = row_of(m, slot);
       if (row >= rows) continue;
       if constexpr (Shape::kDecode) {
         const int64_t head = int64_t{item} * p.heads + kv_head * group + row;
         float* state = f.states + ((head * f.splits + split) * Shape::kKeyWarps + key_warp) *
-                                      (width + kStateExtra);
+                                      (dim + kStateExtra);
         if (Tile::column(0) == 0 && first_channel == 0) {
-          state[width] = attention.peak[m][slot];
-          state[width + 1] = total;
+          state[dim] = attention.row_max[m][slot];
+          state[dim + 1] = row_sum;
         }
-        attention.for_each_pair(m, slot, warp_width, [&](int channel, float first, float second) {
+        attention.for_each_pair(m, slot, warp_dim, [&](int channel, float first, float second) {
           state[first_channel + channel] = first;
           if (has_second(channel)) state[first_channel + channel + 1] = second;
         });
       } else {
-        const int64_t start = head_index(row) * width + first_channel;
-        const float inverse = 1 / total;
-        attention.for_each_pair(m, slot, warp_width, [&](int channel, float first, float second) {
+        const int64_t start = head_index(row) * dim + first_channel;
+        const float inverse = 1 / row_sum;
+        attention.for_each_pair(m, slot, warp_dim, [&](int channel, float first, float second) {
           if (sizeof(T) == 2) {
             static_cast<uint32_t*>(p.out)[(start + channel) / 2] =
                 pack_pair(first * inverse, second * inverse, p.out_dtype);
@@ -264,44 +265,44 @@ void flash_kernel(const Flash f) {
   }
 }
 
-// A block for each head of each item.
-PM_KERNEL(kMaxThreads) void merge_states_kernel(const Flash f) {
+// Each block merges the partial states of one head of one item.
+PM_KERNEL(kMaxThreads) void merge_states_kernel(const FlashParams f) {
   static_assert(kMaxSplits * kMaxKeyWarps <= kMaxThreads);
   const AttentionProblem& p = f.problem;
-  const Sequence sequence = decode_work(f, block_index() / p.heads).sequence;
+  const Sequence sequence = decode_range(f, block_index() / p.heads).sequence;
   if (sequence.queries == 0) return;
-  const int width = p.v_head_dim, size = width + kStateExtra, own = thread_index();
+  const int dim = p.v_head_dim, size = dim + kStateExtra, thread = thread_index();
   const float* states = f.states + int64_t{block_index()} * f.splits * f.key_warps * size;
   const int count = splits_for(p, sequence.length, f.splits) * f.key_warps;
   float* factors = reinterpret_cast<float*>(shared_memory() + kReduceBytes);
   float* sums = factors + kMaxThreads;
-  const float peak = own < count ? states[own * size + width] : -kInfinity;
-  factors[own] = fast_exp2(peak - block_reduce(peak, Max{}));
-  const float total =
-      block_reduce(own < count ? factors[own] * states[own * size + width + 1] : 0, Add{});
-  // As many teams as fit each add a share of the states, a thread for each channel of a pass.
-  const int pass_width = minimum(width, kMaxThreads), teams = kMaxThreads / pass_width;
-  const int64_t start = (sequence.first_query * p.heads + block_index() % p.heads) * width;
-  for (int first = 0; first < width; first += pass_width) {
-    const int channel = first + own % pass_width;
-    const bool adds = own < teams * pass_width && channel < width;
+  const float own_max = thread < count ? states[thread * size + dim] : -kInfinity;
+  factors[thread] = fast_exp2(own_max - block_reduce(own_max, Max{}));
+  const float row_sum =
+      block_reduce(thread < count ? factors[thread] * states[thread * size + dim + 1] : 0, Add{});
+  // Threads form teams with one thread per channel, and each team adds a share of the states.
+  const int pass_dim = minimum(dim, kMaxThreads), teams = kMaxThreads / pass_dim;
+  const int64_t start = (sequence.first_query * p.heads + block_index() % p.heads) * dim;
+  for (int first = 0; first < dim; first += pass_dim) {
+    const int channel = first + thread % pass_dim;
+    const bool adds = thread < teams * pass_dim && channel < dim;
     float sum = 0;
-    for (int i = own / pass_width; i < count && adds; i += teams)
+    for (int i = thread / pass_dim; i < count && adds; i += teams)
       sum += factors[i] * states[i * size + channel];
-    sums[own] = sum;
+    sums[thread] = sum;
     barrier();
-    if (own >= pass_width || !adds) continue;
-    for (int team = 1; team < teams; ++team) sum += sums[team * pass_width + own];
-    store_element(p.out, start + channel, p.out_dtype, sum / total);
+    if (thread >= pass_dim || !adds) continue;
+    for (int team = 1; team < teams; ++team) sum += sums[team * pass_dim + thread];
+    store_element(p.out, start + channel, p.out_dtype, sum / row_sum);
   }
 }
 
-Flash plan(const AttentionProblem& p) {
-  Flash f{};
+FlashParams plan(const AttentionProblem& p) {
+  FlashParams f{};
   f.problem = p;
   f.rows_are_items = p.rows <= p.sequences;
   f.items = min64(p.rows, p.sequences);
-  // A padded batch with several queries has sequences of one only if its lengths say so.
+  // A padded batch with several queries can have one-query sequences only if it has `lengths`.
   if (!f.rows_are_items && !p.paged() && !p.lengths) f.items = 0;
   const int64_t wanted = ceil_div(kDecodeBlocks, max64(int64_t{f.items} * p.kv_heads, 1));
   f.splits = splits_for(p, p.max_length, min64(wanted, kMaxSplits));
@@ -309,7 +310,7 @@ Flash plan(const AttentionProblem& p) {
 }
 
 template <class Math, class Prefill, class Decode>
-void launch_shapes(Flash f, void* stream) {
+void launch_shapes(FlashParams f, void* stream) {
   const AttentionProblem& p = f.problem;
   f.key_warps = Decode::kKeyWarps;
   f.prefill_tiles =
@@ -323,33 +324,33 @@ void launch_shapes(Flash f, void* stream) {
          kReduceBytes + 2 * kMaxThreads * sizeof(float), stream, f);
 }
 
-template <class Math, int kWidth, class T = typename Math::T>
-void launch_as(const Flash& f, void* stream) {
-  launch_shapes<Math, FlashShape<T, kWidth, false>, FlashShape<T, kWidth, true>>(f, stream);
+template <class Math, int kDim, class T = typename Math::T>
+void launch_as(const FlashParams& f, void* stream) {
+  launch_shapes<Math, FlashShape<T, kDim, false>, FlashShape<T, kDim, true>>(f, stream);
 }
 
 }  // namespace
 
 int64_t partial_state_floats(const AttentionProblem& p) {
-  const Flash f = plan(p);
+  const FlashParams f = plan(p);
   return int64_t{f.items} * p.heads * f.splits * kMaxKeyWarps * (p.v_head_dim + kStateExtra);
 }
 
 void launch_attention(const AttentionProblem& p, float* partial_states, void* stream) {
-  Flash f = plan(p);
+  FlashParams f = plan(p);
   f.states = partial_states;
-  const int width = max64(p.qk_head_dim, p.v_head_dim);
+  const int dim = max64(p.qk_head_dim, p.v_head_dim);
   with_arithmetic(p.operand_dtype, [&](auto math) {
     using Math = decltype(math);
     using T = typename Math::T;
-    if constexpr (kDType<T> != DType::kBFloat16) {  // no cache is
+    if constexpr (kDType<T> != DType::kBFloat16) {  // caches are never bfloat16
       if (p.latent)
         return launch_shapes<Math, LatentShape<T, false>, LatentShape<T, true>>(f, stream);
     }
     if constexpr (sizeof(T) == 2) {
-      if (width <= 64) return launch_as<Math, 64>(f, stream);
+      if (dim <= 64) return launch_as<Math, 64>(f, stream);
     }
-    width <= 128 ? launch_as<Math, 128>(f, stream) : launch_as<Math, kMaxHeadWidth>(f, stream);
+    dim <= 128 ? launch_as<Math, 128>(f, stream) : launch_as<Math, kMaxHeadDim>(f, stream);
   });
 }
 

@@ -1,5 +1,5 @@
-// Dispatch, two grouped products and combine. The experts' outputs stay float32 until they have
-// been weighted and added, as one of them alone may not fit float16.
+// Fused MoE: dispatch, two grouped GEMMs and combine. The experts' outputs stay in float32 until
+// they are weighted and summed, because a single one can overflow float16.
 #include "common/entry_points.h"
 #include "gpu/launch.h"
 #include "gpu/matmul.h"
@@ -8,7 +8,7 @@
 namespace pm::gpu {
 namespace {
 
-// Longer inputs go through in passes, which bounds the workspace.
+// Longer inputs are processed in passes, which bounds the workspace.
 constexpr int64_t kPassRows = 1 << 16;
 
 struct Workspace {
@@ -35,22 +35,22 @@ size_t workspace_bytes(const FusedMoeArgs& a) { return bytes_of<Workspace>(a); }
 void run(const FusedMoeArgs& a, void* memory, void* stream) {
   const auto w = lay_out<Workspace>(memory, a);
   for (int64_t first = 0; first < a.selected.tokens; first += w.tokens) {
-    SelectedExperts choice = a.selected;
-    choice.tokens = min64(w.tokens, a.selected.tokens - first);
-    choice.expert_ids += first * choice.top_k;
-    const int64_t rows = choice.tokens * choice.top_k, bytes = element_bytes(a.dtype);
+    SelectedExperts selected = a.selected;
+    selected.tokens = min64(w.tokens, a.selected.tokens - first);
+    selected.expert_ids += first * selected.top_k;
+    const int64_t rows = selected.tokens * selected.top_k, bytes = element_bytes(a.dtype);
     const char* x = static_cast<const char*>(a.x) + first * a.gate_up.inputs * bytes;
     char* out = static_cast<char*>(a.out) + first * a.down.outputs * bytes;
-    run(DispatchArgs{choice, a.down.groups, w.offsets, w.row_tokens, w.token_rows}, nullptr,
+    run(DispatchArgs{selected, a.down.groups, w.offsets, w.row_tokens, w.token_rows}, nullptr,
         stream);
-    launch_matmul({a.dtype, x, choice.tokens, a.gate_up, nullptr, w.offsets, w.row_tokens,
+    launch_matmul({a.dtype, x, selected.tokens, a.gate_up, nullptr, w.offsets, w.row_tokens,
                    a.activation, w.hidden_dtype, w.hidden, rows},
                   /*zero_rest=*/false, stream);
     launch_matmul({w.hidden_dtype, w.hidden, rows, a.down, nullptr, w.offsets, nullptr,
                    Activation{}, DType::kFloat32, w.outputs, rows},
                   /*zero_rest=*/false, stream);
-    launch_combine({a.dtype, w.outputs, a.weights + first * choice.top_k, w.token_rows, rows,
-                    choice.tokens, choice.top_k, a.down.outputs, out},
+    launch_combine({a.dtype, w.outputs, a.weights + first * selected.top_k, w.token_rows, rows,
+                    selected.tokens, selected.top_k, a.down.outputs, out},
                    DType::kFloat32, stream);
   }
 }

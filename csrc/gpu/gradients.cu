@@ -1,5 +1,4 @@
-// The kernels that only a backward pass needs. In both products the right operand's rows run along
-// the depth.
+// The backward pass's kernels. Both GEMMs read their right operand as [depth][column].
 #include "common/entry_points.h"
 #include "gpu/matmul.h"
 
@@ -7,7 +6,7 @@ namespace pm::gpu {
 namespace {
 
 constexpr int kThreads = 4 * kLanes, kSide = 64, kDepth = 32, kWarpTiles = 2;
-constexpr int kPasses = kSide * kDepth / kRun / kThreads;
+constexpr int kPasses = kSide * kDepth / kVec / kThreads;
 
 // Two stages of a left tile [kSide][kDepth] and a right one [kDepth][kSide], with padded rows.
 template <class T>
@@ -18,74 +17,74 @@ struct Layout {
   static constexpr int kBytes = 2 * kStageElements * sizeof(T);
 };
 
-// Zeros for a row that is not `wanted`.
-PM_DEVICE Run load_gathered(const GatheredRows& from, DType dtype, bool wanted, int64_t row,
+// Returns zeros if the row is not `wanted` or is out of range.
+PM_DEVICE Vec load_gathered(const GatheredRows& from, DType dtype, bool wanted, int64_t row,
                             int64_t column, FaultFlag faults, Fault fault) {
-  if (!wanted || column >= from.width) return Run{};
+  if (!wanted || column >= from.width) return Vec{};
   if (from.gather) row = from.gather[row];
-  if (!faults.check(row >= 0 && row < from.count, fault)) return Run{};
-  return load_run(from.data, row * from.width + column, dtype, from.width - column);
+  if (!faults.check(row >= 0 && row < from.count, fault)) return Vec{};
+  return load_vec(from.data, row * from.width + column, dtype, from.width - column);
 }
 
-// One block's 64x64 result. right(k, n) gives a run along n, and so does left(k, m) along m if
-// kLeftByDepth; else left(m, k) gives one along k. Each sum goes to store(m, n, value).
-template <class Math, bool kLeftByDepth, class Left, class Right, class Store>
-PM_DEVICE void multiply_tile(int depth, Left left, Right right, Store store) {
+// Computes one block's 64x64 result, and passes each element to store(m, n, value). right(k, n)
+// loads a Vec along n. left(k, m) loads one along m if kLeftTransposed, else left(m, k) along k.
+template <class Math, bool kLeftTransposed, class Left, class Right, class Store>
+PM_DEVICE void gemm_tile(int depth, Left left, Right right, Store store) {
   using T = typename Math::T;
   using Tile = typename Math::Tile;
   using L = Layout<T>;
-  constexpr int kRightRuns = kSide / kRun, kLeftRuns = kDepth / kRun;
+  constexpr int kRightVecs = kSide / kVec, kLeftVecs = kDepth / kVec;
   const auto left_tile = [](int stage) {
     return reinterpret_cast<T*>(shared_memory()) + stage * L::kStageElements;
   };
   const auto right_tile = [&](int stage) { return left_tile(stage) + kSide * L::kLeftStride; };
   const int warp_row = warp_index() % 2 * kSide / 2, warp_column = warp_index() / 2 * kSide / 2;
-  typename Tile::Sums sums[kWarpTiles][kWarpTiles] = {};
-  Run lefts[kPasses], rights[kPasses];
+  typename Tile::Acc acc[kWarpTiles][kWarpTiles] = {};
+  Vec lefts[kPasses], rights[kPasses];
   run_pipeline<2>(
       ceil_div(depth, kDepth),
       [&](int step, int) {
         PM_UNROLL
         for (int pass = 0; pass < kPasses; ++pass) {
           const int item = thread_index() + pass * kThreads, first = step * kDepth;
-          rights[pass] = right(first + item / kRightRuns, item % kRightRuns * kRun);
-          lefts[pass] = kLeftByDepth ? left(first + item % kDepth, item / kDepth * kRun)
-                                     : left(item / kLeftRuns, first + item % kLeftRuns * kRun);
+          rights[pass] = right(first + item / kRightVecs, item % kRightVecs * kVec);
+          lefts[pass] = kLeftTransposed ? left(first + item % kDepth, item / kDepth * kVec)
+                                        : left(item / kLeftVecs, first + item % kLeftVecs * kVec);
         }
       },
       [&](int stage) {
         PM_UNROLL
         for (int pass = 0; pass < kPasses; ++pass) {
           const int item = thread_index() + pass * kThreads;
-          store_aligned_run(
-              right_tile(stage) + item / kRightRuns * L::kRightStride + item % kRightRuns * kRun,
+          store_aligned_vec(
+              right_tile(stage) + item / kRightVecs * L::kRightStride + item % kRightVecs * kVec,
               rights[pass]);
-          if constexpr (kLeftByDepth) {
+          if constexpr (kLeftTransposed) {
             PM_UNROLL
-            for (int i = 0; i < kRun; ++i) {
+            for (int i = 0; i < kVec; ++i) {
               store_element(left_tile(stage),
-                            (item / kDepth * kRun + i) * L::kLeftStride + item % kDepth, kDType<T>,
+                            (item / kDepth * kVec + i) * L::kLeftStride + item % kDepth, kDType<T>,
                             lefts[pass].value[i]);
             }
           } else {
-            store_aligned_run(
-                left_tile(stage) + item / kLeftRuns * L::kLeftStride + item % kLeftRuns * kRun,
+            store_aligned_vec(
+                left_tile(stage) + item / kLeftVecs * L::kLeftStride + item % kLeftVecs * kVec,
                 lefts[pass]);
           }
         }
       },
       [&](int, int stage) {
         PM_UNROLL
-        for (int k = 0; k < kDepth; k += kTileSide) {
+        for (int k = 0; k < kDepth; k += kTileSize) {
           typename Tile::A a[kWarpTiles];
           PM_UNROLL
           for (int m = 0; m < kWarpTiles; ++m)
-            a[m] = Tile::load_a(left_tile(stage) + (warp_row + m * kTileSide) * L::kLeftStride + k,
+            a[m] = Tile::load_a(left_tile(stage) + (warp_row + m * kTileSize) * L::kLeftStride + k,
                                 L::kLeftStride);
           PM_UNROLL
           for (int n = 0; n < kWarpTiles; ++n) {
-            Tile::multiply_by_rows(
-                sums[n], a, right_tile(stage) + k * L::kRightStride + warp_column + n * kTileSide,
+            Tile::mma_row_major_b(
+                acc[n], a, right_tile(stage) + k * L::kRightStride + warp_column + n * kTileSize,
                 L::kRightStride);
           }
         }
@@ -96,8 +95,8 @@ PM_DEVICE void multiply_tile(int depth, Left left, Right right, Store store) {
     for (int m = 0; m < kWarpTiles; ++m) {
       PM_UNROLL
       for (int i = 0; i < Tile::kValues; ++i) {
-        store(warp_row + m * kTileSide + Tile::slot_row(Tile::slot(i)),
-              warp_column + n * kTileSide + Tile::column(i), sums[n][m][i]);
+        store(warp_row + m * kTileSize + Tile::slot_row(Tile::slot(i)),
+              warp_column + n * kTileSize + Tile::column(i), acc[n][m][i]);
       }
     }
   }
@@ -111,26 +110,26 @@ void transposed_matmul_kernel(const Checked<MatmulArgs> p) {
   const auto rows_of = [&](int group) {
     return checked_rows(a.offsets, group, w.groups, a.rows, p.faults);
   };
-  const int across = ceil_div(w.outputs, kSide), column = block_index() % across * kSide;
-  const Slot slot = find_slot(block_index() / across, w.groups, [&](int group) {
+  const int n_tiles = ceil_div(w.outputs, kSide), column = block_index() % n_tiles * kSide;
+  const WorkItem work = find_work_item(block_index() / n_tiles, w.groups, [&](int group) {
     const RowRange range = rows_of(group);
     return ceil_div(range.end - range.begin, kSide);
   });
-  if (slot.segment < 0) return;
-  const RowRange rows = rows_of(slot.segment);
-  const int64_t first = rows.begin + slot.item * kSide;
+  if (work.segment < 0) return;
+  const RowRange rows = rows_of(work.segment);
+  const int64_t first = rows.begin + work.item * kSide;
   const GatheredRows x{a.x, a.gather, a.x_rows, w.inputs};
-  multiply_tile<Math, false>(
+  gemm_tile<Math, false>(
       w.inputs,
       [&](int m, int k) {
         return load_gathered(x, a.dtype, first + m < rows.end, first + m, k, p.faults,
                              Fault::kRowTokens);
       },
       [&](int k, int n) {
-        const int64_t at = (slot.segment * w.inputs + k) * w.outputs + column + n,
+        const int64_t at = (work.segment * w.inputs + k) * w.outputs + column + n,
                       count = w.outputs - column - n;
-        return k < w.inputs && count > 0 ? load_run(w.data, at, float_type(w.format), count)
-                                         : Run{};
+        return k < w.inputs && count > 0 ? load_vec(w.data, at, float_type(w.format), count)
+                                         : Vec{};
       },
       [&](int m, int n, float sum) {
         if (first + m < rows.end && column + n < w.outputs)
@@ -142,12 +141,13 @@ template <class Math>
 PM_KERNEL(kThreads)
 void weight_gradient_kernel(const Checked<WeightGradientArgs> p) {
   const WeightGradientArgs& a = p.args;
-  const int down = ceil_div(a.left.width, kSide), across = ceil_div(a.right.width, kSide);
-  const int group = block_index() / across / down, output = block_index() / across % down * kSide,
-            input = block_index() % across * kSide;
+  const int m_tiles = ceil_div(a.left.width, kSide), n_tiles = ceil_div(a.right.width, kSide);
+  const int group = block_index() / n_tiles / m_tiles,
+            output = block_index() / n_tiles % m_tiles * kSide,
+            input = block_index() % n_tiles * kSide;
   const RowRange rows = checked_rows(a.offsets, group, a.groups, a.rows, p.faults);
   const int depth = rows.end - rows.begin;
-  multiply_tile<Math, true>(
+  gemm_tile<Math, true>(
       depth,
       [&](int k, int m) {
         return load_gathered(a.left, a.dtype, k < depth, int64_t{rows.begin} + k, output + m,
@@ -163,10 +163,10 @@ void weight_gradient_kernel(const Checked<WeightGradientArgs> p) {
       });
 }
 
-PM_DEVICE float slope(Nonlinearity kind, float x) {
-  const auto times_sigmoid = [x](float inner, float inner_slope) {
+PM_DEVICE float derivative(Nonlinearity kind, float x) {
+  const auto times_sigmoid = [x](float inner, float inner_derivative) {
     const float gate = sigmoid(inner);
-    return gate + x * gate * (1 - gate) * inner_slope;
+    return gate + x * gate * (1 - gate) * inner_derivative;
   };
   switch (kind) {
     case Nonlinearity::kSilu:
@@ -185,7 +185,7 @@ PM_DEVICE float slope(Nonlinearity kind, float x) {
   }
 }
 
-// A warp for each row.
+// Each warp handles one row.
 PM_KERNEL(kMaxThreads) void activation_gradient_kernel(const ActivationGradientArgs a) {
   const int64_t row = int64_t{block_index()} * kMaxWarps + warp_index();
   if (row >= a.rows) return;
@@ -193,23 +193,23 @@ PM_KERNEL(kMaxThreads) void activation_gradient_kernel(const ActivationGradientA
   const int64_t start = row * a.width, sums_start = gated ? 2 * start : start;
   const float weight = a.row_weights ? a.row_weights[row] : 1;
   float dot = 0;
-  for (int64_t i = lane_index() * kRun; i < a.width; i += kLanes * kRun) {
+  for (int64_t i = lane_index() * kVec; i < a.width; i += kLanes * kVec) {
     const int64_t count = a.width - i;
-    Run gates = load_run(a.sums, sums_start + i, a.dtype, count),
-        y = load_run(a.y_gradient, start + i, a.dtype, count);
-    Run ups = gated ? load_run(a.sums, sums_start + a.width + i, a.dtype, count) : Run{};
+    Vec gates = load_vec(a.sums, sums_start + i, a.dtype, count),
+        y = load_vec(a.y_gradient, start + i, a.dtype, count);
+    Vec ups = gated ? load_vec(a.sums, sums_start + a.width + i, a.dtype, count) : Vec{};
     PM_UNROLL
-    for (int j = 0; j < kRun; ++j) {
+    for (int j = 0; j < kVec; ++j) {
       const float gate = activate(a.activation.nonlinearity, gates.value[j]),
-                  up = gated ? ups.value[j] : 1, given = y.value[j];
-      dot += given * gate * up;
+                  up = gated ? ups.value[j] : 1, dy = y.value[j];
+      dot += dy * gate * up;
       y.value[j] = gate * up * weight;
-      gates.value[j] = given * weight * up * slope(a.activation.nonlinearity, gates.value[j]);
-      ups.value[j] = given * weight * gate;
+      gates.value[j] = dy * weight * up * derivative(a.activation.nonlinearity, gates.value[j]);
+      ups.value[j] = dy * weight * gate;
     }
-    store_run(a.y, start + i, a.dtype, count, y);
-    store_run(a.sums_gradient, sums_start + i, a.dtype, count, gates);
-    if (gated) store_run(a.sums_gradient, sums_start + a.width + i, a.dtype, count, ups);
+    store_vec(a.y, start + i, a.dtype, count, y);
+    store_vec(a.sums_gradient, sums_start + i, a.dtype, count, gates);
+    if (gated) store_vec(a.sums_gradient, sums_start + a.width + i, a.dtype, count, ups);
   }
   dot = warp_reduce(dot, Add{});
   if (lane_index() == 0) a.weights_gradient[row] = dot;

@@ -1,4 +1,4 @@
-// The host's side of a kernel: checked launches, bad indices, and the choice of arithmetic.
+// Host-side helpers: checked launches, reports of bad indices, and the choice of arithmetic.
 #pragma once
 
 #include "gpu/dequantize.h"
@@ -8,7 +8,7 @@ namespace pm::gpu {
 
 using Stream = PM_RUNTIME(Stream_t);
 
-// The argument in which a kernel met a value that it had to skip.
+// Identifies the argument in which a kernel found a bad value. runtime.cu lists their names.
 enum class Fault : int32_t {
   kNone,
   kIds,
@@ -30,18 +30,18 @@ enum class Fault : int32_t {
   kRightTokens,
 };
 
-// A word of host memory, which the host can read without waiting for the device.
+// The flag is in mapped host memory, so the host can read it without waiting for the device.
 struct FaultFlag {
   volatile Fault* word;
 
-  // Returns `ok`.
+  // Records `fault` unless `ok`, and returns `ok`.
   PM_DEVICE bool check(bool ok, Fault fault) const {
     if (!ok) *word = fault;
     return ok;
   }
 };
 
-// The argument of a kernel that needs nothing more than its op's own and the flag.
+// The parameters of a kernel that needs only its op's arguments and the fault flag.
 template <class Args>
 struct Checked {
   Args args;
@@ -54,7 +54,7 @@ bool use_matrix_instruction();
 
 inline void check(PM_RUNTIME(Error_t) error, const char* action) {
   if (error == PM_RUNTIME(Success)) return;
-  static_cast<void>(PM_RUNTIME(GetLastError)());  // or Paddle's next check would trip on it
+  static_cast<void>(PM_RUNTIME(GetLastError)());  // clears it, or Paddle would report it again
   fail("%s failed: %s", action, PM_RUNTIME(GetErrorString)(error));
 }
 
@@ -62,7 +62,7 @@ template <class Args>
 void launch(void (*kernel)(Args), int64_t blocks, int threads, int shared_bytes, void* stream,
             const Args& args) {
   if (blocks == 0) return;
-  // HIP counts a grid in threads, in 32 bits.
+  // HIP limits a grid's total number of threads to 32 bits.
   if (blocks > UINT32_MAX / threads) fail("the input is too large for one call");
   check(launch_kernel(kernel, blocks, threads, shared_bytes, static_cast<Stream>(stream), args),
         "a kernel launch");
@@ -81,11 +81,11 @@ void with_arithmetic(DType dtype, Body body) {
   half ? body(Arithmetic<Float16, true>{}) : body(Arithmetic<BFloat16, true>{});
 }
 
-// The bytes from one group of a weight to the next. Packing pads to a size that the CPU's panels
-// never have.
+// The stride between a weight's groups. A packed group is padded to a size that the CPU's packed
+// layout never has, so that a weight packed for the other back end is detected.
 PM_HOST_DEVICE constexpr int64_t group_bytes(const Weight& w) {
   const int64_t bytes =
-      w.outputs * (is_quantized(w.format) ? CodedRow(w.format, w.inputs).bytes
+      w.outputs * (is_quantized(w.format) ? QuantizedRow(w.format, w.inputs).bytes
                                           : w.inputs * element_bytes(float_type(w.format)));
   return w.packed ? round_up(bytes, 256) + (is_quantized(w.format) ? 64 : 128) : bytes;
 }

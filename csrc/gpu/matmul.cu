@@ -1,5 +1,5 @@
-// The grouped product, with the row gather in its loads and the activation in its stores. A dense
-// product is the one-group case.
+// The grouped GEMM, with the row gather fused into its loads and the activation into its epilogue.
+// A dense GEMM is the case of one group.
 #include <type_traits>
 
 #include "common/entry_points.h"
@@ -16,118 +16,119 @@ struct BlockShape {
   static constexpr int kRowWarps = kRW, kColumnWarps = kCW, kDepthWarps = 4 / (kRW * kCW);
 };
 
-// Few rows are bound by reading the weights. Narrow tiles make enough blocks to fill the card, and
-// long steps keep enough bytes in flight.
+// With few rows, reading the weights is the bottleneck. Narrow tiles give enough blocks to fill the
+// card, and deep steps keep enough bytes in flight.
 using FewRows = BlockShape<16, 32, 512, 1, 1>;
 using SomeRows = BlockShape<64, 64, 128, 2, 2>;
-// 64x64 sums a warp: 128 registers at 32 lanes, and 16 products for every 8 operands loaded.
+// Each warp accumulates 64x64, in 128 registers at 32 lanes, and does 16 MMAs per 8 fragment loads.
 using ManyRows = BlockShape<128, 128, 64, 2, 2>;
 
 constexpr int kThreads = 4 * kLanes;
-// Blocks that run together take this many row tiles, so that they share operands in the L2 cache.
-constexpr int kBandTiles = 8;
+// Consecutive blocks cover this many row tiles per column, so that they share operands in L2.
+constexpr int kSwizzleTiles = 8;
 // Fewer blocks than this leave a large card partly idle.
 constexpr int64_t kBlocksToFill = 96;
 
-struct Product {
+struct GemmParams {
   MatmulArgs args;
-  int32_t width;       // of the output
-  int32_t group_rows;  // on average
-  int32_t band_tiles, column_tiles;
+  int32_t width;       // columns of the output
+  int32_t group_rows;  // average rows per group
+  int32_t swizzle_tiles, column_tiles;
   bool zero_rest;
   FaultFlag faults;
 };
 
-template <class T, class Shape, bool kCoded>
+template <class T, class Shape, bool kQuantized>
 struct Layout {
   static constexpr int kDepth = Shape::kDepthBytes / sizeof(T);
   using XCopy = TileCopy<T, Shape::kRows, kDepth, kThreads>;
-  using WeightCopy = std::conditional_t<kCoded, CodedTileCopy<T, Shape::kColumns, kDepth, kThreads>,
-                                        TileCopy<T, Shape::kColumns, kDepth, kThreads>>;
+  using WeightCopy =
+      std::conditional_t<kQuantized, DequantizingCopy<T, Shape::kColumns, kDepth, kThreads>,
+                         TileCopy<T, Shape::kColumns, kDepth, kThreads>>;
   static constexpr int kStageElements = XCopy::kElements + WeightCopy::kElements;
-  // Codes are only ever one tile ahead, so the memory is better spent on more blocks.
-  static constexpr int kStages = min64(stage_count(kStageElements * sizeof(T)), kCoded ? 2 : 4);
+  // Quantised weights run only one tile ahead, so shared memory is better spent on more blocks.
+  static constexpr int kStages = min64(stage_count(kStageElements * sizeof(T)), kQuantized ? 2 : 4);
   static constexpr int kBytes = kStages * kStageElements * sizeof(T);
-  // Sums leave through the same memory, one 16-row tile of each warp at a time.
-  static constexpr int kSliceRows = Shape::kRowWarps * kTileSide, kSumStride = Shape::kColumns + 4;
+  // The epilogue reuses this memory, for one slice (a 16-row tile from each warp) at a time.
+  static constexpr int kSliceRows = Shape::kRowWarps * kTileSize, kSumStride = Shape::kColumns + 4;
   static_assert(Shape::kDepthWarps * kSliceRows * kSumStride * sizeof(float) <= kBytes);
 };
 
-PM_DEVICE RowRange rows_of_group(const Product& p, int group) {
+PM_DEVICE RowRange rows_of_group(const GemmParams& p, int group) {
   const MatmulArgs& a = p.args;
   if (!a.offsets) return {group * p.group_rows, (group + 1) * p.group_rows};
   return checked_rows(a.offsets, group, a.weight.groups, a.rows, p.faults);
 }
 
-// A per-head product is a grouped one whose rows have been sorted by head. This undoes the sort.
-PM_DEVICE int32_t row_in_memory(const Product& p, int group, int32_t row) {
+// A per-head GEMM runs as a grouped one over rows sorted by head. This returns the unsorted row.
+PM_DEVICE int32_t row_in_memory(const GemmParams& p, int group, int32_t row) {
   return p.args.per_head ? (row - group * p.group_rows) * int32_t(p.args.weight.groups) + group
                          : row;
 }
 
-// Adds up the warps' shares of the depth, and applies the bias and the activation. When gated, the
-// tile's second half holds the `up` columns of its first.
+// The epilogue adds the warps' split-K partial sums, then applies the bias and the activation. When
+// gated, the tile's second half holds the `up` columns that belong to its first half.
 template <class Shape, class L>
-PM_DEVICE void write_slice(const Product& p, int slice, int group, RowRange rows,
+PM_DEVICE void write_slice(const GemmParams& p, int slice, int group, RowRange rows,
                            int first_output) {
   const MatmulArgs& a = p.args;
-  const float* sums = reinterpret_cast<const float*>(shared_memory());
-  const int runs = Shape::kColumns / (a.activation.gated ? 2 : 1) / kRun;
-  for (int item = thread_index(); item < L::kSliceRows * runs; item += kThreads) {
-    const int slice_row = item / runs, column = item % runs * kRun, output = first_output + column;
-    const int row_offset = slice_row / kTileSide * (Shape::kRows / Shape::kRowWarps) +
-                           slice * kTileSide + slice_row % kTileSide;
+  const float* acc = reinterpret_cast<const float*>(shared_memory());
+  const int vecs = Shape::kColumns / (a.activation.gated ? 2 : 1) / kVec;
+  for (int item = thread_index(); item < L::kSliceRows * vecs; item += kThreads) {
+    const int slice_row = item / vecs, column = item % vecs * kVec, output = first_output + column;
+    const int row_offset = slice_row / kTileSize * (Shape::kRows / Shape::kRowWarps) +
+                           slice * kTileSize + slice_row % kTileSize;
     if (row_offset >= rows.end - rows.begin || output >= p.width) continue;
     const auto total = [&](int tile_column, int bias_index) {
-      Run run = a.bias ? load_run(a.bias, bias_index, DType::kFloat32, p.width - output) : Run{};
+      Vec vec = a.bias ? load_vec(a.bias, bias_index, DType::kFloat32, p.width - output) : Vec{};
       PM_UNROLL
       for (int warp = 0; warp < Shape::kDepthWarps; ++warp) {
-        const auto part = *reinterpret_cast<const Words<kRun>*>(
-            sums + (warp * L::kSliceRows + slice_row) * L::kSumStride + tile_column);
+        const auto part = *reinterpret_cast<const Words<kVec>*>(
+            acc + (warp * L::kSliceRows + slice_row) * L::kSumStride + tile_column);
         PM_UNROLL
-        for (int i = 0; i < kRun; ++i) run.value[i] += reinterpret_bits<float>(part.word[i]);
+        for (int i = 0; i < kVec; ++i) vec.value[i] += reinterpret_bits<float>(part.word[i]);
       }
-      return run;
+      return vec;
     };
-    Run run = total(column, output);
+    Vec vec = total(column, output);
     if (a.activation.nonlinearity != Nonlinearity::kNone) {
       PM_UNROLL
-      for (float& value : run.value) value = activate(a.activation.nonlinearity, value);
+      for (float& value : vec.value) value = activate(a.activation.nonlinearity, value);
     }
     if (a.activation.gated) {
-      const Run up = total(column + Shape::kColumns / 2, output + p.width);
+      const Vec up = total(column + Shape::kColumns / 2, output + p.width);
       PM_UNROLL
-      for (int i = 0; i < kRun; ++i) run.value[i] *= up.value[i];
+      for (int i = 0; i < kVec; ++i) vec.value[i] *= up.value[i];
     }
-    store_run(a.out, int64_t{row_in_memory(p, group, rows.begin + row_offset)} * p.width + output,
-              a.out_dtype, p.width - output, group == a.weight.groups ? Run{} : run);
+    store_vec(a.out, int64_t{row_in_memory(p, group, rows.begin + row_offset)} * p.width + output,
+              a.out_dtype, p.width - output, group == a.weight.groups ? Vec{} : vec);
   }
 }
 
-template <class Math, class Shape, bool kCoded>
+template <class Math, class Shape, bool kQuantized>
 PM_KERNEL(kThreads)
-void matmul_kernel(const Product p) {
+void matmul_kernel(const GemmParams p) {
   using T = typename Math::T;
   using Tile = typename Math::Tile;
-  using L = Layout<T, Shape, kCoded>;
+  using L = Layout<T, Shape, kQuantized>;
   using XCopy = typename L::XCopy;
   using WeightCopy = typename L::WeightCopy;
-  constexpr int kM = Shape::kRows / Shape::kRowWarps / kTileSide;
-  constexpr int kN = Shape::kColumns / Shape::kColumnWarps / kTileSide;
+  constexpr int kM = Shape::kRows / Shape::kRowWarps / kTileSize;
+  constexpr int kN = Shape::kColumns / Shape::kColumnWarps / kTileSize;
   constexpr int kWarpDepth = L::kDepth / Shape::kDepthWarps;
   const MatmulArgs& a = p.args;
 
-  const int band = block_index() / (p.band_tiles * p.column_tiles);
-  const int row_tile = band * p.band_tiles + block_index() % p.band_tiles;
-  const int column_tile = block_index() / p.band_tiles % p.column_tiles;
-  const Slot slot = find_slot(row_tile, a.weight.groups + p.zero_rest, [&](int group) {
+  const int band = block_index() / (p.swizzle_tiles * p.column_tiles);
+  const int row_tile = band * p.swizzle_tiles + block_index() % p.swizzle_tiles;
+  const int column_tile = block_index() / p.swizzle_tiles % p.column_tiles;
+  const WorkItem work = find_work_item(row_tile, a.weight.groups + p.zero_rest, [&](int group) {
     const RowRange range = rows_of_group(p, group);
     return ceil_div(range.end - range.begin, Shape::kRows);
   });
-  if (slot.segment < 0) return;
-  RowRange rows = rows_of_group(p, slot.segment);
-  rows.begin += slot.item * Shape::kRows;
-  const bool zeros = slot.segment == a.weight.groups;
+  if (work.segment < 0) return;
+  RowRange rows = rows_of_group(p, work.segment);
+  rows.begin += work.item * Shape::kRows;
+  const bool zeros = work.segment == a.weight.groups;
   const int tile_outputs = Shape::kColumns / (a.activation.gated ? 2 : 1);
   const int first_output = column_tile * tile_outputs;
 
@@ -140,7 +141,7 @@ void matmul_kernel(const Product p) {
       row = a.gather[row];
       if (!p.faults.check(row >= 0 && row < a.x_rows, Fault::kRowTokens)) row = -1;
     }
-    x_rows[pass] = row < 0 ? -1 : row_in_memory(p, slot.segment, row);
+    x_rows[pass] = row < 0 ? -1 : row_in_memory(p, work.segment, row);
   }
   PM_UNROLL
   for (int pass = 0; pass < WeightCopy::kPasses; ++pass) {
@@ -151,7 +152,7 @@ void matmul_kernel(const Product p) {
 
   const Source x{a.x, a.dtype};
   const Source weight{
-      static_cast<const char*>(a.weight.data) + (zeros ? 0 : slot.segment) * group_bytes(a.weight),
+      static_cast<const char*>(a.weight.data) + (zeros ? 0 : work.segment) * group_bytes(a.weight),
       float_type(a.weight.format)};
   const int32_t inputs = a.weight.inputs;
   const int row_warp = warp_index() % Shape::kRowWarps;
@@ -162,7 +163,7 @@ void matmul_kernel(const Product p) {
   };
   const auto weight_tile = [&](int stage) { return x_tile(stage) + XCopy::kElements; };
 
-  typename Tile::Sums sums[kN][kM] = {};
+  typename Tile::Acc acc[kN][kM] = {};
   XCopy x_copy;
   WeightCopy weight_copy;
   run_pipeline<L::kStages>(
@@ -172,9 +173,9 @@ void matmul_kernel(const Product p) {
         const auto start = [&](int32_t row) {
           return row < 0 ? -1 : int64_t{row} * inputs + depth;
         };
-        if constexpr (kCoded) {
+        if constexpr (kQuantized) {
           weight_copy.start(static_cast<const char*>(weight.data),
-                            CodedRow(a.weight.format, inputs), weight_rows, depth, inputs);
+                            QuantizedRow(a.weight.format, inputs), weight_rows, depth, inputs);
         } else {
           weight_copy.start(weight_tile(stage), weight, inputs - depth,
                             [&](int pass) { return start(weight_rows[pass]); });
@@ -188,25 +189,25 @@ void matmul_kernel(const Product p) {
       },
       [&](int, int stage) {
         constexpr int kStride = XCopy::kStride;
-        const T* xs = x_tile(stage) + row_warp * kM * kTileSide * kStride + depth_warp * kWarpDepth;
+        const T* xs = x_tile(stage) + row_warp * kM * kTileSize * kStride + depth_warp * kWarpDepth;
         const T* weights =
-            weight_tile(stage) + column_warp * kN * kTileSide * kStride + depth_warp * kWarpDepth;
+            weight_tile(stage) + column_warp * kN * kTileSize * kStride + depth_warp * kWarpDepth;
         PM_UNROLL
-        for (int k = 0; k < kWarpDepth; k += kTileSide) {
+        for (int k = 0; k < kWarpDepth; k += kTileSize) {
           typename Tile::A left[kM];
           PM_UNROLL
           for (int m = 0; m < kM; ++m)
-            left[m] = Tile::load_a(xs + m * kTileSide * kStride + k, kStride);
+            left[m] = Tile::load_a(xs + m * kTileSize * kStride + k, kStride);
           PM_UNROLL
           for (int n = 0; n < kN; ++n) {
-            Tile::multiply(sums[n], left, weights + n * kTileSide * kStride + k, kStride);
+            Tile::mma(acc[n], left, weights + n * kTileSize * kStride + k, kStride);
           }
         }
       });
 
   float* own = reinterpret_cast<float*>(shared_memory()) +
-               (depth_warp * L::kSliceRows + row_warp * kTileSide) * L::kSumStride +
-               column_warp * kN * kTileSide;
+               (depth_warp * L::kSliceRows + row_warp * kTileSize) * L::kSumStride +
+               column_warp * kN * kTileSize;
   PM_UNROLL
   for (int m = 0; m < kM; ++m) {
     if (m > 0) barrier();
@@ -214,25 +215,25 @@ void matmul_kernel(const Product p) {
     for (int n = 0; n < kN; ++n) {
       PM_UNROLL
       for (int i = 0; i < Tile::kValues; ++i) {
-        own[Tile::slot_row(Tile::slot(i)) * L::kSumStride + n * kTileSide + Tile::column(i)] =
-            sums[n][m][i];
+        own[Tile::slot_row(Tile::slot(i)) * L::kSumStride + n * kTileSize + Tile::column(i)] =
+            acc[n][m][i];
       }
     }
     barrier();
-    write_slice<Shape, L>(p, m, slot.segment, rows, first_output);
+    write_slice<Shape, L>(p, m, work.segment, rows, first_output);
   }
 }
 
 template <class Math, class Shape>
-void launch_as(Product p, void* stream) {
+void launch_as(GemmParams p, void* stream) {
   const int64_t row_tiles = row_tile_bound(p.args, Shape::kRows);
-  p.band_tiles = min64(row_tiles, kBandTiles);
+  p.swizzle_tiles = min64(row_tiles, kSwizzleTiles);
   p.column_tiles = ceil_div(p.args.weight.outputs, Shape::kColumns);
   using T = typename Math::T;
-  const bool coded = is_quantized(p.args.weight.format);
-  launch(coded ? matmul_kernel<Math, Shape, true> : matmul_kernel<Math, Shape, false>,
-         round_up(row_tiles, p.band_tiles) * p.column_tiles, kThreads,
-         coded ? Layout<T, Shape, true>::kBytes : Layout<T, Shape, false>::kBytes, stream, p);
+  const bool quantized = is_quantized(p.args.weight.format);
+  launch(quantized ? matmul_kernel<Math, Shape, true> : matmul_kernel<Math, Shape, false>,
+         round_up(row_tiles, p.swizzle_tiles) * p.column_tiles, kThreads,
+         quantized ? Layout<T, Shape, true>::kBytes : Layout<T, Shape, false>::kBytes, stream, p);
 }
 
 }  // namespace
@@ -243,7 +244,7 @@ int64_t row_tile_bound(const MatmulArgs& a, int64_t tile_rows) {
 }
 
 DType operand_type(const void* x, DType dtype, const Weight& weight) {
-  const bool whole_chunks = weight.inputs % kRun == 0 && is_aligned(x) && is_aligned(weight.data);
+  const bool whole_chunks = weight.inputs % kVec == 0 && is_aligned(x) && is_aligned(weight.data);
   const bool alike = is_quantized(weight.format) || dtype == float_type(weight.format);
   return alike && whole_chunks ? dtype : DType::kFloat32;
 }
@@ -253,8 +254,8 @@ void launch_matmul(const MatmulArgs& a, bool zero_rest, void* stream) {
   if (a.weight.transposed) return launch_transposed_matmul(a, stream);
   const int32_t width = a.weight.outputs / (a.activation.gated ? 2 : 1);
   const int32_t group_rows = a.rows / max64(a.weight.groups, 1);
-  Product p{a, width, group_rows, 0, 0, zero_rest && a.offsets, fault_flag()};
-  if (a.x_rows == 0) p.args.x = a.weight.data;  // a copy may read the start even if it wants zeros
+  GemmParams p{a, width, group_rows, 0, 0, zero_rest && a.offsets, fault_flag()};
+  if (a.x_rows == 0) p.args.x = a.weight.data;  // masked copies still load from x's start
   const auto fills_card = [&](int64_t side) {
     return ceil_div(a.rows, side) * ceil_div(a.weight.outputs, side) >= kBlocksToFill;
   };

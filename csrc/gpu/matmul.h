@@ -1,3 +1,4 @@
+// The parts of the grouped GEMM that the fused MoE and gradient kernels also use.
 #pragma once
 
 #include "gpu/launch.h"
@@ -26,7 +27,7 @@ struct RowRange {
   int32_t begin, end;
 };
 
-// Empty if the offsets are wrong. The group after the last is the rows that belong to none.
+// Returns a group's rows, or none if the offsets are bad. Group `groups` is the unassigned rows.
 PM_DEVICE RowRange checked_rows(const int32_t* offsets, int group, int64_t groups, int64_t rows,
                                 FaultFlag faults) {
   const int32_t begin = offsets[group], end = group < groups ? offsets[group + 1] : rows;
@@ -34,12 +35,12 @@ PM_DEVICE RowRange checked_rows(const int32_t* offsets, int group, int64_t group
   return faults.check(ordered, Fault::kOffsets) ? RowRange{begin, end} : RowRange{0, 0};
 }
 
-// The most row tiles there can be: any group may end in a partial one.
+// Returns an upper bound on the number of row tiles, since any group may end in a partial tile.
 int64_t row_tile_bound(const MatmulArgs& args, int64_t tile_rows);
 
 void launch_transposed_matmul(const MatmulArgs& args, void* stream);
 
-// The type that a product of these multiplies in. 16 bits need operands that are alike and aligned.
+// Returns the GEMM's operand type, which is 16 bits only if the operands match and are aligned.
 DType operand_type(const void* x, DType dtype, const Weight& weight);
 
 // Rows past the last offset are zeroed only if `zero_rest`.

@@ -1,22 +1,23 @@
+// Checks on the user's card that the matrix instruction gives the same result as plain FMA.
 #include "gpu/launch.h"
 #include "gpu/matrix_check.h"
 
 namespace pm::gpu {
 namespace {
 
-constexpr int kSquare = kTileSide * kTileSide;
+constexpr int kSquare = kTileSize * kTileSize;
 
-// (a * b^T) * b, which goes through every function of the tile.
+// Computes (a * b^T) * b, which exercises the tile's loads, layouts and both of its MMAs.
 template <class Tile, class T>
-PM_DEVICE void chain_products(const T* a, const T* b, float* out) {
-  typename Tile::Sums first[1] = {}, second[1] = {};
-  const typename Tile::A left[1] = {Tile::load_a(a, kTileSide)};
-  Tile::multiply(first, left, b, kTileSide);
-  const typename Tile::A product[1] = {Tile::from_sums(first[0])};
-  Tile::multiply_by_rows(second, product, b, kTileSide);
+PM_DEVICE void chain_gemms(const T* a, const T* b, float* out) {
+  typename Tile::Acc first[1] = {}, second[1] = {};
+  const typename Tile::A left[1] = {Tile::load_a(a, kTileSize)};
+  Tile::mma(first, left, b, kTileSize);
+  const typename Tile::A chained[1] = {Tile::acc_to_a(first[0])};
+  Tile::mma_row_major_b(second, chained, b, kTileSize);
   PM_UNROLL
   for (int i = 0; i < Tile::kValues; ++i) {
-    out[Tile::slot_row(Tile::slot(i)) * kTileSide + Tile::column(i)] = second[0][i];
+    out[Tile::slot_row(Tile::slot(i)) * kTileSize + Tile::column(i)] = second[0][i];
   }
 }
 
@@ -25,18 +26,18 @@ PM_KERNEL(kLanes)
 void compare_tiles(MatrixCheck* result) {
   float* sums = reinterpret_cast<float*>(shared_memory());
   T* operands = reinterpret_cast<T*>(sums + 2 * kSquare);
-  // Integers so small that every sum is exact in either type, and so the results must be equal.
+  // These integers are so small that every sum is exact, so the two results must be equal.
   for (int i = thread_index(); i < 2 * kSquare; i += kLanes) {
     store_element(operands, i, kDType<T>, int(mix_bits(i + 1) % 7) - 3);
   }
   barrier();
-  chain_products<MatrixTile<T>>(operands, operands + kSquare, sums);
-  chain_products<PlainTile<T>>(operands, operands + kSquare, sums + kSquare);
+  chain_gemms<MmaTile<T>>(operands, operands + kSquare, sums);
+  chain_gemms<FmaTile<T>>(operands, operands + kSquare, sums + kSquare);
   barrier();
   for (int i = thread_index(); i < kSquare; i += kLanes) {
     if (sums[i] != sums[kSquare + i]) result->wrong = 1;
   }
-  result->instruction = MatrixTile<T>::kInstruction;
+  result->instruction = MmaTile<T>::kInstruction;
 }
 
 }  // namespace

@@ -1,3 +1,4 @@
+// The check of the matrix instruction.
 #pragma once
 
 #include <cstdint>

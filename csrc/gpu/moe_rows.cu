@@ -1,4 +1,4 @@
-// The index kernels around the experts: rows sorted by expert or rank, and their weighted sum.
+// MoE dispatch and combine, and the kernels that count tokens per expert and find their ranks.
 #include "common/entry_points.h"
 #include "gpu/launch.h"
 #include "gpu/moe_rows.h"
@@ -8,7 +8,7 @@ namespace {
 
 using Dispatch = Checked<DispatchArgs>;
 
-// A pair's local expert, or `experts` if it has none.
+// Returns a (token, expert) pair's local expert, or `experts` if the expert is not local.
 PM_DEVICE int32_t bucket_of(const Dispatch& d, int64_t pair) {
   const SelectedExperts& c = d.args.selected;
   const int32_t none = d.args.experts, id = c.expert_ids[pair];
@@ -18,8 +18,8 @@ PM_DEVICE int32_t bucket_of(const Dispatch& d, int64_t pair) {
   return local >= 0 && local < none ? local : none;
 }
 
-// A stable counting sort with a block for each bucket. Every block reads every id, which costs less
-// than the launches that sharing the counts would take, and needs no atomics.
+// A stable counting sort with one block per bucket. Every block reads every id, which needs no
+// atomics and costs less than the extra launches that sharing the counts would take.
 PM_KERNEL(kMaxThreads) void dispatch_kernel(const Dispatch d) {
   const DispatchArgs& a = d.args;
   const int32_t bucket = block_index(), top_k = a.selected.top_k;
@@ -71,7 +71,7 @@ PM_KERNEL(kMaxThreads) void token_ranks_kernel(const Checked<TokenRanksArgs> p) 
   }
 }
 
-// A block for each expert.
+// Each block counts one expert.
 PM_KERNEL(kMaxThreads) void tally_kernel(const Checked<TallyArgs> p) {
   const TallyArgs& a = p.args;
   int32_t count = 0;
@@ -89,21 +89,21 @@ struct Combine {
   FaultFlag faults;
 };
 
-// A thread for each run of the output.
+// Each thread computes one Vec of the output.
 PM_KERNEL(kMaxThreads) void combine_kernel(const Combine c) {
   const CombineArgs& a = c.args;
   const int64_t item = int64_t{block_index()} * kMaxThreads + thread_index();
-  const int64_t runs = ceil_div(a.width, kRun), token = item / runs, column = item % runs * kRun;
+  const int64_t vecs = ceil_div(a.width, kVec), token = item / vecs, column = item % vecs * kVec;
   if (token >= a.tokens) return;
-  Run sum{};
+  Vec sum{};
   for (int64_t pair = token * a.top_k; pair < (token + 1) * a.top_k; ++pair) {
     const int32_t row = a.token_rows[pair];
     if (row == -1 || !c.faults.check(row >= 0 && row < a.row_count, Fault::kTokenRows)) continue;
-    const Run run = load_run(a.rows, row * a.width + column, c.rows_dtype, a.width - column);
+    const Vec vec = load_vec(a.rows, row * a.width + column, c.rows_dtype, a.width - column);
     PM_UNROLL
-    for (int i = 0; i < kRun; ++i) sum.value[i] += a.weights[pair] * run.value[i];
+    for (int i = 0; i < kVec; ++i) sum.value[i] += a.weights[pair] * vec.value[i];
   }
-  store_run(a.out, token * a.width + column, a.dtype, a.width - column, sum);
+  store_vec(a.out, token * a.width + column, a.dtype, a.width - column, sum);
 }
 
 }  // namespace
@@ -124,7 +124,7 @@ void run(const TallyArgs& a, void*, void* stream) {
 }
 
 void launch_combine(const CombineArgs& a, DType rows_dtype, void* stream) {
-  launch(combine_kernel, ceil_div(a.tokens * ceil_div(a.width, kRun), kMaxThreads), kMaxThreads, 0,
+  launch(combine_kernel, ceil_div(a.tokens * ceil_div(a.width, kVec), kMaxThreads), kMaxThreads, 0,
          stream, Combine{a, rows_dtype, fault_flag()});
 }
 

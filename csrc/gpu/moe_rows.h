@@ -1,3 +1,4 @@
+// The part of combine that the fused MoE kernel also uses.
 #pragma once
 
 #include "kernels.h"

@@ -1,11 +1,11 @@
-// The product reads row-major weights at full speed, so packing floats is a copy.
+// Weight packing. The GEMM reads row-major weights at full speed, so packing floats is a copy.
 #include "common/entry_points.h"
 #include "gpu/launch.h"
 
 namespace pm::gpu {
 namespace {
 
-PM_DEVICE void copy_fp8_row(const PackArgs& a, CodedRow layout, char* to) {
+PM_DEVICE void copy_fp8_row(const PackArgs& a, QuantizedRow layout, char* to) {
   const uint8_t* codes = static_cast<const uint8_t*>(a.source) + block_index() * a.inputs;
   const int64_t size = fp8_group_size(a.format), groups = ceil_div(a.inputs, size);
   for (int64_t group = 0; group < groups; ++group) {
@@ -24,19 +24,19 @@ struct ScalarRoot {
   PM_HOST_DEVICE float operator()(float x) const { return sqrtf(x); }
 };
 
-// A warp for each row, and a lane for each 32 weights.
+// Each warp quantises one row, and each lane 32 weights at a time.
 PM_KERNEL(kLanes) void quantize_rows_kernel(const PackArgs a) {
-  const CodedRow layout(a.format, a.inputs);
+  const QuantizedRow layout(a.format, a.inputs);
   const int64_t row = a.first_row + block_index(), start = block_index() * a.inputs;
   char* to =
       static_cast<char*>(a.packed) +
       row / a.outputs * group_bytes({nullptr, a.format, true, 1, a.outputs, a.inputs, false}) +
       row % a.outputs * layout.bytes;
   if (is_fp8(a.format)) return copy_fp8_row(a, layout, to);
-  float peak = 0;
+  float abs_max = 0;
   for (int64_t i = lane_index(); i < a.inputs; i += kLanes)
-    peak = Peak{}(peak, fabsf(load_element(a.source, start + i, a.source_dtype)));
-  const RowScale scale(warp_reduce(peak, Peak{}), is_int4(a.format) ? kInt4RowMax : 127);
+    abs_max = MaxKeepNan{}(abs_max, fabsf(load_element(a.source, start + i, a.source_dtype)));
+  const RowScale scale(warp_reduce(abs_max, MaxKeepNan{}), is_int4(a.format) ? kInt4RowMax : 127);
   if (lane_index() == 0) *reinterpret_cast<float*>(to + layout.scales) = scale.scale;
   for (int64_t first = lane_index() * kInt4GroupSize; first < a.inputs;
        first += kLanes * kInt4GroupSize) {

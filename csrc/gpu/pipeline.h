@@ -1,4 +1,4 @@
-// Moves tiles into shared memory while earlier ones are being multiplied.
+// The software pipeline that copies tiles to shared memory while earlier ones are multiplied.
 #pragma once
 
 #include "gpu/collectives.h"
@@ -15,7 +15,7 @@ template <int>
 PM_DEVICE void wait_for_copies() {}
 #endif
 
-// As many stages as fit, up to what is useful: copies through registers are only ever one ahead.
+// Returns as many stages as fit, up to a limit: copies through registers run only one tile ahead.
 PM_HOST_DEVICE constexpr int stage_count(int stage_bytes, int other_bytes = 0) {
   return min64((kSharedBytes - other_bytes) / stage_bytes, kAsyncCopies ? 4 : 2);
 }
@@ -26,11 +26,11 @@ struct Source {
   KvQuantMode quant_mode = KvQuantMode::kNone;
 };
 
-// One thread's share of a [kRows][kColumns] tile on its way to shared memory. Rows are padded by 16
-// bytes there, which spreads a column over all the banks.
+// One thread's share of copying a [kRows][kColumns] tile to shared memory. Rows are padded by 16
+// bytes there, which avoids bank conflicts when a column is read.
 //
-// For 16-bit T the source must be of that type, in aligned whole chunks. For float it may be of any
-// type and alignment, which makes the float kernels the ones that take everything else.
+// For a 16-bit T, the source must have that type and consist of aligned 16-byte chunks. For float
+// it may have any type and alignment, so the float kernels are the general fallback.
 template <class T, int kRows, int kColumns, int kThreads>
 class TileCopy {
  public:
@@ -56,8 +56,7 @@ class TileCopy {
       if constexpr (kDirect) {
         copy_async(destination(tile, pass), from, count > 0);
       } else if constexpr (sizeof(T) == 2) {
-        // Read in any case, from the source's start if need be: a branch would hold up the next
-        // load.
+        // Masked chunks load from the source's start, because a branch would delay the next load.
         const Chunk chunk = *reinterpret_cast<const Chunk*>(from);
         PM_UNROLL
         for (int i = 0; i < 4; ++i) held_[pass].word[i] = count > 0 ? chunk.word[i] : 0;
@@ -98,8 +97,8 @@ class TileCopy {
 };
 
 // Calls compute(step, stage) for each step, once the copies of start(step, stage) and finish(stage)
-// have landed. Copies that were started before the call land before the first step. Afterwards the
-// stages are free for other uses.
+// are complete. Copies that were started before this call complete before the first step. On
+// return, the stages' memory is free for other uses.
 template <int kStages, class Start, class Finish, class Compute>
 PM_DEVICE void run_pipeline(int steps, Start start, Finish finish, Compute compute) {
   static_assert(kStages >= 1);
@@ -114,7 +113,7 @@ PM_DEVICE void run_pipeline(int steps, Start start, Finish finish, Compute compu
   for (int step = 0; step < kAhead; ++step) fill(step);
   for (int step = 0; step < steps; ++step) {
     wait_for_copies<kAhead - 1>();
-    barrier();  // this step's tile is whole, and the last step's is no longer being read
+    barrier();  // this step's tile is complete, and the previous one is no longer being read
     if constexpr (kStages == 1) {
       compute(step, 0);
       barrier();

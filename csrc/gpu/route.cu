@@ -1,5 +1,5 @@
-// One warp routes one token. Nothing is marked as taken: each round looks for the best candidate
-// that ranks below the last winner, so any number of experts needs no memory.
+// MoE routing, with one warp per token. Each round of top-k finds the best candidate that ranks
+// below the previous winner. Nothing is marked as taken, so no memory per expert is needed.
 #include "common/entry_points.h"
 #include "gpu/launch.h"
 
@@ -7,38 +7,38 @@ namespace pm::gpu {
 namespace {
 
 // Keys are finite or +inf, so every candidate ranks between these two.
-PM_DEVICE Ranked above_all() { return {kInfinity, -1}; }
-PM_DEVICE Ranked below_all() { return {-kInfinity, 0}; }
+PM_DEVICE Scored above_all() { return {kInfinity, -1}; }
+PM_DEVICE Scored below_all() { return {-kInfinity, 0}; }
 
-// The best of key(begin), key(begin + step), ... that ranks below `last`.
+// Returns the best of key(begin), key(begin + step), ... that ranks below `last`.
 template <class Key>
-PM_DEVICE Ranked next_best(Ranked last, int begin, int end, int step, Key key) {
-  Ranked best = below_all();
+PM_DEVICE Scored next_best(Scored last, int begin, int end, int step, Key key) {
+  Scored best = below_all();
   for (int i = begin; i < end; i += step) {
-    const Ranked candidate{key(i), i};
+    const Scored candidate{key(i), i};
     if (last.outranks(candidate) && candidate.outranks(best)) best = candidate;
   }
   return best;
 }
 
 template <class Key>
-PM_DEVICE Ranked warp_next_best(Ranked last, int count, Key key) {
-  return warp_reduce(next_best(last, lane_index(), count, kLanes, key), Best{});
+PM_DEVICE Scored warp_next_best(Scored last, int count, Key key) {
+  return warp_reduce(next_best(last, lane_index(), count, kLanes, key), ArgMax{});
 }
 
 PM_KERNEL(kLanes) void route_kernel(const RouteArgs a) {
   const int experts = a.experts, group_size = experts / a.groups;
   const float* logits = a.logits + block_index() * a.experts;
   const bool softmax = a.scoring == Scoring::kSoftmax;
-  float peak = -kInfinity, total = 0;
+  float max_logit = -kInfinity, exp_sum = 0;
   if (softmax) {
-    for (int i = lane_index(); i < experts; i += kLanes) peak = fmaxf(peak, logits[i]);
-    peak = warp_reduce(peak, Max{});
-    for (int i = lane_index(); i < experts; i += kLanes) total += expf(logits[i] - peak);
-    total = warp_reduce(total, Add{});
+    for (int i = lane_index(); i < experts; i += kLanes) max_logit = fmaxf(max_logit, logits[i]);
+    max_logit = warp_reduce(max_logit, Max{});
+    for (int i = lane_index(); i < experts; i += kLanes) exp_sum += expf(logits[i] - max_logit);
+    exp_sum = warp_reduce(exp_sum, Add{});
   }
   const auto score = [&](int i) {
-    return softmax ? expf(logits[i] - peak) / total : 1 / (1 + expf(-logits[i]));
+    return softmax ? expf(logits[i] - max_logit) / exp_sum : 1 / (1 + expf(-logits[i]));
   };
   const auto key = [&](int i) {
     return fmaxf(ranks_by_logit(a) ? logits[i] : score(i) + (a.bias ? a.bias[i] : 0), -kFloatMax);
@@ -46,10 +46,10 @@ PM_KERNEL(kLanes) void route_kernel(const RouteArgs a) {
 
   float* group_keys = reinterpret_cast<float*>(shared_memory());
   const bool grouped = a.top_groups < a.groups;
-  Ranked last_group = above_all();
+  Scored last_group = above_all();
   if (grouped) {
     for (int group = lane_index(); group < a.groups; group += kLanes) {
-      Ranked last = above_all();
+      Scored last = above_all();
       float sum = 0;
       for (int i = 0; i < a.group_top; ++i) {
         last = next_best(last, group * group_size, (group + 1) * group_size, 1, key);
@@ -66,18 +66,18 @@ PM_KERNEL(kLanes) void route_kernel(const RouteArgs a) {
 
   int32_t* ids = a.expert_ids + block_index() * a.top_k;
   float* weights = a.weights + block_index() * a.top_k;
-  Ranked last = above_all();
-  float chosen = 0;
+  Scored last = above_all();
+  float weight_sum = 0;
   for (int k = 0; k < a.top_k; ++k) {
     last = warp_next_best(last, experts, [&](int i) {
       const bool dropped =
           grouped && last_group.outranks({group_keys[i / group_size], i / group_size});
       return dropped ? -kInfinity : key(i);
     });
-    chosen += score(last.index);
+    weight_sum += score(last.index);
     if (k % kLanes == lane_index()) ids[k] = last.index;
   }
-  const float scale = a.renormalize ? a.scale / (chosen + 1e-20f) : a.scale;
+  const float scale = a.renormalize ? a.scale / (weight_sum + 1e-20f) : a.scale;
   for (int k = lane_index(); k < a.top_k; k += kLanes) weights[k] = score(ids[k]) * scale;
 }
 

@@ -1,45 +1,45 @@
-// Kernels that make each row of their output from one row of input.
+// Row-wise kernels: RMSNorm, QK norm, adding the shared expert, embedding and the RoPE table.
 #include "common/entry_points.h"
 #include "gpu/launch.h"
 
 namespace pm::gpu {
 namespace {
 
-PM_DEVICE void apply_norm(Run& run, float scale, const float* weights, int64_t channel,
+PM_DEVICE void apply_norm(Vec& vec, float scale, const float* weights, int64_t channel,
                           int64_t width) {
-  const Run weight = load_run(weights, channel, DType::kFloat32, width - channel);
+  const Vec weight = load_vec(weights, channel, DType::kFloat32, width - channel);
   PM_UNROLL
-  for (int j = 0; j < kRun; ++j) run.value[j] = run.value[j] * scale * weight.value[j];
+  for (int j = 0; j < kVec; ++j) vec.value[j] = vec.value[j] * scale * weight.value[j];
 }
 
-// A block for each row. The second pass finds the row in the cache.
+// Each block handles one row. The second pass reloads the row, which is still in cache.
 PM_KERNEL(kMaxThreads) void rms_norm_kernel(const RmsNormArgs a) {
   const int64_t start = block_index() * a.width;
   const auto load_sum = [&](int64_t i) {
-    Run run = load_run(a.x, start + i, a.dtype, a.width - i);
+    Vec vec = load_vec(a.x, start + i, a.dtype, a.width - i);
     if (a.residual) {
-      const Run residual = load_run(a.residual, start + i, a.dtype, a.width - i);
+      const Vec residual = load_vec(a.residual, start + i, a.dtype, a.width - i);
       PM_UNROLL
-      for (int j = 0; j < kRun; ++j) run.value[j] = run.value[j] * a.x_scale + residual.value[j];
+      for (int j = 0; j < kVec; ++j) vec.value[j] = vec.value[j] * a.x_scale + residual.value[j];
     }
-    return run;
+    return vec;
   };
   float squares = 0;
-  for (int64_t i = thread_index() * kRun; i < a.width; i += kMaxThreads * kRun) {
-    const Run run = load_sum(i);
-    if (a.sum) store_run(a.sum, start + i, a.dtype, a.width - i, run);
+  for (int64_t i = thread_index() * kVec; i < a.width; i += kMaxThreads * kVec) {
+    const Vec vec = load_sum(i);
+    if (a.sum) store_vec(a.sum, start + i, a.dtype, a.width - i, vec);
     PM_UNROLL
-    for (float value : run.value) squares += value * value;
+    for (float value : vec.value) squares += value * value;
   }
   const float scale = 1 / sqrtf(block_reduce(squares, Add{}) / a.width + a.epsilon);
-  for (int64_t i = thread_index() * kRun; i < a.width; i += kMaxThreads * kRun) {
-    Run run = load_sum(i);
-    apply_norm(run, scale, a.weight, i, a.width);
-    store_run(a.out, start + i, a.dtype, a.width - i, run);
+  for (int64_t i = thread_index() * kVec; i < a.width; i += kMaxThreads * kVec) {
+    Vec vec = load_sum(i);
+    apply_norm(vec, scale, a.weight, i, a.width);
+    store_vec(a.out, start + i, a.dtype, a.width - i, vec);
   }
 }
 
-// A warp for each head, and one for the rest of the row.
+// Each warp handles one head, and one more warp per token copies the rest of the row.
 PM_KERNEL(kMaxThreads) void qk_norm_kernel(const QkNormArgs a) {
   const int64_t item = int64_t{block_index()} * kMaxWarps + warp_index(),
                 token = item / QkNormSegment::count(a);
@@ -47,49 +47,50 @@ PM_KERNEL(kMaxThreads) void qk_norm_kernel(const QkNormArgs a) {
   const QkNormSegment part(a, item % QkNormSegment::count(a));
   const int64_t start = token * a.channels + part.start;
   float squares = 0;
-  for (int64_t i = lane_index() * kRun; part.weight && i < part.width; i += kLanes * kRun) {
-    const Run run = load_run(a.qkv, start + i, a.dtype, part.width - i);
+  for (int64_t i = lane_index() * kVec; part.weight && i < part.width; i += kLanes * kVec) {
+    const Vec vec = load_vec(a.qkv, start + i, a.dtype, part.width - i);
     PM_UNROLL
-    for (float value : run.value) squares += value * value;
+    for (float value : vec.value) squares += value * value;
   }
   const float scale = 1 / sqrtf(warp_reduce(squares, Add{}) / part.width + a.epsilon);
-  for (int64_t i = lane_index() * kRun; i < part.width; i += kLanes * kRun) {
-    Run run = load_run(a.qkv, start + i, a.dtype, part.width - i);
-    if (part.weight) apply_norm(run, scale, part.weight, i, part.width);
-    store_run(a.out, start + i, a.dtype, part.width - i, run);
+  for (int64_t i = lane_index() * kVec; i < part.width; i += kLanes * kVec) {
+    Vec vec = load_vec(a.qkv, start + i, a.dtype, part.width - i);
+    if (part.weight) apply_norm(vec, scale, part.weight, i, part.width);
+    store_vec(a.out, start + i, a.dtype, part.width - i, vec);
   }
 }
 
 PM_KERNEL(kMaxThreads) void add_shared_kernel(const AddSharedArgs a) {
   const int64_t start = block_index() * a.width;
-  const float share = a.gate ? sigmoid(a.gate[block_index()]) : 1;
-  for (int64_t i = thread_index() * kRun; i < a.width; i += kMaxThreads * kRun) {
-    Run run = load_run(a.routed, start + i, a.dtype, a.width - i);
-    const Run shared = load_run(a.shared, start + i, a.dtype, a.width - i);
+  const float gate = a.gate ? sigmoid(a.gate[block_index()]) : 1;
+  for (int64_t i = thread_index() * kVec; i < a.width; i += kMaxThreads * kVec) {
+    Vec vec = load_vec(a.routed, start + i, a.dtype, a.width - i);
+    const Vec shared = load_vec(a.shared, start + i, a.dtype, a.width - i);
     PM_UNROLL
-    for (int j = 0; j < kRun; ++j) run.value[j] += shared.value[j] * share;
-    store_run(a.out, start + i, a.dtype, a.width - i, run);
+    for (int j = 0; j < kVec; ++j) vec.value[j] += shared.value[j] * gate;
+    store_vec(a.out, start + i, a.dtype, a.width - i, vec);
   }
 }
 
-PM_DEVICE Run load_weights(const Weight& w, int64_t row, int64_t column) {
+PM_DEVICE Vec load_weights(const Weight& w, int64_t row, int64_t column) {
   if (!is_quantized(w.format))
-    return load_run(w.data, row * w.inputs + column, float_type(w.format), w.inputs - column);
-  const CodedRow layout(w.format, w.inputs);
-  return expand(fetch_codes(static_cast<const char*>(w.data) + row * layout.bytes, layout, column),
-                w.format);
+    return load_vec(w.data, row * w.inputs + column, float_type(w.format), w.inputs - column);
+  const QuantizedRow layout(w.format, w.inputs);
+  return dequantize(
+      load_quantized(static_cast<const char*>(w.data) + row * layout.bytes, layout, column),
+      w.format);
 }
 
 PM_KERNEL(kMaxThreads) void embedding_kernel(const Checked<EmbeddingArgs> p) {
   const EmbeddingArgs& a = p.args;
-  const int64_t width = a.table.inputs, given = a.ids[block_index()], id = given - a.first_id;
-  const bool valid = p.faults.check(given >= 0 && given < a.vocab_size, Fault::kIds) && id >= 0 &&
-                     id < a.table.outputs;
-  for (int64_t i = thread_index() * kRun; i < width; i += kMaxThreads * kRun) {
-    Run run = valid ? load_weights(a.table, id, i) : Run{};
+  const int64_t width = a.table.inputs, token_id = a.ids[block_index()], id = token_id - a.first_id;
+  const bool valid = p.faults.check(token_id >= 0 && token_id < a.vocab_size, Fault::kIds) &&
+                     id >= 0 && id < a.table.outputs;
+  for (int64_t i = thread_index() * kVec; i < width; i += kMaxThreads * kVec) {
+    Vec vec = valid ? load_weights(a.table, id, i) : Vec{};
     PM_UNROLL
-    for (float& value : run.value) value *= a.scale;
-    store_run(a.out, block_index() * width + i, a.dtype, width - i, run);
+    for (float& value : vec.value) value *= a.scale;
+    store_vec(a.out, block_index() * width + i, a.dtype, width - i, vec);
   }
 }
 

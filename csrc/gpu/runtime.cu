@@ -1,4 +1,4 @@
-// The back end's table, and what it keeps for each device.
+// The GPU back end's table, its per-device state and its DeviceRuntime functions.
 #include <atomic>
 #include <cstdlib>
 #include <mutex>
@@ -15,7 +15,7 @@ constexpr int kMaxDevices = 64;
 struct DeviceState {
   std::atomic<bool> opened{false};
   MatrixCheck matrix{};
-  bool matrix_declined = false;
+  bool matrix_disabled = false;
 };
 
 struct MappedWords {
@@ -52,8 +52,8 @@ void prepare(DeviceState& state) {
     mapped->fault = Fault::kNone;
   }
   const char* choice = std::getenv("PADDLE_MOE_MATRIX");
-  state.matrix_declined = kMatrixNeedsCheck && choice && std::strcmp(choice, "0") == 0;
-  if (!state.matrix_declined) {
+  state.matrix_disabled = kMatrixNeedsCheck && choice && std::strcmp(choice, "0") == 0;
+  if (!state.matrix_disabled) {
     check_matrix_instruction(&mapped->matrix);
     state.matrix = mapped->matrix;
   }
@@ -73,10 +73,10 @@ const char* open_device(int32_t device) {
 const char* describe(char* text, size_t size) {
   return catch_errors([&] {
     char name[192];
-    check(name_device(current_device, name, sizeof name), "reading the GPU's name");
+    check(device_name(current_device, name, sizeof name), "reading the GPU's name");
     const DeviceState& state = devices[current_device];
     const char* verdict = state.matrix.wrong      ? " failed its check, so plain multiply-add"
-                          : state.matrix_declined ? ", as PADDLE_MOE_MATRIX is 0"
+                          : state.matrix_disabled ? ", as PADDLE_MOE_MATRIX is 0"
                                                   : "";
     std::snprintf(text, size, "%s, %d lanes, %s%s", name, kLanes,
                   kInstructionNames[state.matrix.instruction], verdict);
@@ -104,8 +104,8 @@ const char* synchronize(void* stream) {
   });
 }
 
-// On a stream of its own, since the default stream cannot be captured, and other threads may be
-// using the caller's.
+// Capture uses its own stream, because the default stream cannot be captured and other threads may
+// be using the caller's.
 const char* capture(const char* (*enqueue)(const void*, void*), const void* context,
                     void** result) {
   return catch_errors([&] {
@@ -149,7 +149,7 @@ void destroy_graph(void* graph) {
 FaultFlag fault_flag() { return {&mapped->fault}; }
 
 bool use_matrix_instruction() {
-  return !devices[current_device].matrix.wrong && !devices[current_device].matrix_declined;
+  return !devices[current_device].matrix.wrong && !devices[current_device].matrix_disabled;
 }
 
 }  // namespace pm::gpu

@@ -1,92 +1,91 @@
-// A warp's 16x16x16 product, behind one type for every matrix instruction.
+// A warp's 16x16x16 matrix multiply-add (MMA), with one interface for every matrix instruction.
 //
-//   Sums              a lane's kValues elements of a 16x16 float result, at row(i) and column(i)
-//   A                 a lane's share of a left operand, from load_a or from_sums
-//   multiply          sums[m] += a[m] * b^T, for b [column][depth] in shared memory
-//   multiply_by_rows  sums[m] += a[m] * b, for b [depth][column]
-//   across_row        combines a value over the lanes that hold parts of the same row
+//   Acc              a lane's fragment of the 16x16 float accumulator, of kValues elements
+//   A                a lane's fragment of the left operand, from load_a or acc_to_a
+//   mma              acc[m] += a[m] * b^T, where b is [column][depth] in shared memory
+//   mma_row_major_b  acc[m] += a[m] * b, where b is [depth][column]
+//   reduce_row       reduces a value over the lanes that hold parts of the same row
 //
-// A lane holds parts of kRowSlots rows, and element i is in row slot(i).
+// A lane holds parts of kRowSlots rows. Its element i is at slot_row(slot(i)), column(i).
 #pragma once
 
 #include "gpu/collectives.h"
 
 namespace pm::gpu {
 
-constexpr int kTileSide = 16;
+constexpr int kTileSize = 16;
 
-// Each lane has consecutive columns of one row.
+// An accumulator layout in which each lane holds consecutive columns of one row.
 struct RowLayout {
-  static constexpr int kValues = kTileSide * kTileSide / kLanes, kRowSlots = 1;
-  using Sums = float[kValues];
+  static constexpr int kValues = kTileSize * kTileSize / kLanes, kRowSlots = 1;
+  using Acc = float[kValues];
 
   static PM_DEVICE int slot(int) { return 0; }
-  static PM_DEVICE int slot_row(int) { return lane_index() % kTileSide; }
-  static PM_DEVICE int column(int i) { return lane_index() / kTileSide * kValues + i; }
+  static PM_DEVICE int slot_row(int) { return lane_index() % kTileSize; }
+  static PM_DEVICE int column(int i) { return lane_index() / kTileSize * kValues + i; }
 
   template <class Combine>
-  static PM_DEVICE float across_row(float value, Combine combine) {
-    return warp_reduce<kTileSide, kLanes>(value, combine);
+  static PM_DEVICE float reduce_row(float value, Combine combine) {
+    return warp_reduce<kTileSize, kLanes>(value, combine);
   }
 };
 
 template <class T>
-struct PlainTile : RowLayout {
+struct FmaTile : RowLayout {
   static constexpr int kInstruction = 0;
   static constexpr int kWordsPerLane = kValues * sizeof(T) / 4;
-  using A = Words<kTileSide * sizeof(T) / 4>;  // the lane's whole row
+  using A = Words<kTileSize * sizeof(T) / 4>;  // the lane's whole row
 
   static PM_DEVICE A load_a(const T* tile, int stride) {
     return *reinterpret_cast<const A*>(tile + slot_row(0) * stride);
   }
 
-  static PM_DEVICE A from_sums(const Sums& sums) {
+  static PM_DEVICE A acc_to_a(const Acc& acc) {
     A a;
     PM_UNROLL
     for (int w = 0; w < kWordsPerLane; ++w) {
       uint32_t word;
       if constexpr (sizeof(T) == 4) {
-        word = reinterpret_bits<uint32_t>(sums[w]);
+        word = reinterpret_bits<uint32_t>(acc[w]);
       } else {
-        word = pack_pair(sums[2 * w], sums[2 * w + 1], kDType<T>);
+        word = pack_pair(acc[2 * w], acc[2 * w + 1], kDType<T>);
       }
       PM_UNROLL
-      for (int part = 0; part < kLanes / kTileSide; ++part) {
-        a.word[part * kWordsPerLane + w] = shuffle(word, part * kTileSide + slot_row(0));
+      for (int part = 0; part < kLanes / kTileSize; ++part) {
+        a.word[part * kWordsPerLane + w] = shuffle(word, part * kTileSize + slot_row(0));
       }
     }
     return a;
   }
 
   template <int kM>
-  static PM_DEVICE void multiply(Sums (&sums)[kM], const A (&a)[kM], const T* b, int stride) {
+  static PM_DEVICE void mma(Acc (&acc)[kM], const A (&a)[kM], const T* b, int stride) {
     PM_UNROLL
     for (int i = 0; i < kValues; ++i) {
       const A row = *reinterpret_cast<const A*>(b + column(i) * stride);
       PM_UNROLL
-      for (int k = 0; k < kTileSide; ++k) {
+      for (int k = 0; k < kTileSize; ++k) {
         PM_UNROLL
         for (int m = 0; m < kM; ++m) {
-          sums[m][i] += unpack(a[m].word, k, kDType<T>) * unpack(row.word, k, kDType<T>);
+          acc[m][i] += unpack(a[m].word, k, kDType<T>) * unpack(row.word, k, kDType<T>);
         }
       }
       PM_UNROLL
-      for (int m = 0; m < kM; ++m) finish_before_loads(sums[m][i]);
+      for (int m = 0; m < kM; ++m) finish_before_loads(acc[m][i]);
     }
   }
 
   template <int kM>
-  static PM_DEVICE void multiply_by_rows(Sums (&sums)[kM], const A (&a)[kM], const T* b,
-                                         int stride) {
+  static PM_DEVICE void mma_row_major_b(Acc (&acc)[kM], const A (&a)[kM], const T* b, int stride) {
     PM_UNROLL
-    for (int k = 0; k < kTileSide; ++k) {
+    for (int k = 0; k < kTileSize; ++k) {
       const auto part = *reinterpret_cast<const Words<kWordsPerLane>*>(b + k * stride + column(0));
       PM_UNROLL
       for (int i = 0; i < kValues; ++i) {
         PM_UNROLL
         for (int m = 0; m < kM; ++m) {
-          sums[m][i] += unpack(a[m].word, k, kDType<T>) * unpack(part.word, i, kDType<T>);
-          if (k % 8 == 7) finish_before_loads(sums[m][i]);
+          acc[m][i] += unpack(a[m].word, k, kDType<T>) * unpack(part.word, i, kDType<T>);
+          if (k % 8 == 7) finish_before_loads(acc[m][i]);
         }
       }
     }
@@ -97,11 +96,11 @@ struct PlainTile : RowLayout {
 
 // Two m16n8k16 instructions side by side; the layouts are those of the PTX manual.
 template <class T>
-struct MatrixTile {
+struct MmaTile {
   static constexpr int kInstruction = 1;
   static constexpr int kValues = 8, kRowSlots = 2;
   static constexpr bool kBFloat16 = kDType<T> == DType::kBFloat16;
-  using Sums = float[kValues];
+  using Acc = float[kValues];
   using A = Words<4>;
 
   static PM_DEVICE int slot(int i) { return i / 2 % 2; }
@@ -109,11 +108,11 @@ struct MatrixTile {
   static PM_DEVICE int column(int i) { return i / 4 * 8 + lane_index() % 4 * 2 + i % 2; }
 
   template <class Combine>
-  static PM_DEVICE float across_row(float value, Combine combine) {
+  static PM_DEVICE float reduce_row(float value, Combine combine) {
     return warp_reduce<1, 4>(value, combine);
   }
 
-  // The four 8x8 quarters: top left, bottom left, top right, bottom right.
+  // Loads the four 8x8 quarters in the order top left, bottom left, top right, bottom right.
   template <bool kTransposed = false>
   static PM_DEVICE A load_a(const T* tile, int stride) {
     A a;
@@ -121,31 +120,30 @@ struct MatrixTile {
     return a;
   }
 
-  static PM_DEVICE A from_sums(const Sums& sums) {
+  static PM_DEVICE A acc_to_a(const Acc& acc) {
     A a;
     PM_UNROLL
-    for (int w = 0; w < 4; ++w) a.word[w] = pack_pair(sums[2 * w], sums[2 * w + 1], kDType<T>);
+    for (int w = 0; w < 4; ++w) a.word[w] = pack_pair(acc[2 * w], acc[2 * w + 1], kDType<T>);
     return a;
   }
 
   template <int kM>
-  static PM_DEVICE void multiply(Sums (&sums)[kM], const A (&a)[kM], const T* b, int stride) {
+  static PM_DEVICE void mma(Acc (&acc)[kM], const A (&a)[kM], const T* b, int stride) {
     const A quarters = load_a(b, stride);
     PM_UNROLL
     for (int m = 0; m < kM; ++m) {
-      mma_sync<kBFloat16>(sums[m], a[m].word, quarters.word[0], quarters.word[2]);
-      mma_sync<kBFloat16>(sums[m] + 4, a[m].word, quarters.word[1], quarters.word[3]);
+      mma_sync<kBFloat16>(acc[m], a[m].word, quarters.word[0], quarters.word[2]);
+      mma_sync<kBFloat16>(acc[m] + 4, a[m].word, quarters.word[1], quarters.word[3]);
     }
   }
 
   template <int kM>
-  static PM_DEVICE void multiply_by_rows(Sums (&sums)[kM], const A (&a)[kM], const T* b,
-                                         int stride) {
+  static PM_DEVICE void mma_row_major_b(Acc (&acc)[kM], const A (&a)[kM], const T* b, int stride) {
     const A quarters = load_a<true>(b, stride);
     PM_UNROLL
     for (int m = 0; m < kM; ++m) {
-      mma_sync<kBFloat16>(sums[m], a[m].word, quarters.word[0], quarters.word[1]);
-      mma_sync<kBFloat16>(sums[m] + 4, a[m].word, quarters.word[2], quarters.word[3]);
+      mma_sync<kBFloat16>(acc[m], a[m].word, quarters.word[0], quarters.word[1]);
+      mma_sync<kBFloat16>(acc[m] + 4, a[m].word, quarters.word[2], quarters.word[3]);
     }
   }
 };
@@ -153,26 +151,25 @@ struct MatrixTile {
 #elif defined(PM_HAS_MFMA) || defined(PM_HAS_MMAC)
 
 // With r = lane % 16 and g = lane / 16, both instructions take elements [r][4g + i] of each
-// operand. MFMA gives C[4g + i][r], so its operands are swapped; MMAC gives C[r][g + 4i], so the
-// rows of b are permuted. Either way a lane ends up with C[r][4g + i], which is also a left
-// operand's layout.
+// operand. MFMA gives C[4g + i][r], so its operands are swapped; MMAC gives C[r][g + 4i], so b's
+// rows are permuted. Either way a lane ends up with C[r][4g + i], the layout of an A fragment.
 template <class T>
-struct MatrixTile : RowLayout {
+struct MmaTile : RowLayout {
   static constexpr bool kBFloat16 = kDType<T> == DType::kBFloat16;
   using A = Words<2>;
 
 #ifdef PM_HAS_MFMA
   static constexpr int kInstruction = 2;
   static PM_DEVICE int b_column() { return slot_row(0); }
-  static PM_DEVICE void add_product(Sums& sums, A a, A b) {
-    matrix_multiply_add<kBFloat16>(sums, reinterpret_bits<uint64_t>(b),
+  static PM_DEVICE void mma_once(Acc& acc, A a, A b) {
+    matrix_multiply_add<kBFloat16>(acc, reinterpret_bits<uint64_t>(b),
                                    reinterpret_bits<uint64_t>(a));
   }
 #else
   static constexpr int kInstruction = 3;
   static PM_DEVICE int b_column() { return slot_row(0) % 4 * 4 + slot_row(0) / 4; }
-  static PM_DEVICE void add_product(Sums& sums, A a, A b) {
-    matrix_multiply_add<kBFloat16>(sums, reinterpret_bits<uint64_t>(a),
+  static PM_DEVICE void mma_once(Acc& acc, A a, A b) {
+    matrix_multiply_add<kBFloat16>(acc, reinterpret_bits<uint64_t>(a),
                                    reinterpret_bits<uint64_t>(b));
   }
 #endif
@@ -181,49 +178,48 @@ struct MatrixTile : RowLayout {
     return *reinterpret_cast<const A*>(tile + slot_row(0) * stride + column(0));
   }
 
-  static PM_DEVICE A from_sums(const Sums& sums) {
-    return {{pack_pair(sums[0], sums[1], kDType<T>), pack_pair(sums[2], sums[3], kDType<T>)}};
+  static PM_DEVICE A acc_to_a(const Acc& acc) {
+    return {{pack_pair(acc[0], acc[1], kDType<T>), pack_pair(acc[2], acc[3], kDType<T>)}};
   }
 
   template <int kM>
-  static PM_DEVICE void multiply(Sums (&sums)[kM], const A (&a)[kM], const T* b, int stride) {
+  static PM_DEVICE void mma(Acc (&acc)[kM], const A (&a)[kM], const T* b, int stride) {
     const A part = *reinterpret_cast<const A*>(b + b_column() * stride + column(0));
     PM_UNROLL
-    for (int m = 0; m < kM; ++m) add_product(sums[m], a[m], part);
+    for (int m = 0; m < kM; ++m) mma_once(acc[m], a[m], part);
   }
 
   template <int kM>
-  static PM_DEVICE void multiply_by_rows(Sums (&sums)[kM], const A (&a)[kM], const T* b,
-                                         int stride) {
+  static PM_DEVICE void mma_row_major_b(Acc (&acc)[kM], const A (&a)[kM], const T* b, int stride) {
     const auto at = [&](int i) { return uint32_t{b[column(i) * stride + b_column()].bits}; };
     const A part{{at(0) | at(1) << 16, at(2) | at(3) << 16}};
     PM_UNROLL
-    for (int m = 0; m < kM; ++m) add_product(sums[m], a[m], part);
+    for (int m = 0; m < kM; ++m) mma_once(acc[m], a[m], part);
   }
 };
 
 #else
 
 template <class T>
-struct MatrixTile : PlainTile<T> {};
+struct MmaTile : FmaTile<T> {};
 
 #endif
 
-// Names by kInstruction.
+// A tile's kInstruction is an index into this list.
 constexpr const char* kInstructionNames[] = {"plain multiply-add", "mma.sync", "MFMA", "MMAC"};
 
-// A kernel's arithmetic. Kernels are named by this and not by their tile, since the host's pass of
-// the compiler does not know which tile the device's pass will see.
+// Selects a kernel's element type and tile. Kernels take this as their template argument, and not
+// the tile, because the compiler's host pass does not know which tile the device pass will use.
 template <class Element, bool kMatrix>
 struct Arithmetic {
   using T = Element;
-  using Tile = PlainTile<T>;
+  using Tile = FmaTile<T>;
 };
 
 template <class Element>
 struct Arithmetic<Element, true> {
   using T = Element;
-  using Tile = MatrixTile<T>;
+  using Tile = MmaTile<T>;
 };
 
 }  // namespace pm::gpu

@@ -1,52 +1,53 @@
-// One warp's running softmax, for kM tiles of query rows that meet kN tiles of keys at a time.
+// One warp's online softmax, for kM tiles of query rows against kN tiles of keys at a time.
 #pragma once
 
 #include "gpu/tile.h"
 
 namespace pm::gpu {
 
-template <class Math, int kM, int kN, int kWidth, int kStride>
+template <class Math, int kM, int kN, int kDim, int kStride>
 struct WarpAttention {
   using T = typename Math::T;
   using Tile = typename Math::Tile;
-  using Scores = typename Tile::Sums[kN][kM];
-  static constexpr int kDepths = kWidth / kTileSide, kSlots = Tile::kRowSlots;
+  using Scores = typename Tile::Acc[kN][kM];
+  static constexpr int kDimTiles = kDim / kTileSize, kSlots = Tile::kRowSlots;
 
-  typename Tile::Sums out[kDepths][kM] = {};  // not yet divided by the total
-  float peak[kM][kSlots];
-  float total[kM][kSlots] = {};  // this lane's share
+  typename Tile::Acc out[kDimTiles][kM] = {};  // not yet divided by row_sum
+  float row_max[kM][kSlots];
+  float row_sum[kM][kSlots] = {};  // this lane's partial sum
 
   PM_DEVICE WarpAttention() {
     PM_UNROLL
     for (int m = 0; m < kM; ++m) {
       PM_UNROLL
-      for (int slot = 0; slot < kSlots; ++slot) peak[m][slot] = -kInfinity;
+      for (int slot = 0; slot < kSlots; ++slot) row_max[m][slot] = -kInfinity;
     }
   }
 
-  // The float kernels serve many widths, and skip what lies past the real one.
-  static PM_DEVICE bool within(int depth, int width) {
-    return sizeof(T) == 2 || depth * kTileSide < width;
+  // One float kernel serves many head sizes, so it skips the tiles past the actual size.
+  static PM_DEVICE bool within(int depth, int dim) {
+    return sizeof(T) == 2 || depth * kTileSize < dim;
   }
 
-  static PM_DEVICE void score(Scores& scores, const T* queries, const T* keys, int width) {
+  static PM_DEVICE void score(Scores& scores, const T* queries, const T* keys, int dim) {
     PM_UNROLL
-    for (int d = 0; d < kDepths; ++d) {
-      if (!within(d, width)) continue;
-      typename Tile::A left[kM];
+    for (int d = 0; d < kDimTiles; ++d) {
+      if (!within(d, dim)) continue;
+      typename Tile::A a[kM];
       PM_UNROLL
       for (int m = 0; m < kM; ++m)
-        left[m] = Tile::load_a(queries + (m * kStride + d) * kTileSide, kStride);
+        a[m] = Tile::load_a(queries + (m * kStride + d) * kTileSize, kStride);
       PM_UNROLL
       for (int n = 0; n < kN; ++n)
-        Tile::multiply(scores[n], left, keys + (n * kStride + d) * kTileSide, kStride);
+        Tile::mma(scores[n], a, keys + (n * kStride + d) * kTileSize, kStride);
     }
   }
 
-  // Turns scores into weights under the new peak, and shrinks what is there to match. If `masked`,
-  // a row sees only the `window` keys before key visible(m, slot).
+  // Turns scores into unnormalised probabilities, and rescales the output to the new row max. If
+  // `masked`, a row sees only the `window` keys before key visible(m, slot).
   template <class Visible>
-  PM_DEVICE void weigh(Scores& scores, float scale, bool masked, int window, Visible visible) {
+  PM_DEVICE void update_softmax(Scores& scores, float scale, bool masked, int window,
+                                Visible visible) {
     PM_UNROLL
     for (int m = 0; m < kM; ++m) {
       PM_UNROLL
@@ -56,7 +57,7 @@ struct WarpAttention {
           for (int n = 0; n < kN; ++n) {
             PM_UNROLL
             for (int i = 0; i < Tile::kValues; ++i) {
-              if (Tile::slot(i) == slot) body(scores[n][m][i], n * kTileSide + Tile::column(i));
+              if (Tile::slot(i) == slot) body(scores[n][m][i], n * kTileSize + Tile::column(i));
             }
           }
         };
@@ -67,85 +68,85 @@ struct WarpAttention {
             score = key < keys && key >= keys - window ? score : -kInfinity;
           });
         }
-        float new_peak = peak[m][slot];
-        for_scores([&](float score, int) { new_peak = fmaxf(new_peak, score); });
-        new_peak = Tile::across_row(new_peak, Max{});
-        const float origin = new_peak == -kInfinity ? 0 : new_peak;
-        const float shrink = fast_exp2(peak[m][slot] - origin);
-        peak[m][slot] = new_peak;
-        total[m][slot] *= shrink;
-        for_scores([&](float& score, int) { total[m][slot] += score = fast_exp2(score - origin); });
+        float new_max = row_max[m][slot];
+        for_scores([&](float score, int) { new_max = fmaxf(new_max, score); });
+        new_max = Tile::reduce_row(new_max, Max{});
+        const float shift = new_max == -kInfinity ? 0 : new_max;
+        const float rescale = fast_exp2(row_max[m][slot] - shift);
+        row_max[m][slot] = new_max;
+        row_sum[m][slot] *= rescale;
+        for_scores(
+            [&](float& score, int) { row_sum[m][slot] += score = fast_exp2(score - shift); });
         PM_UNROLL
-        for (int d = 0; d < kDepths; ++d) {
+        for (int d = 0; d < kDimTiles; ++d) {
           PM_UNROLL
           for (int i = 0; i < Tile::kValues; ++i) {
-            if (Tile::slot(i) == slot) out[d][m][i] *= shrink;
+            if (Tile::slot(i) == slot) out[d][m][i] *= rescale;
           }
         }
       }
     }
   }
 
-  PM_DEVICE void add_values(const Scores& weights, const T* values, int width) {
+  PM_DEVICE void add_values(const Scores& weights, const T* values, int dim) {
     PM_UNROLL
     for (int n = 0; n < kN; ++n) {
-      typename Tile::A left[kM];
+      typename Tile::A a[kM];
       PM_UNROLL
-      for (int m = 0; m < kM; ++m) left[m] = Tile::from_sums(weights[n][m]);
+      for (int m = 0; m < kM; ++m) a[m] = Tile::acc_to_a(weights[n][m]);
       PM_UNROLL
-      for (int d = 0; d < kDepths; ++d) {
-        if (within(d, width))
-          Tile::multiply_by_rows(out[d], left, values + (n * kStride + d) * kTileSide, kStride);
+      for (int d = 0; d < kDimTiles; ++d) {
+        if (within(d, dim))
+          Tile::mma_row_major_b(out[d], a, values + (n * kStride + d) * kTileSize, kStride);
       }
     }
   }
 
-  // Calls visit(channel, first, second) for this lane's pairs of a row's channels. Neighbouring
-  // values are neighbouring channels, in every layout.
+  // Calls visit(channel, first, second) for each pair of a row's channels that this lane holds. In
+  // every tile layout, elements 2i and 2i + 1 are adjacent channels.
   template <class Visit>
-  PM_DEVICE void for_each_pair(int m, int slot, int width, Visit visit) const {
+  PM_DEVICE void for_each_pair(int m, int slot, int dim, Visit visit) const {
     PM_UNROLL
-    for (int d = 0; d < kDepths; ++d) {
+    for (int d = 0; d < kDimTiles; ++d) {
       PM_UNROLL
       for (int i = 0; i < Tile::kValues; i += 2) {
-        const int channel = d * kTileSide + Tile::column(i);
-        if (Tile::slot(i) == slot && channel < width)
-          visit(channel, out[d][m][i], out[d][m][i + 1]);
+        const int channel = d * kTileSize + Tile::column(i);
+        if (Tile::slot(i) == slot && channel < dim) visit(channel, out[d][m][i], out[d][m][i + 1]);
       }
     }
   }
 };
 
-// Scores of one tile whose depth the warps of a block divide, each holding its part of the queries
-// in registers. A latent's queries and keys would not fit shared memory together.
-template <class Math, int kWarps, int kWidth, int kStride>
-struct SplitScorer {
+// Computes one tile of scores with the channels split among a block's warps. Each warp keeps its
+// part of the queries in registers, as MLA's queries and keys do not fit shared memory together.
+template <class Math, int kWarps, int kDim, int kStride>
+struct SplitKScorer {
   using T = typename Math::T;
   using Tile = typename Math::Tile;
-  static constexpr int kDepths = kWidth / kWarps / kTileSide;
-  static_assert(kDepths * kWarps * kTileSide == kWidth);
+  static constexpr int kDimTiles = kDim / kWarps / kTileSize;
+  static_assert(kDimTiles * kWarps * kTileSize == kDim);
 
-  typename Tile::A queries[kDepths][1];
+  typename Tile::A queries[kDimTiles][1];
 
-  static PM_DEVICE int channel(int d) { return (warp_index() * kDepths + d) * kTileSide; }
+  static PM_DEVICE int channel(int d) { return (warp_index() * kDimTiles + d) * kTileSize; }
 
   PM_DEVICE void load(const T* tile) {
     PM_UNROLL
-    for (int d = 0; d < kDepths; ++d) queries[d][0] = Tile::load_a(tile + channel(d), kStride);
+    for (int d = 0; d < kDimTiles; ++d) queries[d][0] = Tile::load_a(tile + channel(d), kStride);
   }
 
-  // Every warp calls this, and gets the same whole scores. `exchange` has room for a tile a warp.
-  PM_DEVICE void score(typename Tile::Sums (&scores)[1], const T* keys, float* exchange) {
+  // All warps must call this, and all get the full scores. `exchange` holds one tile per warp.
+  PM_DEVICE void score(typename Tile::Acc (&scores)[1], const T* keys, float* exchange) {
     PM_UNROLL
-    for (int d = 0; d < kDepths; ++d) {
-      // As if they changed, or the compiler would keep them widened, in twice the registers.
+    for (int d = 0; d < kDimTiles; ++d) {
+      // Marks the queries as modified, or the compiler keeps them widened, in twice the registers.
       PM_UNROLL
       for (uint32_t& word : queries[d][0].word) {
         float bits = reinterpret_bits<float>(word);
         finish_before_loads(bits);
         word = reinterpret_bits<uint32_t>(bits);
       }
-      Tile::multiply(scores, queries[d], keys + channel(d), kStride);
+      Tile::mma(scores, queries[d], keys + channel(d), kStride);
     }
     const auto place = [&](int warp, int i) {
       return (warp * Tile::kValues + i) * kLanes + lane_index();

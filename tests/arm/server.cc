@@ -1,5 +1,5 @@
-// Runs the CPU back end's kernels for a process of another architecture. The two share a file's
-// memory, and each line of stdin is a request whose answer is a line of stdout.
+// Runs the CPU kernels on behalf of a process of another architecture. The two share a mapped file.
+// Each line of stdin is a request, and each line of stdout is an answer.
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <unistd.h>

@@ -87,7 +87,7 @@ def test_case(start, case):
 @pytest.mark.parametrize(
     ("processor", "isa"), [("neoverse-n1", "neon"), ("cortex-a72", "portable")]
 )
-def test_integer_products_and_16_bit_weights(start, rng, processor, isa):
+def test_integer_gemms_and_16_bit_weights(start, rng, processor, isa):
     target, x, weight = (
         start(processor),
         away_from_ties(rng, 13, 128),
@@ -95,17 +95,17 @@ def test_integer_products_and_16_bit_weights(start, rng, processor, isa):
     )
     assert target.isa == isa
 
-    def product(rows, matrix):
+    def gemm(rows, matrix):
         return target.download(target.linear(target.upload(rows, "float32"), matrix))[0]
 
     packed = {
         name: target.pack(target.upload(weight, "float32"), name) for name in ("a8w8", "a8w4")
     }
-    assert_close(product(x, packed["a8w8"]), reference.linear(x, weight, quant_type="a8w8"))
-    kept = product(reference.hadamard_rotation(np.eye(128)), packed["a8w4"]).T
-    assert np.std(kept - reference.hadamard_rotation(weight)) < 0.0075
+    assert_close(gemm(x, packed["a8w8"]), reference.linear(x, weight, quant_type="a8w8"))
+    dequantized = gemm(reference.hadamard_rotation(np.eye(128)), packed["a8w4"]).T
+    assert np.std(dequantized - reference.hadamard_rotation(weight)) < 0.0075
     codes, scales = reference.quantize_a8w8(x)
-    assert_close(product(x, packed["a8w4"]), reference.linear(np.rint(codes) * scales, kept))
+    assert_close(gemm(x, packed["a8w4"]), reference.linear(np.rint(codes) * scales, dequantized))
     for dtype in ("float16", "bfloat16"):
         narrow = normal(rng, 70, 128, dtype=dtype, scale=0.1)
-        assert_close(product(x, target.upload(narrow, dtype)), reference.linear(x, narrow))
+        assert_close(gemm(x, target.upload(narrow, dtype)), reference.linear(x, narrow))

@@ -18,12 +18,12 @@ TARGETS = {
     "gfx906": _DCU,
     "sm_75": [*_NVIDIA, "-DEMULATED_SHARED_KIB=64"],
 }
-# The rest run in `make test-full`.
+# The other targets run only in `make test-full`.
 QUICK_TARGETS = ["sm_80", "gfx928"]
 
 
 def build(target, folder, sources=SOURCES):
-    # Left rolled, the kernels' loops compile several times as fast.
+    # The kernels compile several times as fast without loop unrolling.
     flags = ["-O2", "-fno-strict-aliasing", "-DPM_UNROLL=", *TARGETS[target]]
     kernel_flags = [
         *flags,

@@ -12,11 +12,11 @@ namespace pm::gpu {
 namespace {
 
 template <class Operands>
-Operands& of(void* const* lanes, int lane) {
+Operands& operands_of(void* const* lanes, int lane) {
   return *static_cast<Operands*>(lanes[lane]);
 }
 
-// Element i of those packed in `bits`.
+// Returns element i of the 16-bit floats that are packed in `bits`.
 template <bool kBFloat16>
 float element(uint64_t bits, int i) {
   const uint32_t half = bits >> 16 * i & 0xffff, widened = half << 16;
@@ -65,27 +65,28 @@ uint32_t shuffle_word(uint32_t word, int lane) {
     int source;
     uint32_t result;
   } own{word, lane, 0};
-  emulated::meet(&own, [](void* const* lanes) {
+  emulated::warp_instruction(&own, [](void* const* lanes) {
     for (int i = 0; i < kLanes; ++i)
-      of<Shuffle>(lanes, i).result = of<Shuffle>(lanes, of<Shuffle>(lanes, i).source).word;
+      operands_of<Shuffle>(lanes, i).result =
+          operands_of<Shuffle>(lanes, operands_of<Shuffle>(lanes, i).source).word;
   });
   return own.result;
 }
 
 uint64_t ballot(bool vote) {
   uint64_t own = vote;
-  emulated::meet(&own, [](void* const* lanes) {
+  emulated::warp_instruction(&own, [](void* const* lanes) {
     uint64_t votes = 0;
-    for (int i = 0; i < kLanes; ++i) votes |= of<uint64_t>(lanes, i) << i;
-    for (int i = 0; i < kLanes; ++i) of<uint64_t>(lanes, i) = votes;
+    for (int i = 0; i < kLanes; ++i) votes |= operands_of<uint64_t>(lanes, i) << i;
+    for (int i = 0; i < kLanes; ++i) operands_of<uint64_t>(lanes, i) = votes;
   });
   return own;
 }
 
 #ifdef PM_HAS_MMA_SYNC
 
-// Lanes 8m to 8m + 7 name the rows of matrix m. Lane l receives row l / 4, columns 2 (l % 4) and
-// the next, of each matrix or of its transpose.
+// Lanes 8m to 8m + 7 give the row addresses of matrix m. Lane l receives row l / 4, columns 2 (l %
+// 4) and 2 (l % 4) + 1, of each matrix or of its transpose.
 template <bool kTransposed>
 void ldmatrix(uint32_t (&r)[4], const void* shared_row) {
   if (!emulated::is_shared(shared_row, 16))
@@ -94,23 +95,24 @@ void ldmatrix(uint32_t (&r)[4], const void* shared_row) {
     const uint16_t* row;
     uint32_t* result;
   } own{static_cast<const uint16_t*>(shared_row), r};
-  emulated::meet(&own, [](void* const* lanes) {
+  emulated::warp_instruction(&own, [](void* const* lanes) {
     for (int lane = 0; lane < kLanes; ++lane) {
       for (int m = 0; m < 4; ++m) {
         const auto at = [&](int row, int column) -> uint32_t {
-          return of<Load>(lanes, 8 * m + (kTransposed ? column : row))
+          return operands_of<Load>(lanes, 8 * m + (kTransposed ? column : row))
               .row[kTransposed ? row : column];
         };
-        of<Load>(lanes, lane).result[m] =
+        operands_of<Load>(lanes, lane).result[m] =
             at(lane / 4, lane % 4 * 2) | at(lane / 4, lane % 4 * 2 + 1) << 16;
       }
     }
   });
 }
 
-// m16n8k16, with g = lane / 4 and t = lane % 4. Element i of A is at row g + 8 (i / 2 % 2), depth
-// 2t + i % 2 + 8 (i / 4); of B, at depth 2t + i % 2 + 8 (i / 2), column g; of C, at row g + 8 (i /
-// 2), column 2t + i % 2.
+// In m16n8k16, with g = lane / 4 and t = lane % 4, a lane's element i is at:
+//   A: row g + 8 (i / 2 % 2), depth 2t + i % 2 + 8 (i / 4)
+//   B: depth 2t + i % 2 + 8 (i / 2), column g
+//   C: row g + 8 (i / 2), column 2t + i % 2
 template <bool kBFloat16>
 void mma_sync(float* c, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
   struct Mma {
@@ -118,10 +120,10 @@ void mma_sync(float* c, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
     const uint32_t* a;
     uint32_t b[2];
   } own{c, a, {b0, b1}};
-  emulated::meet(&own, [](void* const* lanes) {
+  emulated::warp_instruction(&own, [](void* const* lanes) {
     float left[16][16], right[8][16];
     for (int lane = 0; lane < kLanes; ++lane) {
-      const Mma& m = of<Mma>(lanes, lane);
+      const Mma& m = operands_of<Mma>(lanes, lane);
       const int g = lane / 4, t = lane % 4;
       for (int i = 0; i < 8; ++i)
         left[g + 8 * (i / 2 % 2)][2 * t + i % 2 + 8 * (i / 4)] =
@@ -131,7 +133,7 @@ void mma_sync(float* c, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
     }
     for (int lane = 0; lane < kLanes; ++lane) {
       for (int i = 0; i < 4; ++i)
-        of<Mma>(lanes, lane).c[i] +=
+        operands_of<Mma>(lanes, lane).c[i] +=
             dot16(left[lane / 4 + 8 * (i / 2)], right[lane % 4 * 2 + i % 2]);
     }
   });
@@ -152,25 +154,26 @@ void matrix_multiply_add(float (&c)[4], uint64_t a, uint64_t b) {
     float* c;
     uint64_t a, b;
   } own{c, a, b};
-  emulated::meet(&own, [](void* const* lanes) {
+  emulated::warp_instruction(&own, [](void* const* lanes) {
 #ifdef PM_HAS_MFMA
     constexpr bool kMfma = true;
 #else
     constexpr bool kMfma = false;
 #endif
-    // Plays a card that differs from its documentation, to test the check for that.
+    // Imitates a card whose layout differs from its documentation, to test the check that finds it.
     static const bool mfma = kMfma != bool(std::getenv("EMULATED_WRONG_LAYOUT"));
     float left[16][16], right[16][16];
     for (int lane = 0; lane < kLanes; ++lane) {
       for (int i = 0; i < 4; ++i) {
-        left[lane % 16][lane / 16 * 4 + i] = element<kBFloat16>(of<Mma>(lanes, lane).a, i);
-        right[lane % 16][lane / 16 * 4 + i] = element<kBFloat16>(of<Mma>(lanes, lane).b, i);
+        left[lane % 16][lane / 16 * 4 + i] = element<kBFloat16>(operands_of<Mma>(lanes, lane).a, i);
+        right[lane % 16][lane / 16 * 4 + i] =
+            element<kBFloat16>(operands_of<Mma>(lanes, lane).b, i);
       }
     }
     for (int lane = 0; lane < kLanes; ++lane) {
       const int r = lane % 16, g = lane / 16;
       for (int i = 0; i < 4; ++i) {
-        of<Mma>(lanes, lane).c[i] +=
+        operands_of<Mma>(lanes, lane).c[i] +=
             mfma ? dot16(left[4 * g + i], right[r]) : dot16(left[r], right[g + 4 * i]);
       }
     }

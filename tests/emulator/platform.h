@@ -1,5 +1,5 @@
-// Stands in for csrc/gpu/platform/*.h, so that the unmodified kernels run on the CPU. The build
-// chooses the lanes, the shared memory and the matrix instruction.
+// Replaces csrc/gpu/platform/*.h, so that the unmodified kernels run on the CPU. Build flags choose
+// the warp size, the shared memory size and the matrix instruction.
 #pragma once
 
 #include <cstdint>
@@ -45,9 +45,9 @@ Error_t submit(Stream_t stream, std::function<Error_t()> work);
 // Runs `thread` as every thread of every block.
 Error_t run_grid(int blocks, int threads, int shared_bytes, const std::function<void()>& thread);
 
-// Blocks until every lane of the warp has called it at the same kind of instruction. The last to
-// arrive calls `execute` with each lane's `operands`.
-void meet(void* operands, void (*execute)(void* const* lanes));
+// Suspends this lane until every lane of the warp has reached the same kind of instruction. The
+// scheduler then calls `execute` once, with every lane's `operands`.
+void warp_instruction(void* operands, void (*execute)(void* const* lanes));
 // Ends the launch with an error.
 [[noreturn]] void trap(const char* message);
 bool is_shared(const void* address, size_t bytes);
@@ -72,10 +72,10 @@ uint32_t to_bfloat16_pair(float low, float high);
 #ifdef PM_HAS_ASYNC_COPIES
 void copy_async(void* shared, const void* global, bool read);
 void commit_copies();
-void land_copies(int still_in_flight);
+void complete_copies(int still_in_flight);
 template <int kStillInFlight>
 void wait_for_copies() {
-  land_copies(kStillInFlight);
+  complete_copies(kStillInFlight);
 }
 #endif
 
@@ -96,6 +96,6 @@ emulated::Error_t launch_kernel(void (*kernel)(Args), int blocks, int threads, i
 
 emulated::Error_t allocate_mapped(void** memory, size_t bytes);
 emulated::Error_t instantiate(emulated::GraphExec_t* executable, emulated::Graph_t graph);
-emulated::Error_t name_device(int device, char* text, size_t size);
+emulated::Error_t device_name(int device, char* text, size_t size);
 
 }  // namespace pm::gpu

@@ -1,4 +1,4 @@
-// The runtime. Work runs at once, unless its stream is capturing a graph.
+// Emulated streams and graphs. Work runs immediately, unless its stream is capturing a graph.
 #include <cstdlib>
 #include <cstring>
 #include <vector>
@@ -41,7 +41,7 @@ Error_t MemsetAsync(void* to, int value, size_t bytes, Stream_t stream) {
 }
 
 Error_t StreamSynchronize(Stream_t) {
-  return some_stream_is_capturing ? "a wait during capture" : Success;
+  return some_stream_is_capturing ? "cannot synchronise during graph capture" : Success;
 }
 
 Error_t StreamCreateWithFlags(Stream_t* stream, Flag) { return *stream = new Queue, Success; }
@@ -77,7 +77,7 @@ emulated::Error_t instantiate(emulated::GraphExec_t* executable, emulated::Graph
   return *executable = new emulated::Queue(*graph), emulated::Success;
 }
 
-emulated::Error_t name_device(int, char* text, size_t size) {
+emulated::Error_t device_name(int, char* text, size_t size) {
   return std::snprintf(text, size, "emulator"), emulated::Success;
 }
 

@@ -1,9 +1,8 @@
-// A block's threads, as fibers.
+// Runs a block's threads as fibers.
 //
-// A warp runs alone until it reaches a barrier or ends, and warps and lanes take their turns in an
-// order that changes all the time. So a missing barrier makes some thread read too early or too
-// late. Shared memory starts as NaN, and an asynchronous copy's target is NaN until it is waited
-// for.
+// A warp runs alone until it reaches a barrier or ends, and warps and lanes are scheduled in random
+// order, so a missing barrier makes some thread read too early or too late. Shared memory starts as
+// NaN, and an asynchronous copy's destination holds NaN until the copy is waited for.
 #include <algorithm>
 #include <cstring>
 #include <deque>
@@ -24,7 +23,7 @@
 #define ASAN_UNPOISON_MEMORY_REGION(...)
 #endif
 
-// Saves the registers that a call preserves, and the stack pointer in *from; resumes `to`.
+// Saves the callee-saved registers, stores the stack pointer in *from, and resumes `to`.
 // swapcontext would make a system call each time, and a kernel switches millions of times.
 extern "C" void emulated_switch(void** from, void* to);
 asm(R"(
@@ -46,7 +45,7 @@ namespace emulated {
 namespace {
 
 constexpr int kMaxBlockThreads = 256;
-// The odd part keeps the tops of the stacks out of each other's cache sets.
+// The extra 320 bytes keep the tops of the stacks in different cache sets.
 constexpr size_t kStackBytes = 256 * 1024 + 320;
 
 enum class State { kReady, kAtWarpInstruction, kAtBarrier, kDone };
@@ -61,7 +60,7 @@ struct Fiber {
   State state;
   void* operands;
   void (*execute)(void* const*);
-  std::deque<std::vector<Copy>> copy_groups;  // the last is still open
+  std::deque<std::vector<Copy>> copy_groups;  // the last group is not yet committed
 };
 
 struct Machine {
@@ -114,7 +113,7 @@ void start_thread(int thread) {
   if (fiber.stack_pointer) {  // its last frames never returned
     ASAN_UNPOISON_MEMORY_REGION(fiber.stack_pointer, top - static_cast<char*>(fiber.stack_pointer));
   }
-  // Six registers, the entry point, and where a caller's return address would be.
+  // The first frame holds six registers, the entry point and a slot for the return address.
   void** frame = reinterpret_cast<void**>(top) - 8;
   std::fill_n(frame, 8, nullptr);
   frame[6] = reinterpret_cast<void*>(thread_main);
@@ -123,7 +122,7 @@ void start_thread(int thread) {
   fiber.copy_groups.assign(1, {});
 }
 
-// Until all its lanes are at a barrier or done.
+// Runs a warp until all its lanes are at a barrier or done.
 void run_warp(int warp) {
   Fiber* lanes = machine.fibers + warp * kLanes;
   while (!machine.error) {
@@ -170,7 +169,7 @@ void run_block(int threads) {
 
 Error_t run_grid(int blocks, int threads, int shared_bytes, const std::function<void()>& thread) {
   if (blocks < 1 || threads < 1 || threads > kMaxBlockThreads || threads % kLanes)
-    return "a bad grid";
+    return "invalid grid or block size";
   if (shared_bytes > kSharedBytes) return "too much shared memory";
   const std::lock_guard<std::mutex> lock(machine.mutex);
   machine.body = &thread;
@@ -184,7 +183,7 @@ Error_t run_grid(int blocks, int threads, int shared_bytes, const std::function<
   return machine.error;
 }
 
-void meet(void* operands, void (*execute)(void* const*)) {
+void warp_instruction(void* operands, void (*execute)(void* const*)) {
   current().operands = operands;
   current().execute = execute;
   pause(State::kAtWarpInstruction);
@@ -225,7 +224,7 @@ void copy_async(void* shared, const void* global, bool read) {
 
 void commit_copies() { current().copy_groups.emplace_back(); }
 
-void land_copies(int still_in_flight) {
+void complete_copies(int still_in_flight) {
   for (auto& groups = current().copy_groups; int(groups.size()) > still_in_flight + 1;
        groups.pop_front()) {
     for (const Copy& copy : groups.front()) {

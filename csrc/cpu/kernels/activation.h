@@ -1,10 +1,11 @@
+// Activation functions and their derivatives.
 #pragma once
 
 #include "cpu/kernels/vector.h"
 
 namespace pm::cpu::PM_ISA {
 
-// The normal distribution function, from formula 7.1.26 of Abramowitz and Stegun (error 1.5e-7).
+// The standard normal CDF, from formula 7.1.26 of Abramowitz and Stegun (error 1.5e-7).
 PM_INLINE Floats normal_cdf(Floats x) {
   const Floats z = abs(x) * 0.70710678f;
   const Floats t = 1.f / fma(z, splat(0.3275911f), splat(1.f));
@@ -35,29 +36,29 @@ PM_INLINE Floats activate(Floats x) {
   }
 }
 
-PM_INLINE Floats activate(Nonlinearity kind, Floats x, Floats* slope) {
-  const auto times_sigmoid = [&](Floats inner, Floats inner_slope) {
+PM_INLINE Floats activate(Nonlinearity kind, Floats x, Floats* derivative) {
+  const auto times_sigmoid = [&](Floats inner, Floats inner_derivative) {
     const Floats gate = sigmoid(inner);
-    *slope = gate + x * gate * (1.f - gate) * inner_slope;
+    *derivative = gate + x * gate * (1.f - gate) * inner_derivative;
     return x * gate;
   };
   switch (kind) {
     case Nonlinearity::kSilu:
       return times_sigmoid(x, splat(1));
     case Nonlinearity::kGelu:
-      *slope = normal_cdf(x) + x * 0.39894228f * exp2(x * x * (-0.5f * kLog2E));
+      *derivative = normal_cdf(x) + x * 0.39894228f * exp2(x * x * (-0.5f * kLog2E));
       return activate<Nonlinearity::kGelu>(x);
     case Nonlinearity::kGeluTanh:
       return times_sigmoid(1.59576912f * fma(0.044715f * x * x, x, x),
                            1.59576912f * (1.f + 0.134145f * x * x));
     case Nonlinearity::kRelu:
-      *slope = x > 0.f ? splat(1) : Floats{};
+      *derivative = x > 0.f ? splat(1) : Floats{};
       return activate<Nonlinearity::kRelu>(x);
     case Nonlinearity::kRelu2:
-      *slope = 2.f * max(Floats{}, x);
+      *derivative = 2.f * max(Floats{}, x);
       return activate<Nonlinearity::kRelu2>(x);
     default:
-      *slope = splat(1);
+      *derivative = splat(1);
       return x;
   }
 }

@@ -1,4 +1,4 @@
-// The attention ops, each described to the Attender as a list of sequences.
+// The attention ops. Each checks its indices and passes a list of sequences to FlashAttention.
 #include "common/entry_points.h"
 #include "cpu/kernels/flash_attention.h"
 
@@ -7,7 +7,7 @@ namespace {
 
 Rows rows(const void* data, int64_t stride) { return {static_cast<const float*>(data), stride}; }
 
-AttentionProblem describe(const PagedAttentionArgs& a) {
+AttentionProblem problem_of(const PagedAttentionArgs& a) {
   const float* q = static_cast<const float*>(a.qkv);
   const int64_t k = a.heads * a.keys.head_dim, v = k + a.kv_heads * a.keys.head_dim;
   const int64_t stride = v + a.kv_heads * a.values.head_dim;
@@ -18,10 +18,10 @@ AttentionProblem describe(const PagedAttentionArgs& a) {
           a.window};
 }
 
-AttentionProblem describe(const LatentAttentionArgs& a) {
-  const int64_t rope_width = a.cache.head_dim - a.latent_dim;
-  return {rows(a.q_rope, a.heads * rope_width),
-          rows(a.k_rope, rope_width),
+AttentionProblem problem_of(const LatentAttentionArgs& a) {
+  const int64_t rope_dim = a.cache.head_dim - a.latent_dim;
+  return {rows(a.q_rope, a.heads * rope_dim),
+          rows(a.k_rope, rope_dim),
           /*v=*/{},
           a.heads,
           /*kv_heads=*/1,
@@ -40,9 +40,9 @@ AttentionProblem describe(const LatentAttentionArgs& a) {
 
 struct PagedWorkspace {
   PagedWorkspace(Arena& arena, const AttentionProblem& problem, const PagedBatch& b)
-      : attender(arena, problem, b.sequences, b.tokens, b.tokens,
-                 b.max_seq_blocks * kCacheBlockTokens) {}
-  Attender attender;
+      : attention(arena, problem, b.sequences, b.tokens, b.tokens,
+                  b.max_seq_blocks * kCacheBlockTokens) {}
+  FlashAttention attention;
 };
 
 void attend_paged(const AttentionProblem& problem, const PagedBatch& b, void* memory) {
@@ -52,20 +52,20 @@ void attend_paged(const AttentionProblem& problem, const PagedBatch& b, void* me
          b.query_starts[b.sequences]);
   }
   if (b.tokens == 0) return;
-  const Attender attender = lay_out<PagedWorkspace>(memory, problem, b).attender;
+  const FlashAttention attention = lay_out<PagedWorkspace>(memory, problem, b).attention;
   for (int64_t s = 0; s < b.sequences; ++s) {
     const int64_t first = b.query_starts[s], count = b.query_starts[s + 1] - first;
     const int32_t* blocks = b.block_tables + s * b.max_seq_blocks;
     check_indices("lengths", b.lengths + s, 1, count, b.max_seq_blocks * kCacheBlockTokens + 1);
     check_indices("block_tables", blocks, ceil_div(b.lengths[s], kCacheBlockTokens), 0, b.blocks);
-    attender.sequences()[s] = {first, count, first, count, b.lengths[s], blocks};
+    attention.sequences()[s] = {first, count, first, count, b.lengths[s], blocks};
   }
-  attender.run(problem);
+  attention.run(problem);
 }
 
-// The plain form fills a float32 cache of its own, unless each key would be read from it only once.
-struct PlainWorkspace {
-  PlainWorkspace(Arena& arena, const AttentionArgs& a)
+// Padded attention first builds a temporary float32 cache, unless each key would be read only once.
+struct PaddedWorkspace {
+  PaddedWorkspace(Arena& arena, const AttentionArgs& a)
       : max_seq_blocks(ceil_div(a.keys, kCacheBlockTokens)),
         block_tables(arena.alloc<int32_t>(a.batch * max_seq_blocks)),
         problem{rows(a.q, a.heads * a.qk_head_dim),
@@ -80,7 +80,7 @@ struct PlainWorkspace {
                 a.scale,
                 a.causal,
                 static_cast<float*>(a.out)},
-        attender(arena, problem, a.batch, a.batch * a.queries, a.batch * a.keys, a.keys) {
+        attention(arena, problem, a.batch, a.batch * a.queries, a.batch * a.keys, a.keys) {
     problem.uncached = a.queries <= job_queries(problem);
     const int64_t heads =
         problem.uncached ? 0 : a.batch * round_up(a.keys, kCacheBlockTokens) * a.kv_heads;
@@ -91,33 +91,33 @@ struct PlainWorkspace {
   int64_t max_seq_blocks;
   int32_t* block_tables;
   AttentionProblem problem;
-  Attender attender;
+  FlashAttention attention;
 };
 
 }  // namespace
 
 size_t workspace_bytes(const PagedAttentionArgs& a) {
-  return bytes_of<PagedWorkspace>(describe(a), a.batch);
+  return bytes_of<PagedWorkspace>(problem_of(a), a.batch);
 }
 
 void run(const PagedAttentionArgs& a, void* memory, void*) {
-  attend_paged(describe(a), a.batch, memory);
+  attend_paged(problem_of(a), a.batch, memory);
 }
 
 size_t workspace_bytes(const LatentAttentionArgs& a) {
-  return bytes_of<PagedWorkspace>(describe(a), a.batch);
+  return bytes_of<PagedWorkspace>(problem_of(a), a.batch);
 }
 
 void run(const LatentAttentionArgs& a, void* memory, void*) {
-  attend_paged(describe(a), a.batch, memory);
+  attend_paged(problem_of(a), a.batch, memory);
 }
 
-size_t workspace_bytes(const AttentionArgs& a) { return bytes_of<PlainWorkspace>(a); }
+size_t workspace_bytes(const AttentionArgs& a) { return bytes_of<PaddedWorkspace>(a); }
 
 void run(const AttentionArgs& a, void* memory, void*) {
   if (a.lengths) check_indices("lengths", a.lengths, a.batch, 0, a.keys + 1);
   if (a.batch * a.queries == 0) return;
-  const auto w = lay_out<PlainWorkspace>(memory, a);
+  const auto w = lay_out<PaddedWorkspace>(memory, a);
   for (int64_t block = 0; block < a.batch * w.max_seq_blocks; ++block)
     w.block_tables[block] = block;
   const int64_t out_stride = a.heads * a.v_head_dim;
@@ -129,11 +129,11 @@ void run(const AttentionArgs& a, void* memory, void*) {
     const int64_t first_padding = b * a.queries + (a.left_padded ? 0 : queries);
     std::memset(w.problem.out + first_padding * out_stride, 0,
                 (a.queries - queries) * out_stride * sizeof(float));
-    w.attender.sequences()[b] = {first_query, queries,
-                                 first_key,   w.problem.uncached ? 0 : length,
-                                 length,      w.block_tables + b * w.max_seq_blocks};
+    w.attention.sequences()[b] = {first_query, queries,
+                                  first_key,   w.problem.uncached ? 0 : length,
+                                  length,      w.block_tables + b * w.max_seq_blocks};
   }
-  w.attender.run(w.problem);
+  w.attention.run(w.problem);
 }
 
 }  // namespace pm::cpu::PM_ISA

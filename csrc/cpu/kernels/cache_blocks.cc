@@ -1,3 +1,4 @@
+// Conversion, transposition and GEMM for each KV cache format.
 #include "cpu/kernels/cache_blocks.h"
 
 namespace pm::cpu::PM_ISA {
@@ -5,8 +6,8 @@ namespace {
 
 void write_float16(const float* row, int64_t width, char* to) {
   for (int64_t i = 0; i < width; i += kLanes) {
-    // As infinity, an overflowing key could score -inf and drop out of the softmax unnoticed.
-    const Floats v = load_first(row + i, width - i);
+    // Overflow is stored as NaN: an infinite key could score -inf and vanish from the softmax.
+    const Floats v = load_n(row + i, width - i);
     const Floats storable = abs(v) < kFloat16Overflow ? v : splat(kNan);
     if (i + kLanes <= width) {
       store_float16(to + i * 2, storable);
@@ -18,23 +19,23 @@ void write_float16(const float* row, int64_t width, char* to) {
   }
 }
 
-float write_codes(const float* row, const KvCache& cache, char* to) {
+float write_quantized(const float* row, const KvCache& cache, char* to) {
   constexpr Fp8 kE4M3(Fp8Format::kE4M3);
   const bool is_int8 = cache.quant_mode == KvQuantMode::kInt8;
-  const RowScale scale(peak_of(row, cache.head_dim), is_int8 ? 127 : kE4M3.max_value());
+  const RowScale scale(abs_max_of(row, cache.head_dim), is_int8 ? 127 : kE4M3.max_value());
   for (int64_t i = 0; i < cache.head_dim; i += kLanes) {
-    const Floats v = load_first(row + i, cache.head_dim - i) * scale.inv_scale;
-    store_low_8_bits_first(to + i, is_int8 ? Ints(v + kRoundingShift) : kE4M3.encode<Ints>(v),
-                           cache.head_dim - i);
+    const Floats v = load_n(row + i, cache.head_dim - i) * scale.inv_scale;
+    store_low_8_bits_n(to + i, is_int8 ? Ints(v + kRoundingShift) : kE4M3.encode<Ints>(v),
+                       cache.head_dim - i);
   }
-  return scale.scale * (is_int8 ? 1 : kSmallE4M3);
+  return scale.scale * (is_int8 ? 1 : kE4M3Divisor);
 }
 
 }  // namespace
 
 void write_row(const float* row, const KvCache& cache, char* to, char* block, int64_t slot) {
-  if (cache.quant_mode != KvQuantMode::kNone) {
-    const_cast<float*>(scales_of(cache, block))[slot] = write_codes(row, cache, to);
+  if (is_quantized(cache)) {
+    const_cast<float*>(scales_of(cache, block))[slot] = write_quantized(row, cache, to);
   } else if (cache.dtype == DType::kFloat16) {
     write_float16(row, cache.head_dim, to);
   } else {
@@ -44,7 +45,7 @@ void write_row(const float* row, const KvCache& cache, char* to, char* block, in
 
 void transpose_keys(const KvCache& keys, const char* rows, int64_t count, int64_t slot,
                     char* block) {
-  if (keys.quant_mode == KvQuantMode::kNone) {
+  if (!is_quantized(keys)) {
     const auto format =
         keys.dtype == DType::kFloat16 ? WeightFormat::kFloat16 : WeightFormat::kFloat32;
     return write_slabs(rows, token_bytes(keys), count, token_bytes(keys), format, slot, block);
@@ -57,20 +58,20 @@ void transpose_keys(const KvCache& keys, const char* rows, int64_t count, int64_
 
 void transpose_latents(const KvCache& keys, const char* rows, int64_t count, char* scratch,
                        char* block) {
-  if (keys.quant_mode == KvQuantMode::kNone) return transpose_keys(keys, rows, count, 0, block);
-  // By way of float16, which holds the codes exactly and transposes in whole vectors.
+  if (!is_quantized(keys)) return transpose_keys(keys, rows, count, 0, block);
+  // float16 holds int8 values exactly and, unlike bytes, can be transposed in whole vectors.
   for (int64_t i = 0; i < count * keys.head_dim; i += kLanes)
     store_float16(scratch + 2 * i, to_floats(load_int8(rows + i)));
   transpose_keys({nullptr, DType::kFloat16, keys.head_dim, KvQuantMode::kNone}, scratch, count, 0,
                  block);
 }
 
-void multiply_block(KvQuantMode quant_mode, DType dtype, const Product& product,
-                    Prefetcher prefetcher) {
-  if (quant_mode == KvQuantMode::kInt8) return multiply<ByteSteps>(product, prefetcher);
-  if (quant_mode == KvQuantMode::kE4M3) return multiply<E4M3Steps>(product, prefetcher);
-  if (dtype == DType::kFloat16) return multiply<Float16Steps>(product, prefetcher);
-  multiply<Float32Steps>(product, prefetcher);
+void gemm_cache_block(KvQuantMode quant_mode, DType dtype, const TileGemm& gemm,
+                      Prefetcher prefetcher) {
+  if (quant_mode == KvQuantMode::kInt8) return gemm_tile<Int8Traits>(gemm, prefetcher);
+  if (quant_mode == KvQuantMode::kE4M3) return gemm_tile<E4M3Traits>(gemm, prefetcher);
+  if (dtype == DType::kFloat16) return gemm_tile<Float16Traits>(gemm, prefetcher);
+  gemm_tile<Float32Traits>(gemm, prefetcher);
 }
 
 }  // namespace pm::cpu::PM_ISA

@@ -1,27 +1,27 @@
-// One head's part of a cache block, in each of the cache's formats. flash_attention.h gives the layouts.
+// Reads and writes one head of a KV cache block in any format. flash_attention.h gives the layouts.
 #pragma once
 
 #include "cpu/kernels/panels.h"
 
 namespace pm::cpu::PM_ISA {
 
-// Each token's factor, which makes the tile's sums right. Only with a coding.
+// Returns the per-token scales of a block of a quantised cache.
 inline const float* scales_of(const KvCache& cache, const char* block) {
   return reinterpret_cast<const float*>(block + kCacheBlockTokens * cache.head_dim);
 }
 
-// Writes the token_bytes of a row to `to`, and any scale to its slot in `block`.
+// Converts a row to the cache's format at `to`. Its scale, if any, goes to `slot` of `block`.
 void write_row(const float* row, const KvCache& cache, char* to, char* block, int64_t slot);
 
-// From `count` rows, into the columns from `slot` on.
+// Transposes `count` rows of keys into the block's columns, starting at column `slot`.
 void transpose_keys(const KvCache& keys, const char* rows, int64_t count, int64_t slot,
                     char* block);
 
-// The same for the first rows of a latent block, giving floats of the cache's dtype.
+// Transposes the first `count` rows of an MLA block. int8 values come out as float16, unscaled.
 void transpose_latents(const KvCache& keys, const char* rows, int64_t count, char* scratch,
                        char* block);
 
-void multiply_block(KvQuantMode quant_mode, DType dtype, const Product& product,
-                    Prefetcher prefetcher);
+void gemm_cache_block(KvQuantMode quant_mode, DType dtype, const TileGemm& gemm,
+                      Prefetcher prefetcher);
 
 }  // namespace pm::cpu::PM_ISA

@@ -1,4 +1,4 @@
-// The index kernels around the experts: rows sorted by expert or rank, and their weighted sum.
+// MoE dispatch and combine, and the kernels that count tokens per expert and find their ranks.
 #include "common/entry_points.h"
 #include "cpu/kernels/vector.h"
 
@@ -53,10 +53,9 @@ void run(const CombineArgs& a, void*, void*) {
       Floats sum{};
       for (int64_t k = 0; k < a.top_k; ++k) {
         if (token_rows[k] < 0) continue;
-        sum = fma(splat(weights[k]), load_first(rows + token_rows[k] * a.width + i, a.width - i),
-                  sum);
+        sum = fma(splat(weights[k]), load_n(rows + token_rows[k] * a.width + i, a.width - i), sum);
       }
-      store_first(static_cast<float*>(a.out) + token * a.width + i, sum, a.width - i);
+      store_n(static_cast<float*>(a.out) + token * a.width + i, sum, a.width - i);
     }
   });
 }

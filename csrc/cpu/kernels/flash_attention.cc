@@ -1,6 +1,6 @@
-// Keys are cut into spans at fixed positions. Each span gives a softmax state of its own, and a
-// query's states are merged in order. Prefill merges as it goes, and split decode merges afterwards
-// what several threads made; the arithmetic is the same, so the bits are.
+// Flash attention, with the keys partitioned into spans at fixed positions. Each span gives a
+// partial softmax state, and a query's states are merged in order. Prefill merges as it goes, while
+// split-KV decode merges after several threads have run. The arithmetic and the bits are the same.
 #include "cpu/kernels/flash_attention.h"
 
 #include "cpu/kernels/cache_blocks.h"
@@ -8,22 +8,22 @@
 namespace pm::cpu::PM_ISA {
 
 // Tokens [first, first + count) of a sequence's queries or new keys, for every KV head.
-struct Attender::Job {
+struct FlashAttention::Job {
   const Sequence* sequence;
   int64_t first, count;
   int64_t span;          // the one span to attend to, or -1 for all
-  float* states;         // where a single span's states go, one for each query head
-  int64_t merged_spans;  // of a split query, in the job of its first span; otherwise 0
+  float* states;         // output of a single-span job: one state per query head
+  int64_t merged_spans;  // the span count, in a split query's first job; otherwise 0
 };
 
 namespace {
 
-using Job = Attender::Job;
+using Job = FlashAttention::Job;
 
 static_assert(kCacheBlockTokens == kPanelColumns);
 constexpr int64_t kSpanKeys = 4 * kCacheBlockTokens;
 static_assert(kSpanKeys == Prefetcher::kStreams * kCacheBlockTokens);
-// Query rows that meet a span while it is in the cache.
+// The number of (query, head) rows that reuse a span while it is in the CPU cache.
 constexpr int64_t kJobRows = 96;
 constexpr int64_t kMaxSplitSpans = 1024;
 
@@ -31,30 +31,30 @@ constexpr int64_t group_size(const AttentionProblem& p) { return p.heads / p.kv_
 
 constexpr bool transposes_spans(const AttentionProblem& p) { return p.latent_dim || p.uncached; }
 
-constexpr int64_t first_visible(const AttentionProblem& p, int64_t visible_end) {
+constexpr int64_t window_start(const AttentionProblem& p, int64_t visible_end) {
   return p.window ? max64(visible_end - p.window, 0) : 0;
 }
 
-// A softmax state is a row of unnormalised outputs, then the peak score and the sum of weights.
+// A softmax state is a row of unnormalised outputs, followed by the softmax max and sum.
 struct StateLayout {
   explicit StateLayout(const AttentionProblem& p)
-      : width(p.values.head_dim),
-        peak(round_up(width, kLanes)),
-        total(peak + 1),
-        size(peak + kLanes) {}
+      : v_dim(p.values.head_dim),
+        max_at(round_up(v_dim, kLanes)),
+        sum_at(max_at + 1),
+        size(max_at + kLanes) {}
 
   void merge(float* into, const float* span) const {
-    const float new_peak = into[peak] > span[peak] ? into[peak] : span[peak];
-    const Floats factors = exp2(Floats{into[peak] - new_peak, span[peak] - new_peak});
+    const float new_max = into[max_at] > span[max_at] ? into[max_at] : span[max_at];
+    const Floats factors = exp2(Floats{into[max_at] - new_max, span[max_at] - new_max});
     const Floats old_factor = splat(factors[0]), span_factor = splat(factors[1]);
-    for (int64_t i = 0; i < peak; i += kLanes) {
+    for (int64_t i = 0; i < max_at; i += kLanes) {
       store(into + i, fma(load(span + i), span_factor, load(into + i) * old_factor));
     }
-    into[total] = into[total] * factors[0] + span[total] * factors[1];
-    into[peak] = new_peak;
+    into[sum_at] = into[sum_at] * factors[0] + span[sum_at] * factors[1];
+    into[max_at] = new_max;
   }
 
-  int64_t width, peak, total, size;
+  int64_t v_dim, max_at, sum_at, size;
 };
 
 struct Scratch {
@@ -71,7 +71,7 @@ struct Scratch {
   }
   float *queries, *states, *span_states, *scores;
   char* block;      // keys before they are transposed, or values padded to whole vectors
-  char* span_keys;  // see transposes_spans
+  char* span_keys;  // one span of transposed keys, if transposes_spans()
 };
 
 char* block_of(const AttentionProblem& p, const KvCache& cache, const Sequence& sequence,
@@ -82,24 +82,24 @@ char* block_of(const AttentionProblem& p, const KvCache& cache, const Sequence& 
 
 void copy_scaled(const float* x, int64_t width, float scale, float* out) {
   for (int64_t i = 0; i < width; i += kLanes) {
-    store_first(out + i, load_first(x + i, width - i) * scale, width - i);
+    store_n(out + i, load_n(x + i, width - i) * scale, width - i);
   }
 }
 
-void rotate_if_int8(const AttentionProblem& p, float* x, int64_t width) {
+void hadamard_if_int8(const AttentionProblem& p, float* x, int64_t width) {
   if (p.keys.quant_mode == KvQuantMode::kInt8)
-    rotate_in_place(x, width, key_hadamard_size(p.keys.head_dim, p.latent_dim));
+    hadamard_in_place(x, width, key_hadamard_size(p.keys.head_dim, p.latent_dim));
 }
 
 void write_output(const AttentionProblem& p, const float* state, float* out) {
   const StateLayout layout(p);
-  copy_scaled(state, layout.width, 1 / state[layout.total], out);
-  rotate_if_int8(p, out, p.latent_dim);
+  copy_scaled(state, layout.v_dim, 1 / state[layout.sum_at], out);
+  hadamard_if_int8(p, out, p.latent_dim);
 }
 
-// Writes a query or a key as the scores take it: its latent, and then its channels, rotated.
-void assemble_head(const AttentionProblem& p, Rows latents, Rows heads, int64_t row, int64_t head,
-                   float scale, float* out) {
+// Writes a query or key head times `scale`: its latent, if any, then its channels after RoPE.
+void prepare_head(const AttentionProblem& p, Rows latents, Rows heads, int64_t row, int64_t head,
+                  float scale, float* out) {
   const int64_t pairs = p.rope_pairs, width = p.keys.head_dim - p.latent_dim;
   copy_scaled(latents.data + row * latents.stride + head * p.latent_dim, p.latent_dim, scale, out);
   out += p.latent_dim;
@@ -107,16 +107,16 @@ void assemble_head(const AttentionProblem& p, Rows latents, Rows heads, int64_t 
   for (int64_t i = 0; i < pairs; i += kLanes) {
     const float* angles = p.rope + row * 2 * pairs;
     const int64_t n = pairs - i;
-    const Floats cosine = load_first(angles + i, n), sine = load_first(angles + pairs + i, n);
-    const Floats a = load_first(x + i, n), b = load_first(x + pairs + i, n);
-    store_first(out + i, (a * cosine - b * sine) * scale, n);
-    store_first(out + pairs + i, (b * cosine + a * sine) * scale, n);
+    const Floats cosine = load_n(angles + i, n), sine = load_n(angles + pairs + i, n);
+    const Floats a = load_n(x + i, n), b = load_n(x + pairs + i, n);
+    store_n(out + i, (a * cosine - b * sine) * scale, n);
+    store_n(out + pairs + i, (b * cosine + a * sine) * scale, n);
   }
   copy_scaled(x + 2 * pairs, width - 2 * pairs, scale, out + 2 * pairs);
-  rotate_if_int8(p, out - p.latent_dim, p.keys.head_dim);
+  hadamard_if_int8(p, out - p.latent_dim, p.keys.head_dim);
 }
 
-// The job's tokens lie in one block.
+// Appends the job's keys and values to the cache. The job's tokens all lie in one block.
 void write_cache(const AttentionProblem& p, const Job& job, int64_t kv_head, const Scratch& s) {
   const Sequence& sequence = *job.sequence;
   const int64_t position = sequence.length - sequence.new_keys + job.first;
@@ -124,7 +124,7 @@ void write_cache(const AttentionProblem& p, const Job& job, int64_t kv_head, con
   char* keys = block_of(p, p.keys, sequence, position, kv_head);
   char* key_rows = p.latent_dim ? keys + slot * token_bytes(p.keys) : s.block;
   for (int64_t i = 0; i < job.count; ++i) {
-    assemble_head(p, p.k_latent, p.k, first_row + i, kv_head, 1, s.queries);
+    prepare_head(p, p.k_latent, p.k, first_row + i, kv_head, 1, s.queries);
     write_row(s.queries, p.keys, key_rows + i * token_bytes(p.keys), keys, slot + i);
   }
   if (p.latent_dim) return;
@@ -136,10 +136,10 @@ void write_cache(const AttentionProblem& p, const Job& job, int64_t kv_head, con
   }
 }
 
-// One job's queries against one KV head.
-class HeadPass {
+// Computes attention for one job's queries and one KV head.
+class HeadAttention {
  public:
-  HeadPass(const AttentionProblem& p, const Job& job, int64_t kv_head, const Scratch& scratch)
+  HeadAttention(const AttentionProblem& p, const Job& job, int64_t kv_head, const Scratch& scratch)
       : p_(p),
         job_(job),
         sequence_(*job.sequence),
@@ -151,8 +151,8 @@ class HeadPass {
 
   void run() {
     for (int64_t r = 0; r < rows_; ++r) {
-      assemble_head(p_, p_.q_latent, p_.q, token_row(r), head(r), p_.scale * kLog2E,
-                    s_.queries + r * p_.keys.head_dim);
+      prepare_head(p_, p_.q_latent, p_.q, token_row(r), head(r), p_.scale * kLog2E,
+                   s_.queries + r * p_.keys.head_dim);
     }
     const bool split = job_.span >= 0;
     float* states = split ? job_.states + kv_head_ * group_ * layout_.size : s_.states;
@@ -172,7 +172,7 @@ class HeadPass {
     }
     for (int64_t r = 0; r < rows_ && !split; ++r) {
       write_output(p_, states + r * layout_.size,
-                   p_.out + (token_row(r) * p_.heads + head(r)) * layout_.width);
+                   p_.out + (token_row(r) * p_.heads + head(r)) * layout_.v_dim);
     }
   }
 
@@ -185,7 +185,7 @@ class HeadPass {
     return sequence_.length - sequence_.queries + job_.first + r / group_ + 1;
   }
 
-  int64_t first_key(int64_t r) const { return first_visible(p_, visible_keys(r)); }
+  int64_t first_key(int64_t r) const { return window_start(p_, visible_keys(r)); }
 
   bool sees_span(int64_t r, int64_t start) const {
     return start < visible_keys(r) && first_key(r) < start + kSpanKeys;
@@ -193,7 +193,7 @@ class HeadPass {
 
   const KvCache& value_cache() const { return p_.latent_dim ? p_.keys : p_.values; }
 
-  const char* given_row(Rows rows, const KvCache& cache, int64_t position) const {
+  const char* uncached_row(Rows rows, const KvCache& cache, int64_t position) const {
     return reinterpret_cast<const char*>(
         rows.data + (sequence_.first_key + position) * rows.stride + kv_head_ * cache.head_dim);
   }
@@ -201,13 +201,12 @@ class HeadPass {
   void transpose_span(int64_t start) const {
     for (int64_t key = 0; key < min64(kSpanKeys, end_ - start); key += kCacheBlockTokens) {
       if (p_.uncached) {
-        write_slabs(given_row(p_.k, p_.keys, start + key), p_.k.stride * sizeof(float),
+        write_slabs(uncached_row(p_.k, p_.keys, start + key), p_.k.stride * sizeof(float),
                     min64(kCacheBlockTokens, end_ - start - key), token_bytes(p_.keys),
                     WeightFormat::kFloat32, 0, span_keys(key));
         continue;
       }
-      // Whole vectors of keys, which transpose fastest. The scores of those past the end are
-      // masked.
+      // Whole vectors of keys transpose fastest. The scores of the extra keys are masked later.
       const int64_t count = round_up(min64(kCacheBlockTokens, end_ - start - key), kLanes);
       transpose_latents(p_.keys, block(p_.keys, start + key), count, s_.block, span_keys(key));
     }
@@ -217,10 +216,10 @@ class HeadPass {
     return s_.span_keys + key * p_.keys.head_dim * element_bytes(p_.keys.dtype);
   }
 
-  // Multiplies each row's scores, or weights, by the scales of one block's tokens.
+  // Multiplies each row's scores or probabilities by the per-token scales of a quantised block.
   void apply_scales(const KvCache& cache, int rows, int64_t start, int64_t key,
                     int64_t keys) const {
-    if (cache.quant_mode == KvQuantMode::kNone) return;
+    if (!is_quantized(cache)) return;
     const float* scales = scales_of(cache, block(cache, start + key));
     for (int r = 0; r < rows; ++r) {
       float* scores = s_.scores + r * kSpanKeys + key;
@@ -237,19 +236,19 @@ class HeadPass {
     const char* starts[Prefetcher::kStreams];
     int64_t bytes;
 
-    // The product of the block at `key`, of those in [skipped, keys), fetches a part of each.
-    Prefetcher beside(int rows, int64_t key, int64_t skipped, int64_t keys) const {
+    // The GEMMs of the blocks in [skipped, keys) each prefetch an equal part of all four blocks.
+    Prefetcher prefetcher(int rows, int64_t key, int64_t skipped, int64_t keys) const {
       const int64_t part =
           round_up(bytes / ceil_div(keys - skipped, kCacheBlockTokens), kCacheLine);
       const int64_t at = (key - skipped) / kCacheBlockTokens * part;
       return {starts, at, at + part,
-              tile_bursts<Float32Steps>(rows, kPanelColumns, kCacheBlockTokens)};
+              tile_bursts<Float32Traits>(rows, kPanelColumns, kCacheBlockTokens)};
     }
   };
 
-  // Only a job's first tile finds the blocks outside the processor's cache, and so prefetches. It
-  // looks past a split job's own span, as the thread's next task is usually the next span.
-  SpanBlocks ahead(int64_t first, const KvCache& cache, int64_t start) const {
+  // Only a job's first tile misses the CPU cache, so only it prefetches. A split job prefetches
+  // past its own span, because the thread's next task is usually the next span.
+  SpanBlocks blocks_to_prefetch(int64_t first, const KvCache& cache, int64_t start) const {
     const int64_t last = visible_keys(rows_ - 1) - 1;
     if (first > 0 || start > last || p_.uncached) return {};
     SpanBlocks span{{}, block_bytes(cache)};
@@ -262,10 +261,11 @@ class HeadPass {
   void attend_span(int64_t first, int rows, int64_t start, float* states) const {
     const int64_t keys = min64(kSpanKeys, visible_keys(first + rows - 1) - start);
     if (keys <= 0) return;
-    // Whole blocks that no row's window reaches. One block is kept, so that the states are written.
+    // Blocks before every row's window are not read: they may have been freed and reused. The last
+    // block is never skipped, so that the states are always written.
     const int64_t skipped =
         max64(min64(first_key(first) - start, keys - 1), 0) / kCacheBlockTokens * kCacheBlockTokens;
-    score(first, rows, start, skipped, keys);
+    compute_scores(first, rows, start, skipped, keys);
     for (int r = 0; r < rows; ++r) {
       float* scores = s_.scores + r * kSpanKeys;
       const int64_t padded = round_up(keys, kLanes);
@@ -274,69 +274,71 @@ class HeadPass {
         scores[i] = -kInfinity;
       for (int64_t i = min64(visible, keys); i < padded; ++i) scores[i] = -kInfinity;
       float* state = states + r * layout_.size;
-      state[layout_.peak] = max_of(scores, padded);
-      const float origin = sees_span(first + r, start) ? state[layout_.peak] : 0;
-      state[layout_.total] = exponentiate(scores, padded, origin, 1, scores);
+      state[layout_.max_at] = max_of(scores, padded);
+      const float shift = sees_span(first + r, start) ? state[layout_.max_at] : 0;
+      state[layout_.sum_at] = exp2_and_sum(scores, padded, shift, 1, scores);
     }
-    weigh_values(first, rows, start, skipped, keys, states);
+    multiply_values(first, rows, start, skipped, keys, states);
   }
 
-  void score(int64_t first, int rows, int64_t start, int64_t skipped, int64_t keys) const {
-    Product product{};
-    product.rows = rows;
+  void compute_scores(int64_t first, int rows, int64_t start, int64_t skipped, int64_t keys) const {
+    TileGemm gemm{};
+    gemm.rows = rows;
     for (int r = 0; r < rows; ++r) {
-      product.x[r] = reinterpret_cast<const char*>(s_.queries + (first + r) * p_.keys.head_dim);
+      gemm.x[r] = reinterpret_cast<const char*>(s_.queries + (first + r) * p_.keys.head_dim);
     }
     const KvQuantMode quant_mode = p_.latent_dim ? KvQuantMode::kNone : p_.keys.quant_mode;
-    product.step_bytes =
+    gemm.step_bytes =
         kCacheBlockTokens * (quant_mode == KvQuantMode::kNone ? element_bytes(p_.keys.dtype) : 1);
-    product.words = p_.keys.head_dim;
-    product.out_stride = kSpanKeys;
-    const SpanBlocks next = ahead(first, value_cache(), start + (p_.latent_dim ? kSpanKeys : 0));
+    gemm.words = p_.keys.head_dim;
+    gemm.out_stride = kSpanKeys;
+    const SpanBlocks next =
+        blocks_to_prefetch(first, value_cache(), start + (p_.latent_dim ? kSpanKeys : 0));
     for (int64_t key = skipped; key < keys; key += kCacheBlockTokens) {
-      product.panel = transposes_spans(p_) ? span_keys(key) : block(p_.keys, start + key);
-      product.columns = min64(kCacheBlockTokens, keys - key);
-      product.out = s_.scores + key;
-      multiply_block(quant_mode, p_.keys.dtype, product, next.beside(rows, key, skipped, keys));
+      gemm.panel = transposes_spans(p_) ? span_keys(key) : block(p_.keys, start + key);
+      gemm.columns = min64(kCacheBlockTokens, keys - key);
+      gemm.out = s_.scores + key;
+      gemm_cache_block(quant_mode, p_.keys.dtype, gemm, next.prefetcher(rows, key, skipped, keys));
       apply_scales(p_.keys, rows, start, key, keys);
     }
   }
 
-  void weigh_values(int64_t first, int rows, int64_t start, int64_t skipped, int64_t keys,
-                    float* states) const {
+  void multiply_values(int64_t first, int rows, int64_t start, int64_t skipped, int64_t keys,
+                       float* states) const {
     const KvCache& cache = value_cache();
     const int64_t element = token_bytes(cache) / cache.head_dim;
-    // The tile reads whole vectors, and given rows are too far apart for the processor's cache.
-    const bool copied = layout_.width % kLanes || p_.uncached;
+    // The tile reads whole vectors, and the stride of uncached rows would thrash the CPU cache.
+    const bool copied = layout_.v_dim % kLanes || p_.uncached;
     const int64_t stride = p_.uncached ? p_.v.stride * sizeof(float) : token_bytes(cache);
-    Product product{};
-    product.rows = rows;
-    product.step_bytes = copied ? layout_.peak * element : token_bytes(cache);
-    product.columns = layout_.width;
-    product.out = states;
-    product.out_stride = layout_.size;
-    const SpanBlocks next = ahead(first, p_.keys, start + kSpanKeys);
+    TileGemm gemm{};
+    gemm.rows = rows;
+    gemm.step_bytes = copied ? layout_.max_at * element : token_bytes(cache);
+    gemm.columns = layout_.v_dim;
+    gemm.out = states;
+    gemm.out_stride = layout_.size;
+    const SpanBlocks next = blocks_to_prefetch(first, p_.keys, start + kSpanKeys);
     for (int64_t key = skipped; key < keys; key += kCacheBlockTokens) {
       for (int r = 0; r < rows; ++r) {
-        product.x[r] = reinterpret_cast<const char*>(s_.scores + r * kSpanKeys + key);
+        gemm.x[r] = reinterpret_cast<const char*>(s_.scores + r * kSpanKeys + key);
       }
-      product.panel = p_.uncached ? given_row(p_.v, cache, start + key) : block(cache, start + key);
-      product.words = min64(kCacheBlockTokens, keys - key);
-      product.accumulate = key > skipped;
+      gemm.panel = p_.uncached ? uncached_row(p_.v, cache, start + key) : block(cache, start + key);
+      gemm.words = min64(kCacheBlockTokens, keys - key);
+      gemm.accumulate = key > skipped;
       if (copied) {
         constexpr int64_t kRowsAhead = 8;
-        if (layout_.width % kLanes) std::memset(s_.block, 0, product.words * product.step_bytes);
-        for (int64_t i = 0; i < product.words; ++i) {
-          const char* row = product.panel + i * stride;
+        if (layout_.v_dim % kLanes) std::memset(s_.block, 0, gemm.words * gemm.step_bytes);
+        for (int64_t i = 0; i < gemm.words; ++i) {
+          const char* row = gemm.panel + i * stride;
           for (int64_t at = 0; key + i + kRowsAhead < keys && at < token_bytes(cache);
                at += kCacheLine)
             __builtin_prefetch(row + kRowsAhead * stride + at, 0, 2);
-          std::memcpy(s_.block + i * product.step_bytes, row, layout_.width * element);
+          std::memcpy(s_.block + i * gemm.step_bytes, row, layout_.v_dim * element);
         }
-        product.panel = s_.block;
+        gemm.panel = s_.block;
       }
       apply_scales(cache, rows, start, key, keys);
-      multiply_block(cache.quant_mode, cache.dtype, product, next.beside(rows, key, skipped, keys));
+      gemm_cache_block(cache.quant_mode, cache.dtype, gemm,
+                       next.prefetcher(rows, key, skipped, keys));
     }
   }
 
@@ -357,47 +359,47 @@ void merge_split_spans(const AttentionProblem& p, const Job& first_span, int64_t
   for (int64_t span = 1; span < first_span.merged_spans; ++span) {
     layout.merge(state, state + span * p.heads * layout.size);
   }
-  write_output(p, state, p.out + (sequence.first_query * p.heads + head) * layout.width);
+  write_output(p, state, p.out + (sequence.first_query * p.heads + head) * layout.v_dim);
 }
 
 }  // namespace
 
 int64_t job_queries(const AttentionProblem& p) { return ceil_div(kJobRows, group_size(p)); }
 
-Attender::Attender(Arena& arena, const AttentionProblem& p, int64_t sequences, int64_t query_rows,
-                   int64_t key_rows, int64_t max_length)
+FlashAttention::FlashAttention(Arena& arena, const AttentionProblem& p, int64_t sequences,
+                               int64_t query_rows, int64_t key_rows, int64_t max_length)
     : sequence_count_(sequences),
       max_split_spans_(min64(kMaxSplitSpans, sequences * ceil_div(max_length, kSpanKeys))),
       sequences_(arena.alloc<Sequence>(sequences)),
       writes_(arena.alloc<Job>(2 * sequences + key_rows / kCacheBlockTokens)),
-      reads_(arena.alloc<Job>(sequences + query_rows / job_queries(p) + max_split_spans_)),
+      jobs_(arena.alloc<Job>(sequences + query_rows / job_queries(p) + max_split_spans_)),
       span_states_(arena.alloc<float>(max_split_spans_ * p.heads * StateLayout(p).size)) {}
 
-void Attender::run(const AttentionProblem& p) const {
+void FlashAttention::run(const AttentionProblem& p) const {
   constexpr int64_t kTasksPerThread = 8;
   const bool too_few_tasks = sequence_count_ * p.kv_heads < kTasksPerThread * thread_count();
-  int64_t writes = 0, reads = 0, split_spans = 0;
+  int64_t writes = 0, jobs = 0, split_spans = 0;
   for (const Sequence* s = sequences_; s < sequences_ + sequence_count_; ++s) {
     for (int64_t first = 0, count; first < s->new_keys; first += count) {
       const int64_t slot = (s->length - s->new_keys + first) % kCacheBlockTokens;
       count = min64(kCacheBlockTokens - slot, s->new_keys - first);
       writes_[writes++] = {s, first, count, -1, nullptr, 0};
     }
-    const int64_t first_span = first_visible(p, s->length) / kSpanKeys;
+    const int64_t first_span = window_start(p, s->length) / kSpanKeys;
     const int64_t spans = ceil_div(s->length, kSpanKeys) - first_span;
     if (too_few_tasks && s->queries == 1 && spans > 1 && split_spans + spans <= max_split_spans_) {
       for (int64_t span = 0; span < spans; ++span) {
-        reads_[reads++] = {s,
-                           0,
-                           1,
-                           first_span + span,
-                           span_states_ + split_spans++ * p.heads * StateLayout(p).size,
-                           span == 0 ? spans : 0};
+        jobs_[jobs++] = {s,
+                         0,
+                         1,
+                         first_span + span,
+                         span_states_ + split_spans++ * p.heads * StateLayout(p).size,
+                         span == 0 ? spans : 0};
       }
       continue;
     }
     for (int64_t first = 0; first < s->queries; first += job_queries(p)) {
-      reads_[reads++] = {s, first, min64(job_queries(p), s->queries - first), -1, nullptr, 0};
+      jobs_[jobs++] = {s, first, min64(job_queries(p), s->queries - first), -1, nullptr, 0};
     }
   }
 
@@ -405,12 +407,12 @@ void Attender::run(const AttentionProblem& p) const {
   parallel_for(p.kv_heads * writes, scratch_bytes, [&](int64_t task, char* scratch) {
     write_cache(p, writes_[task / p.kv_heads], task % p.kv_heads, lay_out<Scratch>(scratch, p));
   });
-  parallel_for(p.kv_heads * reads, scratch_bytes, [&](int64_t task, char* scratch) {
-    HeadPass(p, reads_[task % reads], task / reads, lay_out<Scratch>(scratch, p)).run();
+  parallel_for(p.kv_heads * jobs, scratch_bytes, [&](int64_t task, char* scratch) {
+    HeadAttention(p, jobs_[task % jobs], task / jobs, lay_out<Scratch>(scratch, p)).run();
   });
   if (split_spans == 0) return;
   parallel_rows(p.heads, split_spans * p.values.head_dim, 0, [&](int64_t head, char*) {
-    for (const Job* job = reads_; job < reads_ + reads; ++job) {
+    for (const Job* job = jobs_; job < jobs_ + jobs; ++job) {
       if (job->merged_spans) merge_split_spans(p, *job, head);
     }
   });

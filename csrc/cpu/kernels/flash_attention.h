@@ -1,15 +1,15 @@
-// Flash attention over cache blocks, under every attention op.
+// Flash attention over cache blocks, which all three attention ops use.
 //
-// A key block is [width][64 tokens] and a value block [64 tokens][width], so that each is a panel
-// for the matrix tile, whose rows are the queries that share a KV head. A latent cache has
-// only the second layout, and its blocks are transposed on their way to the scores.
+// A key block is [head_dim][64 tokens] and a value block is [64 tokens][head_dim]. Each is thus a
+// GEMM panel, and a tile's rows are the queries that share a KV head. An MLA cache has only the
+// value layout, so its blocks are transposed before the scores are computed.
 #pragma once
 
 #include "cpu/kernels/support.h"
 
 namespace pm::cpu::PM_ISA {
 
-// Heads of one token lie side by side; tokens are `stride` floats apart.
+// An array of [tokens, heads, head_dim], whose tokens are `stride` floats apart.
 struct Rows {
   const float* data;
   int64_t stride;
@@ -31,24 +31,24 @@ struct AttentionProblem {
   float scale;
   bool causal;
   float* out;
-  int64_t window = 0;  // or the most keys that a query sees
-  // If not 0, a query and a key start with this many channels from these rows. They are the value
-  // too, so `v` and values.data are not used.
+  int64_t window = 0;  // the sliding window in keys; 0 for none
+  // For MLA, a query and a key start with latent_dim channels from q_latent and k_latent. The key's
+  // latent is also the value, so `v` and values.data are unused.
   int64_t latent_dim = 0;
   Rows q_latent{}, k_latent{};
-  // Whether keys and values are read from `k` and `v`, unrotated, and the caches give only widths.
+  // If set, keys and values are read from `k` and `v` without RoPE. The caches give only head_dim.
   bool uncached = false;
 };
 
-// The queries that meet a span of keys together.
+// The number of query tokens in one job, which share a single pass over the keys.
 int64_t job_queries(const AttentionProblem& problem);
 
-class Attender {
+class FlashAttention {
  public:
-  Attender(Arena& arena, const AttentionProblem& problem, int64_t sequences, int64_t query_rows,
-           int64_t key_rows, int64_t max_length);
+  FlashAttention(Arena& arena, const AttentionProblem& problem, int64_t sequences,
+                 int64_t query_rows, int64_t key_rows, int64_t max_length);
 
-  // To be filled in before run().
+  // The caller fills these in before run().
   Sequence* sequences() const { return sequences_; }
 
   // Writes the new keys and values to the cache, then the output rows of every sequence.
@@ -59,7 +59,7 @@ class Attender {
  private:
   int64_t sequence_count_, max_split_spans_;
   Sequence* sequences_;
-  Job *writes_, *reads_;
+  Job *writes_, *jobs_;  // cache writes, and attention over queries
   float* span_states_;
 };
 

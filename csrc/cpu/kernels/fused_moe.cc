@@ -1,14 +1,14 @@
-// Dispatch, both expert products and combine, with no copy of the tokens and no row of expert
-// output in memory: each task owns a strip of the result and adds the experts to it in id order.
+// Fused MoE: dispatch, both expert GEMMs and combine. Tokens are never copied. Each task owns a
+// strip of the result (some tokens by 64 columns), and adds the experts' outputs to it in id order.
 #include "common/entry_points.h"
 #include "cpu/kernels/matmul.h"
 
 namespace pm::cpu::PM_ISA {
 namespace {
 
-// Longer inputs go through in passes, which bounds the workspace and keeps a strip in the cache.
+// Longer inputs are processed in passes, which bounds the workspace and keeps a strip in cache.
 constexpr int64_t kPassTokens = 2048;
-// Up to this many tokens are never divided into strips, as every strip reads the weights again.
+// A strip has at least this many tokens, because every strip reads the weights again.
 constexpr int64_t kMinStripTokens = 32;
 
 struct Workspace {
@@ -21,13 +21,13 @@ struct Workspace {
         row_weights(arena.alloc<float>(rows)),
         hidden(arena.alloc<float>(rows * a.down.inputs)),
         outputs(arena.alloc<float>(tokens <= kMinStripTokens ? rows * a.down.outputs : 0)),
-        x_operand(arena, a.gate_up, tokens),
-        hidden_operand(arena, a.down, rows),
+        x_input(arena, a.gate_up, tokens),
+        hidden_input(arena, a.down, rows),
         blocks(arena, a.down.groups, rows) {}
   int64_t tokens, rows;
   int32_t *offsets, *row_tokens, *token_rows;
   float *row_weights, *hidden, *outputs;
-  Operand x_operand, hidden_operand;
+  GemmInput x_input, hidden_input;
   RowBlocks blocks;
 };
 
@@ -35,7 +35,7 @@ struct StripScratch {
   StripScratch(Arena& arena, const Weight& down, int64_t tokens)
       : sums(arena.alloc<float>(kMaxBlockRows * kPanelColumns)),
         strip(arena.alloc<float>(tokens * kPanelColumns)),
-        panel(take_panel_scratch(arena, down)) {}
+        panel(alloc_panel_scratch(arena, down)) {}
   float *sums, *strip;
   char* panel;
 };
@@ -47,10 +47,10 @@ RowBlock rows_of_tokens(RowBlock block, const int32_t* row_tokens, int64_t begin
   return block;
 }
 
-// For more threads than there are strips: each expert's panel is a task. The rows are added in the
-// same order as in a strip, so the bits are the same.
+// With too few strips to occupy the threads, each panel of each expert is a task instead. Rows are
+// added in the same order as in a strip, so the result has the same bits.
 void project_down_by_expert(const Workspace& w, const Weight& down, int64_t tokens, float* out) {
-  multiply_blocks(w.hidden_operand, w.blocks, down, nullptr, Activation{}, w.outputs);
+  gemm_row_blocks(w.hidden_input, w.blocks, down, nullptr, Activation{}, w.outputs);
   const int64_t rows = w.offsets[down.groups], width = down.outputs;
   parallel_rows(tokens, rows / tokens * width, 0, [&](int64_t token, char*) {
     float* total = out + token * width;
@@ -83,8 +83,8 @@ void project_down(const Workspace& w, const Weight& down, int64_t tokens, float*
           b + 1 < w.blocks.count()
               ? panel_start(down, w.blocks[b + 1].group, output)
               : panel_start(down, w.blocks[0].group, (task + 1) % panels * kPanelColumns);
-      multiply_panel(w.hidden_operand, block, down, output, next, scratch.panel, scratch.sums,
-                     kPanelColumns);
+      gemm_panel(w.hidden_input, block, down, output, next, scratch.panel, scratch.sums,
+                 kPanelColumns);
       for (int64_t r = 0; r < block.rows; ++r) {
         const Floats weight = splat(w.row_weights[block.first + r]);
         const float* sums = scratch.sums + r * kPanelColumns;
@@ -108,22 +108,22 @@ size_t workspace_bytes(const FusedMoeArgs& a) { return bytes_of<Workspace>(a); }
 void run(const FusedMoeArgs& a, void* memory, void*) {
   auto w = lay_out<Workspace>(memory, a);
   for (int64_t first = 0; first < a.selected.tokens; first += kPassTokens) {
-    SelectedExperts choice = a.selected;
-    choice.tokens = min64(kPassTokens, a.selected.tokens - first);
-    choice.expert_ids += first * choice.top_k;
-    run(DispatchArgs{choice, a.down.groups, w.offsets, w.row_tokens, w.token_rows}, nullptr,
+    SelectedExperts selected = a.selected;
+    selected.tokens = min64(kPassTokens, a.selected.tokens - first);
+    selected.expert_ids += first * selected.top_k;
+    run(DispatchArgs{selected, a.down.groups, w.offsets, w.row_tokens, w.token_rows}, nullptr,
         nullptr);
-    const float* weights = a.weights + first * choice.top_k;
-    for (int64_t pair = 0; pair < choice.tokens * choice.top_k; ++pair) {
+    const float* weights = a.weights + first * selected.top_k;
+    for (int64_t pair = 0; pair < selected.tokens * selected.top_k; ++pair) {
       if (w.token_rows[pair] >= 0) w.row_weights[w.token_rows[pair]] = weights[pair];
     }
 
     const float* x = static_cast<const float*>(a.x) + first * a.gate_up.inputs;
-    w.x_operand.prepare(x, choice.tokens, w.row_tokens);
-    w.blocks.cut(w.offsets, a.gate_up);
-    multiply_blocks(w.x_operand, w.blocks, a.gate_up, nullptr, a.activation, w.hidden);
-    w.hidden_operand.prepare(w.hidden, w.offsets[a.down.groups], nullptr);
-    project_down(w, a.down, choice.tokens, static_cast<float*>(a.out) + first * a.down.outputs);
+    w.x_input.prepare(x, selected.tokens, w.row_tokens);
+    w.blocks.split(w.offsets, a.gate_up);
+    gemm_row_blocks(w.x_input, w.blocks, a.gate_up, nullptr, a.activation, w.hidden);
+    w.hidden_input.prepare(w.hidden, w.offsets[a.down.groups], nullptr);
+    project_down(w, a.down, selected.tokens, static_cast<float*>(a.out) + first * a.down.outputs);
   }
 }
 

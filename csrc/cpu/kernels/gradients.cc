@@ -1,5 +1,5 @@
-// The kernels that only a backward pass needs. The gradient of a product's input is a product with
-// a transposed weight, in matmul.cc.
+// The kernels that only the backward pass needs. The gradient of a GEMM's input is a GEMM with the
+// transposed weight, which is in matmul.cc.
 #include "common/entry_points.h"
 #include "cpu/kernels/activation.h"
 #include "cpu/kernels/panels.h"
@@ -7,7 +7,7 @@
 namespace pm::cpu::PM_ISA {
 namespace {
 
-// A task's block of the result, and the rows that it adds at a time. Together they fit 512 KiB.
+// A task computes a kLeftColumns x kRightColumns block, kDepth rows at a time, within 512 KiB.
 constexpr int64_t kLeftColumns = 2 * kPanelColumns, kRightColumns = 4 * kPanelColumns, kDepth = 128;
 constexpr int64_t kPanelFloats = kDepth * kPanelColumns;
 
@@ -35,9 +35,9 @@ void write_panels(const GatheredRows& from, int64_t first_row, int64_t rows, int
   }
 }
 
-void add_products(const Scratch& s, int64_t outputs, int64_t inputs, int64_t depth,
-                  bool accumulate) {
-  Product p;
+void accumulate_gemm(const Scratch& s, int64_t outputs, int64_t inputs, int64_t depth,
+                     bool accumulate) {
+  TileGemm p;
   p.step_bytes = kSlabBytes;
   p.words = depth;
   p.out_stride = kRightColumns;
@@ -53,7 +53,7 @@ void add_products(const Scratch& s, int64_t outputs, int64_t inputs, int64_t dep
                                                output % kPanelColumns);
       }
       p.out = s.sums + first * kRightColumns + input;
-      multiply<PanelByPanelSteps>(p, none);
+      gemm_tile<TransposedXTraits>(p, none);
     }
   }
 }
@@ -67,21 +67,22 @@ void run(const WeightGradientArgs& a, void*, void*) {
     check_indices("left_tokens", a.left.gather, offsets[a.groups], 0, a.left.count);
   if (a.right.gather)
     check_indices("right_tokens", a.right.gather, offsets[a.groups], 0, a.right.count);
-  const int64_t down = ceil_div(a.left.width, kLeftColumns),
-                across = ceil_div(a.right.width, kRightColumns);
-  parallel_for(a.groups * down * across, bytes_of<Scratch>(), [&](int64_t task, char* memory) {
+  const int64_t m_tiles = ceil_div(a.left.width, kLeftColumns),
+                n_tiles = ceil_div(a.right.width, kRightColumns);
+  parallel_for(a.groups * m_tiles * n_tiles, bytes_of<Scratch>(), [&](int64_t task, char* memory) {
     const auto s = lay_out<Scratch>(memory);
-    const int64_t group = task / across / down, begin = offsets[group], end = offsets[group + 1];
-    const int64_t output = task / across % down * kLeftColumns,
-                  input = task % across * kRightColumns;
+    const int64_t group = task / n_tiles / m_tiles, begin = offsets[group],
+                  end = offsets[group + 1];
+    const int64_t output = task / n_tiles % m_tiles * kLeftColumns,
+                  input = task % n_tiles * kRightColumns;
     const int64_t outputs = min64(kLeftColumns, a.left.width - output),
                   inputs = min64(kRightColumns, a.right.width - input);
     int64_t first = begin;
-    do {  // an empty group gets a product of no rows, which is zero
+    do {  // an empty group runs one GEMM of depth 0, which writes zeros
       const int64_t depth = first < end ? ceil_div(end - first, ceil_div(end - first, kDepth)) : 0;
       write_panels(a.left, first, depth, output, outputs, s.left);
       write_panels(a.right, first, depth, input, inputs, s.right);
-      add_products(s, outputs, inputs, depth, first > begin);
+      accumulate_gemm(s, outputs, inputs, depth, first > begin);
       first += depth;
     } while (first < end);
     for (int64_t r = 0; r < outputs; ++r) {
@@ -101,14 +102,14 @@ void run(const ActivationGradientArgs& a, void*, void*) {
     Floats dot{};
     for (int64_t i = 0; i < a.width; i += kLanes) {
       const int64_t count = a.width - i;
-      Floats slope;
-      const Floats gate = activate(a.activation.nonlinearity, load_first(sums + i, count), &slope);
-      const Floats up = gated ? load_first(sums + a.width + i, count) : splat(1);
-      const Floats given = load_first(static_cast<const float*>(a.y_gradient) + start + i, count);
-      dot = fma(given, gate * up, dot);
-      store_first(static_cast<float*>(a.y) + start + i, gate * up * weight, count);
-      store_first(sums_gradient + i, given * weight * up * slope, count);
-      if (gated) store_first(sums_gradient + a.width + i, given * weight * gate, count);
+      Floats derivative;
+      const Floats gate = activate(a.activation.nonlinearity, load_n(sums + i, count), &derivative);
+      const Floats up = gated ? load_n(sums + a.width + i, count) : splat(1);
+      const Floats dy = load_n(static_cast<const float*>(a.y_gradient) + start + i, count);
+      dot = fma(dy, gate * up, dot);
+      store_n(static_cast<float*>(a.y) + start + i, gate * up * weight, count);
+      store_n(sums_gradient + i, dy * weight * up * derivative, count);
+      if (gated) store_n(sums_gradient + a.width + i, dy * weight * gate, count);
     }
     a.weights_gradient[row] = sum_lanes(dot);
   });

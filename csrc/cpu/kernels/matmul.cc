@@ -1,3 +1,4 @@
+// The grouped GEMM: blocking, prefetching and the epilogue around the microkernel of tile.h.
 #include "cpu/kernels/matmul.h"
 
 #include "common/entry_points.h"
@@ -13,25 +14,25 @@ constexpr int64_t kFloatBlockRows = kMaxBlockRows / 2;
 // Blocks shrink to this many rows to give every thread work.
 constexpr int64_t kMinBlockRows = 4 * kMaxTileRows;
 
-// The time that a panel takes is used to fetch the whole of the next.
-template <class Steps>
-Prefetcher plan_prefetch(const Product& p, int64_t tiles, int64_t bytes, const char* next,
+// Spreads the prefetching of the whole next panel over the computation of this one.
+template <class Traits>
+Prefetcher plan_prefetch(const TileGemm& p, int64_t tiles, int64_t bytes, const char* next,
                          const char* (&quarters)[Prefetcher::kStreams]) {
   if (!next || (p.rows == 1 && tiles == 1 && hardware_prefetch_is_faster())) return {};
   const int64_t length = bytes / Prefetcher::kStreams;
   for (int i = 0; i < Prefetcher::kStreams; ++i) quarters[i] = next + i * length;
-  return {quarters, 0, length, tiles * tile_bursts<Steps>(p.rows, p.columns, p.words)};
+  return {quarters, 0, length, tiles * tile_bursts<Traits>(p.rows, p.columns, p.words)};
 }
 
-void scale_sums(const Product& p, WeightFormat format, const char* trailer, const Operand& x,
-                int64_t first_row) {
+void dequantize_sums(const TileGemm& p, WeightFormat format, const char* trailer,
+                     const GemmInput& x, int64_t first_row) {
   for (int r = 0; r < p.rows; ++r) {
     const float row_scale = uses_hadamard(format) ? x.scale(first_row + r) : 1;
     float* out = p.out + r * p.out_stride;
     for (int64_t c = 0; c < p.columns; c += kLanes) {
       Floats sums = load(out + c);
       if (format == WeightFormat::kA8W8) {
-        // Unsigned, as sums of offset activations may wrap before the offset is taken out.
+        // This is unsigned because sums of offset activations may wrap until the offset is removed.
         const Bits code_sums = load<Bits>(trailer + offsetof(Trailer, code_sums) + 4 * c);
         sums = to_floats(Ints(Bits(sums) - code_sums * kInt8ActivationOffset));
       }
@@ -40,15 +41,15 @@ void scale_sums(const Product& p, WeightFormat format, const char* trailer, cons
   }
 }
 
-// The rows of a transposed weight are a panel's steps already, but too far apart for the cache.
-void copy_strip(const Weight& w, int64_t first_row, int64_t rows, int64_t output, int64_t columns,
-                char* panel) {
+// A transposed weight's rows already have a panel's layout, but their stride thrashes the cache.
+void copy_transposed(const Weight& w, int64_t first_row, int64_t rows, int64_t output,
+                     int64_t columns, char* panel) {
   constexpr int64_t kRowsAhead = 16;
   const int64_t stride = row_bytes(w.format, w.outputs), bytes = row_bytes(w.format, columns);
   const char* from =
       static_cast<const char*>(w.data) + first_row * stride + row_bytes(w.format, output);
   for (int64_t row = 0; row < rows; ++row, from += stride) {
-    // Near the end, on to the top of the next strip.
+    // The last rows prefetch the first rows of the next panel.
     const uintptr_t ahead = uintptr_t(from) +
                             (row + kRowsAhead < rows ? 0 : bytes - rows * stride) +
                             kRowsAhead * stride;
@@ -59,20 +60,20 @@ void copy_strip(const Weight& w, int64_t first_row, int64_t rows, int64_t output
   }
 }
 
-template <WeightFormat kFormat, class Steps>
-void multiply_panel_as(const Operand& x, const RowBlock& block, const Weight& w, int64_t output,
-                       const char* next, char* panel_scratch, float* out, int64_t out_stride) {
+template <WeightFormat kFormat, class Traits>
+void gemm_panel_as(const GemmInput& x, const RowBlock& block, const Weight& w, int64_t output,
+                   const char* next, char* panel_scratch, float* out, int64_t out_stride) {
   constexpr int64_t kUnitBytes = unit_bytes(kFormat);
   constexpr int64_t kUnitWords = unit_inputs(kFormat) / (uses_hadamard(kFormat) ? 4 : 1);
   const char* start = panel_start(w, block.group, output);
   const int64_t units = unit_count(kFormat, w.inputs);
   const int64_t words = uses_hadamard(kFormat) ? units * kUnitWords : w.inputs;
-  const int64_t tiles = ceil_div(block.rows, Steps::kRows);
+  const int64_t tiles = ceil_div(block.rows, Traits::kRows);
   const int64_t passes =
       is_int4(kFormat) ? 1 : ceil_div(units, kPassSlabs * kSlabBytes / kUnitBytes);
-  const int64_t pass_units = round_up(ceil_div(units, passes), Steps::kGroupWords ? 1 : 16);
-  Product p;
-  p.step_bytes = kPanelColumns * Steps::kColumnBytes * (is_int4(kFormat) ? units : 1);
+  const int64_t pass_units = round_up(ceil_div(units, passes), Traits::kGroupWords ? 1 : 16);
+  TileGemm p;
+  p.step_bytes = kPanelColumns * Traits::kColumnBytes * (is_int4(kFormat) ? units : 1);
   p.columns = min64(kPanelColumns, w.outputs - output / kPanelColumns * kPanelColumns);
   p.out_stride = out_stride;
   for (int64_t unit = 0; unit < units; unit += pass_units) {
@@ -85,9 +86,9 @@ void multiply_panel_as(const Operand& x, const RowBlock& block, const Weight& w,
     Prefetcher prefetcher;
     if (w.packed) {
       p.panel = start + unit * kUnitBytes;
-      prefetcher = plan_prefetch<Steps>(p, tiles, bytes, last ? next : p.panel + bytes, quarters);
+      prefetcher = plan_prefetch<Traits>(p, tiles, bytes, last ? next : p.panel + bytes, quarters);
     } else if (w.transposed) {
-      copy_strip(w, block.group * w.inputs + unit, p.words, output, p.columns, panel_scratch);
+      copy_transposed(w, block.group * w.inputs + unit, p.words, output, p.columns, panel_scratch);
       p.panel = panel_scratch;
     } else {
       const int64_t stride = row_bytes(kFormat, w.inputs);
@@ -100,10 +101,10 @@ void multiply_panel_as(const Operand& x, const RowBlock& block, const Weight& w,
     for (int64_t at = 0; trailer && at < trailer_bytes(kFormat); at += kCacheLine)
       __builtin_prefetch(trailer + at);
     p.headers = p.panel;
-    p.panel += is_int4(kFormat)  ? units * Int4Steps::kHeaderStride
+    p.panel += is_int4(kFormat)  ? units * Int4Traits::kHeaderStride
                : is_fp8(kFormat) ? kSlabBytes
                                  : 0;
-    // Tiles of nearly equal height: 4 + 3 rows keep the multipliers busier than 6 + 1.
+    // Tiles get nearly equal heights, because 4 + 3 rows keep the FMA units busier than 6 + 1.
     const int64_t short_rows = block.rows / tiles, tall_tiles = block.rows % tiles;
     for (int64_t t = 0, row = 0; t < tiles; ++t, row += p.rows) {
       p.rows = short_rows + (t < tall_tiles);
@@ -112,14 +113,14 @@ void multiply_panel_as(const Operand& x, const RowBlock& block, const Weight& w,
         if (is_int4(kFormat)) p.x_sums[r] = x.group_sums(block.first + row + r) + unit;
       }
       p.out = out + row * out_stride;
-      multiply<Steps>(p, prefetcher);
-      if (trailer) scale_sums(p, kFormat, trailer, x, block.first + row);
+      gemm_tile<Traits>(p, prefetcher);
+      if (trailer) dequantize_sums(p, kFormat, trailer, x, block.first + row);
     }
   }
 }
 
-// One task's sums on their way to the output. `up` is null unless gated.
-struct Epilogue {
+// The epilogue applies the bias and the activation to one task's sums. `up` is null unless gated.
+struct EpilogueArgs {
   const float *gate, *up, *gate_bias, *up_bias;
   int64_t stride, rows, columns;
   float* out;
@@ -127,43 +128,43 @@ struct Epilogue {
 };
 
 template <Nonlinearity kKind>
-void finish_as(const Epilogue e) {
+void epilogue_as(const EpilogueArgs e) {
   for (int64_t r = 0; r < e.rows; ++r) {
     for (int64_t c = 0; c < e.columns; c += kLanes) {
       const auto biased = [&](const float* sums, const float* bias) {
         const Floats v = load(sums + r * e.stride + c);
-        return bias ? v + load_first(bias + c, e.columns - c) : v;
+        return bias ? v + load_n(bias + c, e.columns - c) : v;
       };
       Floats v = activate<kKind>(biased(e.gate, e.gate_bias));
       if (e.up) v *= biased(e.up, e.up_bias);
-      store_first(e.out + r * e.out_stride + c, v, e.columns - c);
+      store_n(e.out + r * e.out_stride + c, v, e.columns - c);
     }
   }
 }
 
-void finish(Nonlinearity kind, const Epilogue& e) {
+void epilogue(Nonlinearity kind, const EpilogueArgs& e) {
   switch (kind) {
     case Nonlinearity::kNone:
-      return finish_as<Nonlinearity::kNone>(e);
+      return epilogue_as<Nonlinearity::kNone>(e);
     case Nonlinearity::kSilu:
-      return finish_as<Nonlinearity::kSilu>(e);
+      return epilogue_as<Nonlinearity::kSilu>(e);
     case Nonlinearity::kGelu:
-      return finish_as<Nonlinearity::kGelu>(e);
+      return epilogue_as<Nonlinearity::kGelu>(e);
     case Nonlinearity::kGeluTanh:
-      return finish_as<Nonlinearity::kGeluTanh>(e);
+      return epilogue_as<Nonlinearity::kGeluTanh>(e);
     case Nonlinearity::kRelu:
-      return finish_as<Nonlinearity::kRelu>(e);
+      return epilogue_as<Nonlinearity::kRelu>(e);
     case Nonlinearity::kRelu2:
-      return finish_as<Nonlinearity::kRelu2>(e);
+      return epilogue_as<Nonlinearity::kRelu2>(e);
   }
 }
 
 struct BlockScratch {
-  // A gate panel, and the two panels that its `up` columns can straddle.
+  // A row holds a gate panel, and the two panels that its `up` columns can straddle.
   static constexpr int64_t kStride = 3 * kPanelColumns;
   BlockScratch(Arena& arena, const Weight& weight)
       : sums(arena.alloc<float>(kMaxBlockRows * kStride)),
-        panel(take_panel_scratch(arena, weight)) {}
+        panel(alloc_panel_scratch(arena, weight)) {}
   float* sums;
   char* panel;
 };
@@ -182,34 +183,34 @@ struct MatmulWorkspace {
       head_rows[row] = row % tokens * a.weight.groups + row / tokens;
   }
 
-  Operand x;
+  GemmInput x;
   RowBlocks blocks;
   int32_t *head_offsets, *head_rows;
 };
 
 }  // namespace
 
-Operand::Operand(Arena& arena, const Weight& weight, int64_t max_rows)
+GemmInput::GemmInput(Arena& arena, const Weight& weight, int64_t max_rows)
     : format_(weight.format),
       width_(weight.inputs),
       groups_(is_int4(format_) ? unit_count(format_, width_) : 0),
       stride_(uses_hadamard(format_) ? quantized_width(width_)
                                      : 4 * (groups_ ? groups_ * kInt4GroupSize : width_)),
-      codes_(arena.alloc<char>(uses_hadamard(format_) || groups_ ? max_rows * stride_ : 0)),
+      buffer_(arena.alloc<char>(uses_hadamard(format_) || groups_ ? max_rows * stride_ : 0)),
       scales_(arena.alloc<float>(uses_hadamard(format_) ? max_rows : 0)),
       group_sums_(arena.alloc<float>(max_rows * groups_)) {}
 
-void Operand::prepare_groups(const float* x, int64_t row) const {
-  char* codes = codes_ + row * stride_;
+void GemmInput::prepare_groups(const float* x, int64_t row) const {
+  char* codes = buffer_ + row * stride_;
   float factors[kInt4GroupSize];
-  for (int i = 0; i < kInt4GroupSize; ++i) factors[i] = 1.f / nibble_worth(i % 8);
+  for (int i = 0; i < kInt4GroupSize; ++i) factors[i] = 1.f / nibble_place_value(i % 8);
   for (int64_t group = 0; group < groups_; ++group) {
     Floats sum{};
     for (int64_t i = group * kInt4GroupSize; i < (group + 1) * kInt4GroupSize; i += kLanes) {
       if (uses_hadamard(format_)) {
         sum += to_floats(load_int8(codes + i));
       } else {
-        const Floats values = i < width_ ? load_first(x + i, width_ - i) : Floats{};
+        const Floats values = i < width_ ? load_n(x + i, width_ - i) : Floats{};
         store(codes + 4 * i, values * load(factors + i % kInt4GroupSize));
         sum += values;
       }
@@ -218,17 +219,17 @@ void Operand::prepare_groups(const float* x, int64_t row) const {
   }
 }
 
-void Operand::prepare(const float* x, int64_t rows, const int32_t* gather) {
-  const bool rotated = uses_hadamard(format_), as_given = !rotated && groups_ == 0;
+void GemmInput::prepare(const float* x, int64_t rows, const int32_t* gather) {
+  const bool int8_x = uses_hadamard(format_), unchanged = !int8_x && groups_ == 0;
   gather_ = gather;
-  data_ = as_given ? reinterpret_cast<const char*>(x) : codes_;
-  if (as_given) return;
+  data_ = unchanged ? reinterpret_cast<const char*>(x) : buffer_;
+  if (unchanged) return;
   const int offset = format_ == WeightFormat::kA8W8 ? kInt8ActivationOffset : 0;
-  parallel_rows(rows, width_, rotated ? stride_ * sizeof(float) : 0, [&](int64_t r, char* scratch) {
-    if (rotated) {
+  parallel_rows(rows, width_, int8_x ? stride_ * sizeof(float) : 0, [&](int64_t r, char* scratch) {
+    if (int8_x) {
       scales_[r] =
           quantize_row(reinterpret_cast<const char*>(x + r * width_), DType::kFloat32, width_,
-                       offset, reinterpret_cast<float*>(scratch), codes_ + r * stride_);
+                       offset, reinterpret_cast<float*>(scratch), buffer_ + r * stride_);
     }
     prepare_groups(x + r * width_, r);
   });
@@ -237,7 +238,7 @@ void Operand::prepare(const float* x, int64_t rows, const int32_t* gather) {
 RowBlocks::RowBlocks(Arena& arena, int64_t groups, int64_t max_rows)
     : blocks_(arena.alloc<RowBlock>(groups + max_rows / kMinBlockRows)) {}
 
-void RowBlocks::cut(const int32_t* offsets, const Weight& weight) {
+void RowBlocks::split(const int32_t* offsets, const Weight& weight) {
   constexpr int64_t kTasksPerThread = 4;
   const int64_t wanted_blocks =
       ceil_div(kTasksPerThread * thread_count(), panel_count(weight.outputs / 2 + 1));
@@ -255,29 +256,29 @@ void RowBlocks::cut(const int32_t* offsets, const Weight& weight) {
   }
 }
 
-char* take_panel_scratch(Arena& arena, const Weight& weight) {
+char* alloc_panel_scratch(Arena& arena, const Weight& weight) {
   return arena.alloc<char>(weight.packed ? 0 : kPassSlabs * kSlabBytes);
 }
 
-void multiply_panel(const Operand& x, const RowBlock& block, const Weight& weight, int64_t output,
-                    const char* next, char* panel_scratch, float* out, int64_t out_stride) {
+void gemm_panel(const GemmInput& x, const RowBlock& block, const Weight& weight, int64_t output,
+                const char* next, char* panel_scratch, float* out, int64_t out_stride) {
   using F = WeightFormat;
-  // In the order of WeightFormat.
-  static constexpr decltype(&multiply_panel) kByFormat[] = {
-      multiply_panel_as<F::kFloat32, InQuarters<Float32Steps>>,
-      multiply_panel_as<F::kFloat16, InQuarters<Float16Steps>>,
-      multiply_panel_as<F::kBFloat16, InQuarters<BFloat16Steps>>,
-      multiply_panel_as<F::kA8W8, InQuarters<Int8Steps>>,
-      multiply_panel_as<F::kA8W4, A8W4Steps>,
-      multiply_panel_as<F::kWeightOnlyInt8, InQuarters<ByteSteps>>,
-      multiply_panel_as<F::kWeightOnlyInt4, Int4Steps>,
-      multiply_panel_as<F::kFp8, Fp8Steps<128>>,
-      multiply_panel_as<F::kFp8By64, Fp8Steps<64>>};
+  // The entries are in the order of WeightFormat.
+  static constexpr decltype(&gemm_panel) kByFormat[] = {
+      gemm_panel_as<F::kFloat32, FourStreams<Float32Traits>>,
+      gemm_panel_as<F::kFloat16, FourStreams<Float16Traits>>,
+      gemm_panel_as<F::kBFloat16, FourStreams<BFloat16Traits>>,
+      gemm_panel_as<F::kA8W8, FourStreams<A8W8Traits>>,
+      gemm_panel_as<F::kA8W4, A8W4Traits>,
+      gemm_panel_as<F::kWeightOnlyInt8, FourStreams<Int8Traits>>,
+      gemm_panel_as<F::kWeightOnlyInt4, Int4Traits>,
+      gemm_panel_as<F::kFp8, Fp8Traits<128>>,
+      gemm_panel_as<F::kFp8By64, Fp8Traits<64>>};
   kByFormat[weight.transposed ? 0 : int(weight.format)](x, block, weight, output, next,
                                                         panel_scratch, out, out_stride);
 }
 
-void multiply_blocks(const Operand& x, const RowBlocks& blocks, const Weight& weight,
+void gemm_row_blocks(const GemmInput& x, const RowBlocks& blocks, const Weight& weight,
                      const float* bias, Activation activation, float* out, bool per_head) {
   const int64_t width = activation.gated ? weight.outputs / 2 : weight.outputs;
   const int64_t panels = panel_count(width), tasks = blocks.count() * panels;
@@ -297,15 +298,15 @@ void multiply_blocks(const Operand& x, const RowBlocks& blocks, const Weight& we
     for (int part = 0; part < parts; ++part) {
       const char* next = part + 1 < parts ? panel_start(weight, block.group, outputs[part + 1])
                                           : first_panel_of(task + 1);
-      multiply_panel(x, block, weight, outputs[part], next, scratch.panel,
-                     scratch.sums + part * kPanelColumns, stride);
+      gemm_panel(x, block, weight, outputs[part], next, scratch.panel,
+                 scratch.sums + part * kPanelColumns, stride);
     }
     const float* up_sums = scratch.sums + kPanelColumns + up % kPanelColumns;
-    finish(activation.nonlinearity,
-           {scratch.sums, activation.gated ? up_sums : nullptr, bias ? bias + gate : nullptr,
-            bias && activation.gated ? bias + up : nullptr, stride, block.rows, columns,
-            out + (per_head ? x.source(block.first) : block.first) * width + gate,
-            per_head ? weight.groups * width : width});
+    epilogue(activation.nonlinearity,
+             {scratch.sums, activation.gated ? up_sums : nullptr, bias ? bias + gate : nullptr,
+              bias && activation.gated ? bias + up : nullptr, stride, block.rows, columns,
+              out + (per_head ? x.source(block.first) : block.first) * width + gate,
+              per_head ? weight.groups * width : width});
   });
 }
 
@@ -322,9 +323,9 @@ void run(const MatmulArgs& a, void* memory, void*) {
 
   workspace.x.prepare(static_cast<const float*>(a.x), a.x_rows,
                       a.per_head ? workspace.head_rows : a.gather);
-  workspace.blocks.cut(offsets, a.weight);
+  workspace.blocks.split(offsets, a.weight);
   float* out = static_cast<float*>(a.out);
-  multiply_blocks(workspace.x, workspace.blocks, a.weight, a.bias, a.activation, out, a.per_head);
+  gemm_row_blocks(workspace.x, workspace.blocks, a.weight, a.bias, a.activation, out, a.per_head);
   const int64_t width = a.activation.gated ? a.weight.outputs / 2 : a.weight.outputs;
   if (used_rows < a.rows) std::memset(out + used_rows * width, 0, (a.rows - used_rows) * width * 4);
 }

@@ -1,3 +1,4 @@
+// Packs weights into the layout of panels.h, quantising them if the format requires it.
 #include "common/entry_points.h"
 #include "cpu/kernels/panels.h"
 
@@ -20,7 +21,7 @@ PM_INLINE void transpose(Ints (&square)[kLanes]) {
   }
 }
 
-// kLanes rows, in whole vectors.
+// Transposes kLanes rows into slabs. `bytes` must be a multiple of the vector size.
 template <bool kSplitHalves>
 void write_squares(const char* source, int64_t stride, int64_t bytes, int64_t column, char* slab) {
   for (int64_t at = 0; at < bytes; at += kVectorBytes) {
@@ -65,17 +66,17 @@ struct QuantizeScratch {
   char* codes;
 };
 
-// At most kLanes rows of the source, and where they go.
-struct Band {
+// At most kLanes source rows, and the panel and column where they are packed.
+struct RowBatch {
   const char* source;
   const float* scales;
   int64_t stride, rows, column;
   char* panel;
 };
 
-float* row_scales(const PackArgs& a, const Band& band) {
-  char* trailer = band.panel + unit_count(a.format, a.inputs) * unit_bytes(a.format);
-  return reinterpret_cast<float*>(trailer) + band.column;
+float* row_scales(const PackArgs& a, const RowBatch& batch) {
+  char* trailer = batch.panel + unit_count(a.format, a.inputs) * unit_bytes(a.format);
+  return reinterpret_cast<float*>(trailer) + batch.column;
 }
 
 int32_t sum_codes(const char* codes, int64_t count) {
@@ -84,41 +85,42 @@ int32_t sum_codes(const char* codes, int64_t count) {
   return sum;
 }
 
-void write_a8w8(const PackArgs& a, const Band& band, const QuantizeScratch& scratch) {
+void write_a8w8(const PackArgs& a, const RowBatch& batch, const QuantizeScratch& scratch) {
   const int64_t width = quantized_width(a.inputs);
-  auto* trailer = reinterpret_cast<Trailer*>(band.panel + width / 4 * kSlabBytes);
-  for (int64_t i = 0; i < band.rows; ++i) {
+  auto* trailer = reinterpret_cast<Trailer*>(batch.panel + width / 4 * kSlabBytes);
+  for (int64_t i = 0; i < batch.rows; ++i) {
     char* codes = scratch.codes + i * width;
-    trailer->scales[band.column + i] = quantize_row(band.source + i * band.stride, a.source_dtype,
-                                                    a.inputs, 0, scratch.rows, codes);
-    trailer->code_sums[band.column + i] = sum_codes(codes, width);
+    trailer->scales[batch.column + i] = quantize_row(
+        batch.source + i * batch.stride, a.source_dtype, a.inputs, 0, scratch.rows, codes);
+    trailer->code_sums[batch.column + i] = sum_codes(codes, width);
   }
-  write_slabs(scratch.codes, width, band.rows, width, a.format, band.column, band.panel);
+  write_slabs(scratch.codes, width, batch.rows, width, a.format, batch.column, batch.panel);
 }
 
-// Leaves the rows in `out` as floats, padded, and writes their scales. Returns each row's factor
-// that brings its peak to `largest`.
-Floats stage_rows(const PackArgs& a, const Band& band, float largest, float* out) {
+// Converts the rows to padded floats in `out` and writes their scales to the panel. Returns the
+// inverse scales, one per lane, which map each row's abs max to `max_value`.
+Floats stage_rows(const PackArgs& a, const RowBatch& batch, float max_value, float* out) {
   const int64_t width = quantized_width(a.inputs);
-  std::memset(out + band.rows * width, 0, (kLanes - band.rows) * width * sizeof(float));
+  std::memset(out + batch.rows * width, 0, (kLanes - batch.rows) * width * sizeof(float));
   Floats inv_scale{};
-  for (int64_t r = 0; r < band.rows; ++r, out += width) {
-    const char* row = band.source + r * band.stride;
-    const bool rotated = uses_hadamard(a.format);
-    for (int64_t i = 0; i < width && !rotated; i += kLanes) {
-      store(out + i, i < a.inputs ? widen_first(row + i * element_bytes(a.source_dtype),
-                                                a.source_dtype, a.inputs - i)
+  for (int64_t r = 0; r < batch.rows; ++r, out += width) {
+    const char* row = batch.source + r * batch.stride;
+    const bool hadamard = uses_hadamard(a.format);
+    for (int64_t i = 0; i < width && !hadamard; i += kLanes) {
+      store(out + i, i < a.inputs ? widen_n(row + i * element_bytes(a.source_dtype), a.source_dtype,
+                                            a.inputs - i)
                                   : Floats{});
     }
     const RowScale scale(
-        rotated ? rotate_row(row, a.source_dtype, a.inputs, out) : peak_of(out, width), largest);
-    row_scales(a, band)[r] = scale.scale / (rotated ? kHadamardNorm : 1);
+        hadamard ? hadamard_row(row, a.source_dtype, a.inputs, out) : abs_max_of(out, width),
+        max_value);
+    row_scales(a, batch)[r] = scale.scale / (hadamard ? kHadamardNorm : 1);
     inv_scale[r] = scale.inv_scale;
   }
   return inv_scale;
 }
 
-// kLanes inputs of the staged rows, with a row in each lane.
+// Loads kLanes inputs of the staged rows, transposed so that each lane holds one row.
 PM_INLINE void load_inputs(const float* rows, int64_t width, Floats inv_scale, Floats* out) {
   Ints square[kLanes];
   PM_UNROLL
@@ -128,20 +130,20 @@ PM_INLINE void load_inputs(const float* rows, int64_t width, Floats inv_scale, F
   for (int i = 0; i < kLanes; ++i) out[i] = Floats(square[i]) * inv_scale;
 }
 
-void write_int8(const PackArgs& a, const Band& band, const QuantizeScratch& scratch) {
-  const Floats inv_scale = stage_rows(a, band, 127, scratch.rows);
+void write_int8(const PackArgs& a, const RowBatch& batch, const QuantizeScratch& scratch) {
+  const Floats inv_scale = stage_rows(a, batch, 127, scratch.rows);
   for (int64_t first = 0; first < a.inputs; first += kLanes) {
     Floats w[kLanes];
     load_inputs(scratch.rows + first, quantized_width(a.inputs), inv_scale, w);
     for (int64_t i = 0; i < min64(kLanes, a.inputs - first); ++i) {
-      store_low_8_bits_first(band.panel + (first + i) * kPanelColumns + band.column,
-                             Ints(w[i] + kRoundingShift), band.rows);
+      store_low_8_bits_n(batch.panel + (first + i) * kPanelColumns + batch.column,
+                         Ints(w[i] + kRoundingShift), batch.rows);
     }
   }
 }
 
-void write_int4(const PackArgs& a, const Band& band, const QuantizeScratch& scratch) {
-  const Floats inv_scale = stage_rows(a, band, kInt4RowMax, scratch.rows);
+void write_int4(const PackArgs& a, const RowBatch& batch, const QuantizeScratch& scratch) {
+  const Floats inv_scale = stage_rows(a, batch, kInt4RowMax, scratch.rows);
   const int64_t units = unit_count(a.format, a.inputs);
   for (int64_t unit = 0; unit < units; ++unit) {
     Floats w[kInt4GroupSize];
@@ -150,36 +152,36 @@ void write_int4(const PackArgs& a, const Band& band, const QuantizeScratch& scra
                   w + i);
     }
     const Int4Group<Floats> group(w, [](Floats v) { return square_root(v); });
-    char* header = band.panel + unit * Int4Steps::kHeaderStride;
-    store_low_8_bits_first(header + band.column, Ints(group.sqrt_step + kRoundingShift), band.rows);
-    store_low_8_bits_first(header + kPanelColumns + band.column,
-                           Ints(group.zero_point + kRoundingShift), band.rows);
+    char* header = batch.panel + unit * Int4Traits::kHeaderStride;
+    store_low_8_bits_n(header + batch.column, Ints(group.sqrt_step + kRoundingShift), batch.rows);
+    store_low_8_bits_n(header + kPanelColumns + batch.column,
+                       Ints(group.zero_point + kRoundingShift), batch.rows);
     for (int slab = 0; slab < kInt4GroupSize / 8; ++slab) {
       Bits word{};
       PM_UNROLL
       for (int i = 0; i < 8; ++i)
         word |= (Bits(group.codes[8 * slab + i] + kRoundingShift) & 15) << nibble_shift(i);
-      char* to = band.panel + units * Int4Steps::kHeaderStride +
-                 (slab * units + unit) * kSlabBytes + 4 * band.column;
-      store_first(reinterpret_cast<float*>(to), Floats(word), band.rows);
+      char* to = batch.panel + units * Int4Traits::kHeaderStride +
+                 (slab * units + unit) * kSlabBytes + 4 * batch.column;
+      store_n(reinterpret_cast<float*>(to), Floats(word), batch.rows);
     }
   }
 }
 
-void write_fp8(const PackArgs& a, const Band& band, const QuantizeScratch&) {
+void write_fp8(const PackArgs& a, const RowBatch& batch, const QuantizeScratch&) {
   const int64_t group = fp8_group_size(a.format), units = unit_count(a.format, a.inputs);
   for (int64_t unit = 0; unit < units; ++unit) {
-    char* header = band.panel + unit * unit_bytes(a.format);
-    for (int64_t r = 0; r < band.rows; ++r) {
-      const char* codes = band.source + r * band.stride + unit * group;
-      char* to = header + kSlabBytes + band.column + r;
-      bool has_nan = false;  // which the tile would read as a number
+    char* header = batch.panel + unit * unit_bytes(a.format);
+    for (int64_t r = 0; r < batch.rows; ++r) {
+      const char* codes = batch.source + r * batch.stride + unit * group;
+      char* to = header + kSlabBytes + batch.column + r;
+      bool has_nan = false;  // the microkernel would read NaN as a number
       for (int64_t i = 0, count = min64(group, a.inputs - unit * group); i < count; ++i) {
         has_nan |= (codes[i] & 0x7f) == 0x7f;
         to[i * kPanelColumns] = codes[i];
       }
-      store(header + 4 * (band.column + r),
-            has_nan ? kNan : band.scales[r * units + unit] * kSmallE4M3);
+      store(header + 4 * (batch.column + r),
+            has_nan ? kNan : batch.scales[r * units + unit] * kE4M3Divisor);
     }
   }
 }
@@ -213,10 +215,10 @@ void run(const PackArgs& a, void*, void*) {
   };
   const int64_t first_panel = panel_of(a.first_row);
   const int64_t stride = a.inputs * (is_fp8(a.format) ? 1 : element_bytes(a.source_dtype));
-  const auto write_band = is_fp8(a.format)          ? write_fp8
-                          : is_int4(a.format)       ? write_int4
-                          : uses_hadamard(a.format) ? write_a8w8
-                                                    : write_int8;
+  const auto write_batch = is_fp8(a.format)          ? write_fp8
+                           : is_int4(a.format)       ? write_int4
+                           : uses_hadamard(a.format) ? write_a8w8
+                                                     : write_int8;
   const size_t scratch_bytes = is_quantized(a.format) ? bytes_of<QuantizeScratch>(a) : 0;
   parallel_for(
       panel_of(end_row - 1) - first_panel + 1, scratch_bytes, [&](int64_t task, char* scratch) {
@@ -234,8 +236,8 @@ void run(const PackArgs& a, void*, void*) {
         for (int64_t row = begin; row < end; row += kLanes, source += kLanes * stride) {
           const float* scales =
               a.scales ? a.scales + (row - a.first_row) * unit_count(a.format, a.inputs) : nullptr;
-          write_band(a, {source, scales, stride, min64(kLanes, end - row), row - panel_row, panel},
-                     lay_out<QuantizeScratch>(scratch, a));
+          write_batch(a, {source, scales, stride, min64(kLanes, end - row), row - panel_row, panel},
+                      lay_out<QuantizeScratch>(scratch, a));
         }
       });
 }

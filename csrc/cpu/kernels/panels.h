@@ -1,15 +1,16 @@
 // The packed layout of a weight, the same on every ISA.
 //
-// A matrix is a list of panels of 64 outputs, and a panel a list of units, each for some inputs:
+// A matrix is a list of panels of 64 outputs. A panel is a list of units, each of which covers a
+// few consecutive inputs. In the units below, the dimension of 64 is the outputs:
 //
 //   float32     [64][1]        bfloat16          [64][2]        float16   [2][64]
 //   a8w8        [64][4]        weight_only_int8  [4][64]
 //   FP8         64 scales, then [group][64]
 //
-// In 4 bits a unit is an Int4Header and four slabs of [64][8]. The panel has all the headers, then
-// all the first slabs, and so on, which makes four streams as InQuarters does.
+// A 4-bit unit is an Int4Header and four slabs of [64][8]. The panel stores all the headers, then
+// every unit's first slab, and so on, which gives four memory streams as in FourStreams.
 //
-// A panel of integers ends with its Trailer. Padding is zero.
+// A panel in an integer format ends with a Trailer. All padding is zero.
 #pragma once
 
 #include "cpu/kernels/quantize.h"
@@ -17,7 +18,7 @@
 
 namespace pm::cpu::PM_ISA {
 
-// Four bytes of every row of a panel.
+// A slab holds four bytes for each of a panel's outputs.
 constexpr int64_t kSlabBytes = kPanelColumns * 4;
 
 struct Trailer {
@@ -25,7 +26,7 @@ struct Trailer {
   int32_t code_sums[kPanelColumns];  // only in a8w8, to undo kInt8ActivationOffset
 };
 
-// Of a row of a plain weight.
+// The size of one row of an unpacked weight.
 constexpr int64_t row_bytes(WeightFormat format, int64_t inputs) {
   return inputs * element_bytes(float_type(format));
 }
@@ -59,7 +60,7 @@ constexpr int64_t panel_bytes(WeightFormat format, int64_t inputs) {
 
 constexpr int64_t panel_count(int64_t outputs) { return ceil_div(outputs, kPanelColumns); }
 
-// Where the panel that holds `output` starts: its first slab if packed, and else its first row.
+// Returns the start of the panel that holds `output`, or its first row if the weight is unpacked.
 inline const char* panel_start(const Weight& w, int64_t group, int64_t output) {
   const int64_t panel = output / kPanelColumns;
   return static_cast<const char*>(w.data) +
@@ -67,13 +68,13 @@ inline const char* panel_start(const Weight& w, int64_t group, int64_t output) {
                    : (group * w.outputs + panel * kPanelColumns) * row_bytes(w.format, w.inputs));
 }
 
-// Widens at most 64 values into one step of a float32 panel, padded with zeros to whole vectors.
+// Converts at most 64 values into one step of a float32 panel, zero-padded to whole vectors.
 PM_INLINE void write_step(const char* values, DType dtype, int64_t count, float* step) {
   for (int64_t c = 0; c < count; c += kLanes)
-    store(step + c, widen_first(values + c * element_bytes(dtype), dtype, count - c));
+    store(step + c, widen_n(values + c * element_bytes(dtype), dtype, count - c));
 }
 
-// Writes `bytes` from each of `rows` rows into columns [column, column + rows) of `slabs`.
+// Transposes `rows` rows of `bytes` bytes into columns [column, column + rows) of `slabs`.
 void write_slabs(const char* source, int64_t stride, int64_t rows, int64_t bytes,
                  WeightFormat format, int64_t column, char* slabs);
 

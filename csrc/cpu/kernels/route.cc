@@ -1,10 +1,11 @@
+// MoE routing: softmax or sigmoid scores, then top-k, optionally limited to the best groups.
 #include "common/entry_points.h"
 #include "cpu/kernels/vector.h"
 
 namespace pm::cpu::PM_ISA {
 namespace {
 
-// A candidate's key is at least this, so -inf is free to mean "out of the running".
+// Sort keys are clamped to this, so that -inf can mark a candidate as taken or dropped.
 constexpr float kLowestKey = -kFloatMax;
 
 struct Scratch {
@@ -16,7 +17,7 @@ struct Scratch {
   float *scores, *keys, *candidates, *group_keys;
 };
 
-int64_t take_best(float* keys, int64_t count) {
+int64_t pop_argmax(float* keys, int64_t count) {
   const int64_t best = index_of(keys, count, max_of(keys, count));
   keys[best] = -kInfinity;
   return best;
@@ -24,12 +25,12 @@ int64_t take_best(float* keys, int64_t count) {
 
 void score(const RouteArgs& a, const float* logits, const Scratch& s) {
   const bool softmax = a.scoring == Scoring::kSoftmax;
-  const float total =
-      softmax ? exponentiate(logits, a.experts, max_of(logits, a.experts), kLog2E, s.scores) : 1;
+  const float sum =
+      softmax ? exp2_and_sum(logits, a.experts, max_of(logits, a.experts), kLog2E, s.scores) : 1;
   for (int64_t i = 0; i < a.experts; i += kLanes) {
-    const Floats logit = load_first(logits + i, a.experts - i);
-    const Floats scores = softmax ? load(s.scores + i) / total : sigmoid(logit);
-    const Floats bias = a.bias ? load_first(a.bias + i, a.experts - i) : Floats{};
+    const Floats logit = load_n(logits + i, a.experts - i);
+    const Floats scores = softmax ? load(s.scores + i) / sum : sigmoid(logit);
+    const Floats bias = a.bias ? load_n(a.bias + i, a.experts - i) : Floats{};
     store(s.scores + i, scores);
     store(s.keys + i, max(ranks_by_logit(a) ? logit : scores + bias, splat(kLowestKey)));
   }
@@ -41,11 +42,11 @@ void drop_losing_groups(const RouteArgs& a, const Scratch& s) {
   for (int64_t group = 0; group < a.groups; ++group) {
     float sum = 0;
     for (int64_t i = 0; i < a.group_top; ++i) {
-      sum += s.keys[group * size + take_best(s.candidates + group * size, size)];
+      sum += s.keys[group * size + pop_argmax(s.candidates + group * size, size)];
     }
     s.group_keys[group] = sum > kLowestKey ? sum : kLowestKey;
   }
-  for (int64_t i = 0; i < a.top_groups; ++i) take_best(s.group_keys, a.groups);
+  for (int64_t i = 0; i < a.top_groups; ++i) pop_argmax(s.group_keys, a.groups);
   for (int64_t group = 0; group < a.groups; ++group) {
     if (s.group_keys[group] == -kInfinity) continue;
     for (int64_t i = 0; i < size; ++i) s.keys[group * size + i] = -kInfinity;
@@ -61,12 +62,12 @@ void run(const RouteArgs& a, void*, void*) {
                   score(a, a.logits + token * a.experts, s);
                   if (a.top_groups < a.groups) drop_losing_groups(a, s);
                   int32_t* ids = a.expert_ids + token * a.top_k;
-                  float total = 0;
+                  float sum = 0;
                   for (int64_t k = 0; k < a.top_k; ++k) {
-                    ids[k] = take_best(s.keys, a.experts);
-                    total += s.scores[ids[k]];
+                    ids[k] = pop_argmax(s.keys, a.experts);
+                    sum += s.scores[ids[k]];
                   }
-                  const float scale = a.renormalize ? a.scale / (total + 1e-20f) : a.scale;
+                  const float scale = a.renormalize ? a.scale / (sum + 1e-20f) : a.scale;
                   for (int64_t k = 0; k < a.top_k; ++k)
                     a.weights[token * a.top_k + k] = s.scores[ids[k]] * scale;
                 });

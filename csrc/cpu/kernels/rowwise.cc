@@ -1,4 +1,4 @@
-// Kernels that make each row of their output from one row of input.
+// Row-wise kernels: RMSNorm, QK norm, adding the shared expert, embedding and the RoPE table.
 #include <math.h>
 
 #include "common/entry_points.h"
@@ -7,7 +7,7 @@
 namespace pm::cpu::PM_ISA {
 namespace {
 
-// Copies one output's weights out of its panel, padded to a whole word.
+// Copies one row of the table out of its panel, padded to a multiple of four bytes.
 void unpack_row(const Weight& table, int64_t id, char* row) {
   const char* slab = panel_start(table, 0, id);
   const int64_t column = id % kPanelColumns, slabs = unit_count(table.format, table.inputs);
@@ -22,28 +22,28 @@ void unpack_row(const Weight& table, int64_t id, char* row) {
 }
 
 // Writes quantized_width(table.inputs) floats.
-void expand_int8_row(const Weight& table, int64_t id, float* row) {
+void dequantize_row(const Weight& table, int64_t id, float* row) {
   const int8_t* panel = reinterpret_cast<const int8_t*>(panel_start(table, 0, id));
   const int64_t column = id % kPanelColumns, width = 4 * unit_count(table.format, table.inputs);
   const float scale = load<float>(panel + width * kPanelColumns + 4 * column);
-  const bool rotated = uses_hadamard(table.format);
+  const bool hadamard = uses_hadamard(table.format);
   for (int64_t i = 0; i < width; ++i) {
     row[i] = scale *
-             panel[rotated ? i / 4 * kSlabBytes + 4 * column + i % 4 : i * kPanelColumns + column];
+             panel[hadamard ? i / 4 * kSlabBytes + 4 * column + i % 4 : i * kPanelColumns + column];
   }
-  if (rotated) rotate_in_place(row, width, kRotatedChannels);
+  if (hadamard) hadamard_in_place(row, width, kHadamardSize);
 }
 
 void normalize(const float* x, const float* weight, float epsilon, int64_t width, float* out) {
   Floats squares{};
   for (int64_t i = 0; i < width; i += kLanes) {
-    const Floats v = load_first(x + i, width - i);
+    const Floats v = load_n(x + i, width - i);
     squares = fma(v, v, squares);
   }
   const float scale = 1 / sqrtf(sum_lanes(squares) / width + epsilon);
   for (int64_t i = 0; i < width; i += kLanes) {
-    const Floats v = load_first(x + i, width - i) * scale * load_first(weight + i, width - i);
-    store_first(out + i, v, width - i);
+    const Floats v = load_n(x + i, width - i) * scale * load_n(weight + i, width - i);
+    store_n(out + i, v, width - i);
   }
 }
 
@@ -101,15 +101,15 @@ void run(const EmbeddingArgs& a, void*, void*) {
                     return;
                   }
                   if (is_quantized(table.format)) {
-                    expand_int8_row(table, id, reinterpret_cast<float*>(scratch));
+                    dequantize_row(table, id, reinterpret_cast<float*>(scratch));
                   } else if (table.packed) {
                     unpack_row(table, id, scratch);
                   }
                   const char* row =
                       table.packed ? scratch : static_cast<const char*>(table.data) + id * bytes;
                   for (int64_t i = 0; i < width; i += kLanes) {
-                    const Floats v = widen_first(row + i * element_bytes(dtype), dtype, width - i);
-                    store_first(out + i, v * a.scale, width - i);
+                    const Floats v = widen_n(row + i * element_bytes(dtype), dtype, width - i);
+                    store_n(out + i, v * a.scale, width - i);
                   }
                 });
 }

@@ -1,3 +1,4 @@
+// Sampling with repetition penalty, temperature, top-k and top-p.
 #include <math.h>
 
 #include "common/entry_points.h"
@@ -17,16 +18,16 @@ struct Scratch {
   float *logits, *weights, *chunk_sums;
 };
 
-// The float with this rank among all floats: 0 is -inf, and kInfinityRank +inf.
+// Ranks number all floats in increasing order, from 0 for -inf to kInfinityRank for +inf.
 constexpr int64_t kZeroRank = 0x7f800000, kInfinityRank = 2 * kZeroRank;
 float float_of_rank(int64_t rank) {
   const uint32_t bits = rank >= kZeroRank ? rank - kZeroRank : 0x80000000 + (kZeroRank - rank);
   return load<float>(&bits);
 }
 
-// What the logits above `threshold` add up to, each counting as its weight, or as 1.
+// Returns the total weight of the logits above `threshold` if kWeighted, and otherwise their count.
 template <bool kWeighted>
-double amount_above(const Scratch& s, int64_t padded, float threshold) {
+double mass_above(const Scratch& s, int64_t padded, float threshold) {
   constexpr int kChains = 4;
   double total = 0;
   for (int64_t chunk = 0; chunk < padded; chunk += kChunk) {
@@ -34,36 +35,35 @@ double amount_above(const Scratch& s, int64_t padded, float threshold) {
     PM_UNROLL
     for (int64_t v = 0; v < kChunk / kLanes; ++v) {
       const int64_t i = chunk + v * kLanes;
-      const Floats amount = kWeighted ? load(s.weights + i) : splat(1);
-      sums[v % kChains] += load(s.logits + i) > threshold ? amount : Floats{};
+      const Floats mass = kWeighted ? load(s.weights + i) : splat(1);
+      sums[v % kChains] += load(s.logits + i) > threshold ? mass : Floats{};
     }
     total += sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
   }
   return total;
 }
 
-// Keeps the fewest best logits that amount to `target`, the lower index among equals. Bisecting on
-// the cut-off takes 32 vector passes whatever the distribution; a sort takes far longer on flat
-// ones.
+// Keeps the fewest top logits whose mass reaches `target`, with ties going to the lower index.
+// Bisecting on the cutoff takes 32 vector passes, whereas a sort is far slower on flat rows.
 template <bool kWeighted>
-void keep_best(const Scratch& s, int64_t padded, double target) {
-  int64_t low = 0, high = kInfinityRank;  // the cut-off is the lowest with too little above it
+void keep_top(const Scratch& s, int64_t padded, double target) {
+  int64_t low = 0, high = kInfinityRank;  // finds the lowest cutoff with mass_above < target
   while (low < high) {
     const int64_t middle = (low + high) / 2;
-    if (amount_above<kWeighted>(s, padded, float_of_rank(middle)) < target) {
+    if (mass_above<kWeighted>(s, padded, float_of_rank(middle)) < target) {
       high = middle;
     } else {
       low = middle + 1;
     }
   }
-  const float cut_off = float_of_rank(low);
-  double kept = amount_above<kWeighted>(s, padded, cut_off);
+  const float cutoff = float_of_rank(low);
+  double kept = mass_above<kWeighted>(s, padded, cutoff);
   for (int64_t i = 0; i < padded; i += kLanes) {
     const Floats logits = load(s.logits + i);
-    store(s.weights + i, logits >= cut_off ? load(s.weights + i) : Floats{});
-    if (!any(logits == cut_off)) continue;
+    store(s.weights + i, logits >= cutoff ? load(s.weights + i) : Floats{});
+    if (!any(logits == cutoff)) continue;
     for (int64_t tie = i; tie < i + kLanes; ++tie) {
-      if (s.logits[tie] != cut_off) continue;
+      if (s.logits[tie] != cutoff) continue;
       if (kept >= target) s.weights[tie] = 0;
       kept += kWeighted ? s.weights[tie] : 1;
     }
@@ -80,9 +80,9 @@ double sum_chunks(const Scratch& s, int64_t padded) {
   return total;
 }
 
-// The entry in which the running sum passes *position, which is reduced by the entries before it.
-// Rounding can carry it past the end; the last entry with any weight then takes it.
-int64_t locate(const float* weights, int64_t count, double* position) {
+// Returns the entry at which the running sum passes *position, and subtracts the earlier entries
+// from *position. If rounding carries it past the end, the last nonzero entry is returned.
+int64_t search_cdf(const float* weights, int64_t count, double* position) {
   int64_t found = 0;
   for (int64_t i = 0; i < count; ++i) {
     if (!(weights[i] > 0)) continue;
@@ -94,25 +94,23 @@ int64_t locate(const float* weights, int64_t count, double* position) {
   return found;
 }
 
-int32_t choose(const SampleArgs& a, int64_t row, const Scratch& s, int64_t padded) {
-  const SamplingParams settings(a, row);
+int32_t sample_row(const SampleArgs& a, int64_t row, const Scratch& s, int64_t padded) {
+  const SamplingParams params(a, row);
   for (int64_t i = 0; i < a.history_width; ++i) {
     const int32_t id = a.history[row * a.history_width + i];
-    if (id >= 0)
-      s.logits[id] = penalized_logit(a.logits[row * a.vocab_size + id], settings.penalty);
+    if (id >= 0) s.logits[id] = penalized_logit(a.logits[row * a.vocab_size + id], params.penalty);
   }
-  const float peak = max_of(s.logits, padded);
-  if (settings.greedy()) return index_of(s.logits, padded, peak);
-  exponentiate(s.logits, padded, peak, settings.exp2_scale, s.weights);
-  if (settings.top_k > 0 && settings.top_k < a.vocab_size)
-    keep_best<false>(s, padded, settings.top_k);
-  if (settings.top_p < 1) keep_best<true>(s, padded, settings.top_p * sum_chunks(s, padded));
+  const float max_logit = max_of(s.logits, padded);
+  if (params.greedy()) return index_of(s.logits, padded, max_logit);
+  exp2_and_sum(s.logits, padded, max_logit, params.exp2_scale, s.weights);
+  if (params.top_k > 0 && params.top_k < a.vocab_size) keep_top<false>(s, padded, params.top_k);
+  if (params.top_p < 1) keep_top<true>(s, padded, params.top_p * sum_chunks(s, padded));
   double position = sum_chunks(s, padded) * uniform_draw(a, row);
-  const int64_t start = locate(s.chunk_sums, padded / kChunk, &position) * kChunk;
-  return start + locate(s.weights + start, kChunk, &position);
+  const int64_t start = search_cdf(s.chunk_sums, padded / kChunk, &position) * kChunk;
+  return start + search_cdf(s.weights + start, kChunk, &position);
 }
 
-void check_settings(const SampleArgs& a) {
+void check_params(const SampleArgs& a) {
   const auto check = [&](const char* name, const float* values, float lowest, float highest) {
     for (int64_t row = 0; values && row < a.rows; ++row) {
       if (values[row] >= lowest && values[row] <= highest) continue;
@@ -131,20 +129,20 @@ void check_settings(const SampleArgs& a) {
 size_t workspace_bytes(const SampleArgs&) { return 0; }
 
 void run(const SampleArgs& a, void*, void*) {
-  check_settings(a);
+  check_params(a);
   const int64_t padded = round_up(a.vocab_size, kChunk);
   parallel_rows(a.rows, padded, bytes_of<Scratch>(padded), [&](int64_t row, char* memory) {
     const auto s = lay_out<Scratch>(memory, padded);
     const float* raw = a.logits + row * a.vocab_size;
-    const float peak = max_of(raw, a.vocab_size);
-    const float log_total = logf(exponentiate(raw, a.vocab_size, peak, kLog2E, s.weights));
+    const float max_logit = max_of(raw, a.vocab_size);
+    const float log_sum = logf(exp2_and_sum(raw, a.vocab_size, max_logit, kLog2E, s.weights));
     a.ids[row] = -1;
     a.logprobs[row] = kNan;
-    if (log_total != log_total) return;
+    if (log_sum != log_sum) return;
     std::memcpy(s.logits, raw, a.vocab_size * sizeof(float));
     for (int64_t i = a.vocab_size; i < padded; ++i) s.logits[i] = -kInfinity;
-    a.ids[row] = choose(a, row, s, padded);
-    a.logprobs[row] = raw[a.ids[row]] - peak - log_total;
+    a.ids[row] = sample_row(a, row, s, padded);
+    a.logprobs[row] = raw[a.ids[row]] - max_logit - log_sum;
   });
 }
 

@@ -1,4 +1,4 @@
-// Loops over threads and index checks for the per-ISA files.
+// Parallel loops and index checks for the per-ISA files.
 //
 // Those files keep everything inside namespace PM_ISA and use no templates of the standard library,
 // because the linker would merge their copies across instruction sets. A test checks the objects.
@@ -20,7 +20,7 @@ void parallel_for(int64_t tasks, size_t scratch_bytes, const Body& body) {
   run_tasks(tasks, scratch_bytes, call, &body);
 }
 
-// Calls body(row, scratch) for each row, in tasks that are worth waking another thread for.
+// Calls body(row, scratch) for each row, batched into tasks large enough to pay for a thread.
 template <class Body>
 void parallel_rows(int64_t rows, int64_t work_per_row, size_t scratch_bytes, const Body& body) {
   constexpr int64_t kWorkPerTask = 8192;
@@ -39,7 +39,7 @@ inline void check_indices(const char* name, const int32_t* values, int64_t count
   }
 }
 
-// `offsets` has segments + 1 entries, which must rise from 0 and stay within `rows`.
+// `offsets` has segments + 1 entries, which must start at 0, never decrease and not exceed `rows`.
 inline void check_offsets(const char* name, const int32_t* offsets, int64_t segments,
                           int64_t rows) {
   check_indices(name, offsets, segments + 1, 0, rows + 1);

@@ -1,3 +1,4 @@
+// The kernel table of one ISA.
 #include "common/backend_table.h"
 
 namespace pm::cpu::PM_ISA {

@@ -1,8 +1,8 @@
-// The one matrix product under linear layers, experts and attention: a few rows of activations
-// times a panel of at most 64 columns.
+// The GEMM microkernel that linear layers, experts and attention all use. It multiplies a tile of a
+// few activation rows by a panel of at most 64 weight columns.
 //
-// Each lane owns one output and adds its terms in an order that the depth fixes. There are no
-// horizontal sums, and a result cannot depend on which rows share the tile.
+// Each lane accumulates one output, in an order that depends only on the depth (K). There are no
+// horizontal sums, so a row's result does not depend on which other rows share its tile.
 #pragma once
 
 #include "cpu/kernels/vector.h"
@@ -11,129 +11,131 @@ namespace pm::cpu::PM_ISA {
 
 constexpr int kPanelColumns = 64;
 constexpr int kMaxTileRows = 6;
-// Steps between two bursts of prefetches.
+// The number of panel steps between two bursts of prefetches.
 constexpr int kTileUnroll = 4;
 
-struct Product {
+struct TileGemm {
   const char* x[kMaxTileRows];
-  const float* x_sums[kMaxTileRows];  // for 4 bits: each group's sum, over kInt4ZeroSteps
+  const float* x_sums[kMaxTileRows];  // 4-bit weights only: each group's sum / kInt4ZeroSteps
   int rows;
   const char *panel, *headers;
   int64_t step_bytes;
   int64_t words;    // the depth, in four-byte words of an activation row
-  int64_t columns;  // computed in whole vectors
-  float* out;       // holds int32 sums for Int8Steps
+  int64_t columns;  // rounded up to whole vectors by the microkernel
+  float* out;       // holds int32 sums for A8W8Traits
   int64_t out_stride;
   bool accumulate;
 };
 
-// A panel is read in steps, each holding kColumnBytes for every column and consuming kParts
-// four-byte words of each activation row. With kGroupWords, the steps come in groups, each with a
-// header that says what its sums are worth.
-struct Float32Steps {
+// Traits describe a weight format. A panel is read in steps along the depth. A step has
+// kColumnBytes per column and consumes kParts four-byte words of each activation row. If
+// kGroupWords > 0, the steps form quantisation groups, and each group has a header of scales.
+struct Float32Traits {
   using Sums = Floats;
   static constexpr int kRows = kMaxTileRows, kColumnBytes = 4, kParts = 1, kGroupWords = 0;
   static constexpr int kWordStride = 4;
-  static constexpr bool kInQuarters = false;
+  static constexpr bool kFourStreams = false;
   static PM_INLINE Floats weights(const char* at, int) { return load(at); }
   static PM_INLINE Floats activation(const char* at) { return splat(load<float>(at)); }
   static PM_INLINE Floats add(Floats sums, Floats x, Floats w) { return fma(x, w, sums); }
 };
 
-// Takes a step from each quarter of the depth in turn. A core reads four streams from memory up to
-// half as fast again as one. Not for attention, where the depth differs between tiles.
-template <class Steps>
-struct InQuarters : Steps {
-  static constexpr bool kInQuarters = true;
+// Interleaves the four quarters of the depth, because a core reads four streams from memory up to
+// 50% faster than one. Attention cannot use it: its depth, and so the order of sums, would vary.
+template <class Traits>
+struct FourStreams : Traits {
+  static constexpr bool kFourStreams = true;
 };
 
-// The activation rows are the columns of another float32 panel.
-struct PanelByPanelSteps : Float32Steps {
+// Reads x transposed: its rows are the columns of another float32 panel.
+struct TransposedXTraits : Float32Traits {
   static constexpr int kWordStride = 4 * kPanelColumns;
 };
 
-struct Float16Steps : Float32Steps {
+struct Float16Traits : Float32Traits {
   static constexpr int kColumnBytes = 2;
   static PM_INLINE Floats weights(const char* at, int) { return load_float16(at); }
 };
 
-// Two depths share a lane, so that widening is one shift or one mask.
-struct BFloat16Steps : Float32Steps {
+// Each lane holds two consecutive inputs, so that widening is one shift or one mask.
+struct BFloat16Traits : Float32Traits {
   static constexpr int kParts = 2;
   static PM_INLINE Floats weights(const char* at, int part) {
     return Floats(part == 0 ? load<Bits>(at) << 16 : load<Bits>(at) & 0xffff0000);
   }
 };
 
-struct Int8Steps {
+struct A8W8Traits {
   using Sums = Ints;
   static constexpr int kRows = kInt8TileRows, kColumnBytes = 4, kParts = 1, kGroupWords = 0;
   static constexpr int kWordStride = 4;
-  static constexpr bool kInQuarters = false;
+  static constexpr bool kFourStreams = false;
   static PM_INLINE Ints weights(const char* at, int) { return load<Ints>(at); }
   static PM_INLINE Ints activation(const char* at) { return splat_int(load<int32_t>(at)); }
   static PM_INLINE Ints add(Ints sums, Ints x, Ints w) { return dot4(sums, x, w); }
 };
 
-struct ByteSteps : Float32Steps {
+struct Int8Traits : Float32Traits {
   static constexpr int kColumnBytes = 1;
   static PM_INLINE Floats weights(const char* at, int) { return to_floats(load_int8(at)); }
 };
 
-// Its sums are kSmallE4M3 times too small.
-constexpr float kSmallE4M3 = 256;
-struct E4M3Steps : ByteSteps {
-  static PM_INLINE Floats weights(const char* at, int) { return load_small_e4m3(at); }
+// E4M3Traits gives sums that are divided by this, so the scales are stored multiplied by it.
+constexpr float kE4M3Divisor = 256;
+struct E4M3Traits : Int8Traits {
+  static PM_INLINE Floats weights(const char* at, int) { return load_e4m3_div256(at); }
 };
 
-// The header is a float32 factor for each column.
+// Each group's header holds one float32 scale per column.
 template <int kInputs>
-struct Fp8Steps : E4M3Steps {
+struct Fp8Traits : E4M3Traits {
   static constexpr int kGroupWords = kInputs, kHeaderStride = (4 + kInputs) * kPanelColumns,
                        kGroupStride = kHeaderStride;
   struct Header {
     PM_INLINE Header(const char* header, int64_t column) : scale(load(header + 4 * column)) {}
-    PM_INLINE Floats add(Floats total, Floats sums, const Product&, int, int64_t) const {
+    PM_INLINE Floats add(Floats total, Floats sums, const TileGemm&, int, int64_t) const {
       return fma(sums, scale, total);
     }
     Floats scale;
   };
 };
 
-// Every column's root, and then every column's zero.
+// The header of a 4-bit group holds the sqrt_step of every column, then every zero_point.
 struct Int4Header {
   PM_INLINE Int4Header(const char* header, int64_t column)
       : step(to_floats(load_int8(header + column))),
-        zero(to_floats(load_int8(header + kPanelColumns + column))) {
+        zero_point(to_floats(load_int8(header + kPanelColumns + column))) {
     step *= step;
   }
-  PM_INLINE Floats add(Floats total, Floats sums, const Product& p, int row, int64_t group) const {
-    return fma(fma(-zero, splat(p.x_sums[row][group]), sums), step, total);
+  PM_INLINE Floats add(Floats total, Floats sums, const TileGemm& p, int row, int64_t group) const {
+    return fma(fma(-zero_point, splat(p.x_sums[row][group]), sums), step, total);
   }
-  PM_INLINE Floats add(Floats total, Ints sums, const Product& p, int row, int64_t group) const {
+  PM_INLINE Floats add(Floats total, Ints sums, const TileGemm& p, int row, int64_t group) const {
     return add(total, to_floats(finish_nibbles(sums)), p, row, group);
   }
-  Floats step, zero;
+  Floats step, zero_point;
 };
 
-// Of a lane's eight inputs, the first four are the low halves of its bytes.
+// A lane packs eight inputs: the first four in the low nibbles of its bytes, the rest in the high.
 constexpr int nibble_shift(int input) { return input % 4 * 8 + input / 4 * 4; }
 
-// A nibble is masked where it lies, and its activation divided beforehand by this. Only the top one
-// is shifted down, as it would be taken for the sign.
-constexpr uint32_t nibble_worth(int input) { return input == 7 ? 1 : 1u << nibble_shift(input); }
+// To save a shift, a nibble is masked in place and its activation is divided by this beforehand.
+// Only the top nibble is shifted down, because its high bit would be read as the sign.
+constexpr uint32_t nibble_place_value(int input) {
+  return input == 7 ? 1 : 1u << nibble_shift(input);
+}
 
-struct Int4Steps : Float32Steps {
+struct Int4Traits : Float32Traits {
   using Header = Int4Header;
   static constexpr int kParts = 8, kGroupWords = kInt4GroupSize, kHeaderStride = 2 * kPanelColumns,
                        kGroupStride = 4 * kPanelColumns;
   static PM_INLINE Floats weights(const char* at, int part) {
     const Bits word = load<Bits>(at);
-    return to_floats(Ints(part == 7 ? word >> 28 : word & 15 * nibble_worth(part)));
+    return to_floats(Ints(part == 7 ? word >> 28 : word & 15 * nibble_place_value(part)));
   }
 };
 
-struct A8W4Steps : Int8Steps {
+struct A8W4Traits : A8W8Traits {
   using Header = Int4Header;
   static constexpr int kParts = 2, kGroupWords = kInt4GroupSize / 4,
                        kHeaderStride = 2 * kPanelColumns, kGroupStride = 4 * kPanelColumns;
@@ -143,23 +145,23 @@ struct A8W4Steps : Int8Steps {
   static PM_INLINE Ints add(Ints sums, Ints x, Ints w) { return dot4_nibbles(sums, x, w); }
 };
 
-// Walks bytes [at, end) of four streams while a tile computes, `pace` bytes of each in a burst.
+// Prefetches bytes [at, end) of four streams, in bursts spread over a tile's computation.
 struct Prefetcher {
   static constexpr int kStreams = 4;
   const char* const* streams = nullptr;
-  int64_t at = 0, due = 0, end = 0, pace = 0;
+  int64_t at = 0, burst_end = 0, end = 0, burst_bytes = 0;
 
   Prefetcher() = default;
   Prefetcher(const char* const (&starts)[kStreams], int64_t at, int64_t end, int64_t bursts)
       : streams(starts),
         at(at),
-        due(at),
+        burst_end(at),
         end(end),
-        pace(max64(ceil_div(end - at, max64(bursts, 1)), kCacheLine)) {}
+        burst_bytes(max64(ceil_div(end - at, max64(bursts, 1)), kCacheLine)) {}
 
   PM_INLINE void burst() {
     if (at >= end) return;
-    for (due = min64(due + pace, end); at < due; at += kCacheLine) {
+    for (burst_end = min64(burst_end + burst_bytes, end); at < burst_end; at += kCacheLine) {
       PM_UNROLL
       for (int stream = 0; stream < kStreams; ++stream) {
         __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(streams[stream]) + at), 0, 2);
@@ -175,56 +177,56 @@ constexpr int tile_vectors(int rows) {
   return vectors;
 }
 
-// How many bursts of prefetches a product of this size issues.
-template <class Steps>
+// The number of prefetch bursts that a tile GEMM of this size issues.
+template <class Traits>
 constexpr int64_t tile_bursts(int rows, int64_t columns, int64_t words) {
-  return ceil_div(columns, tile_vectors(rows) * kLanes) * (words / (kTileUnroll * Steps::kParts));
+  return ceil_div(columns, tile_vectors(rows) * kLanes) * (words / (kTileUnroll * Traits::kParts));
 }
 
-// Hides where an address came from. Otherwise the compiler keeps addresses, and loads that it has
-// seen before, in registers that the sums need.
+// Hides a value from the optimiser, which would otherwise keep addresses and earlier loads in
+// registers that the accumulators need.
 template <class T>
 PM_INLINE T opaque(T value) {
   asm volatile("" : "+r"(value));
   return value;
 }
 
-template <class Steps, int kRows, int kVectors>
-PM_INLINE void add_word(typename Steps::Sums (&sums)[kRows][kVectors],
+template <class Traits, int kRows, int kVectors>
+PM_INLINE void add_word(typename Traits::Sums (&sums)[kRows][kVectors],
                         const char* const (&x)[kRows], int64_t word, const char* step, int part) {
   step = opaque(step);
-  typename Steps::Sums weights[kVectors];
+  typename Traits::Sums weights[kVectors];
   PM_UNROLL
   for (int v = 0; v < kVectors; ++v) {
-    weights[v] = Steps::weights(step + v * kLanes * Steps::kColumnBytes, part);
+    weights[v] = Traits::weights(step + v * kLanes * Traits::kColumnBytes, part);
   }
   PM_UNROLL
   for (int r = 0; r < kRows; ++r) {
-    const auto activation = Steps::activation(x[r] + word * Steps::kWordStride);
+    const auto activation = Traits::activation(x[r] + word * Traits::kWordStride);
     PM_UNROLL
     for (int v = 0; v < kVectors; ++v) {
-      sums[r][v] = Steps::add(sums[r][v], activation, weights[v]);
+      sums[r][v] = Traits::add(sums[r][v], activation, weights[v]);
     }
   }
 }
 
-template <class Steps, int kRows, int kVectors>
-PM_INLINE void add_words(typename Steps::Sums (&sums)[kRows][kVectors],
+template <class Traits, int kRows, int kVectors>
+PM_INLINE void add_words(typename Traits::Sums (&sums)[kRows][kVectors],
                          const char* const (&x)[kRows], int64_t word, int64_t end, const char* step,
-                         int64_t step_bytes, Prefetcher& ahead) {
-  constexpr int kBurstWords = kTileUnroll * Steps::kParts;
-  if constexpr (Steps::kInQuarters) {
-    const int64_t steps = end / kBurstWords, quarter_words = steps * Steps::kParts,
+                         int64_t step_bytes, Prefetcher& prefetcher) {
+  constexpr int kBurstWords = kTileUnroll * Traits::kParts;
+  if constexpr (Traits::kFourStreams) {
+    const int64_t steps = end / kBurstWords, quarter_words = steps * Traits::kParts,
                   quarter_bytes = steps * step_bytes;
-    for (; word < quarter_words; word += Steps::kParts, step += step_bytes) {
-      ahead.burst();
+    for (; word < quarter_words; word += Traits::kParts, step += step_bytes) {
+      prefetcher.burst();
       int64_t at = word;
       const char* from = step;
       PM_UNROLL
       for (int quarter = 0; quarter < kTileUnroll; ++quarter) {
         PM_UNROLL
-        for (int part = 0; part < Steps::kParts; ++part)
-          add_word<Steps>(sums, x, at + part, from, part);
+        for (int part = 0; part < Traits::kParts; ++part)
+          add_word<Traits>(sums, x, at + part, from, part);
         at = opaque(at + quarter_words);
         from = opaque(from + quarter_bytes);
       }
@@ -232,24 +234,25 @@ PM_INLINE void add_words(typename Steps::Sums (&sums)[kRows][kVectors],
     word *= kTileUnroll;
     step += (kTileUnroll - 1) * quarter_bytes;
   }
-  for (; !Steps::kInQuarters && word + kBurstWords <= end; word += kBurstWords) {
-    ahead.burst();
+  for (; !Traits::kFourStreams && word + kBurstWords <= end; word += kBurstWords) {
+    prefetcher.burst();
     PM_UNROLL
-    for (int i = 0; i < kBurstWords; i += Steps::kParts, step += step_bytes) {
+    for (int i = 0; i < kBurstWords; i += Traits::kParts, step += step_bytes) {
       PM_UNROLL
-      for (int part = 0; part < Steps::kParts; ++part)
-        add_word<Steps>(sums, x, word + i + part, step, part);
+      for (int part = 0; part < Traits::kParts; ++part)
+        add_word<Traits>(sums, x, word + i + part, step, part);
     }
   }
   for (; word < end; ++word) {
-    add_word<Steps>(sums, x, word, step, word % Steps::kParts);
-    if ((word + 1) % Steps::kParts == 0) step += step_bytes;
+    add_word<Traits>(sums, x, word, step, word % Traits::kParts);
+    if ((word + 1) % Traits::kParts == 0) step += step_bytes;
   }
 }
 
-template <class Steps, int kRows, int kVectors>
-__attribute__((noinline)) void tile(const Product& p, int64_t column, Prefetcher& prefetcher) {
-  using Sums = typename Steps::Sums;
+template <class Traits, int kRows, int kVectors>
+__attribute__((noinline)) void microkernel(const TileGemm& p, int64_t column,
+                                           Prefetcher& prefetcher) {
+  using Sums = typename Traits::Sums;
   const char* x[kRows];
   Sums sums[kRows][kVectors];
   PM_UNROLL
@@ -266,8 +269,8 @@ __attribute__((noinline)) void tile(const Product& p, int64_t column, Prefetcher
       for (int v = 0; v < kVectors; ++v) sums[r][v] = load<Sums>(out + v * kLanes);
     }
   }
-  add_words<Steps>(sums, x, 0, p.words, p.panel + column * Steps::kColumnBytes, p.step_bytes,
-                   prefetcher);
+  add_words<Traits>(sums, x, 0, p.words, p.panel + column * Traits::kColumnBytes, p.step_bytes,
+                    prefetcher);
   PM_UNROLL
   for (int r = 0; r < kRows; ++r) {
     float* out = opaque(p.out + r * p.out_stride + column);
@@ -276,10 +279,10 @@ __attribute__((noinline)) void tile(const Product& p, int64_t column, Prefetcher
   }
 }
 
-// The totals stay in memory, as a second set of sums would halve the tile.
-template <class Steps, int kRows, int kVectors>
-__attribute__((noinline)) void grouped_tile(const Product& p, int64_t column,
-                                            Prefetcher& prefetcher) {
+// The totals over all groups stay in memory, as a second set of accumulators would halve the tile.
+template <class Traits, int kRows, int kVectors>
+__attribute__((noinline)) void group_scaled_microkernel(const TileGemm& p, int64_t column,
+                                                        Prefetcher& prefetcher) {
   const int64_t words = p.words, step_bytes = p.step_bytes;
   const char* x[kRows];
   float totals[kRows][kVectors * kLanes];
@@ -292,56 +295,56 @@ __attribute__((noinline)) void grouped_tile(const Product& p, int64_t column,
             p.accumulate ? load(p.out + r * p.out_stride + column + v * kLanes) : Floats{});
     }
   }
-  Prefetcher ahead = prefetcher;
-  const char *group = p.panel + column * Steps::kColumnBytes, *headers = p.headers;
-  for (int64_t word = 0; word < words;
-       word += Steps::kGroupWords, group += Steps::kGroupStride, headers += Steps::kHeaderStride) {
-    typename Steps::Sums sums[kRows][kVectors];
+  Prefetcher local = prefetcher;
+  const char *group = p.panel + column * Traits::kColumnBytes, *headers = p.headers;
+  for (int64_t word = 0; word < words; word += Traits::kGroupWords, group += Traits::kGroupStride,
+               headers += Traits::kHeaderStride) {
+    typename Traits::Sums sums[kRows][kVectors];
     PM_UNROLL
     for (int r = 0; r < kRows; ++r) {
       PM_UNROLL
-      for (int v = 0; v < kVectors; ++v) sums[r][v] = typename Steps::Sums{};
+      for (int v = 0; v < kVectors; ++v) sums[r][v] = typename Traits::Sums{};
     }
     // For 4-bit weights, rows of activations are padded to whole groups.
-    const int64_t count = Steps::kGroupWords <= kInt4GroupSize
-                              ? Steps::kGroupWords
-                              : min64(Steps::kGroupWords, words - word);
-    add_words<Steps>(sums, x, word, word + count, group, step_bytes, ahead);
+    const int64_t count = Traits::kGroupWords <= kInt4GroupSize
+                              ? Traits::kGroupWords
+                              : min64(Traits::kGroupWords, words - word);
+    add_words<Traits>(sums, x, word, word + count, group, step_bytes, local);
     auto* const total = opaque(&totals[0]);
     PM_UNROLL
     for (int v = 0; v < kVectors; ++v) {
-      const typename Steps::Header header(headers, column + v * kLanes);
+      const typename Traits::Header header(headers, column + v * kLanes);
       PM_UNROLL
       for (int r = 0; r < kRows; ++r) {
         float* at = total[r] + v * kLanes;
-        store(at, header.add(load(at), sums[r][v], p, r, uint64_t(word) / Steps::kGroupWords));
+        store(at, header.add(load(at), sums[r][v], p, r, uint64_t(word) / Traits::kGroupWords));
       }
     }
     asm volatile("" ::: "memory");
   }
-  prefetcher = ahead;
+  prefetcher = local;
   PM_UNROLL
   for (int r = 0; r < kRows; ++r)
     std::memcpy(p.out + r * p.out_stride + column, totals[r], sizeof totals[r]);
 }
 
-template <class Steps, int kRows, int kVectors = tile_vectors(kRows)>
-PM_INLINE void tile_columns(const Product& p, int64_t column, Prefetcher& prefetcher) {
+template <class Traits, int kRows, int kVectors = tile_vectors(kRows)>
+PM_INLINE void tile_columns(const TileGemm& p, int64_t column, Prefetcher& prefetcher) {
   for (; column + (kVectors - 1) * kLanes < p.columns; column += kVectors * kLanes) {
-    if constexpr (Steps::kGroupWords > 0) {
-      grouped_tile<Steps, kRows, kVectors>(p, column, prefetcher);
+    if constexpr (Traits::kGroupWords > 0) {
+      group_scaled_microkernel<Traits, kRows, kVectors>(p, column, prefetcher);
     } else {
-      tile<Steps, kRows, kVectors>(p, column, prefetcher);
+      microkernel<Traits, kRows, kVectors>(p, column, prefetcher);
     }
   }
-  if constexpr (kVectors > 1) tile_columns<Steps, kRows, kVectors / 2>(p, column, prefetcher);
+  if constexpr (kVectors > 1) tile_columns<Traits, kRows, kVectors / 2>(p, column, prefetcher);
 }
 
-// p.rows is at most Steps::kRows.
-template <class Steps, int kRows = Steps::kRows>
-inline void multiply(const Product& p, Prefetcher& prefetcher) {
-  if (p.rows == kRows) return tile_columns<Steps, kRows>(p, 0, prefetcher);
-  if constexpr (kRows > 1) multiply<Steps, kRows - 1>(p, prefetcher);
+// Selects the microkernel for p.rows, which must be at most Traits::kRows.
+template <class Traits, int kRows = Traits::kRows>
+inline void gemm_tile(const TileGemm& p, Prefetcher& prefetcher) {
+  if (p.rows == kRows) return tile_columns<Traits, kRows>(p, 0, prefetcher);
+  if constexpr (kRows > 1) gemm_tile<Traits, kRows - 1>(p, prefetcher);
 }
 
 }  // namespace pm::cpu::PM_ISA

@@ -24,22 +24,22 @@ PM_INLINE void store(void* to, T value) {
 PM_INLINE Floats splat(float value) { return value - Floats{}; }
 PM_INLINE Ints splat_int(int32_t value) { return value - Ints{}; }
 
-// Reads min(count, kLanes) floats and fills the other lanes.
-PM_INLINE Floats load_first(const float* from, int64_t count, float fill = 0) {
+// Loads min(count, kLanes) floats and sets the other lanes to `fill`.
+PM_INLINE Floats load_n(const float* from, int64_t count, float fill = 0) {
   if (__builtin_expect(count >= kLanes, 1)) return load(from);
   Floats v = splat(fill);
   std::memcpy(&v, from, count * sizeof(float));
   return v;
 }
 
-PM_INLINE void store_first(float* to, Floats v, int64_t count) {
+PM_INLINE void store_n(float* to, Floats v, int64_t count) {
   if (__builtin_expect(count >= kLanes, 1)) return store(to, v);
   const Floats spilled = v;
   std::memcpy(to, &spilled, count * sizeof(float));
 }
 
-PM_INLINE Floats widen_first(const char* from, DType dtype, int64_t count) {
-  if (dtype == DType::kFloat32) return load_first(reinterpret_cast<const float*>(from), count);
+PM_INLINE Floats widen_n(const char* from, DType dtype, int64_t count) {
+  if (dtype == DType::kFloat32) return load_n(reinterpret_cast<const float*>(from), count);
   char padded[kLanes * 2];
   if (__builtin_expect(count < kLanes, 0)) {
     std::memset(padded, 0, sizeof padded);
@@ -62,19 +62,19 @@ PM_INLINE Floats square_root(Floats v) {
   return result;
 }
 
-PM_INLINE Ints load_int8_first(const void* from, int64_t count) {
+PM_INLINE Ints load_int8_n(const void* from, int64_t count) {
   char padded[kLanes] = {};
   return load_int8(count >= kLanes ? from : std::memcpy(padded, from, count));
 }
 
-PM_INLINE void store_low_8_bits_first(void* to, Ints v, int64_t count) {
+PM_INLINE void store_low_8_bits_n(void* to, Ints v, int64_t count) {
   if (__builtin_expect(count >= kLanes, 1)) return store_low_8_bits(to, v);
   char bytes[kLanes];
   store_low_8_bits(bytes, v);
   std::memcpy(to, bytes, count);
 }
 
-// b where either is NaN.
+// Returns b in lanes where either input is NaN.
 template <class Vector>
 PM_INLINE Vector max(Vector a, Vector b) {
   return a > b ? a : b;
@@ -101,7 +101,7 @@ PM_INLINE auto max_lanes(Vector v) {
   return reduce(v, [](Vector a, Vector b) { return max(a, b); });
 }
 
-// Within 2e-7 of 2^x. Exactly 1 at 0 and 0 below -120, at most 2^126, and NaN stays NaN.
+// Computes 2^x to within 2e-7. It gives exactly 1 at 0, 0 below -120, at most 2^126, NaN for NaN.
 PM_INLINE Floats exp2(Floats x) {
   const Floats clamped = x > 126.f ? splat(126.f) : x;
   const Floats shifted = clamped + kRoundingShift;
@@ -121,29 +121,29 @@ PM_INLINE Floats sigmoid(Floats x) { return 1.f / (1.f + exp2(x * -kLog2E)); }
 
 inline void add_scaled(const float* base, const float* x, Floats scale, int64_t width, float* out) {
   for (int64_t i = 0; i < width; i += kLanes) {
-    const Floats v = fma(load_first(x + i, width - i), scale, load_first(base + i, width - i));
-    store_first(out + i, v, width - i);
+    const Floats v = fma(load_n(x + i, width - i), scale, load_n(base + i, width - i));
+    store_n(out + i, v, width - i);
   }
 }
 
-// Skips NaN.
+// Returns the largest value, ignoring NaN.
 inline float max_of(const float* values, int64_t count) {
   Floats best = splat(-kInfinity);
   for (int64_t i = 0; i < count; i += kLanes) {
-    best = max(load_first(values + i, count - i, -kInfinity), best);
+    best = max(load_n(values + i, count - i, -kInfinity), best);
   }
   return max_lanes(best);
 }
 
-// The largest magnitude. It is found among bit patterns, where NaN is the largest of all.
-inline float peak_of(const float* values, int64_t count) {
-  Ints peak{};
+// Returns the largest magnitude, or NaN if there is one, as NaN has the largest bit pattern.
+inline float abs_max_of(const float* values, int64_t count) {
+  Ints abs_max{};
   for (int64_t i = 0; i < count; i += kLanes)
-    peak = max(peak, Ints(abs(load_first(values + i, count - i))));
-  return reinterpret_bits<float>(max_lanes(peak));
+    abs_max = max(abs_max, Ints(abs(load_n(values + i, count - i))));
+  return reinterpret_bits<float>(max_lanes(abs_max));
 }
 
-// The lowest index that holds `value`, which must be there.
+// Returns the first index of `value`, which must be present.
 inline int64_t index_of(const float* values, int64_t count, float value) {
   int64_t i = 0;
   while (i + kLanes < count && !any(load(values + i) == value)) i += kLanes;
@@ -151,15 +151,16 @@ inline int64_t index_of(const float* values, int64_t count, float value) {
   return i;
 }
 
-// Writes 2^((value - peak) * rate), padded with zeros to whole vectors, and returns the sum.
-inline float exponentiate(const float* values, int64_t count, float peak, float rate, float* out) {
-  Floats total{};
+// Writes 2^((value - max_value) * scale), zero-padded to whole vectors, and returns the sum.
+inline float exp2_and_sum(const float* values, int64_t count, float max_value, float scale,
+                          float* out) {
+  Floats sum{};
   for (int64_t i = 0; i < count; i += kLanes) {
-    const Floats weights = exp2((load_first(values + i, count - i, -kInfinity) - peak) * rate);
+    const Floats weights = exp2((load_n(values + i, count - i, -kInfinity) - max_value) * scale);
     store(out + i, weights);
-    total += weights;
+    sum += weights;
   }
-  return sum_lanes(total);
+  return sum_lanes(sum);
 }
 
 }  // namespace pm::cpu::PM_ISA

@@ -17,8 +17,8 @@ using Ints = int32_t __attribute__((vector_size(32)));
 
 inline Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 
-// vpmaddubsw would saturate on offset activations. With the sign moved to the other factor a pair
-// of products is at most 2 * 127 * 127, which fits.
+// vpmaddubsw would saturate on activations offset by 128. Moving x's sign to w instead keeps each
+// sum of two products within 2 * 127 * 127, which fits int16.
 inline Ints dot4(Ints sums, Ints x, Ints w) {
   const __m256i pairs =
       _mm256_maddubs_epi16(_mm256_abs_epi8(__m256i(x)), _mm256_sign_epi8(__m256i(w), __m256i(x)));
@@ -27,7 +27,7 @@ inline Ints dot4(Ints sums, Ints x, Ints w) {
   return sums;
 }
 
-// In 16 bits, which halves the multiplications: 8 * 2 * 15 * 127 fits.
+// Accumulating in int16 halves the multiplications. Eight calls fit: 8 * 2 * 15 * 127 < 2^15.
 inline Ints dot4_nibbles(Ints sums, Ints x, Ints w) {
   sums = Ints(_mm256_add_epi16(__m256i(sums), _mm256_maddubs_epi16(__m256i(w), __m256i(x))));
   asm("" : "+x"(sums));
@@ -60,7 +60,7 @@ inline Ints load_int8(const void* from) {
   return Ints(_mm256_cvtepi8_epi32(_mm_loadl_epi64(static_cast<const __m128i*>(from))));
 }
 
-inline Floats load_small_e4m3(const void* from) {
+inline Floats load_e4m3_div256(const void* from) {
   const __m128i codes = _mm_cvtepi8_epi16(_mm_loadl_epi64(static_cast<const __m128i*>(from)));
   return _mm256_cvtph_ps(_mm_and_si128(_mm_slli_epi16(codes, 7), _mm_set1_epi16(~0x4000)));
 }

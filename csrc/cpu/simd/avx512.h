@@ -17,7 +17,7 @@ using Ints = int32_t __attribute__((vector_size(64)));
 
 inline Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 
-// Assembly, because GCC copies the accumulator around the intrinsic and spills a full tile.
+// This is assembly because GCC copies the accumulator around the intrinsic, and a full tile spills.
 inline Ints dot4(Ints sums, Ints x, Ints w) {
   asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(x), "v"(w));
   return sums;
@@ -51,7 +51,7 @@ inline Ints load_int8(const void* from) {
   return Ints(_mm512_cvtepi8_epi32(_mm_loadu_si128(static_cast<const __m128i*>(from))));
 }
 
-inline Floats load_small_e4m3(const void* from) {
+inline Floats load_e4m3_div256(const void* from) {
   const __m256i codes = _mm256_cvtepi8_epi16(_mm_loadu_si128(static_cast<const __m128i*>(from)));
   return _mm512_cvtph_ps(_mm256_and_si256(_mm256_slli_epi16(codes, 7), _mm256_set1_epi16(~0x4000)));
 }

@@ -47,7 +47,7 @@ inline Floats load_float16(const void* from) {
 inline Floats load_bfloat16(const void* from) { return Floats(vshll_n_u16(load_halves(from), 16)); }
 inline Ints load_int8(const void* from) { return Ints(vmovl_s16(load_bytes(from))); }
 
-inline Floats load_small_e4m3(const void* from) {
+inline Floats load_e4m3_div256(const void* from) {
   return Floats(
       vcvt_f32_f16(float16x4_t(vbic_s16(vshl_n_s16(load_bytes(from), 7), vdup_n_s16(0x4000)))));
 }

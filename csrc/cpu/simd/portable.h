@@ -1,5 +1,5 @@
-// 128-bit vectors in the compiler's own vector language, for any little-endian processor. Every
-// header in this folder defines these names; all other vector code is written once, against them.
+// 128-bit vectors in the compiler's vector extensions, for any little-endian processor. Every
+// header in this folder defines these names, and all other vector code is written against them.
 #pragma once
 
 #include <cstdint>
@@ -9,9 +9,9 @@ namespace pm::cpu::PM_ISA {
 
 constexpr int kLanes = 4;
 constexpr int kRegisters = 16;
-// Rows of an int8 tile: fewer where dot4 needs registers of its own.
+// The height of an int8 tile. It is lower on ISAs where dot4 needs temporary registers.
 constexpr int kInt8TileRows = 3;
-// Added to int8 activations where dot4 wants them unsigned.
+// This is added to int8 activations on ISAs where dot4 takes them unsigned.
 constexpr int kInt8ActivationOffset = 0;
 
 using Floats = float __attribute__((vector_size(16)));
@@ -19,7 +19,7 @@ using Ints = int32_t __attribute__((vector_size(16)));
 
 inline Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
 
-// Adds to each lane the dot product of its four bytes in x and in w, none of which is -128.
+// Adds to each lane the dot product of its four bytes in x and in w. No byte may be -128.
 inline Ints dot4(Ints sums, Ints x, Ints w) {
   using Shorts = int16_t __attribute__((vector_size(16)));
   using UnsignedShorts = uint16_t __attribute__((vector_size(16)));
@@ -30,15 +30,15 @@ inline Ints dot4(Ints sums, Ints x, Ints w) {
   return sums + (Ints(UnsignedInts(pairs) << 16) >> 16) + (pairs >> 16);
 }
 
-// The same for w from 0 to 15 and a signed x, into sums that may be held in any way. Eight of these
-// fit, and finish_nibbles then gives the lanes' totals.
+// dot4 for w in [0, 15] and signed x, with `sums` in a format of the ISA's choosing. Call it at
+// most eight times, and then finish_nibbles to get each lane's sum as an int32.
 inline Ints dot4_nibbles(Ints sums, Ints x, Ints w) { return dot4(sums, x, w); }
 inline Ints finish_nibbles(Ints sums) { return sums; }
 
 // Whether a comparison held in any lane.
 inline bool any(Ints mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
 
-// The first and the second half of a0 b0 a1 b1 ...
+// These interleave a and b (a0 b0 a1 b1 ...) and return the first or the second half.
 inline Ints zip_low(Ints a, Ints b) { return Ints{a[0], b[0], a[1], b[1]}; }
 inline Ints zip_high(Ints a, Ints b) { return Ints{a[2], b[2], a[3], b[3]}; }
 
@@ -52,7 +52,7 @@ inline Floats load_bfloat16(const void* from) {
 inline Floats load_float16(const void* from) {
   const Ints bits = Ints(load_bfloat16(from));
   const Ints magnitude = (bits & INT32_MAX) >> 3;
-  // Subnormals take a subtraction: a multiplication would meet float32 subnormals, which are slow.
+  // Subnormals use a subtraction, because multiplying would involve slow float32 subnormals.
   const Ints subnormal = Ints(Floats(magnitude + (113 << 23)) - 0x1p-14f);
   const Ints normal = magnitude + (112 << 23) + ((magnitude >= (31 << 23)) & (112 << 23));
   return Floats((magnitude < (1 << 23) ? subnormal : normal) | (bits & INT32_MIN));
@@ -68,8 +68,8 @@ inline Ints load_int8(const void* from) {
          24;
 }
 
-// E4M3 codes, which must not be NaN, as 1/256 of their values: that is how float16 reads the bits.
-inline Floats load_small_e4m3(const void* from) {
+// Loads E4M3 values divided by 256, which is how float16 reads their bits. None may be NaN.
+inline Floats load_e4m3_div256(const void* from) {
   const Ints codes = load_int8(from), size = (codes & 0x7f) << 20;
   const Ints subnormal = Ints(Floats(size + (113 << 23)) - 0x1p-14f);
   return Floats((size < (1 << 23) ? subnormal : size + (112 << 23)) | (codes & INT32_MIN));

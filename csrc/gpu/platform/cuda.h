@@ -13,7 +13,7 @@
 #define PM_KERNEL(threads) __global__ __launch_bounds__(threads)
 #define PM_RUNTIME(name) cuda##name
 
-// Host and device must agree on tile shapes, so the oldest architecture of a build decides for all.
+// Host and device must agree on tile shapes, so a build's oldest architecture sets the features.
 #if PM_CUDA_OLDEST_ARCH >= 80
 #define PM_HAS_MMA_SYNC
 #define PM_HAS_ASYNC_COPIES
@@ -21,10 +21,10 @@
 
 namespace pm::gpu {
 
-constexpr int kLanes = 32;
-// The shared memory that a block may have on every card of the build.
+constexpr int kLanes = 32;  // the warp size
+// The shared memory per block that every architecture of the build allows.
 constexpr int kSharedBytes = (PM_CUDA_OLDEST_ARCH >= 80 ? 99 : 64) * 1024;
-// Whether the matrix instruction must first be compared with plain arithmetic on the user's card.
+// Whether the matrix instruction is used only after it has matched plain FMA on the user's card.
 constexpr bool kMatrixNeedsCheck = false;
 
 PM_DEVICE int thread_index() { return threadIdx.x; }
@@ -36,14 +36,14 @@ PM_DEVICE char* shared_memory() {
   return memory;
 }
 
-// Every lane of the warp must take part in these two.
+// Every lane of the warp must call these two together.
 PM_DEVICE uint32_t shuffle_word(uint32_t word, int lane) { return __shfl_sync(~0u, word, lane); }
 PM_DEVICE uint64_t ballot(bool vote) { return __ballot_sync(~0u, vote); }
 
 PM_DEVICE int count_bits(uint64_t bits) { return __popcll(bits); }
 
-// Has `value` computed before any later load. Some compilers would otherwise start all the loads of
-// an unrolled loop at once, and spill.
+// Forces `value` to be computed before any later load. Some compilers would otherwise hoist all the
+// loads of an unrolled loop, and spill.
 PM_DEVICE void finish_before_loads(float&) {}
 
 PM_DEVICE float fast_exp2(float x) {
@@ -127,7 +127,7 @@ cudaError_t launch_kernel(void (*kernel)(Args), int blocks, int threads, int sha
                           shared_bytes, stream);
 }
 
-// Host memory that kernels on any device can write to.
+// Allocates host memory that kernels on any device can write to.
 inline cudaError_t allocate_mapped(void** memory, size_t bytes) {
   return cudaHostAlloc(memory, bytes, cudaHostAllocMapped | cudaHostAllocPortable);
 }
@@ -136,7 +136,7 @@ inline cudaError_t instantiate(cudaGraphExec_t* executable, cudaGraph_t graph) {
   return cudaGraphInstantiateWithFlags(executable, graph, 0);
 }
 
-inline cudaError_t name_device(int device, char* text, size_t size) {
+inline cudaError_t device_name(int device, char* text, size_t size) {
   cudaDeviceProp card{};
   const cudaError_t error = cudaGetDeviceProperties(&card, device);
   std::snprintf(text, size, "CUDA, %.100s, sm_%d%d", card.name, card.major, card.minor);

@@ -104,7 +104,7 @@ inline hipError_t instantiate(hipGraphExec_t* executable, hipGraph_t graph) {
   return hipGraphInstantiate(executable, graph, nullptr, nullptr, 0);
 }
 
-inline hipError_t name_device(int device, char* text, size_t size) {
+inline hipError_t device_name(int device, char* text, size_t size) {
   hipDeviceProp_t card{};
   const hipError_t error = hipGetDeviceProperties(&card, device);
   std::snprintf(text, size, "HIP, %.100s, %.50s", card.name, card.gcnArchName);
