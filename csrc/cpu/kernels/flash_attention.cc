@@ -329,9 +329,8 @@ class HeadAttention {
         if (layout_.v_dim % kLanes) std::memset(s_.block, 0, gemm.words * gemm.step_bytes);
         for (int64_t i = 0; i < gemm.words; ++i) {
           const char* row = gemm.panel + i * stride;
-          for (int64_t at = 0; key + i + kRowsAhead < keys && at < token_bytes(cache);
-               at += kCacheLine)
-            __builtin_prefetch(row + kRowsAhead * stride + at, 0, 2);
+          if (key + i + kRowsAhead < keys)
+            prefetch<2>(uintptr_t(row) + kRowsAhead * stride, token_bytes(cache));
           std::memcpy(s_.block + i * gemm.step_bytes, row, layout_.v_dim * element);
         }
         gemm.panel = s_.block;

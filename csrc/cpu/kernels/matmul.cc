@@ -50,11 +50,8 @@ void copy_transposed(const Weight& w, int64_t first_row, int64_t rows, int64_t o
       static_cast<const char*>(w.data) + first_row * stride + row_bytes(w.format, output);
   for (int64_t row = 0; row < rows; ++row, from += stride) {
     // The last rows prefetch the first rows of the next panel.
-    const uintptr_t ahead = uintptr_t(from) +
-                            (row + kRowsAhead < rows ? 0 : bytes - rows * stride) +
-                            kRowsAhead * stride;
-    for (int64_t at = 0; at < bytes; at += kCacheLine)
-      __builtin_prefetch(reinterpret_cast<const void*>(ahead + at));
+    const int64_t wrap = row + kRowsAhead < rows ? 0 : bytes - rows * stride;
+    prefetch(uintptr_t(from) + wrap + kRowsAhead * stride, bytes);
     write_step(from, float_type(w.format), columns,
                reinterpret_cast<float*>(panel + row * kSlabBytes));
   }
@@ -98,8 +95,7 @@ void gemm_panel_as(const GemmInput& x, const RowBlock& block, const Weight& w, i
       p.panel = panel_scratch;
     }
     const char* trailer = last && trailer_bytes(kFormat) ? p.panel + bytes : nullptr;
-    for (int64_t at = 0; trailer && at < trailer_bytes(kFormat); at += kCacheLine)
-      __builtin_prefetch(trailer + at);
+    if (trailer) prefetch(uintptr_t(trailer), trailer_bytes(kFormat));
     p.headers = p.panel;
     p.panel += is_int4(kFormat)  ? units * Int4Traits::kHeaderStride
                : is_fp8(kFormat) ? kSlabBytes

@@ -30,6 +30,13 @@ void parallel_rows(int64_t rows, int64_t work_per_row, size_t scratch_bytes, con
   });
 }
 
+// Prefetches `bytes` from `start` on, which may be out of bounds. Locality 3 is L1, and 2 is L2.
+template <int kLocality = 3>
+PM_INLINE void prefetch(uintptr_t start, int64_t bytes) {
+  for (int64_t at = 0; at < bytes; at += kCacheLine)
+    __builtin_prefetch(reinterpret_cast<const void*>(start + at), 0, kLocality);
+}
+
 inline void check_indices(const char* name, const int32_t* values, int64_t count, int64_t lowest,
                           int64_t end) {
   for (int64_t i = 0; i < count; ++i) {
