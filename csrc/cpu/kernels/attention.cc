@@ -7,43 +7,33 @@ namespace {
 
 Rows rows(const void* data, int64_t stride) { return {static_cast<const float*>(data), stride}; }
 
+template <class Args>
+AttentionProblem paged_problem(const Args& a, int64_t kv_heads, KvCache keys, KvCache values) {
+  AttentionProblem p{a.heads, kv_heads, keys, values, a.scale, static_cast<float*>(a.out)};
+  p.rope = a.batch.rope;
+  p.rope_pairs = a.batch.rope_pairs;
+  return p;
+}
+
 AttentionProblem problem_of(const PagedAttentionArgs& a) {
-  const float* q = static_cast<const float*>(a.qkv);
-  const int64_t k = a.heads * a.keys.head_dim, v = k + a.kv_heads * a.keys.head_dim;
-  const int64_t stride = v + a.kv_heads * a.values.head_dim;
-  return {{q, stride}, {q + k, stride}, {q + v, stride},
-          a.heads,     a.kv_heads,      a.keys,
-          a.values,    a.batch.rope,    a.batch.rope_pairs,
-          a.scale,     /*causal=*/true, static_cast<float*>(a.out),
-          a.window};
+  AttentionProblem p = paged_problem(a, a.kv_heads, a.keys, a.values);
+  p.q = rows(a.qkv, (a.heads + a.kv_heads) * a.keys.head_dim + a.kv_heads * a.values.head_dim);
+  p.k = {p.q.data + a.heads * a.keys.head_dim, p.q.stride};
+  p.v = {p.k.data + a.kv_heads * a.keys.head_dim, p.q.stride};
+  p.window = a.window;
+  return p;
 }
 
 AttentionProblem problem_of(const LatentAttentionArgs& a) {
-  const int64_t rope_dim = a.cache.head_dim - a.latent_dim;
-  return {rows(a.q_rope, a.heads * rope_dim),
-          rows(a.k_rope, rope_dim),
-          /*v=*/{},
-          a.heads,
-          /*kv_heads=*/1,
-          a.cache,
-          {nullptr, a.cache.dtype, a.latent_dim, a.cache.quant_mode},
-          a.batch.rope,
-          a.batch.rope_pairs,
-          a.scale,
-          /*causal=*/true,
-          static_cast<float*>(a.out),
-          /*window=*/0,
-          a.latent_dim,
-          rows(a.q_latent, a.heads * a.latent_dim),
-          rows(a.latent, a.latent_dim)};
+  const KvCache values{nullptr, a.cache.dtype, a.latent_dim, a.cache.quant_mode};
+  AttentionProblem p = paged_problem(a, /*kv_heads=*/1, a.cache, values);
+  p.k = rows(a.k_rope, a.cache.head_dim - a.latent_dim);
+  p.q = rows(a.q_rope, a.heads * p.k.stride);
+  p.latent_dim = a.latent_dim;
+  p.q_latent = rows(a.q_latent, a.heads * a.latent_dim);
+  p.k_latent = rows(a.latent, a.latent_dim);
+  return p;
 }
-
-struct PagedWorkspace {
-  PagedWorkspace(Arena& arena, const AttentionProblem& problem, const PagedBatch& b)
-      : attention(arena, problem, b.sequences, b.tokens, b.tokens,
-                  b.max_seq_blocks * kCacheBlockTokens) {}
-  FlashAttention attention;
-};
 
 void attend_paged(const AttentionProblem& problem, const PagedBatch& b, void* memory) {
   check_offsets("query_starts", b.query_starts, b.sequences, b.tokens);
@@ -52,7 +42,7 @@ void attend_paged(const AttentionProblem& problem, const PagedBatch& b, void* me
          b.query_starts[b.sequences]);
   }
   if (b.tokens == 0) return;
-  const FlashAttention attention = lay_out<PagedWorkspace>(memory, problem, b).attention;
+  const auto attention = lay_out<FlashAttention>(memory, problem, b);
   for (int64_t s = 0; s < b.sequences; ++s) {
     const int64_t first = b.query_starts[s], count = b.query_starts[s + 1] - first;
     const int32_t* blocks = b.block_tables + s * b.max_seq_blocks;
@@ -68,19 +58,17 @@ struct PaddedWorkspace {
   PaddedWorkspace(Arena& arena, const AttentionArgs& a)
       : max_seq_blocks(ceil_div(a.keys, kCacheBlockTokens)),
         block_tables(arena.alloc<int32_t>(a.batch * max_seq_blocks)),
-        problem{rows(a.q, a.heads * a.qk_head_dim),
-                rows(a.k, a.kv_heads * a.qk_head_dim),
-                rows(a.v, a.kv_heads * a.v_head_dim),
-                a.heads,
+        problem{a.heads,
                 a.kv_heads,
                 {nullptr, DType::kFloat32, a.qk_head_dim, KvQuantMode::kNone},
                 {nullptr, DType::kFloat32, a.v_head_dim, KvQuantMode::kNone},
-                /*rope=*/nullptr,
-                /*rope_pairs=*/0,
                 a.scale,
-                a.causal,
-                static_cast<float*>(a.out)},
+                static_cast<float*>(a.out),
+                rows(a.q, a.heads * a.qk_head_dim),
+                rows(a.k, a.kv_heads * a.qk_head_dim),
+                rows(a.v, a.kv_heads * a.v_head_dim)},
         attention(arena, problem, a.batch, a.batch * a.queries, a.batch * a.keys, a.keys) {
+    problem.causal = a.causal;
     problem.uncached = a.queries <= job_queries(problem);
     const int64_t heads =
         problem.uncached ? 0 : a.batch * round_up(a.keys, kCacheBlockTokens) * a.kv_heads;
@@ -97,7 +85,7 @@ struct PaddedWorkspace {
 }  // namespace
 
 size_t workspace_bytes(const PagedAttentionArgs& a) {
-  return bytes_of<PagedWorkspace>(problem_of(a), a.batch);
+  return bytes_of<FlashAttention>(problem_of(a), a.batch);
 }
 
 void run(const PagedAttentionArgs& a, void* memory, void*) {
@@ -105,7 +93,7 @@ void run(const PagedAttentionArgs& a, void* memory, void*) {
 }
 
 size_t workspace_bytes(const LatentAttentionArgs& a) {
-  return bytes_of<PagedWorkspace>(problem_of(a), a.batch);
+  return bytes_of<FlashAttention>(problem_of(a), a.batch);
 }
 
 void run(const LatentAttentionArgs& a, void* memory, void*) {

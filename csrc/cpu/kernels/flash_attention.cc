@@ -11,9 +11,9 @@ namespace pm::cpu::PM_ISA {
 struct FlashAttention::Job {
   const Sequence* sequence;
   int64_t first, count;
-  int64_t span;          // the one span to attend to, or -1 for all
-  float* states;         // output of a single-span job: one state per query head
-  int64_t merged_spans;  // the span count, in a split query's first job; otherwise 0
+  int64_t span = -1;         // the one span to attend to, or -1 for all
+  float* states = nullptr;   // output of a single-span job: one state per query head
+  int64_t merged_spans = 0;  // the span count, in a split query's first job; otherwise 0
 };
 
 namespace {
@@ -382,23 +382,19 @@ void FlashAttention::run(const AttentionProblem& p) const {
     for (int64_t first = 0, count; first < s->new_keys; first += count) {
       const int64_t slot = (s->length - s->new_keys + first) % kCacheBlockTokens;
       count = min64(kCacheBlockTokens - slot, s->new_keys - first);
-      writes_[writes++] = {s, first, count, -1, nullptr, 0};
+      writes_[writes++] = {s, first, count};
     }
     const int64_t first_span = window_start(p, s->length) / kSpanKeys;
     const int64_t spans = ceil_div(s->length, kSpanKeys) - first_span;
     if (too_few_tasks && s->queries == 1 && spans > 1 && split_spans + spans <= max_split_spans_) {
       for (int64_t span = 0; span < spans; ++span) {
-        jobs_[jobs++] = {s,
-                         0,
-                         1,
-                         first_span + span,
-                         span_states_ + split_spans++ * p.heads * StateLayout(p).size,
-                         span == 0 ? spans : 0};
+        float* states = span_states_ + split_spans++ * p.heads * StateLayout(p).size;
+        jobs_[jobs++] = {s, 0, 1, first_span + span, states, span == 0 ? spans : 0};
       }
       continue;
     }
     for (int64_t first = 0; first < s->queries; first += job_queries(p)) {
-      jobs_[jobs++] = {s, first, min64(job_queries(p), s->queries - first), -1, nullptr, 0};
+      jobs_[jobs++] = {s, first, min64(job_queries(p), s->queries - first)};
     }
   }
 

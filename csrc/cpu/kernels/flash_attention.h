@@ -23,14 +23,14 @@ struct Sequence {
 };
 
 struct AttentionProblem {
-  Rows q, k, v;
   int64_t heads, kv_heads;
   KvCache keys, values;
-  const float* rope;  // a row for each row of q and k, or null
-  int64_t rope_pairs;
   float scale;
-  bool causal;
   float* out;
+  Rows q{}, k{}, v{};
+  const float* rope = nullptr;  // a row for each row of q and k, or null
+  int64_t rope_pairs = 0;
+  bool causal = true;
   int64_t window = 0;  // the sliding window in keys; 0 for none
   // For MLA, a query and a key start with latent_dim channels from q_latent and k_latent. The key's
   // latent is also the value, so `v` and values.data are unused.
@@ -47,6 +47,9 @@ class FlashAttention {
  public:
   FlashAttention(Arena& arena, const AttentionProblem& problem, int64_t sequences,
                  int64_t query_rows, int64_t key_rows, int64_t max_length);
+  FlashAttention(Arena& arena, const AttentionProblem& problem, const PagedBatch& b)
+      : FlashAttention(arena, problem, b.sequences, b.tokens, b.tokens,
+                       b.max_seq_blocks * kCacheBlockTokens) {}
 
   // The caller fills these in before run().
   Sequence* sequences() const { return sequences_; }
