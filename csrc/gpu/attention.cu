@@ -133,7 +133,7 @@ PM_KERNEL(kLanes) void transform_heads_kernel(const HeadTransforms t) {
     }
   }
   barrier();
-  if (part.to.quant_mode == KvQuantMode::kNone) {
+  if (!is_quantized(part.to)) {
     for (int i = lane_index(); i < dim; i += kLanes)
       store_element(part.to.data, start + i, part.to.dtype, nan_on_overflow(x[i], part.to.dtype));
     return;
@@ -239,13 +239,11 @@ struct Workspace {
       : queries(arena.alloc<char>(
             p.paged() ? int64_t{p.rows} * p.heads * p.qk_head_dim * element_bytes(p.q.dtype) : 0)),
         partial_states(arena.alloc<float>(partial_state_floats(p))) {
-    const int64_t keys =
-        p.k.quant_mode == KvQuantMode::kNone ? 0 : int64_t{p.rows} * p.kv_heads * p.qk_head_dim;
+    const int64_t kv_rows = int64_t{p.rows} * p.kv_heads;
+    const int64_t keys = p.k.quantized() ? kv_rows * p.qk_head_dim : 0;
     staged[0] = arena.alloc<float>(keys * p.group_size());
     staged[1] = arena.alloc<float>(keys);
-    staged[2] = arena.alloc<float>(p.v.quant_mode == KvQuantMode::kNone || p.latent
-                                       ? 0
-                                       : int64_t{p.rows} * p.kv_heads * p.v_head_dim);
+    staged[2] = arena.alloc<float>(p.v.quantized() && !p.latent ? kv_rows * p.v_head_dim : 0);
   }
   char* queries;
   float* partial_states;
@@ -278,7 +276,7 @@ void attend_paged(const Args& a, KvCache keys, KvCache values, void* memory, voi
   const int hadamard_size = key_hadamard_size(p.qk_head_dim, p.latent ? p.v_head_dim : 0);
   HeadTransforms transforms{p, {}, 0};
   for (int part = 0; part < 3; ++part) {
-    if ((part < 2 ? keys : values).quant_mode == KvQuantMode::kNone) continue;
+    if (!is_quantized(part < 2 ? keys : values)) continue;
     const KvCache to = targets[part].to;
     transforms.parts[part] = {{workspace.staged[part], DType::kFloat32},
                               part == 0 ? p.heads : p.kv_heads,
@@ -294,14 +292,9 @@ void attend_paged(const Args& a, KvCache keys, KvCache values, void* memory, voi
   launch(rope_and_cache_kernel, b.tokens * w.token_blocks, kMaxThreads, 0, stream, w);
   transform_heads(transforms, stream);
   launch_attention(p, workspace.partial_states, stream);
-  if (p.latent && keys.quant_mode != KvQuantMode::kNone) {  // undoes the values' Hadamard transform
-    transform_heads({p,
-                     {{{p.out, p.out_dtype},
-                       p.heads,
-                       hadamard_size,
-                       {p.out, p.out_dtype, p.v_head_dim, KvQuantMode::kNone}}},
-                     0},
-                    stream);
+  if (p.latent && is_quantized(keys)) {  // undoes the Hadamard transform of the cached latents
+    const KvCache out{p.out, p.out_dtype, p.v_head_dim, KvQuantMode::kNone};
+    transform_heads({p, {{{p.out, p.out_dtype}, p.heads, hadamard_size, out}}, 0}, stream);
   }
 }
 

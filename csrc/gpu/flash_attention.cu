@@ -190,7 +190,7 @@ void flash_kernel(const FlashParams f) {
           return base >= 0 && key < end_key - first ? (base + key * p.key_step()) * dim : -1;
         };
         const auto fetch = [&](KeyCopy& copy, T* tile, Source source, int dim) {
-          if (kMayBeQuantized && source.quant_mode != KvQuantMode::kNone) {
+          if (kMayBeQuantized && source.quantized()) {
             dequantize_keys<T, Shape::kKeys, Shape::kDim, Shape::kThreads>(tile, source, dim, base,
                                                                            end_key - first);
             copy = KeyCopy{};  // keeps its registers from staying live for the whole loop
@@ -202,11 +202,9 @@ void flash_kernel(const FlashParams f) {
         if constexpr (!Shape::kLatent) fetch(value_copy, value_tile(stage), p.v, dim);
       },
       [&](int stage) {
-        if (!kMayBeQuantized || p.k.quant_mode == KvQuantMode::kNone)
-          key_copy.finish(key_tile(stage));
+        if (!kMayBeQuantized || !p.k.quantized()) key_copy.finish(key_tile(stage));
         if constexpr (!Shape::kLatent) {
-          if (!kMayBeQuantized || p.v.quant_mode == KvQuantMode::kNone)
-            value_copy.finish(value_tile(stage));
+          if (!kMayBeQuantized || !p.v.quantized()) value_copy.finish(value_tile(stage));
         }
       },
       [&](int step, int stage) {

@@ -24,6 +24,8 @@ struct Source {
   const void* data;
   DType dtype;
   KvQuantMode quant_mode = KvQuantMode::kNone;
+
+  PM_HOST_DEVICE bool quantized() const { return quant_mode != KvQuantMode::kNone; }
 };
 
 // One thread's share of copying a [kRows][kColumns] tile to shared memory. Rows are padded by 16

@@ -9,6 +9,8 @@
 // A lane holds parts of kRowSlots rows. Its element i is at slot_row(slot(i)), column(i).
 #pragma once
 
+#include <type_traits>
+
 #include "gpu/collectives.h"
 
 namespace pm::gpu {
@@ -213,13 +215,7 @@ constexpr const char* kInstructionNames[] = {"plain multiply-add", "mma.sync", "
 template <class Element, bool kMatrix>
 struct Arithmetic {
   using T = Element;
-  using Tile = FmaTile<T>;
-};
-
-template <class Element>
-struct Arithmetic<Element, true> {
-  using T = Element;
-  using Tile = MmaTile<T>;
+  using Tile = std::conditional_t<kMatrix, MmaTile<T>, FmaTile<T>>;
 };
 
 }  // namespace pm::gpu

@@ -40,8 +40,7 @@ float transform_row(const char* row, int64_t width, float* out) {
       abs_max = max(abs_max, Ints(abs(block[v])));
     }
   }
-  const int32_t bits = max_lanes(abs_max);
-  return load<float>(&bits);
+  return reinterpret_bits<float>(max_lanes(abs_max));
 }
 
 }  // namespace

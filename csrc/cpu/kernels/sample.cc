@@ -22,7 +22,7 @@ struct Scratch {
 constexpr int64_t kZeroRank = 0x7f800000, kInfinityRank = 2 * kZeroRank;
 float float_of_rank(int64_t rank) {
   const uint32_t bits = rank >= kZeroRank ? rank - kZeroRank : 0x80000000 + (kZeroRank - rank);
-  return load<float>(&bits);
+  return reinterpret_bits<float>(bits);
 }
 
 // Returns the total weight of the logits above `threshold` if kWeighted, and otherwise their count.
