@@ -3,7 +3,6 @@
 #include "common/entry_points.h"
 #include "gpu/launch.h"
 #include "gpu/matmul.h"
-#include "gpu/moe_rows.h"
 
 namespace pm::gpu {
 namespace {

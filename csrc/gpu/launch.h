@@ -52,6 +52,17 @@ FaultFlag fault_flag();
 // Whether the current device's matrix instruction is to be used.
 bool use_matrix_instruction();
 
+struct MatrixCheck {
+  int32_t instruction;  // an index into kInstructionNames
+  int32_t wrong;
+};
+
+// Runs matrix_check.cu on the current device and waits. `result` must be mapped host memory.
+void check_matrix_instruction(MatrixCheck* result);
+
+// Launches combine on rows whose dtype may differ from the result's, as fused MoE needs.
+void launch_combine(const CombineArgs& args, DType rows_dtype, void* stream);
+
 inline void check(PM_RUNTIME(Error_t) error, const char* action) {
   if (error == PM_RUNTIME(Success)) return;
   static_cast<void>(PM_RUNTIME(GetLastError)());  // clears it, or Paddle would report it again

@@ -1,6 +1,5 @@
 // Checks on the user's card that the matrix instruction gives the same result as plain FMA.
 #include "gpu/launch.h"
-#include "gpu/matrix_check.h"
 
 namespace pm::gpu {
 namespace {

@@ -1,7 +1,6 @@
 // MoE dispatch and combine, and the kernels that count tokens per expert and find their ranks.
 #include "common/entry_points.h"
 #include "gpu/launch.h"
-#include "gpu/moe_rows.h"
 
 namespace pm::gpu {
 namespace {

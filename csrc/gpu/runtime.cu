@@ -5,7 +5,6 @@
 
 #include "common/backend_table.h"
 #include "gpu/launch.h"
-#include "gpu/matrix_check.h"
 
 namespace pm::gpu {
 namespace {
