@@ -14,7 +14,7 @@ from paddle_moe.cli.loading import given_options, import_paddle, load_llm
 from paddle_moe.cli.predictor_flags import take_from_script
 from paddle_moe.engine.options import Options
 from paddle_moe.engine.requests import SamplingParams
-from paddle_moe.server.settings import API_KEY_VARIABLE, Settings, open_listener
+from paddle_moe.server.config import API_KEY_VARIABLE, ServerConfig, open_listener
 
 Command = Callable[[Namespace], None]
 
@@ -135,7 +135,7 @@ def serve(arguments: Namespace) -> None:
     if arguments.chat_template == "none":
         raise ValueError("serve needs no --chat_template none: /v1/completions applies no template")
     keys = [*filter(None, arguments.api_key or ())] or [os.environ.get(API_KEY_VARIABLE, "")]
-    settings = Settings(
+    config = ServerConfig(
         arguments.served_model_name or arguments.model_name_or_path,
         tuple(key.strip() for listed in keys for key in listed.split(",") if key.strip()),
         arguments.max_body_bytes,
@@ -144,7 +144,7 @@ def serve(arguments: Namespace) -> None:
         arguments.max_queue_tokens,
         arguments.shutdown_seconds,
     )
-    may_be_public = bool(settings.api_keys) or arguments.allow_no_api_key
+    may_be_public = bool(config.api_keys) or arguments.allow_no_api_key
     with open_listener(arguments.host, arguments.port, may_be_public=may_be_public) as listener:
         import_paddle()
         from paddle_moe.ops.device import means_gpu
@@ -154,7 +154,7 @@ def serve(arguments: Namespace) -> None:
         short = 2048 if means_gpu(arguments.device) else 256
         arguments.max_step_tokens = arguments.max_step_tokens or short
         with load_llm(arguments, arguments.chat_template) as llm:
-            process.serve(llm, settings, listener)
+            process.serve(llm, config, listener)
 
 
 def bench(arguments: Namespace) -> None:

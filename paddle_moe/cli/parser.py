@@ -10,7 +10,7 @@ from paddle_moe import __version__
 from paddle_moe.cli import commands, predictor_flags
 from paddle_moe.cli.values import add_boolean, count, one_of
 from paddle_moe.engine.options import Options
-from paddle_moe.server.settings import API_KEY_VARIABLE, Settings
+from paddle_moe.server.config import API_KEY_VARIABLE, ServerConfig
 
 
 def _add(
@@ -111,7 +111,7 @@ def _add_server_options(parser: argparse.ArgumentParser) -> None:
         "max_queue_tokens": "limit on the prompt tokens of running and waiting choices",
         "shutdown_seconds": "time that running requests get to finish after SIGTERM",
     }.items():
-        _add_count(group, name, getattr(Settings, name), help)
+        _add_count(group, name, getattr(ServerConfig, name), help)
     parser.set_defaults(count_expert_tokens=True, max_pause_ms=250)
 
 

@@ -14,10 +14,10 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from paddle_moe.server.bodies import Body, ChatBody, CompletionBody
+from paddle_moe.server.config import STALL_SECONDS
 from paddle_moe.server.errors import ApiError
 from paddle_moe.server.replies import Reply, token_decoder
 from paddle_moe.server.service import Service
-from paddle_moe.server.settings import STALL_SECONDS
 
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 # nginx's status for a client that has disconnected. It appears only in the metrics.
@@ -64,10 +64,10 @@ def _api_key(request: Request, keys: Sequence[str]) -> str:
 
 def build_app(service: Service) -> FastAPI:
     tokenizer = service.llm.builder.require_tokenizer("serve")
-    settings, decode = service.settings, token_decoder(tokenizer)
+    config, decode = service.config, token_decoder(tokenizer)
     app, watchers = FastAPI(openapi_url=None), set()
     model_card = {
-        "id": settings.model_name,
+        "id": config.model_name,
         "object": "model",
         "created": int(time.time()),
         "owned_by": "paddle_moe",
@@ -75,10 +75,10 @@ def build_app(service: Service) -> FastAPI:
     }
 
     async def authorize(request: Request) -> None:
-        request.state.api_key = _api_key(request, settings.api_keys)
+        request.state.api_key = _api_key(request, config.api_keys)
 
     async def generate(request: Request, kind: type[Body]) -> Response:
-        arrival, limit = time.monotonic(), settings.max_body_bytes
+        arrival, limit = time.monotonic(), config.max_body_bytes
         if int(request.headers.get("content-length", 0)) > limit:
             raise _too_large(limit)
         with service.arrival() as count:
@@ -97,7 +97,7 @@ def build_app(service: Service) -> FastAPI:
         options, jobs = preparing.result()
         generation = service.start(jobs, options.n, arrival)
         watcher.add_done_callback(lambda _: generation.end(disconnected))
-        reply = Reply(options, generation, settings.model_name, decode)
+        reply = Reply(options, generation, config.model_name, decode)
         if options.stream:
             return StreamingResponse(
                 reply.events(), 200, {"Cache-Control": "no-cache"}, "text/event-stream"

@@ -14,8 +14,8 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from paddle_moe.engine.llm import LLM
 from paddle_moe.server.app import build_app
+from paddle_moe.server.config import HEADER_SECONDS, ServerConfig
 from paddle_moe.server.service import Service
-from paddle_moe.server.settings import HEADER_SECONDS, Settings
 
 # After the shutdown deadline, the time allowed to flush responses, and then before a forced exit.
 _FLUSH_SECONDS, _FORCED_EXIT_SECONDS = 1, 10
@@ -67,7 +67,7 @@ class _Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         service = self._service
-        seconds = 0 if service.failure else service.settings.shutdown_seconds
+        seconds = 0 if service.failure else service.config.shutdown_seconds
         service.loop.call_later(seconds, service.end_all, "the server is shutting down")
         self.config.timeout_graceful_shutdown = seconds + _FLUSH_SECONDS
         forced_exit = threading.Timer(seconds + _FORCED_EXIT_SECONDS, os._exit, [1])
@@ -76,14 +76,14 @@ class _Server(uvicorn.Server):
         await super().shutdown(sockets)
 
 
-async def _serve(llm: LLM, settings: Settings, listener: socket.socket) -> None:
-    service = Service(llm, settings)
+async def _serve(llm: LLM, config: ServerConfig, listener: socket.socket) -> None:
+    service = Service(llm, config)
     try:
         server = _Server(service)
         gc.freeze()  # otherwise each full collection walks Paddle's objects and stalls streams
         host, port = listener.getsockname()[:2]
         address = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
-        print(f"Serving {settings.model_name} at {address}", file=sys.stderr, flush=True)
+        print(f"Serving {config.model_name} at {address}", file=sys.stderr, flush=True)
         await server.serve([listener])
     finally:
         service.end_all("the server is shutting down")
@@ -92,9 +92,9 @@ async def _serve(llm: LLM, settings: Settings, listener: socket.socket) -> None:
         raise RuntimeError(service.failure)
 
 
-def serve(llm: LLM, settings: Settings, listener: socket.socket) -> None:
+def serve(llm: LLM, config: ServerConfig, listener: socket.socket) -> None:
     """Returns after SIGTERM, once the running requests have ended. Raises if the engine fails."""
     sys.setswitchinterval(_SWITCH_SECONDS)
     # uvicorn raises the signal again when it has shut down.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
-    asyncio.run(_serve(llm, settings, listener))
+    asyncio.run(_serve(llm, config, listener))

@@ -14,9 +14,9 @@ from paddle_moe.engine.llm import LLM
 from paddle_moe.engine.requests import OUT_OF_MEMORY, SamplingParams, Status
 from paddle_moe.parallel.launch.errors import describe_error
 from paddle_moe.server.bodies import Body, ReplyOptions, parse
+from paddle_moe.server.config import ServerConfig
 from paddle_moe.server.errors import ApiError
 from paddle_moe.server.metrics import Metrics
-from paddle_moe.server.settings import Settings
 
 _LOG = logging.getLogger("uvicorn.error")
 # Larger bodies are parsed and tokenised on a thread of their own, so that they delay no small one.
@@ -26,8 +26,8 @@ _MAX_ARRIVING_BODIES = 8
 
 
 class Service:
-    def __init__(self, llm: LLM, settings: Settings) -> None:
-        self.llm, self.settings, self.metrics = llm, settings, Metrics()
+    def __init__(self, llm: LLM, config: ServerConfig) -> None:
+        self.llm, self.config, self.metrics = llm, config, Metrics()
         self.failure: str | None = None
         self.generations: set[Generation] = set()
         self._closed: str | None = None
@@ -85,22 +85,22 @@ class Service:
         return self._arriving + sum(len(each.unfinished) for each in self.generations)
 
     def require_model(self, name: str | None) -> None:
-        if name not in (None, self.settings.model_name):
-            message = f"this server has only the model {self.settings.model_name}"
+        if name not in (None, self.config.model_name):
+            message = f"this server has only the model {self.config.model_name}"
             raise ApiError(404, message, "model", "model_not_found")
 
     def _require_room(self, choices: int) -> None:
         if self._closed:
             raise ApiError(503, self._closed)
-        if self.load + choices > self.settings.max_queue:
-            raise _queue_full(f"the queue of {self.settings.max_queue} is full")
+        if self.load + choices > self.config.max_queue:
+            raise _queue_full(f"the queue of {self.config.max_queue} is full")
 
     @contextmanager
     def arrival(self) -> Iterator[Callable[[int], None]]:
         """Counts a request toward the limits while its body is received and prepared. It yields a
         function to call with the number of bytes received so far."""
         self._require_room(1)
-        counted, limit = 0, _MAX_ARRIVING_BODIES * self.settings.max_body_bytes
+        counted, limit = 0, _MAX_ARRIVING_BODIES * self.config.max_body_bytes
 
         def count(size: int) -> None:
             nonlocal counted
@@ -125,7 +125,7 @@ class Service:
         in_thread = partial(self.loop.run_in_executor, threads)
         body: Body = await in_thread(parse, kind, data)
         self.require_model(body.model)
-        if body.num_choices > (limit := min(self.settings.max_choices, self.settings.max_queue)):
+        if body.num_choices > (limit := min(self.config.max_choices, self.config.max_queue)):
             raise ApiError(400, f"n times the number of prompts must be at most {limit}", "n")
         self._require_room(body.num_choices - 1)
         jobs: list[Job] = []
@@ -139,7 +139,7 @@ class Service:
 
     def start(self, jobs: list[Job], n: int, arrival: float) -> "Generation":
         self._require_room(len(jobs))
-        tokens, limit = sum(job.num_prompt_tokens for job in jobs), self.settings.max_queue_tokens
+        tokens, limit = sum(job.num_prompt_tokens for job in jobs), self.config.max_queue_tokens
         if tokens > limit:
             raise ApiError(400, f"n times the prompts' tokens must be at most {limit}", "n")
         if tokens + sum(each.n * each.prompt_tokens for each in self.generations) > limit:

@@ -165,7 +165,7 @@ def test_memory_that_never_comes_back_ends_the_server(start, tmp_path):
 
 
 def test_a_half_sent_header_is_dropped_and_a_long_stream_is_not(start, tmp_path):
-    impatient = "from paddle_moe.server import settings; settings.HEADER_SECONDS = 0.5"
+    impatient = "from paddle_moe.server import config; config.HEADER_SECONDS = 0.5"
     with start(env=patched(tmp_path, impatient)) as server:
         stream = server.send("/v1/completions", ENDLESS | {"stream": True}).getresponse()
         for earlier in (b"", b"GET /health HTTP/1.1\r\nHost: a\r\n\r\n"):
@@ -177,7 +177,7 @@ def test_a_half_sent_header_is_dropped_and_a_long_stream_is_not(start, tmp_path)
 
 
 def test_a_client_that_stops_reading_is_dropped_and_its_request_aborted(start, tmp_path):
-    impatient = "from paddle_moe.server import settings; settings.STALL_SECONDS = 1"
+    impatient = "from paddle_moe.server import config; config.STALL_SECONDS = 1"
     body = json.dumps(ENDLESS | {"stream": True, "logprobs": 20})
     head = f"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: {len(body)}\r\n\r\n"
     with start(env=patched(tmp_path, impatient)) as server, socket.socket() as stalled:

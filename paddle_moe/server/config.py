@@ -11,7 +11,7 @@ HEADER_SECONDS = 10
 
 
 @dataclass(frozen=True)
-class Settings:
+class ServerConfig:
     model_name: str
     api_keys: tuple[str, ...] = ()
     max_body_bytes: int = 8 << 20
