@@ -115,10 +115,8 @@ class LLM:
         """Yields every prompt's tokens as they are sampled. It raises if any prompt fails."""
         jobs = [self.builder.from_prompt(*pair)[0] for pair in _pair_up(prompts, params)]
         for index, output, *_ in self._run(jobs, streaming=True):
-            if output.token_id is not None:
-                yield Token(
-                    index, output.token_id, output.logprob, output.logit, output.finish_reason
-                )
+            if (token_id := output.token_id) is not None:
+                yield Token(index, token_id, output.logprob, output.logit, output.finish_reason)
 
     def chat(
         self, messages: Messages, params: SamplingParams | None = None, **template_variables: Any

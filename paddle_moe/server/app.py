@@ -99,9 +99,8 @@ def build_app(service: Service) -> FastAPI:
         watcher.add_done_callback(lambda _: generation.end(disconnected))
         reply = Reply(options, generation, config.model_name, decode)
         if options.stream:
-            return StreamingResponse(
-                reply.events(), 200, {"Cache-Control": "no-cache"}, "text/event-stream"
-            )
+            headers = {"Cache-Control": "no-cache"}
+            return StreamingResponse(reply.events(), 200, headers, "text/event-stream")
         return Response(await reply.whole(), media_type="application/json")
 
     guarded = [Depends(authorize)]

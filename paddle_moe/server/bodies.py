@@ -151,10 +151,8 @@ class CompletionBody(Body):
 
     @property
     def prompts(self) -> list[Any]:
-        is_batch = (
-            isinstance(self.prompt, list) and self.prompt and isinstance(self.prompt[0], str | list)
-        )
-        return self.prompt if is_batch else [self.prompt]
+        first = self.prompt[0] if isinstance(self.prompt, list) and self.prompt else None
+        return self.prompt if isinstance(first, str | list) else [self.prompt]
 
     @property
     def num_choices(self) -> int:
@@ -229,9 +227,8 @@ def parse(kind: type[AnyBody], data: bytes) -> AnyBody:
     for names, model in ((fields, kind), (fields.get("stream_options"), StreamOptions)):
         for name in names if isinstance(names, dict) else ():
             if name not in model.model_fields:
-                raise ApiError(
-                    400, f"{name:.80} is not supported", name[:80], "unsupported_parameter"
-                )
+                shown = name[:80]
+                raise ApiError(400, f"{shown} is not supported", shown, "unsupported_parameter")
     try:
         return kind.model_validate(fields)
     except ValidationError as error:

@@ -44,10 +44,9 @@ class Metrics:
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        yield GaugeMetricFamily(
-            "paddle_moe_engine_up", "0 once the engine has failed", self._status is not None
-        )
-        if (status := self._status) is None:
+        status = self._status
+        yield GaugeMetricFamily("paddle_moe_engine_up", "0 if the engine failed", bool(status))
+        if status is None:
             return
         for name, text, value in (
             ("queue_length", "Choices that wait for room in the batch", status.waiting),
