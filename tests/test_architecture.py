@@ -51,9 +51,19 @@ def test_imports_point_one_way(part):
         for module in imported_modules(path):
             package, other, *_ = f"{module}.".split(".")
             assert package not in ("tests", "tools"), path
-            assert package != "paddlenlp" or part == "paddlenlp", path
+            is_for_paddlenlp = part == "paddlenlp" or path.name == "paddlenlp_hub.py"
+            assert package != "paddlenlp" or is_for_paddlenlp, path
             if package == "paddle_moe" and other in LEVEL_OF and other != part:
                 assert LEVEL_OF[other] > LEVEL_OF[part] and other != "models", (path, module)
+
+
+def test_no_import_hides_from_that_rule():
+    """Only lazy public names, the compiled library and the zoo's families are imported by name."""
+    paths = [path for part in LEVEL_OF for path in files_of(part)]
+    by_name = {
+        path.name for path in paths if re.search("import_module|__import__", path.read_text())
+    }
+    assert by_name == {"_lazy.py", "native.py", "zoo.py"}
 
 
 @pytest.mark.parametrize("folder", ["cpu", "gpu", "common"])

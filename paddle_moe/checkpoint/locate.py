@@ -1,7 +1,6 @@
-"""From a model's name to its files on disk."""
+"""Finds a model's folder from its name, and downloads the model if it is not on disk."""
 
 import errno
-import importlib
 import importlib.util
 import os
 import warnings
@@ -17,24 +16,22 @@ from paddle_moe.config import GENERATION_FILE, CheckpointError
 from paddle_moe.text.tokenizer import TOKENIZER_FILES, has_tokenizer, optional_tokenizer_files
 
 _SMALL_FILES = ["config.json", GENERATION_FILE, MODELOPT_FILE, *TOKENIZER_FILES]
-# Found at run time, as the core does not import the plug-in.
-_PADDLENLP_DOWNLOADER = "paddle_moe.paddlenlp.hub"
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES)
 _LISTING_SECONDS = 10
 Check = Callable[[Path], object]
 
 
 class _Unavailable(Exception):
-    """A place cannot give the model, so the next one is tried."""
+    """A cache or a hub cannot provide the model, so the next one is tried."""
 
 
 class _Absent(_Unavailable):
-    """The place does not have it."""
+    """A cache or a hub was reached, and does not have the model."""
 
 
 @contextmanager
 def _hub_errors(name: str) -> Iterator[None]:
-    """Sorts a hub client's errors, which come from several libraries and share no base."""
+    """Classifies a hub client's errors, which come from several libraries with no common base."""
     from huggingface_hub import errors  # slow to import, and a folder does not need it
 
     try:
@@ -47,14 +44,14 @@ def _hub_errors(name: str) -> Iterator[None]:
         raise _Absent("not there, or private") from None
     except Exception as error:
         reason = " ".join(str(error).split()) or type(error).__name__
-        # By its text, as the clients wrap the system's error or quote it from Rust.
+        # The text is matched because the clients wrap the system's error, or quote it from Rust.
         if any(os.strerror(number) in reason for number in _DISK_ERRORS):
             raise OSError(f"cannot store the download of {name}: {reason}") from None
         raise _Unavailable(reason) from None
 
 
-def _lacking(folder: Path, weights: bool) -> str | None:
-    """The first of the files that every model has."""
+def _first_missing(folder: Path, weights: bool) -> str | None:
+    """The first required file that the folder lacks, if there is one."""
     needed = ["config.json", "tokenizer_config.json"]
     if weights:
         needed += weight_files(folder) or SINGLE_FILES
@@ -62,14 +59,14 @@ def _lacking(folder: Path, weights: bool) -> str | None:
     return missing or (None if has_tokenizer(folder) else "tokenizer")
 
 
-def _optional_files_lacking(folder: Path) -> list[str]:
-    """Those that the model may not have, but that would change its answers if it has."""
+def _missing_optional_files(folder: Path) -> list[str]:
+    """The missing files that a model need not have, but that change its answers if it does."""
     wanted = [GENERATION_FILE, *optional_tokenizer_files(folder)]
     return [name for name in wanted if not (folder / name).exists()]
 
 
 def _download(fetch: Callable[[Sequence[str]], Path], weights: bool, check: Check) -> Path:
-    """`fetch` gets those of the given files that the hub has, and says where they are."""
+    """`fetch` downloads whichever of the given files the hub has, and returns their folder."""
     folder = fetch(_SMALL_FILES)
     if not (folder / "config.json").exists():
         raise _Absent("it has no config.json")
@@ -84,18 +81,18 @@ def _download(fetch: Callable[[Sequence[str]], Path], weights: bool, check: Chec
 
 
 def _from_paddlenlp_cache(folder: Path, weights: bool) -> Path:
-    if missing := _lacking(folder, weights):
+    if missing := _first_missing(folder, weights):
         raise _Absent(f"it has no {missing}" if folder.is_dir() else "not there")
     return folder
 
 
 def _complete_snapshot(name: str, folder: Path) -> None:
-    """Another program may have cached only some files. The hub is asked once which there are."""
+    """Fetches the small files that another program left out of the cache, asking the hub once."""
     import huggingface_hub as hub
 
-    # Where Hugging Face's cache notes the files that a revision does not have.
+    # Hugging Face's cache records here the files that a revision does not have.
     absent = folder.parents[1] / ".no_exist" / folder.name
-    unknown = [file for file in _optional_files_lacking(folder) if not (absent / file).exists()]
+    unknown = [file for file in _missing_optional_files(folder) if not (absent / file).exists()]
     if not unknown:
         return
     try:
@@ -117,7 +114,7 @@ def _complete_snapshot(name: str, folder: Path) -> None:
             with _hub_errors(name):
                 hub.hf_hub_download(name, file, revision=folder.name)
         else:
-            with suppress(OSError):  # a cache that is only for reading
+            with suppress(OSError):  # the cache may be read-only
                 absent.mkdir(parents=True, exist_ok=True)
                 (absent / file).touch()
 
@@ -136,7 +133,7 @@ def _from_hugging_face(name: str, weights: bool, check: Check) -> Path:
 
     with _hub_errors(name):
         cached = hub.try_to_load_from_cache(name, "config.json")
-    if isinstance(cached, str) and not _lacking(Path(cached).parent, weights):
+    if isinstance(cached, str) and not _first_missing(Path(cached).parent, weights):
         folder = Path(cached).parent
     else:
         folder = _download(fetch, weights, check)
@@ -150,7 +147,9 @@ def _from_paddlenlp_hub(name: str, weights: bool, check: Check) -> Path:
 
     def fetch(files: Sequence[str]) -> Path:
         with _hub_errors(name):
-            return importlib.import_module(_PADDLENLP_DOWNLOADER).fetch(name, files)
+            from paddle_moe.checkpoint import paddlenlp_hub  # imports PaddleNLP, which is optional
+
+            return paddlenlp_hub.fetch(name, files)
 
     return _download(fetch, weights, check)
 

@@ -8,7 +8,7 @@ from paddlenlp.utils.env import MODEL_HOME
 
 
 def fetch(name: str, files: Sequence[str]) -> Path:
-    """Skips the files that the hub lacks, and all of them if it lacks the model."""
+    """Downloads whichever of the files the hub has. Raises LookupError if it lacks the model."""
     if not resolve_file_path(name, "config.json", cache_dir=MODEL_HOME):
         raise LookupError("not there")
     for file in files:
