@@ -58,7 +58,7 @@ def fp8_block(config: Config) -> tuple[int, int] | None:
 
 
 def attach_scales(tensors: dict[str, StoredTensor], config: Config) -> dict[str, StoredTensor]:
-    """Makes each FP8 tensor and its scales one."""
+    """Moves each FP8 tensor's scales from an entry of their own into its `block_scales`."""
     block, joined = fp8_block(config), dict(tensors)
     for name, tensor in tensors.items():
         if tensor.dtype != "float8_e4m3fn":

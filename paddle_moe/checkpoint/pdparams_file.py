@@ -1,6 +1,6 @@
 """The tensors of a .pdparams file, which is a pickle of NumPy arrays.
 
-None of the functions that the file names is called, NumPy's included: stand-ins note their
+None of the functions that the file names is called, NumPy's included: stand-ins record their
 arguments, and the arrays are made from those once they have been checked.
 """
 
@@ -36,7 +36,7 @@ class _Array:
 
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        # A function of its own each time: a pickle can set attributes on what it is given.
+        # Each stand-in is a new function, because a pickle can set attributes on what it gets.
         if name == "ndarray" and module == "numpy":
             return None
         if name == "dtype" and module == "numpy":

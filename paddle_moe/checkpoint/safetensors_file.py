@@ -13,8 +13,8 @@ _FLOAT_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16", "F8_E4M3
 
 
 def list_tensors(path: Path, file: BufferedReader) -> Iterator[StoredTensor]:
-    """safetensors checks the file and says what is in it. It is not asked for the data, as it reads
-    the whole of a tensor to give any slice of it."""
+    """The library only validates the file and lists its tensors. The data is read here, because
+    the library reads a whole tensor to return any slice of it."""
     try:
         with safe_open(path, framework="numpy", backend="pread") as header:
             entries = {name: header.get_slice(name) for name in header.offset_keys()}

@@ -15,15 +15,15 @@ from paddle_moe.config import CheckpointError
 
 # Small enough that a piece is still in the processor's cache when it is packed.
 _PIECE_BYTES = 4 << 20
-# A piece of a transposed matrix is a stretch of every stored row, and longer stretches read faster.
+# A piece of a transposed matrix takes a part of every stored row, and longer parts read faster.
 _TRANSPOSED_PIECES = 8
 _TRANSPOSE_STEP = 64
-# Reading this much costs about as long as a further system call.
+# Reading this much takes about as long as the system call that would skip it.
 _WORTH_SKIPPING_BYTES = 4096
 
 
 def _transpose(matrix: np.ndarray) -> np.ndarray:
-    """In bands that stay in the cache, which is several times faster than all at once."""
+    """Transposes in bands that stay in the processor's cache, which is several times faster."""
     bits = matrix.view(f"u{matrix.itemsize}")
     out = np.empty(bits.shape[::-1], bits.dtype)
     for first in range(0, len(bits), _TRANSPOSE_STEP):
@@ -32,12 +32,12 @@ def _transpose(matrix: np.ndarray) -> np.ndarray:
 
 
 def as_matrix(shape: tuple[int, ...]) -> tuple[int, int]:
-    """A stack counts its rows through all its matrices, and a vector has a row for each element."""
+    """The 2-D shape: a stack's matrices are concatenated, and a vector is one column."""
     return (math.prod(shape[:-1]), shape[-1]) if len(shape) > 1 else (math.prod(shape), 1)
 
 
 class BlockScales(NamedTuple):
-    """What the blocks of an FP8 tensor are multiplied by."""
+    """The scales of a block-scaled FP8 tensor."""
 
     table: "StoredTensor"
     block: tuple[int, int]
@@ -51,10 +51,10 @@ class StoredTensor:
     shape: tuple[int, ...]
     dtype: str
     read_block: Callable[[range, range], np.ndarray]
-    """Gives rows and columns of what is stored, seen `as_matrix`."""
+    """Reads a range of rows and of columns of the stored tensor, in its `as_matrix` shape."""
     transposed: bool = False
     rows: np.ndarray | range | None = None
-    """Those that this view keeps."""
+    """The rows that this view keeps, or None for all."""
     first_column: int = 0
     block_scales: "BlockScales | None" = None
 
@@ -82,7 +82,7 @@ class StoredTensor:
         return replace(self, shape=(*self.shape[:-1], len(columns)), first_column=first)
 
     def scale_indices(self) -> tuple[np.ndarray, np.ndarray]:
-        """For each row and each column, its place in the table of scales, seen `as_matrix`."""
+        """Each row's and each column's index into the table of scales, in its `as_matrix` shape."""
         assert self.block_scales
         table, (height, width), matrix_rows = self.block_scales
         count, columns = as_matrix(self.shape)
@@ -94,7 +94,7 @@ class StoredTensor:
         ) // width
 
     def pieces(self) -> Iterator[tuple[int, np.ndarray]]:
-        """(first row, matrix) for parts of bounded size, in order."""
+        """Reads the tensor in pieces of bounded size, each with the index of its first row."""
         count, width = as_matrix(self.shape)
         rows = np.arange(count) if self.rows is None else np.asarray(self.rows)
         budget = _PIECE_BYTES * (_TRANSPOSED_PIECES if self.transposed else 1)

@@ -18,7 +18,7 @@ def index_file(single_file: str) -> str:
 
 
 def _find_weights(folder: Path) -> tuple[list[str], dict[str, str]]:
-    """The files' names, and the file that an index gives each tensor to."""
+    """The weight files' names, and the index's map from tensor to file if there is an index."""
     for single in SINGLE_FILES:
         if (folder / single).exists():
             return [single], {}
@@ -40,7 +40,7 @@ def weight_files(folder: Path) -> list[str]:
 @contextmanager
 def open_tensors(folder: Path) -> Iterator[dict[str, StoredTensor]]:
     """Every tensor by name, in file order."""
-    names, homes = _find_weights(folder)
+    names, weight_map_files = _find_weights(folder)
     paths = [folder / name for name in names]
     if not paths:
         raise CheckpointError(f"{folder} has no {' or '.join(SINGLE_FILES)}, whole or in shards")
@@ -53,8 +53,8 @@ def open_tensors(folder: Path) -> Iterator[dict[str, StoredTensor]]:
             reader = _READERS.get(path.suffix, safetensors_file)
             for tensor in reader.list_tensors(path, files.enter_context(path.open("rb"))):
                 # An older shard can keep a tensor that the index now gives to another.
-                if (other := tensors.get(tensor.name)) and tensor.name not in homes:
+                if (other := tensors.get(tensor.name)) and tensor.name not in weight_map_files:
                     raise CheckpointError(f"{tensor.name} is in both {other.path} and {path}")
-                if not other or homes[tensor.name] == path.name:
+                if not other or weight_map_files[tensor.name] == path.name:
                     tensors[tensor.name] = tensor
         yield tensors

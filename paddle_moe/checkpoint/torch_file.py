@@ -1,6 +1,6 @@
 """The tensors of a pytorch_model.bin: a zip file with a pickle, and a member for each storage.
 
-None of the functions that the pickle names is called. Stand-ins note their arguments, and the
+None of the functions that the pickle names is called. Stand-ins record their arguments, and the
 storages are read in pieces, as safetensors are.
 """
 
@@ -21,7 +21,7 @@ from paddle_moe.config import CheckpointError
 
 _FLOAT_TYPES = {"Float": "float32", "Half": "float16", "BFloat16": "bfloat16"}
 # The pickle holds only names and shapes: about 150 bytes for each tensor.
-_MOST_PICKLE_BYTES = 64 << 20
+_MAX_PICKLE_BYTES = 64 << 20
 # A zip member's local header, which ends with the lengths of two fields that come before its data.
 _LOCAL_HEADER = struct.Struct("<26xHH")
 
@@ -36,7 +36,7 @@ class _View(NamedTuple):
 
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        # A function of its own each time: a pickle can set attributes on what it is given.
+        # Each stand-in is a new function, because a pickle can set attributes on what it gets.
         if module == "torch" and name.endswith("Storage"):
             return name.removesuffix("Storage")
         if module == "torch._utils" and name == "_rebuild_tensor_v2":
@@ -90,8 +90,8 @@ def list_tensors(path: Path, file: BufferedReader) -> list[StoredTensor]:
             members = {each.filename.partition("/")[2]: each for each in archive.infolist()}
             if "byteorder" in members and archive.open(members["byteorder"]).read(6) != b"little":
                 raise ValueError("it is big-endian")
-            if members["data.pkl"].file_size > _MOST_PICKLE_BYTES:
-                raise ValueError(f"its pickle is larger than {_MOST_PICKLE_BYTES} bytes")
+            if members["data.pkl"].file_size > _MAX_PICKLE_BYTES:
+                raise ValueError(f"its pickle is larger than {_MAX_PICKLE_BYTES} bytes")
             views = _Unpickler(archive.open(members["data.pkl"])).load()
         if not isinstance(views, dict):
             raise ValueError("it is not a dictionary of tensors")

@@ -1,4 +1,4 @@
-"""Finds a model's family by its `model_type`, at run time, so that the core never imports one."""
+"""Imports a `model_type`'s module from the zoo by name, so a new family needs no registration."""
 
 import importlib
 import pkgutil
