@@ -1,10 +1,18 @@
-"""Config keys that several families spell alike."""
+"""Readers for the config keys that several families share."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
+from dataclasses import replace
 
 from paddle_moe.config import Config
 from paddle_moe.decoder.rope import read_rope
-from paddle_moe.decoder.spec import DecoderSpec
+from paddle_moe.decoder.spec import (
+    AttentionSpec,
+    DecoderSpec,
+    LayerSpec,
+    MixerSpec,
+    MlpSpec,
+    NormSpec,
+)
 
 ACTIVATIONS = {
     "silu": "silu",
@@ -17,55 +25,85 @@ ACTIVATIONS = {
 }
 
 
-def dense_decoder(
-    config: Config, *, head_width: int | None = None, partial_rope: bool = False
-) -> DecoderSpec:
-    hidden, heads = config.count("hidden_size"), config.count("num_attention_heads")
+def layer_count(config: Config) -> int:
+    return config.count("num_hidden_layers", limit=4096)
+
+
+def read_attention(
+    config: Config, *, bias: bool = False, partial_rope: bool = False, interleaved: bool = False
+) -> AttentionSpec:
+    heads = config.count("num_attention_heads")
     kv_heads = config.count("num_key_value_heads", heads)
     if heads % kv_heads:
         raise config.refuse("num_key_value_heads", f"must divide the {heads} attention heads")
-    head_width = head_width or config.count("head_dim", hidden // heads)
+    head_dim = config.count("head_dim", config.count("hidden_size") // heads)
+    rope = read_rope(config, head_dim, may_be_partial=partial_rope, interleaved=interleaved)
+    epsilon = config.number("rms_norm_eps", 1e-6)
+    return AttentionSpec(
+        heads, kv_heads, head_dim, rope, qkv_bias=bias, output_bias=bias, qk_norm_epsilon=epsilon
+    )
+
+
+def read_mlp(config: Config, size_key: str = "intermediate_size", *, bias: bool = False) -> MlpSpec:
+    activation = ACTIVATIONS[config.choice("hidden_act", ACTIVATIONS, "silu")]
+    return MlpSpec(config.count(size_key), activation, bias)
+
+
+def read_decoder(config: Config, mixer: MixerSpec, *, mlp_bias: bool = False) -> DecoderSpec:
+    """A dense model whose layers all have this mixer, which must have RoPE."""
+    assert mixer.rope
+    epsilon = config.number("rms_norm_eps", 1e-6)
+    layer = LayerSpec(
+        NormSpec("input_layernorm", epsilon),
+        mixer,
+        NormSpec("post_attention_layernorm", epsilon),
+        read_mlp(config, bias=mlp_bias),
+    )
     return DecoderSpec(
-        vocabulary=config.count("vocab_size"),
-        hidden=hidden,
-        layers=config.count("num_hidden_layers", limit=4096),
-        heads=heads,
-        kv_heads=kv_heads,
-        key_width=head_width,
-        value_width=head_width,
-        mlp_width=config.count("intermediate_size"),
-        activation=ACTIVATIONS[config.choice("hidden_act", ACTIVATIONS, "silu")],
-        norm_epsilon=config.number("rms_norm_eps", 1e-6),
-        rope=read_rope(config, head_width, may_be_partial=partial_rope),
+        vocab_size=config.count("vocab_size"),
+        hidden_size=config.count("hidden_size"),
+        max_positions=mixer.rope.max_positions,
+        layers=(layer,) * layer_count(config),
+        final_norm=NormSpec("norm", epsilon),
         tied_embeddings=config.flag("tie_word_embeddings"),
     )
 
 
-def sliding_windows(config: Config, layers: Iterable[int]) -> dict[int, int]:
-    """`sliding_window` for the given layers, or for those that `layer_types` marks."""
+def with_sliding_window(
+    spec: DecoderSpec, config: Config, layers: Collection[int] | None = None
+) -> DecoderSpec:
+    """Applies `sliding_window` to the layers that `layer_types` marks, or else to `layers`."""
     if "sliding_window" not in config:
-        return {}
+        return spec
     if kinds := config.sequence("layer_types"):
         known = all(kind in ("full_attention", "sliding_attention") for kind in kinds)
-        if not known or len(kinds) != config.count("num_hidden_layers"):
+        if not known or len(kinds) != len(spec.layers):
             raise config.refuse(
                 "layer_types", "must be full_attention or sliding_attention for each layer"
             )
-        layers = (index for index, kind in enumerate(kinds) if kind == "sliding_attention")
-    return {index: config.count("sliding_window", limit=1 << 30) for index in layers}
+        layers = {index for index, kind in enumerate(kinds) if kind == "sliding_attention"}
+    if layers is not None and not layers:  # an unused window may have any value
+        return spec
+    return spec.with_mixers(layers, sliding_window=config.count("sliding_window", limit=1 << 30))
 
 
 def expert_counts(
     config: Config, *count_keys: str, top_k: str = "num_experts_per_tok"
 ) -> tuple[int, int]:
-    """The experts of a layer, under the first of the keys that is there, and those of a token."""
+    """The experts in a layer, from the first of `count_keys` in the config, and the top k."""
     key = next((key for key in count_keys if key in config), count_keys[0])
     experts = config.count(key, limit=1 << 16)
     return experts, config.count(top_k, limit=experts)
 
 
-def prediction_layers(config: Config) -> tuple[str, ...]:
-    """The multi-token-prediction layers, which follow the last real one."""
-    first = config.count("num_hidden_layers")
-    extra = config.count("num_nextn_predict_layers", 1, least=0, limit=64)
-    return tuple(f"model.layers.{first + index}." for index in range(extra))
+def shared_expert(config: Config, count_key: str, *, bias: bool) -> MlpSpec | None:
+    """A layer's shared experts are stored as one wider MLP."""
+    count = config.count(count_key, 0, minimum=0)
+    mlp = read_mlp(config, "moe_intermediate_size", bias=bias)
+    return replace(mlp, intermediate_size=count * mlp.intermediate_size) if count else None
+
+
+def mtp_prefixes(config: Config) -> tuple[str, ...]:
+    """The names of the multi-token-prediction layers, which follow the last real layer."""
+    extra = config.count("num_nextn_predict_layers", 1, minimum=0, limit=64)
+    return tuple(f"model.layers.{layer_count(config) + index}." for index in range(extra))

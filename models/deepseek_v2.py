@@ -2,14 +2,16 @@
 
 from dataclasses import replace
 
-from paddle_moe.models._common import (
-    dense_decoder,
-    expert_counts,
-    prediction_layers,
-)
-
 from paddle_moe.config import Config
-from paddle_moe.decoder.spec import DecoderSpec, ExpertsSpec, LatentSpec, Routing
+from paddle_moe.decoder.rope import read_rope
+from paddle_moe.decoder.spec import DecoderSpec, LatentAttentionSpec, MoeSpec, Routing
+from paddle_moe.models._common import (
+    expert_counts,
+    mtp_prefixes,
+    read_decoder,
+    read_mlp,
+    shared_expert,
+)
 
 # "gready" is PaddleNLP's default.
 _METHODS = ("greedy", "gready", "group_limited_greedy", "noaux_tc")
@@ -18,30 +20,28 @@ _METHODS = ("greedy", "gready", "group_limited_greedy", "noaux_tc")
 def describe(config: Config) -> DecoderSpec:
     # DeepSeek's code, transformers and PaddleNLP each give this a different meaning for V2.
     config.require("norm_topk_prob", False)
-    return latent_decoder(config.with_defaults(n_shared_experts=2))
+    return mla_decoder(config.with_defaults(n_shared_experts=2))
 
 
-def latent_decoder(config: Config) -> DecoderSpec:
+def mla_decoder(config: Config) -> DecoderSpec:
     config = config.with_defaults(q_lora_rank=1536)
-    spec = dense_decoder(config, head_width=config.count("qk_rope_head_dim", 64))
-    plain, bias = config.count("qk_nope_head_dim", 128), config.flag("attention_bias")
-    query_width = config.count("q_lora_rank") if "q_lora_rank" in config else None
-    return replace(
-        spec,
-        key_width=plain,
-        value_width=config.count("v_head_dim", 128),
-        latent=LatentSpec(config.count("kv_lora_rank", 512), query_width, norm_epsilon=1e-6),
-        interleaved_rope=config.flag("rope_interleave", True),
-        attention_scale=(plain + spec.key_width) ** -0.5 * spec.rope.softmax_gain,
-        qkv_bias=bias,
-        output_bias=bias,
-        mlp_bias=config.flag("mlp_bias"),
-        experts=grouped_experts(config),
-        unused=prediction_layers(config),
+    nope_dim, rope_dim = config.count("qk_nope_head_dim", 128), config.count("qk_rope_head_dim", 64)
+    rope = read_rope(config, rope_dim, interleaved=config.flag("rope_interleave", True))
+    attention = LatentAttentionSpec(
+        config.count("num_attention_heads"),
+        config.count("q_lora_rank") if "q_lora_rank" in config else None,
+        config.count("kv_lora_rank", 512),
+        nope_dim,
+        config.count("v_head_dim", 128),
+        rope,
+        scale=(nope_dim + rope_dim) ** -0.5 * rope.mla_score_scale,
+        bias=config.flag("attention_bias"),
     )
+    bias = config.flag("mlp_bias")
+    return with_experts(read_decoder(config, attention, mlp_bias=bias), config, shared_bias=bias)
 
 
-def grouped_experts(config: Config) -> ExpertsSpec:
+def with_experts(spec: DecoderSpec, config: Config, *, shared_bias: bool = False) -> DecoderSpec:
     config.require("moe_layer_freq", 1)
     experts, top_k = expert_counts(config, "n_routed_experts", "num_local_experts", "num_experts")
     method = config.choice("topk_method", _METHODS, "greedy")
@@ -61,9 +61,13 @@ def grouped_experts(config: Config) -> ExpertsSpec:
         top_groups,
         group_top,
     )
-    width = config.count("moe_intermediate_size")
-    layers = range(
-        config.count("first_k_dense_replace", 0, least=0), config.count("num_hidden_layers")
+    moe = MoeSpec(
+        experts,
+        read_mlp(config, "moe_intermediate_size"),
+        routing,
+        routing_bias=method == "noaux_tc",
+        shared_expert=shared_expert(config, "n_shared_experts", bias=shared_bias),
     )
-    shared_width = width * config.count("n_shared_experts", 0, least=0)
-    return ExpertsSpec(experts, width, routing, layers, method == "noaux_tc", shared_width)
+    layers = range(config.count("first_k_dense_replace", 0, minimum=0), len(spec.layers))
+    spec = spec.with_layers(layers, feed_forward=moe)
+    return replace(spec, skipped_prefixes=mtp_prefixes(config))

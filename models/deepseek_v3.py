@@ -1,9 +1,8 @@
 """DeepSeek-V3 and R1: V2 with sigmoid scores, and a bias that steers the choice of experts."""
 
-from paddle_moe.models import deepseek_v2
-
 from paddle_moe.config import Config
 from paddle_moe.decoder.spec import DecoderSpec
+from paddle_moe.models import deepseek_v2
 
 BIASED_ROUTING = {
     "scoring_func": "sigmoid",
@@ -15,7 +14,7 @@ BIASED_ROUTING = {
 
 
 def describe(config: Config) -> DecoderSpec:
-    return deepseek_v2.latent_decoder(
+    return deepseek_v2.mla_decoder(
         config.with_defaults(
             **BIASED_ROUTING,
             routed_scaling_factor=2.5,

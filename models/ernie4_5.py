@@ -1,13 +1,8 @@
-"""Baidu's dense ERNIE 4.5: Llama with interleaved rotation."""
-
-from dataclasses import replace
-
-from paddle_moe.models._common import (
-    dense_decoder,
-)
+"""Baidu's dense ERNIE 4.5: Llama with interleaved RoPE."""
 
 from paddle_moe.config import Config
 from paddle_moe.decoder.spec import DecoderSpec
+from paddle_moe.models._common import read_attention, read_decoder
 
 
 def describe(config: Config) -> DecoderSpec:
@@ -20,6 +15,4 @@ def ernie_decoder(config: Config) -> DecoderSpec:
     )
     config.require("compression_ratio", 1)
     bias = config.flag("use_bias")
-    return replace(
-        dense_decoder(config), interleaved_rope=True, qkv_bias=bias, output_bias=bias, mlp_bias=bias
-    )
+    return read_decoder(config, read_attention(config, bias=bias, interleaved=True), mlp_bias=bias)

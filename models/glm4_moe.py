@@ -1,15 +1,9 @@
-"""GLM-4.5 and 4.6: DeepSeek-V3's experts, with grouped heads of which only a part is rotated."""
-
-from dataclasses import replace
-
-from paddle_moe.models import deepseek_v2, deepseek_v3
-from paddle_moe.models._common import (
-    dense_decoder,
-    prediction_layers,
-)
+"""GLM-4.5 and 4.6: DeepSeek-V3's experts, with grouped-query attention and partial RoPE."""
 
 from paddle_moe.config import Config
 from paddle_moe.decoder.spec import DecoderSpec
+from paddle_moe.models import deepseek_v2, deepseek_v3
+from paddle_moe.models._common import read_attention, read_decoder
 
 
 def describe(config: Config) -> DecoderSpec:
@@ -23,10 +17,8 @@ def describe(config: Config) -> DecoderSpec:
         max_position_embeddings=131072,
         rms_norm_eps=1e-5,
     )
-    return replace(
-        dense_decoder(config, partial_rope=True),
+    spec = read_decoder(config, read_attention(config, partial_rope=True)).with_mixers(
         qkv_bias=config.flag("attention_bias"),
         qk_norm="each head" if config.flag("use_qk_norm") else None,
-        experts=deepseek_v2.grouped_experts(config),
-        unused=prediction_layers(config),
     )
+    return deepseek_v2.with_experts(spec, config)

@@ -2,25 +2,23 @@
 
 from dataclasses import replace
 
-from paddle_moe.models import llama
-from paddle_moe.models._common import (
-    expert_counts,
-)
-
 from paddle_moe.config import Config
-from paddle_moe.decoder.spec import DecoderSpec, ExpertsSpec, Routing
+from paddle_moe.decoder.spec import DecoderSpec, MoeSpec, Routing
+from paddle_moe.models import llama
+from paddle_moe.models._common import expert_counts, read_mlp
 
 
 def describe(config: Config) -> DecoderSpec:
     config = config.with_defaults(num_local_experts=8, num_experts_per_tok=2)
-    spec = llama.describe(config)
+    spec = llama.describe(config).with_mixers(scale=config.number("attention_multiplier", 1.0))
     experts, top_k = expert_counts(config, "num_local_experts")
+    spec = spec.with_layers(
+        feed_forward=MoeSpec(experts, read_mlp(config), Routing(top_k)),
+        residual_scale=config.number("residual_multiplier", 1.0),
+    )
     return replace(
         spec,
-        experts=ExpertsSpec(experts, spec.mlp_width, Routing(top_k), range(spec.layers)),
-        attention_scale=config.number("attention_multiplier", 1.0),
         embedding_scale=config.number("embedding_multiplier", 1.0),
-        residual_scale=config.number("residual_multiplier", 1.0),
         logit_scale=1 / config.number("logits_scaling", 1.0),
         renames={
             "block_sparse_moe.": "mlp.",

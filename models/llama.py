@@ -1,17 +1,12 @@
 """Llama 2 and 3, and models that share their architecture, such as SmolLM2."""
 
-from dataclasses import replace
-
-from paddle_moe.models._common import dense_decoder
-
 from paddle_moe.config import Config
 from paddle_moe.decoder.spec import DecoderSpec
+from paddle_moe.models._common import read_attention, read_decoder
 
 
 def describe(config: Config) -> DecoderSpec:
     config.require("alibi", False)
     config.require("use_long_sequence_strategies", False)
-    bias = config.flag("attention_bias")
-    return replace(
-        dense_decoder(config), qkv_bias=bias, output_bias=bias, mlp_bias=config.flag("mlp_bias")
-    )
+    attention = read_attention(config, bias=config.flag("attention_bias"))
+    return read_decoder(config, attention, mlp_bias=config.flag("mlp_bias"))

@@ -2,13 +2,10 @@
 
 from dataclasses import replace
 
-from paddle_moe.models import mistral
-from paddle_moe.models._common import (
-    expert_counts,
-)
-
 from paddle_moe.config import Config
-from paddle_moe.decoder.spec import DecoderSpec, ExpertsSpec, Routing
+from paddle_moe.decoder.spec import DecoderSpec, MoeSpec, Routing
+from paddle_moe.models import mistral
+from paddle_moe.models._common import expert_counts, read_mlp
 
 
 def describe(config: Config) -> DecoderSpec:
@@ -18,8 +15,7 @@ def describe(config: Config) -> DecoderSpec:
     spec = mistral.describe(config)
     experts, top_k = expert_counts(config, "num_local_experts", "num_experts")
     return replace(
-        spec,
-        experts=ExpertsSpec(experts, spec.mlp_width, Routing(top_k), range(spec.layers)),
+        spec.with_layers(feed_forward=MoeSpec(experts, read_mlp(config), Routing(top_k))),
         renames={
             "block_sparse_moe.": "mlp.",
             ".w1.": ".gate_proj.",

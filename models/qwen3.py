@@ -1,11 +1,8 @@
 """Qwen3: Qwen2 with a norm of each query and key head instead of the biases."""
 
-from dataclasses import replace
-
-from paddle_moe.models import qwen2
-
 from paddle_moe.config import Config
 from paddle_moe.decoder.spec import DecoderSpec
+from paddle_moe.models import qwen2
 
 
 def describe(config: Config) -> DecoderSpec:
@@ -14,4 +11,4 @@ def describe(config: Config) -> DecoderSpec:
 
 def qwen3_decoder(config: Config, windowed_layers: range) -> DecoderSpec:
     spec, bias = qwen2.qwen_decoder(config, windowed_layers), config.flag("attention_bias")
-    return replace(spec, qk_norm="each head", qkv_bias=bias, output_bias=bias)
+    return spec.with_mixers(qk_norm="each head", qkv_bias=bias, output_bias=bias)

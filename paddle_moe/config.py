@@ -36,7 +36,7 @@ class Config:
         return cls(values, str(path))
 
     def with_defaults(self, **defaults: Any) -> "Config":
-        """For the keys that the file leaves out. One that it sets to null stays absent."""
+        """Adds defaults for the keys that the file leaves out. A key set to null stays absent."""
         return Config(defaults | self.given, self.origin)
 
     def __contains__(self, key: str) -> bool:
@@ -60,11 +60,11 @@ class Config:
         return value
 
     def count(
-        self, key: str, default: int | None = None, *, least: int = 1, limit: int = 1 << 24
+        self, key: str, default: int | None = None, *, minimum: int = 1, limit: int = 1 << 24
     ) -> int:
         value = self._typed(key, default, (int,), "an integer")
-        if not least <= value <= limit:
-            raise self.refuse(key, f"must be {least} to {limit}, got {value}")
+        if not minimum <= value <= limit:
+            raise self.refuse(key, f"must be {minimum} to {limit}, got {value}")
         return value
 
     def number(self, key: str, default: float | None = None) -> float:
@@ -83,7 +83,7 @@ class Config:
         return value
 
     def require(self, key: str, *implemented: Any) -> None:
-        """Refuses a setting that is there with any other value."""
+        """Refuses the key if it is set to a value that is not implemented."""
         if key in self and self.get(key) not in implemented:
             raise self.refuse(key, f"{self.get(key)!r} is not supported")
 
@@ -91,7 +91,7 @@ class Config:
         return self._typed(key, [], (list,), "a list")
 
     def token_ids(self, key: str) -> list[int]:
-        """One id or a list of them."""
+        """Reads a token id, or a list of them, as a list."""
         value = self.get(key, [])
         ids = value if isinstance(value, list) else [value]
         if not all(type(token) is int for token in ids):

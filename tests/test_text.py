@@ -119,7 +119,7 @@ def answer_with(monkeypatch):
         monkeypatch.setattr(
             sampler,
             "sample",
-            lambda _, draws, device: [sampler.Drawn(tokens[len(draws[0].tokens) - 1], 0, 0, ())],
+            lambda _, rows, device: [sampler.Sampled(tokens[rows[0].position - 1], 0, 0, ())],
         )
         return tokens
 

@@ -1,4 +1,4 @@
-"""Whether a model's weights fit, from its config.json alone, and what would."""
+"""Estimates the weights' memory from config.json alone, and suggests settings that would fit."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -14,9 +14,9 @@ from paddle_moe.ops.device import Device
 from paddle_moe.parallel.layout import Layout
 from paddle_moe.parallel.ranks import Ranks
 
-# A step's activations and the start of a cache.
+# Room for a step's activations and a small KV cache.
 _WORKING_BYTES = 256 << 20
-_MOST_RANKS = 1024
+_MAX_RANKS = 1024
 
 
 @dataclass(frozen=True)
@@ -27,11 +27,11 @@ class Footprint:
     layout: Layout
 
     def weight_bytes(self) -> int:
-        """Of the first rank, which has the most, as the CPU packs them. A GPU's are close."""
+        """The bytes on the first rank, which has the most, as packed for CPU. A GPU is similar."""
         precision = Precision(Device.named("cpu"), self.quant_type, self.dtype)
         decoder = Decoder(describe(self.config), precision, Ranks.unconnected(self.layout))
-        is_wide = self.config.get("dtype", self.config.get("torch_dtype")) == "float32"
-        floats = "float32" if is_wide else "bfloat16"
+        is_float32 = self.config.get("dtype", self.config.get("torch_dtype")) == "float32"
+        floats = "float32" if is_float32 else "bfloat16"
         in_layers = FP8_FORMATS[128] if fp8_block(self.config) else floats
         for matrix in decoder.parameters():
             if isinstance(matrix, Matrix):
@@ -41,7 +41,7 @@ class Footprint:
         return decoder.nbytes
 
     def require(self, weight_bytes: int, available: int, on_gpu: bool) -> None:
-        """Raises MemoryError, naming a format and a layout that fit, unless these bytes do."""
+        """Raises MemoryError if the weights do not fit, naming a format and a layout that would."""
         if weight_bytes + _WORKING_BYTES <= available:
             return
         advice = ""
@@ -59,9 +59,11 @@ class Footprint:
                 yield f"quant_type {name}", replace(self, quant_type=name)
 
     def _larger_layouts(self) -> Iterator[tuple[str, "Footprint"]]:
-        heads, size = describe(self.config).heads, self.layout.size
-        while size <= _MOST_RANKS:
-            tensor = max(degree for degree in range(1, min(size, heads) + 1) if size % degree == 0)
+        max_tensor, size = describe(self.config).max_tensor_parallel_degree, self.layout.size
+        while size <= _MAX_RANKS:
+            tensor = max(
+                degree for degree in range(1, min(size, max_tensor) + 1) if size % degree == 0
+            )
             if (layout := Layout(tensor, size // tensor, size)) != self.layout:
                 yield f"each of {size} cards or hosts, with {layout},", replace(self, layout=layout)
             size *= 2

@@ -15,13 +15,15 @@ from paddle_moe.checkpoint.tensors import open_tensors
 from paddle_moe.config import CheckpointError, Config
 from paddle_moe.decoder.spec import DecoderSpec
 from paddle_moe.decoder.stack import EMBEDDING_NAME, Decoder
-from paddle_moe.decoder.weights import Fp8Rows, Matrix, Precision, Source, inputs_per_scale
+from paddle_moe.decoder.weights import Fp8Rows, Matrix, Precision, WeightSource, inputs_per_scale
 from paddle_moe.formats import FP8_FORMATS
 from paddle_moe.parallel.ranks import Ranks
 
 
-def _match(decoder: Decoder, names: TensorNames, folder: Path) -> list[tuple[Source, StoredTensor]]:
-    """What to read, in file order, if the checkpoint holds just what the model needs."""
+def _match(
+    decoder: Decoder, names: TensorNames, folder: Path
+) -> list[tuple[WeightSource, StoredTensor]]:
+    """Pairs each source with its tensor, in file order. A missing or extra tensor is refused."""
     sources = defaultdict(list)
     for source in decoder.sources():
         if source.name not in names.tensors:
@@ -40,21 +42,21 @@ def _match(decoder: Decoder, names: TensorNames, folder: Path) -> list[tuple[Sou
     ]
 
 
-def _shard(tensor: StoredTensor, source: Source) -> StoredTensor:
+def _shard(tensor: StoredTensor, source: WeightSource) -> StoredTensor:
     if source.rows is not None:
         tensor = tensor.select(source.rows)
     return tensor if source.columns is None else tensor.select_columns(source.columns)
 
 
-def _stored_type(source: Source, tensor: StoredTensor) -> str:
-    """FP8 that no packed format can hold exactly becomes floats."""
+def _stored_type(source: WeightSource, tensor: StoredTensor) -> str:
+    """The tensor's dtype, or for FP8 the packed format that holds it exactly, or else float32."""
     if not tensor.block_scales:
         return tensor.dtype
     group = inputs_per_scale(tensor.scale_indices()[not source.transposed])
     return "float32" if source.name == EMBEDDING_NAME else FP8_FORMATS.get(group, "float32")
 
 
-def _load(source: Source, tensor: StoredTensor, advance: Callable[[int], object]) -> None:
+def _load(source: WeightSource, tensor: StoredTensor, advance: Callable[[int], object]) -> None:
     pieces = [(0, tensor.read().T)] if source.transposed else tensor.pieces()
     if not tensor.block_scales:
         for start, piece in pieces:
@@ -88,7 +90,7 @@ def load_decoder(
         device = precision.device
         footprint = Footprint(config, precision.quant_type, precision.dtype, ranks.layout)
         footprint.require(decoder.nbytes, ranks.free_memory(device), device.is_gpu)
-        # All are reserved before any is written, so that neighbours can share a huge page.
+        # All are allocated before any is written, so that neighbours can share a huge page.
         for parameter in decoder.parameters():
             parameter.allocate()
 

@@ -1,6 +1,7 @@
-"""Every layout of a checkpoint, seen as the one that the decoder stack asks for: Hugging Face's,
-with a tensor for each projection of each expert."""
+"""Presents a checkpoint of any layout in the one that the decoder loads: Hugging Face's, with a
+separate tensor for each projection of each expert."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -9,12 +10,12 @@ import numpy as np
 
 from paddle_moe.checkpoint.stored import StoredTensor
 from paddle_moe.config import CheckpointError, Config
-from paddle_moe.decoder.spec import DecoderSpec
+from paddle_moe.decoder.spec import AttentionSpec, DecoderSpec, MoeSpec
 from paddle_moe.decoder.stack import EMBEDDING_NAME, HEAD_NAME
 
-# Old checkpoints store what the config already says.
+# Old checkpoints store RoPE's frequencies, which are computed from the config instead.
 _ROTARY_TABLES = ".rotary_emb."
-# What reinforcement learning leaves beside a model.
+# Reinforcement learning may leave a value head in a checkpoint.
 _VALUE_HEADS = ("v_head.", "value_head.")
 # Each holds the gate's rows first, whatever its name says.
 _GATE_AND_UP = ("gate_up_proj", "gate_up_fused_proj", "up_gate_proj")
@@ -35,10 +36,10 @@ def _is_transposed(stored: dict[str, StoredTensor], spec: DecoderSpec, config: C
     votes = 0
     for name, tensor in stored.items():
         owner, _, projection = name.removesuffix(".weight").rpartition(".")
-        # Not the experts' matrices, as neither of their sides need be the hidden size.
+        # Experts are left out, because in a latent MoE neither of their sides is the hidden size.
         is_dense = ".experts." not in owner and len(tensor.shape) == 2
         if is_dense and projection in (*_FROM_HIDDEN, *_TO_HIDDEN):
-            first, second = (size == spec.hidden for size in tensor.shape)
+            first, second = (size == spec.hidden_size for size in tensor.shape)
             votes += first - second if projection in _FROM_HIDDEN else second - first
     if votes:
         return votes > 0
@@ -51,7 +52,9 @@ def _find_layout(stored: dict[str, StoredTensor], spec: DecoderSpec, config: Con
     if (family := config.get("model_type")) in prefixes:
         return _Layout(f"{family}.", transposed=True, grouped_qkv=True)
     if "ernie" in prefixes:  # ERNIE's qkv_proj is grouped only if every head has its own key
-        return _Layout("ernie.", transposed=True, grouped_qkv=spec.heads == spec.kv_heads)
+        attention = [mixer for mixer in spec.mixers if isinstance(mixer, AttentionSpec)]
+        grouped = all(mixer.num_heads == mixer.num_kv_heads for mixer in attention)
+        return _Layout("ernie.", transposed=True, grouped_qkv=grouped)
     transposed = _is_transposed(stored, spec, config)
     return _Layout("model.", transposed, grouped_qkv=transposed)
 
@@ -59,13 +62,18 @@ def _find_layout(stored: dict[str, StoredTensor], spec: DecoderSpec, config: Con
 def _unfuse(
     name: str, tensor: StoredTensor, spec: DecoderSpec, layout: _Layout
 ) -> Iterator[tuple[str, StoredTensor]]:
+    """Splits fused projections and stacked experts into views with Hugging Face's names."""
     start, _, last = name.rpartition(".")
     owner, _, projection = start.rpartition(".")
-    columns = (spec.hidden,) if last == "weight" else ()
-    if projection == "qkv_proj":
-        groups = spec.kv_heads if layout.grouped_qkv else 1
-        queries, keys = spec.heads * spec.key_width, spec.kv_heads * spec.key_width
-        rows = np.arange(queries + keys + spec.kv_heads * spec.value_width)
+    columns = (spec.hidden_size,) if last == "weight" else ()
+    numbered = re.match(r"model\.layers\.([0-9]{1,9})\.", name)
+    layer = next(iter(spec.layers[int(numbered[1]) :]), None) if numbered else None
+    mixer, moe = (layer.mixer, layer.feed_forward) if layer else (None, None)
+    is_stack = projection == "experts" and last in ("gate_up_proj", "down_proj")
+    if projection == "qkv_proj" and isinstance(mixer, AttentionSpec):
+        groups = mixer.num_kv_heads if layout.grouped_qkv else 1
+        queries, keys = mixer.num_heads * mixer.head_dim, mixer.num_kv_heads * mixer.head_dim
+        rows = np.arange(queries + 2 * keys)
         tensor.expect_shape((len(rows), *columns))
         parts = np.hsplit(rows.reshape(groups, -1), [queries // groups, (queries + keys) // groups])
         for part, part_rows in zip("qkv", parts, strict=True):
@@ -74,12 +82,12 @@ def _unfuse(
         half = tensor.shape[0] // 2
         yield f"{owner}.gate_proj.{last}", tensor.select(range(half))
         yield f"{owner}.up_proj.{last}", tensor.select(range(half, tensor.shape[0]))
-    elif projection == "experts" and spec.experts and last in ("gate_up_proj", "down_proj"):
-        names, shape = ["down_proj"], (spec.hidden, spec.experts.width)
+    elif is_stack and isinstance(moe, MoeSpec):
+        names, shape = ["down_proj"], (spec.hidden_size, moe.expert.intermediate_size)
         if last == "gate_up_proj":
             names, shape = ["gate_proj", "up_proj"], shape[::-1]
-        tensor.expect_shape((spec.experts.count, len(names) * shape[0], shape[1]))
-        for index in range(spec.experts.count * len(names)):
+        tensor.expect_shape((moe.num_experts, len(names) * shape[0], shape[1]))
+        for index in range(moe.num_experts * len(names)):
             expert, part_index = divmod(index, len(names))
             own = range(index * shape[0], (index + 1) * shape[0])
             yield f"{start}.{expert}.{names[part_index]}.weight", tensor.select(own)
@@ -93,28 +101,28 @@ class TensorNames:
     def __init__(self, stored: dict[str, StoredTensor], spec: DecoderSpec, config: Config) -> None:
         layout = _find_layout(stored, spec, config)
         self._spec, self._prefix, self._renames = spec, layout.prefix, spec.renames
-        # PaddleNLP's fused projection has a bias, and uses it, whatever the config says.
-        self._has_fused_bias = layout.transposed and any(
-            name.endswith(".qkv_proj.bias") for name in stored
+        # PaddleNLP's fused qkv_proj applies its stored bias, whatever the config says.
+        self._has_fused_bias = (
+            layout.transposed
+            and all(isinstance(mixer, AttentionSpec) for mixer in spec.mixers)
+            and any(name.endswith(".qkv_proj.bias") for name in stored)
         )
         self.tensors: dict[str, StoredTensor] = {}
         for stored_name, tensor in stored.items():
-            name = self._stack_name(stored_name)
-            if _ROTARY_TABLES in name or name.startswith((*spec.unused, *_VALUE_HEADS)):
+            name = self._decoder_name(stored_name)
+            if _ROTARY_TABLES in name or name.startswith((*spec.skipped_prefixes, *_VALUE_HEADS)):
                 continue
             if layout.transposed and tensor.block_scales:
                 raise CheckpointError(f"{tensor.path}: FP8 is read in Hugging Face's layout only")
             is_linear = len(tensor.shape) == 2 and name.endswith(".weight")
             if layout.transposed and is_linear and name != EMBEDDING_NAME:
                 # A tied head is the embedding, and PaddleFormers keeps any head in that shape.
-                like_embedding = name == HEAD_NAME and tensor.shape == (
-                    spec.vocabulary,
-                    spec.hidden,
-                )
+                embedding_shape = spec.vocab_size, spec.hidden_size
+                like_embedding = name == HEAD_NAME and tensor.shape == embedding_shape
                 if like_embedding and spec.tied_embeddings:
                     if f"{self._prefix}embed_tokens.weight" in stored:
                         continue
-                elif not like_embedding or spec.vocabulary == spec.hidden:
+                elif not like_embedding or spec.vocab_size == spec.hidden_size:
                     tensor = tensor.transpose()
             for part_name, part in _unfuse(name, tensor, spec, layout):
                 if other := self.tensors.get(part_name):
@@ -128,14 +136,11 @@ class TensorNames:
             del self.tensors[HEAD_NAME]
 
     def stored_spec(self) -> DecoderSpec:
-        """The config's, except that a stored head is used even if tied, as transformers does."""
-        return replace(
-            self._spec,
-            tied_embeddings=self._spec.tied_embeddings and HEAD_NAME not in self.tensors,
-            qkv_bias=self._spec.qkv_bias or self._has_fused_bias,
-        )
+        """The spec, corrected for what is stored. As in transformers, a stored head is not tied."""
+        spec = self._spec.with_mixers(qkv_bias=True) if self._has_fused_bias else self._spec
+        return replace(spec, tied_embeddings=spec.tied_embeddings and HEAD_NAME not in self.tensors)
 
-    def _stack_name(self, name: str) -> str:
+    def _decoder_name(self, name: str) -> str:
         if name.startswith(self._prefix):
             name = "model." + name.removeprefix(self._prefix)
         for old, new in self._renames.items():

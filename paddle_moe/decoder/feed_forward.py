@@ -1,51 +1,51 @@
-"""The second half of a decoder layer: a gated MLP, or a mixture of them.
-
-The results of the ranks of a replica add up to the layer's.
-"""
+"""The second half of a decoder layer: a gated MLP, or a mixture of experts."""
 
 from collections.abc import Iterator
 from dataclasses import asdict
 
+import numpy as np
+
 from paddle_moe import ops
 from paddle_moe.decoder.linear import Linear
-from paddle_moe.decoder.spec import DecoderSpec, ExpertsSpec
+from paddle_moe.decoder.spec import MlpSpec, MoeSpec
 from paddle_moe.decoder.weights import (
-    Columns,
+    ColumnShard,
     Matrix,
-    Part,
     Precision,
-    Source,
+    Projection,
     Vector,
-    stacked,
-    whole,
+    WeightSource,
+    concatenated,
 )
 from paddle_moe.ops.native import paddle
 from paddle_moe.parallel.exchange import Exchange
-from paddle_moe.parallel.group import Group
 from paddle_moe.parallel.layout import CHANNEL_BLOCK
 from paddle_moe.parallel.ranks import Ranks
 
 
 class Mlp:
-    def __init__(self, spec: DecoderSpec, width: int, precision: Precision, group: Group) -> None:
-        kept = group.shard(width, CHANNEL_BLOCK)
+    checkpoint_name = "mlp"
+
+    def __init__(self, spec: MlpSpec, hidden: int, precision: Precision, ranks: Ranks) -> None:
+        self.floats_per_token = size = spec.intermediate_size
+        shard = ranks.tensor.shard(size, CHANNEL_BLOCK)
         self.gate_up = Linear(
-            spec.hidden,
-            [Part("gate_proj", width, kept), Part("up_proj", width, kept)],
+            hidden,
+            [Projection("gate_proj", size, shard), Projection("up_proj", size, shard)],
             precision,
-            bias=spec.mlp_bias,
+            bias=spec.bias,
             activation=spec.activation,
             gated=True,
         )
         self.down = Linear(
-            Columns(width, kept),
-            [Part("down_proj", spec.hidden)],
+            ColumnShard(size, shard),
+            [Projection("down_proj", hidden)],
             precision,
-            bias=spec.mlp_bias,
-            summed_over=group,
+            bias=spec.bias,
+            reduced_over=ranks.tensor,
         )
 
-    def sources(self, prefix: str) -> Iterator[Source]:
+    def sources(self, prefix: str) -> Iterator[WeightSource]:
         yield from self.gate_up.sources(prefix)
         yield from self.down.sources(prefix)
 
@@ -53,56 +53,64 @@ class Mlp:
         return self.down(self.gate_up(x))
 
 
-class RoutedExperts:
-    def __init__(
-        self, spec: DecoderSpec, experts: ExpertsSpec, precision: Precision, ranks: Ranks
-    ) -> None:
-        # The router is not quantised: it is small, and an error there changes which experts run.
-        exact = precision.unquantized()
-        self.router = Linear(spec.hidden, [Part("gate", experts.count)], exact)
-        self.bias = Vector(experts.count, precision.device) if experts.routing_bias else None
-        self.exchange = Exchange(ranks, experts.count, precision.device)
-        self._own = ranks.layout.experts(ranks.rank, experts.count)
-        self._channels = ranks.layout.expert_channels(ranks.rank, experts.width)
-        width = max(len(self._channels), 1) if self._own else 1
-        self._inputs = inputs = experts.latent_width or spec.hidden
-        self.gate_up = Matrix((len(self._own), (1 + experts.gated) * width, inputs), precision)
-        self.down = Matrix((len(self._own), inputs, width), precision)
-        # Whole on every rank: they are small, and sharding them would take two more collectives.
-        self.projections = []
-        if experts.latent_width:
-            self.projections = [
-                Linear(spec.hidden, [Part("descend", inputs)], precision),
-                Linear(inputs, [Part("ascend", spec.hidden)], precision),
-            ]
-        self.shared = None
-        if experts.shared_width:
-            self.shared = Mlp(spec, experts.shared_width, precision, ranks.tensor)
-        self.shared_gate = None
-        if experts.shared_gate:
-            self.shared_gate = Linear(spec.hidden, [Part("shared_expert_gate", 1)], exact)
-        self.counts: paddle.Tensor | None = None
-        """If set, it counts the tokens of this replica that go to each expert."""
-        self._spec, self._experts, self._routing = spec, experts, asdict(experts.routing)
+class Moe:
+    checkpoint_name = "mlp"
 
-    def sources(self, prefix: str) -> Iterator[Source]:
+    def __init__(self, spec: MoeSpec, hidden: int, precision: Precision, ranks: Ranks) -> None:
+        self.spec, self._routing = spec, asdict(spec.routing)
+        # The router is not quantised: it is small, and an error there changes which experts run.
+        exact, size = precision.unquantized(), spec.expert.intermediate_size
+        self.router = Linear(hidden, [Projection("gate", spec.num_experts)], exact)
+        self.bias = Vector(spec.num_experts, precision.device) if spec.routing_bias else None
+        self.exchange = Exchange(ranks, spec.num_experts, precision.device)
+        self._local_ids = ranks.layout.experts(ranks.rank, spec.num_experts)
+        self._channels = ranks.layout.expert_channels(ranks.rank, size)
+        count, self._inputs = len(self._local_ids), spec.latent_size or hidden
+        shard_size = max(len(self._channels), 1) if count else 1
+        self.gate_up = Matrix((count, (1 + spec.gated) * shard_size, self._inputs), precision)
+        self.down = Matrix((count, self._inputs, shard_size), precision)
+        # These are replicated: they are small, and sharding them would take two more collectives.
+        self.latent_projections = []
+        if spec.latent_size:
+            self.latent_projections = [
+                Linear(hidden, [Projection("descend", spec.latent_size)], precision),
+                Linear(spec.latent_size, [Projection("ascend", hidden)], precision),
+            ]
+        self.shared = spec.shared_expert and Mlp(spec.shared_expert, hidden, precision, ranks)
+        self.shared_gate = None
+        if spec.shared_expert_gate:
+            self.shared_gate = Linear(hidden, [Projection("shared_expert_gate", 1)], exact)
+        self.floats_per_token = spec.routing.top_k * (size + hidden) + 2 * hidden
+        self.floats_per_token += self.shared.floats_per_token if self.shared else 0
+        self.token_counts: paddle.Tensor | None = None
+
+    def count_tokens(self) -> paddle.Tensor:
+        """Starts counting this replica's tokens for each expert. Call it before the first step."""
+        zeros = np.zeros(self.spec.num_experts, np.int64)
+        self.token_counts = self.down.precision.device.tensor(zeros)
+        return self.token_counts
+
+    def sources(self, prefix: str) -> Iterator[WeightSource]:
         yield from self.router.sources(prefix)
         if self.bias:
-            yield whole(f"{prefix}gate.e_score_correction_bias", self.bias)
-        for projection in self.projections:
+            yield WeightSource(f"{prefix}gate.e_score_correction_bias", self.bias.shape, self.bias)
+        for projection in self.latent_projections:
             yield from projection.sources(prefix)
-        hidden, width = self._inputs, self._experts.width
-        inward = ("gate_proj", "up_proj") if self._experts.gated else ("up_proj",)
+        size = self.spec.expert.intermediate_size
+        up_names = ("gate_proj", "up_proj") if self.spec.gated else ("up_proj",)
         for matrix, names, outputs, rows, columns in (
-            (self.gate_up, inward, width, self._channels, None),
-            (self.down, ("down_proj",), hidden, None, Columns(width, self._channels)),
+            (self.gate_up, up_names, size, self._channels, None),
+            (self.down, ("down_proj",), self._inputs, None, ColumnShard(size, self._channels)),
         ):
-            parts = [
-                Part(f"{expert}.{name}", outputs, rows if expert in self._own else range(0))
-                for expert in range(self._experts.count)
+            # Other ranks' experts are listed with no rows, so that their shapes are checked too.
+            projections = [
+                Projection(
+                    f"{index}.{name}", outputs, rows if index in self._local_ids else range(0)
+                )
+                for index in range(self.spec.num_experts)
                 for name in names
             ]
-            yield from stacked(f"{prefix}experts.", parts, ".weight", matrix, columns)
+            yield from concatenated(f"{prefix}experts.", projections, ".weight", matrix, columns)
         if self.shared:
             yield from self.shared.sources(f"{prefix}shared_experts.")
         if self.shared_gate:
@@ -110,26 +118,26 @@ class RoutedExperts:
 
     def __call__(self, x: paddle.Tensor) -> paddle.Tensor:
         if x.shape[0] == 0:
-            if self.exchange.group.size > 1:
-                nothing = paddle.empty([0, self._experts.routing.top_k])
-                self.exchange(
-                    self.own_experts, paddle.empty([0, self._inputs], x.dtype), nothing, nothing
-                )
+            if self.exchange.group.size > 1:  # other ranks still dispatch tokens to this one
+                no_routing = paddle.empty([0, self.spec.routing.top_k])
+                no_tokens = paddle.empty([0, self._inputs], x.dtype)
+                self.exchange(self.local_experts, no_tokens, no_routing, no_routing)
             return x
         logits = self.router(x, float32_output=True)
         weights, expert_ids = ops.route(logits, bias=self.bias and self.bias.value, **self._routing)
-        if self.counts is not None:
-            ops.tally(expert_ids, self.counts)
-        if self.projections:
-            descend, ascend = self.projections
-            return ascend(self.exchange(self.own_experts, descend(x), weights, expert_ids))
+        if self.token_counts is not None:
+            ops.tally(expert_ids, self.token_counts)
+        if self.latent_projections:
+            descend, ascend = self.latent_projections
+            return ascend(self.exchange(self.local_experts, descend(x), weights, expert_ids))
         if not self.shared:
-            return self.exchange(self.own_experts, x, weights, expert_ids)
-        shared = self.shared(x)  # first, as the exchange may overwrite x
+            return self.exchange(self.local_experts, x, weights, expert_ids)
+        shared = self.shared(x)  # before the exchange, which may overwrite x
         gate = self.shared_gate and self.shared_gate(x, float32_output=True)
-        return ops.add_shared(self.exchange(self.own_experts, x, weights, expert_ids), shared, gate)
+        routed = self.exchange(self.local_experts, x, weights, expert_ids)
+        return ops.add_shared(routed, shared, gate)
 
-    def own_experts(
+    def local_experts(
         self, x: paddle.Tensor, weights: paddle.Tensor, expert_ids: paddle.Tensor
     ) -> paddle.Tensor:
         return ops.fused_moe(
@@ -139,6 +147,6 @@ class RoutedExperts:
             self.gate_up.value,
             self.down.value,
             self.exchange.expert_map,
-            activation=self._spec.activation,
-            gated=self._experts.gated,
+            activation=self.spec.expert.activation,
+            gated=self.spec.gated,
         )

@@ -1,7 +1,8 @@
-"""Multi-head latent attention (MLA).
+"""Multi-head latent attention (MLA), in its absorbed form.
 
 A head's keys and values are linear in a token's latent, which all heads share. So only the latent
-is cached: the keys' matrix is applied to the queries instead, and the values' to the result.
+is cached: the key up-projection is applied to the queries instead, and the value up-projection to
+attention's output.
 """
 
 from collections.abc import Iterator
@@ -9,95 +10,88 @@ from collections.abc import Iterator
 import numpy as np
 
 from paddle_moe import ops
-from paddle_moe.decoder.attention import head_rows, output_projection, rotated_channels
-from paddle_moe.decoder.linear import Linear
-from paddle_moe.decoder.plan import LayerCache, StepPlan
-from paddle_moe.decoder.spec import DecoderSpec, LatentSpec
-from paddle_moe.decoder.weights import Matrix, Part, Precision, Source, Vector, whole
+from paddle_moe.decoder.attention import head_columns, head_rows
+from paddle_moe.decoder.linear import Linear, RmsNorm
+from paddle_moe.decoder.plan import CacheKind, CacheSpec, LayerCache, StepPlan
+from paddle_moe.decoder.spec import LatentAttentionSpec, NormSpec
+from paddle_moe.decoder.weights import Matrix, Precision, Projection, WeightSource
 from paddle_moe.ops.native import paddle
-from paddle_moe.parallel.group import Group
-
-
-class _Bottleneck:
-    """A projection and a norm."""
-
-    def __init__(
-        self, spec: DecoderSpec, part: Part, norm_name: str, epsilon: float, precision: Precision
-    ) -> None:
-        self.down = Linear(spec.hidden, [part], precision, bias=spec.qkv_bias)
-        self.norm = Vector(part.size, precision.device)
-        self._norm_name, self._epsilon = norm_name, epsilon
-
-    def sources(self, prefix: str) -> Iterator[Source]:
-        yield from self.down.sources(prefix)
-        yield whole(f"{prefix}{self._norm_name}.weight", self.norm)
-
-    def __call__(self, x: paddle.Tensor) -> paddle.Tensor:
-        return ops.rms_norm(self.down(x), self.norm.value, self._epsilon)
+from paddle_moe.parallel.ranks import Ranks
 
 
 class LatentAttention:
-    """This rank's heads. Every rank of a group computes and caches the whole latent."""
+    """This rank's heads of one layer. Every rank computes and caches the whole latent."""
+
+    checkpoint_name = "self_attn"
 
     def __init__(
-        self, spec: DecoderSpec, latent: LatentSpec, precision: Precision, group: Group
+        self, spec: LatentAttentionSpec, hidden: int, precision: Precision, ranks: Ranks
     ) -> None:
-        rotated, heads, epsilon = (
-            rotated_channels(spec),
-            group.shard(spec.heads),
-            latent.norm_epsilon,
-        )
-        self.q_down, q_name = None, "q_proj"
-        if latent.query_width:
-            part, q_name = Part("q_a_proj", latent.query_width), "q_b_proj"
-            self.q_down = _Bottleneck(spec, part, "q_a_layernorm", epsilon, precision)
-        self.q_plain, self.q_rope = (
-            Linear(
-                latent.query_width or spec.hidden,
-                [head_rows(q_name, spec.heads, heads, spec.key_width + len(rotated), channels)],
-                precision,
-            )
-            for channels in (np.arange(spec.key_width), spec.key_width + rotated)
-        )
-        cached = latent.width + len(rotated)
-        latent_part, rope_part = (
-            Part("kv_a_proj_with_mqa", cached, channels)
-            for channels in (np.arange(latent.width), latent.width + rotated)
-        )
-        self.kv_down = _Bottleneck(spec, latent_part, "kv_a_layernorm", epsilon, precision)
-        self.k_rope = Linear(spec.hidden, [rope_part], precision, bias=spec.qkv_bias)
-        self.key_up = Matrix((len(heads), latent.width, spec.key_width), precision)
-        self.value_up = Matrix((len(heads), spec.value_width, latent.width), precision)
-        self.out = output_projection(spec, heads, precision, group)
-        self.cache_heads = [(1, cached)]
-        self._spec, self._width, self._heads = spec, latent.width, heads
+        self.spec, self._heads = spec, ranks.tensor.shard(spec.num_heads)
+        heads, latent, nope_dim = self._heads, spec.kv_lora_rank, spec.qk_nope_head_dim
+        rope_channels = spec.rope.channel_order(spec.rope.dim)
 
-    def sources(self, prefix: str) -> Iterator[Source]:
-        for part in (self.q_down, self.q_plain, self.q_rope, self.kv_down, self.k_rope, self.out):
-            if part:
-                yield from part.sources(prefix)
-        spec, name = self._spec, f"{prefix}kv_b_proj.weight"
-        rows = np.arange(spec.heads * (spec.key_width + spec.value_width))
-        shape = (len(rows), self._width)
-        keys, values = np.hsplit(rows.reshape(spec.heads, -1)[self._heads], [spec.key_width])
-        yield Source(name, shape, self.value_up, rows=values.ravel())
-        for head, head_keys in enumerate(keys):
-            yield Source(name, shape, self.key_up, head * self._width, head_keys, transposed=True)
+        def down_projection(name: str, outputs: int, rows: np.ndarray | None = None) -> Linear:
+            return Linear(hidden, [Projection(name, outputs, rows)], precision, bias=spec.bias)
+
+        def norm(name: str, size: int) -> RmsNorm:
+            return RmsNorm(NormSpec(name, spec.norm_epsilon), size, precision.device)
+
+        def query_projection(channels: np.ndarray) -> Linear:
+            name = "q_b_proj" if spec.q_lora_rank else "q_proj"
+            rows = head_rows(name, spec.num_heads, heads, nope_dim + spec.rope.dim, channels)
+            return Linear(spec.q_lora_rank or hidden, [rows], precision)
+
+        self.q_down: list[Linear | RmsNorm] = []
+        if rank := spec.q_lora_rank:
+            self.q_down = [down_projection("q_a_proj", rank), norm("q_a_layernorm", rank)]
+        self.q_nope = query_projection(np.arange(nope_dim))
+        self.q_rope = query_projection(nope_dim + rope_channels)
+        cached = latent + spec.rope.dim
+        self.kv_down = down_projection("kv_a_proj_with_mqa", cached, np.arange(latent))
+        self.kv_norm = norm("kv_a_layernorm", latent)
+        self.k_rope = down_projection("kv_a_proj_with_mqa", cached, latent + rope_channels)
+        self.key_up = Matrix((len(heads), latent, nope_dim), precision)
+        self.value_up = Matrix((len(heads), spec.v_head_dim, latent), precision)
+        self.o_proj = Linear(
+            head_columns(spec.num_heads, heads, spec.v_head_dim),
+            [Projection("o_proj", hidden)],
+            precision,
+            bias=spec.bias,
+            reduced_over=ranks.tensor,
+        )
+        self.cache = CacheSpec(CacheKind(), [(1, cached)])
+        self.floats_per_token = 4 * spec.num_heads * (nope_dim + spec.v_head_dim + latent)
+
+    def sources(self, prefix: str) -> Iterator[WeightSource]:
+        queries = *self.q_down, self.q_nope, self.q_rope
+        for module in (*queries, self.kv_down, self.kv_norm, self.k_rope, self.o_proj):
+            yield from module.sources(prefix)
+        spec, name = self.spec, f"{prefix}kv_b_proj.weight"
+        rows = np.arange(spec.num_heads * (spec.qk_nope_head_dim + spec.v_head_dim))
+        shape, own_rows = (len(rows), spec.kv_lora_rank), rows.reshape(spec.num_heads, -1)
+        key_rows, value_rows = np.hsplit(own_rows[self._heads], [spec.qk_nope_head_dim])
+        yield WeightSource(name, shape, self.value_up, rows=value_rows.ravel())
+        for head, rows in enumerate(key_rows):
+            start = head * spec.kv_lora_rank
+            yield WeightSource(name, shape, self.key_up, start, rows, transposed=True)
 
     def __call__(
-        self, x: paddle.Tensor, plan: StepPlan, rope: paddle.Tensor, cache: LayerCache
+        self, x: paddle.Tensor, plan: StepPlan, rope_table: paddle.Tensor, cache: LayerCache
     ) -> paddle.Tensor:
-        q = self.q_down(x) if self.q_down else x
+        q = x
+        for module in self.q_down:
+            q = module(q)
         attended = ops.latent_attention(
-            ops.head_linear(self.q_plain(q), self.key_up.value),
+            ops.head_linear(self.q_nope(q), self.key_up.value),
             self.q_rope(q),
-            self.kv_down(x),
+            self.kv_norm(self.kv_down(x)),
             self.k_rope(x),
             cache[0],
-            plan.block_tables,
+            plan.block_tables[self.cache.kind],
             plan.query_starts,
             plan.lengths,
-            rope=rope,
-            scale=self._spec.attention_scale,
+            rope=rope_table,
+            scale=self.spec.scale,
         )
-        return self.out(ops.head_linear(attended, self.value_up.value))
+        return self.o_proj(ops.head_linear(attended, self.value_up.value))

@@ -1,46 +1,71 @@
+"""The two smallest modules, from which the others are built: a linear layer and an RMSNorm."""
+
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from paddle_moe import ops
-from paddle_moe.decoder.weights import Columns, Matrix, Part, Precision, Source, Vector, stacked
+from paddle_moe.decoder.spec import NormSpec
+from paddle_moe.decoder.weights import (
+    ColumnShard,
+    Matrix,
+    Precision,
+    Projection,
+    Vector,
+    WeightSource,
+    concatenated,
+)
+from paddle_moe.ops.device import Device
 from paddle_moe.ops.native import paddle
 from paddle_moe.parallel.group import Group
 
 
 class Linear:
-    """One product for several of the checkpoint's projections."""
+    """One GEMM for one or several of the checkpoint's projections.
+
+    With a `ColumnShard` for `inputs` it is row-parallel: the caller all-reduces the output over
+    `reduced_over`, so only that group's first rank adds the bias.
+    """
 
     def __init__(
         self,
-        inputs: int | Columns,
-        parts: Sequence[Part],
+        inputs: int | ColumnShard,
+        projections: Sequence[Projection],
         precision: Precision,
         *,
         bias: bool = False,
         activation: str | None = None,
         gated: bool = False,
-        summed_over: Group | None = None,
+        reduced_over: Group | None = None,
     ) -> None:
-        """With only some columns, the result is a part of a sum that the caller completes over
-        the ranks of `summed_over`. The first of those adds the bias."""
-        self._columns = Columns(inputs, range(inputs)) if isinstance(inputs, int) else inputs
-        outputs = max(sum(part.size for part in parts), 1 + gated)
+        self._columns = ColumnShard(inputs, range(inputs)) if isinstance(inputs, int) else inputs
+        outputs = max(sum(projection.size for projection in projections), 1 + gated)
         self.weight = Matrix((outputs, len(self._columns.kept)), precision)
-        adds_bias = summed_over is None or summed_over.index == 0
+        adds_bias = reduced_over is None or reduced_over.index == 0
         self.bias = Vector(outputs, precision.device, float(adds_bias)) if bias else None
-        self._parts, self._activation, self._gated = parts, activation, gated
+        self._projections, self._activation, self._gated = projections, activation, gated
 
-    def sources(self, prefix: str) -> Iterator[Source]:
-        yield from stacked(prefix, self._parts, ".weight", self.weight, self._columns)
+    def sources(self, prefix: str) -> Iterator[WeightSource]:
+        yield from concatenated(prefix, self._projections, ".weight", self.weight, self._columns)
         if self.bias:
-            yield from stacked(prefix, self._parts, ".bias", self.bias)
+            yield from concatenated(prefix, self._projections, ".bias", self.bias)
 
     def __call__(self, x: paddle.Tensor, *, float32_output: bool = False) -> paddle.Tensor:
-        bias = self.bias.value if self.bias else None
         return ops.linear(
             x,
             self.weight.value,
-            bias,
+            self.bias and self.bias.value,
             activation=self._activation,
             gated=self._gated,
             float32_output=float32_output,
         )
+
+
+class RmsNorm:
+    def __init__(self, spec: NormSpec, size: int, device: Device, scale: float = 1.0) -> None:
+        self._spec, self.weight = spec, Vector(size, device, scale)
+
+    def sources(self, prefix: str) -> Iterator[WeightSource]:
+        yield WeightSource(f"{prefix}{self._spec.name}.weight", self.weight.shape, self.weight)
+
+    def __call__(self, x: paddle.Tensor, **fused_add: Any) -> Any:
+        return ops.rms_norm(x, self.weight.value, self._spec.epsilon, **fused_add)

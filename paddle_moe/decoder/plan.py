@@ -1,21 +1,35 @@
-from collections.abc import Sequence
+"""What a mixer tells the engine about its cache, and what the engine gives it for a step."""
+
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from paddle_moe.ops.native import paddle
 
 
+class CacheKind(NamedTuple):
+    """How long a layer needs a token's state. Layers of one kind share a block table."""
+
+    sliding_window: int | None = None
+
+
+class CacheSpec(NamedTuple):
+    kind: CacheKind
+    shapes: Sequence[tuple[int, int]]
+    """A token's (heads, head_dim) in the key cache, and then in the value cache if there is one."""
+
+
+# A layer's cache: one tensor for each of its `CacheSpec.shapes`.
+LayerCache = Sequence[paddle.Tensor]
+
+
 class StepPlan(NamedTuple):
-    """One step's sequences, packed without padding. Made once, and read by every layer."""
+    """One step's sequences, packed without padding. It is made once and read by every layer."""
 
     token_ids: paddle.Tensor
     positions: paddle.Tensor
     query_starts: paddle.Tensor
     lengths: paddle.Tensor
-    """Of each sequence after this step, cached tokens included."""
-    block_tables: paddle.Tensor
+    """Each sequence's length after this step, cached tokens included."""
+    block_tables: Mapping[CacheKind, paddle.Tensor]
     logit_rows: paddle.Tensor | None
     """The rows that get logits, or None for all."""
-
-
-# One tensor for each of the layer's `cache_heads`.
-LayerCache = Sequence[paddle.Tensor]

@@ -1,7 +1,7 @@
-"""Rotary frequencies from a config, spelled as transformers does, old or new, or as PaddleNLP does.
+"""RoPE's frequencies from a config, in transformers' old or new spelling, or in PaddleNLP's.
 
-The arithmetic is float32, step for step as the models were trained with: at position 100,000, one
-unit in a frequency's last place turns the angle by 0.006.
+The arithmetic is float32 and in the same order as in training, because at position 100,000 an error
+in a frequency's last bit changes the angle by 0.006.
 """
 
 import math
@@ -20,17 +20,33 @@ class Rope:
     scale: float
     """Multiplies the cosines and sines."""
     max_positions: int
-    softmax_gain: float
-    """By which latent attention multiplies all of a score, its plain channels' part too."""
+    mla_score_scale: float
+    """YaRN's factor for MLA's attention scores, which covers the channels without RoPE too."""
+    interleaved: bool = False
+    """Whether channels 2i and 2i + 1 form a pair (GPT-J style), not i and i + dim / 2 (NeoX)."""
+
+    @property
+    def dim(self) -> int:
+        return 2 * len(self.frequencies)
+
+    def channel_order(self, head_dim: int) -> np.ndarray:
+        """Reorders a head's channels to NeoX style, the only one that the kernels implement.
+
+        The scores do not change when the query and key weights are reordered alike.
+        """
+        order = np.arange(head_dim)
+        if self.interleaved:
+            order[: self.dim] = np.arange(self.dim).reshape(-1, 2).T.ravel()
+        return order
 
 
 def _llama3(frequencies: np.ndarray, scaling: Config, trained_length: int) -> np.ndarray:
-    """Slows the waves that are long beside the trained length, and blends in between."""
+    """Scales down the low frequencies, keeps the high ones, and interpolates between them."""
     low, high = scaling.number("low_freq_factor"), scaling.number("high_freq_factor")
     if high <= low:
         raise scaling.refuse("high_freq_factor", "must be above low_freq_factor")
-    turns = trained_length / (2 * math.pi / frequencies)
-    kept = np.clip((turns - low) / (high - low), 0, 1)
+    rotations = trained_length / (2 * math.pi / frequencies)
+    kept = np.clip((rotations - low) / (high - low), 0, 1)
     return (1 - kept) * frequencies / scaling.number("factor") + kept * frequencies
 
 
@@ -39,11 +55,11 @@ def _yarn(
 ) -> np.ndarray:
     pairs = len(periods)
 
-    def pair_that_turns(times: float) -> float:
-        return pairs * math.log(trained_length / (2 * math.pi * times)) / math.log(theta)
+    def correction_dim(rotations: float) -> float:
+        return pairs * math.log(trained_length / (2 * math.pi * rotations)) / math.log(theta)
 
-    first = pair_that_turns(scaling.number("beta_fast", 32))
-    last = pair_that_turns(scaling.number("beta_slow", 1))
+    first = correction_dim(scaling.number("beta_fast", 32))
+    last = correction_dim(scaling.number("beta_slow", 1))
     if scaling.flag("truncate", True):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, 2 * pairs - 1)
@@ -52,15 +68,15 @@ def _yarn(
 
 
 def _yarn_scales(scaling: Config, factor: float) -> tuple[float, float]:
-    def growth(strength: float) -> float:
-        return 1 + 0.1 * strength * math.log(max(factor, 1))
+    def mscale(coefficient: float) -> float:
+        return 1 + 0.1 * coefficient * math.log(max(factor, 1))
 
-    default, everywhere = growth(1), 1.0
+    default, all_dim = mscale(1), 1.0
     if scaling.get("mscale_all_dim"):
-        everywhere = growth(scaling.number("mscale_all_dim"))
+        all_dim = mscale(scaling.number("mscale_all_dim"))
         if scaling.get("mscale"):
-            default = growth(scaling.number("mscale")) / everywhere
-    return scaling.number("attention_factor", default), everywhere**2
+            default = mscale(scaling.number("mscale")) / all_dim
+    return scaling.number("attention_factor", default), all_dim**2
 
 
 def _scaling(config: Config) -> tuple[str, Config]:
@@ -72,7 +88,7 @@ def _scaling(config: Config) -> tuple[str, Config]:
     kind_key = "rope_type" if "rope_type" in scaling else "type"
     kind = scaling.choice(kind_key, ("default", "linear", "dynamic", "llama3", "yarn"), "default")
     if kind == "dynamic":
-        scaling.require("alpha", 1)  # Hunyuan's, which changes the base at every length
+        scaling.require("alpha", 1)  # Hunyuan's alpha would change the base at every length
     if kind != "default" or "rope_scaling_type" not in config:
         return kind, scaling
     if config.get("model_type") != "llama":
@@ -83,17 +99,17 @@ def _scaling(config: Config) -> tuple[str, Config]:
     return kind, scaling.with_defaults(factor=config.number("rope_scaling_factor", 1.0))
 
 
-def read_rope(config: Config, head_width: int, *, may_be_partial: bool = False) -> Rope:
+def read_rope(
+    config: Config, head_dim: int, *, may_be_partial: bool = False, interleaved: bool = False
+) -> Rope:
     kind, scaling = _scaling(config)
     key = "partial_rotary_factor"
-    share = scaling.number(key, config.number(key, 1))
-    if share > 1 or (share < 1 and not may_be_partial):
-        raise config.refuse(key, f"{share} is not supported")
-    width = int(head_width * share)
-    if width % 2 or not width:
-        raise config.refuse(
-            "head_dim", f"must leave an even number of rotated channels, got {width}"
-        )
+    fraction = scaling.number(key, config.number(key, 1))
+    if fraction > 1 or (fraction < 1 and not may_be_partial):
+        raise config.refuse(key, f"{fraction} is not supported")
+    dim = int(head_dim * fraction)
+    if dim % 2 or not dim:
+        raise config.refuse("head_dim", f"must leave an even number of rotated channels, got {dim}")
     theta = scaling.number("rope_theta", config.number("rope_theta", 10000.0))
     if theta <= 1:
         raise config.refuse("rope_theta", f"must be above 1, got {theta}")
@@ -108,16 +124,16 @@ def read_rope(config: Config, head_width: int, *, may_be_partial: bool = False) 
         factor = scaling.number("factor", positions / trained_length if kind == "yarn" else None)
         positions = max(positions, int(trained_length * factor))
     if kind == "ntk":
-        theta *= factor ** (width / max(width - 2, 1))
+        theta *= factor ** (dim / max(dim - 2, 1))
 
-    exponents = np.arange(0, width, 2, dtype=np.float32) / np.float32(width)
+    exponents = np.arange(0, dim, 2, dtype=np.float32) / np.float32(dim)
     periods = (theta ** exponents.astype(np.float64)).astype(np.float32)
-    frequencies, scale, softmax_gain = 1 / periods, 1.0, 1.0
+    frequencies, scale, mla_score_scale = 1 / periods, 1.0, 1.0
     if kind == "linear":
         frequencies /= factor
     elif kind == "llama3":
         frequencies = _llama3(frequencies, scaling, trained_length)
     elif kind == "yarn":
         frequencies = _yarn(periods, theta, scaling, trained_length, factor)
-        scale, softmax_gain = _yarn_scales(scaling, factor)
-    return Rope(tuple(frequencies.tolist()), scale, positions, softmax_gain)
+        scale, mla_score_scale = _yarn_scales(scaling, factor)
+    return Rope(tuple(frequencies.tolist()), scale, positions, mla_score_scale, interleaved)

@@ -1,10 +1,52 @@
-"""What a model family says about a model. The decoder stack is built from this alone."""
+"""The description of a model that a family writes, and from which the decoder is built.
 
-from collections.abc import Collection
-from dataclasses import dataclass, field
-from typing import Literal
+Each layer has its own spec, so no layer is assumed to be like another.
+"""
+
+from collections.abc import Container
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 from paddle_moe.decoder.rope import Rope
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    """Multi-head or grouped-query attention."""
+
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    rope: Rope | None
+    sliding_window: int | None = None
+    scale: float | None = None
+    """Multiplies the scores. The default is 1 / sqrt(head_dim)."""
+    qkv_bias: bool = False
+    output_bias: bool = False
+    qk_norm: Literal["each head", "all heads"] | None = None
+    qk_norm_epsilon: float = 1e-6
+
+
+@dataclass(frozen=True)
+class LatentAttentionSpec:
+    """Multi-head latent attention (MLA). The names are those of DeepSeek's config."""
+
+    num_heads: int
+    q_lora_rank: int | None
+    kv_lora_rank: int
+    qk_nope_head_dim: int
+    v_head_dim: int
+    rope: Rope
+    scale: float
+    bias: bool = False
+    norm_epsilon: float = 1e-6
+
+
+@dataclass(frozen=True)
+class MlpSpec:
+    intermediate_size: int
+    activation: str
+    bias: bool = False
 
 
 @dataclass(frozen=True)
@@ -21,61 +63,81 @@ class Routing:
 
 
 @dataclass(frozen=True)
-class ExpertsSpec:
-    count: int
-    width: int
+class MoeSpec:
+    num_experts: int
+    expert: MlpSpec
     routing: Routing
-    layers: Collection[int]
-    """Those in which the experts replace the dense MLP."""
     routing_bias: bool = False
-    shared_width: int = 0
-    """Of an MLP that every token goes through as well."""
-    shared_gate: bool = False
+    shared_expert: MlpSpec | None = None
+    shared_expert_gate: bool = False
     gated: bool = True
-    latent_width: int | None = None
-    """Of the tokens between a descent and an ascent around the experts, with no shared one."""
+    latent_size: int | None = None
+    """BigMac projects tokens down to this size for the experts. It has no shared expert."""
 
 
 @dataclass(frozen=True)
-class LatentSpec:
-    """Multi-head latent attention. A key is `key_width` plain channels and then rotated ones."""
+class NormSpec:
+    """An RMSNorm, with the name of its module in the checkpoint."""
 
-    width: int
-    query_width: int | None
-    """Of the queries' own bottleneck, if they have one."""
-    norm_epsilon: float
+    name: str
+    epsilon: float
+
+
+MixerSpec = AttentionSpec | LatentAttentionSpec
+FeedForwardSpec = MlpSpec | MoeSpec
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    """A mixer, which combines tokens, and then a feed-forward. A layer may lack either."""
+
+    mixer_norm: NormSpec
+    mixer: MixerSpec | None
+    feed_forward_norm: NormSpec
+    feed_forward: FeedForwardSpec | None
+    residual_scale: float = 1.0
+    """Multiplies the output of each half before it is added to the residual stream."""
 
 
 @dataclass(frozen=True)
 class DecoderSpec:
-    vocabulary: int
-    hidden: int
-    layers: int
-    heads: int
-    kv_heads: int
-    key_width: int
-    value_width: int
-    mlp_width: int
-    activation: str
-    norm_epsilon: float
-    rope: Rope
-    interleaved_rope: bool = False
-    """Whether neighbouring channels turn together, instead of those of two halves."""
+    vocab_size: int
+    hidden_size: int
+    max_positions: int
+    layers: tuple[LayerSpec, ...]
+    final_norm: NormSpec
     tied_embeddings: bool = False
-    qkv_bias: bool = False
-    output_bias: bool = False
-    mlp_bias: bool = False
     head_bias: bool = False
-    qk_norm: Literal["each head", "all heads"] | None = None
-    windows: dict[int, int] = field(default_factory=dict)
-    """The layers that have a sliding window, and its length."""
-    latent: LatentSpec | None = None
-    experts: ExpertsSpec | None = None
-    attention_scale: float | None = None
     embedding_scale: float = 1.0
-    residual_scale: float = 1.0
     logit_scale: float = 1.0
     renames: dict[str, str] = field(default_factory=dict)
-    """Parts of the checkpoint's tensor names, and what the stack calls them. Applied in order."""
-    unused: tuple[str, ...] = ()
-    """The starts of the names of tensors that only training needs."""
+    """Replacements, applied in order, that turn the checkpoint's tensor names into Llama's."""
+    skipped_prefixes: tuple[str, ...] = ()
+    """Tensors whose names start with one of these are needed only for training."""
+
+    @property
+    def mixers(self) -> list[MixerSpec]:
+        return [layer.mixer for layer in self.layers if layer.mixer]
+
+    @property
+    def max_tensor_parallel_degree(self) -> int:
+        """Every rank needs a head of its own in every layer."""
+        return min(mixer.num_heads for mixer in self.mixers)
+
+    def with_layers(self, indices: Container[int] | None = None, **changes: Any) -> "DecoderSpec":
+        """Changes fields of the given layers, or of all."""
+        layers = (
+            replace(layer, **changes) if indices is None or index in indices else layer
+            for index, layer in enumerate(self.layers)
+        )
+        return replace(self, layers=tuple(layers))
+
+    def with_mixers(self, indices: Container[int] | None = None, **changes: Any) -> "DecoderSpec":
+        """Changes fields of the mixers of the given layers, or of all."""
+        layers = (
+            replace(layer, mixer=replace(layer.mixer, **changes))
+            if layer.mixer and (indices is None or index in indices)
+            else layer
+            for index, layer in enumerate(self.layers)
+        )
+        return replace(self, layers=tuple(layers))

@@ -1,4 +1,4 @@
-"""Parameters that know their shape before they have memory, and are filled piece by piece."""
+"""Parameters that know their shape before they have memory, and are loaded piece by piece."""
 
 import math
 from collections.abc import Collection, Iterable, Iterator
@@ -15,13 +15,13 @@ from paddle_moe.ops.native import paddle
 
 @dataclass(frozen=True)
 class Precision:
-    """How matrices are held. By default, exactly as the checkpoint has them."""
+    """Where and in what format matrices are kept. The default is the checkpoint's own format."""
 
     device: Device
     quant_type: str | None = None
     dtype: str | None = None
-    """If 16 bits, float32 weights are rounded to it; on a GPU, where it is also the type of the
-    activations, so are weights of the other 16-bit type."""
+    """A 16-bit type rounds float32 weights. On a GPU it is also the type of the activations, so
+    there it converts weights of the other 16-bit type too."""
 
     def unquantized(self) -> "Precision":
         return replace(self, quant_type=None)
@@ -38,21 +38,24 @@ class Precision:
 
 
 def inputs_per_scale(column_blocks: np.ndarray) -> int:
-    """The largest group of FP8_FORMATS that no edge of a stored block cuts, or else 1."""
+    """The largest FP8 group size for which each group lies within one stored block, or else 1."""
     edges = np.flatnonzero(np.diff(column_blocks)) + 1
     return next((group for group in FP8_FORMATS if not (edges % group).any()), 1)
 
 
 class Fp8Rows(NamedTuple):
+    """Rows of a block-scaled FP8 matrix."""
+
     codes: np.ndarray
     block_scales: np.ndarray
     """[rows, blocks]"""
     column_blocks: np.ndarray
+    """The block of each column."""
 
     def scales(self, group: int) -> np.ndarray:
         return self.block_scales[:, self.column_blocks[::group]]
 
-    def values(self, device: Device, dtype: str) -> paddle.Tensor:
+    def dequantize(self, device: Device, dtype: str) -> paddle.Tensor:
         group = math.gcd(inputs_per_scale(self.column_blocks), len(self.column_blocks))
         codes, scales = self.codes.reshape(len(self.codes), -1, group), self.scales(group)
         values = ops.dequantize_fp8(device.tensor(codes), device.tensor(scales), dtype=dtype)
@@ -84,7 +87,7 @@ class Matrix:
         self.value = ops.PackedWeight(self.shape, self.format, self.precision.device)
 
     def write_rows(self, rows: np.ndarray, start: int) -> None:
-        """Rows are counted through all the matrices of a stack."""
+        """In a stack, `start` counts rows as if the matrices were concatenated."""
         if not self.precision.quant_type:
             rows = rows.astype(self.value.format, copy=False)
         self.value.write_rows(self.precision.device.tensor(rows), start)
@@ -96,7 +99,7 @@ class Matrix:
                 scales = device.tensor(rows.scales(group))
                 return self.value.write_rows(device.tensor(rows.codes), start, scales)
         dtype = "float32" if self.precision.quant_type else format
-        self.value.write_rows(rows.values(device, dtype), start)
+        self.value.write_rows(rows.dequantize(device, dtype), start)
 
 
 class Vector:
@@ -118,7 +121,7 @@ class Vector:
 
 
 @dataclass(frozen=True, eq=False)
-class Source:
+class WeightSource:
     """A checkpoint tensor, and the parameter that it fills from row `start`."""
 
     name: str
@@ -126,17 +129,13 @@ class Source:
     parameter: Matrix | Vector
     start: int = 0
     rows: np.ndarray | range | None = None
-    """Those of the tensor that are wanted, in order; by default all."""
+    """The tensor's rows to load, in order. The default is all."""
     transposed: bool = False
     columns: range | None = None
 
 
-def whole(name: str, parameter: Matrix | Vector) -> Source:
-    return Source(name, parameter.shape, parameter)
-
-
-class Part(NamedTuple):
-    """A checkpoint's projection of so many outputs, or some of its rows."""
+class Projection(NamedTuple):
+    """A projection in the checkpoint, and optionally the rows of it that this rank loads."""
 
     name: str
     outputs: int
@@ -147,25 +146,30 @@ class Part(NamedTuple):
         return self.outputs if self.rows is None else len(self.rows)
 
 
-class Columns(NamedTuple):
-    """Some of a projection's inputs."""
+class ColumnShard(NamedTuple):
+    """The input channels of a row-parallel projection that this rank keeps."""
 
     inputs: int
     kept: range
 
 
-def stacked(
+def concatenated(
     prefix: str,
-    parts: Iterable[Part],
+    projections: Iterable[Projection],
     suffix: str,
     parameter: Matrix | Vector,
-    columns: Columns | None = None,
-) -> Iterator[Source]:
-    """Tensors that follow one another in the parameter's rows."""
+    columns: ColumnShard | None = None,
+) -> Iterator[WeightSource]:
+    """The sources of a parameter whose rows are those of several projections in turn."""
     start, inputs = 0, (columns.inputs,) if columns else parameter.shape[1:][-1:]
-    for part in parts:
-        name, shape = f"{prefix}{part.name}{suffix}", (part.outputs, *inputs)
-        yield Source(
-            name, shape, parameter, start, part.rows, columns=columns.kept if columns else None
+    for projection in projections:
+        name, shape = f"{prefix}{projection.name}{suffix}", (projection.outputs, *inputs)
+        yield WeightSource(
+            name,
+            shape,
+            parameter,
+            start,
+            projection.rows,
+            columns=columns.kept if columns else None,
         )
-        start += part.size
+        start += projection.size

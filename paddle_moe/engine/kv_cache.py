@@ -1,110 +1,161 @@
-"""The memory behind the block pool."""
+"""Sizes and allocates every layer's KV cache, with a block manager for each kind of layer."""
 
+import itertools
 import math
+from collections import Counter
 
 import numpy as np
 
 from paddle_moe import host, ops
-from paddle_moe.config import CheckpointError
-from paddle_moe.decoder.spec import DecoderSpec
+from paddle_moe.decoder.plan import CacheKind
+from paddle_moe.decoder.spec import DecoderSpec, LatentAttentionSpec
 from paddle_moe.decoder.stack import Decoder
+from paddle_moe.engine.block_manager import BlockManager
 from paddle_moe.engine.block_pool import BlockPool
 from paddle_moe.engine.options import Options
 from paddle_moe.engine.requests import SCORED_TOKENS_PER_STEP
 from paddle_moe.formats import KV_CACHE_TYPES, cache_row_width
 
-# What the prefix cache may keep, on CPU, of requests that have ended.
+BLOCK_SIZE = ops.CACHE_BLOCK_TOKENS
+# On CPU, the prefix cache keeps at most this much that no request is using.
 _IDLE_BYTES = 1 << 30
-# Of what a step leaves of a GPU's memory; the rest is for the allocator's waste and for graphs.
-_GPU_SHARE = 0.9
+# The cache's share of a GPU's free memory. The rest is for fragmentation and for CUDA graphs.
+_GPU_MEMORY_FRACTION = 0.9
 # A default cache holds at least this many tokens, or the whole context if that is shorter.
-_LEAST_TOKENS = 4096
-# On CPU, the free memory is looked at again whenever the cache has grown by this much.
+_MIN_TOKENS = 4096
+# On CPU, the free memory is checked again whenever the cache has grown by this much.
 _GROWTH_BYTES = 64 << 20
 
 
-def _step_bytes(spec: DecoderSpec, options: Options, tokens: int) -> int:
-    """A bound on a step's buffers, as if every activation were float32."""
-    attention = 2 * (spec.heads + spec.kv_heads) * (spec.key_width + spec.value_width)
-    if spec.latent:
-        attention += 4 * spec.heads * spec.latent.width
-    mlp = spec.mlp_width
-    if experts := spec.experts:
-        routed = experts.routing.top_k * (experts.width + spec.hidden)
-        mlp = max(mlp, routed + experts.shared_width + 2 * spec.hidden)
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_SIZE)
+
+
+def _activation_bytes(decoder: Decoder, options: Options, step_tokens: int) -> int:
+    """An upper bound on a step's buffers, as if every activation were float32."""
+    # A mixer and a feed-forward each have buffers, which the next layer reuses.
+    widest = max(each.module.floats_per_token for each in decoder.sublayers)
+    widest_mixer = max(mixer.floats_per_token for mixer in decoder.mixers)
+    width = 5 * decoder.spec.hidden_size + widest_mixer + widest
     # Recorded steps keep up to four rows of logits for each sequence, and sampling takes three.
     logit_rows = 7 * options.max_batch_size + SCORED_TOKENS_PER_STEP
-    return 4 * (tokens * (5 * spec.hidden + attention + mlp) + logit_rows * spec.vocabulary)
+    return 4 * (step_tokens * width + logit_rows * decoder.spec.vocab_size)
 
 
 def cache_types(spec: DecoderSpec, options: Options) -> tuple[str, str]:
-    """Of the keys and of the values."""
+    """The dtypes of the key cache and of the value cache."""
     name = options.kv_cache_dtype or ("float32" if options.dtype == "float32" else "float16")
-    if spec.latent and name == "fp8_hybrid":
-        raise CheckpointError(
+    if name == "fp8_hybrid" and any(isinstance(each, LatentAttentionSpec) for each in spec.mixers):
+        raise ValueError(
             "kv_cache_dtype fp8_hybrid needs keys apart from values; with MLA use int8"
         )
     return KV_CACHE_TYPES[name]
 
 
+def _blocks_in_use(kind: CacheKind, options: Options, max_length: int, step_tokens: int) -> int:
+    """The most blocks that a full batch has a use for."""
+    unlimited = options.max_batch_size * blocks_for(max_length)
+    if not kind.sliding_window:
+        return unlimited
+    windows = options.max_batch_size * (blocks_for(kind.sliding_window) + 1)
+    return min(unlimited, windows + blocks_for(step_tokens))
+
+
+def _share_budget(
+    budget: int, block_bytes: Counter[CacheKind], useful: dict[CacheKind, int]
+) -> dict[CacheKind, int]:
+    """Gives each kind the same number of blocks. What one kind cannot use goes to the others."""
+    blocks, remaining_bytes = {}, block_bytes.total()
+    for kind in sorted(useful, key=useful.__getitem__):
+        blocks[kind] = min(useful[kind], budget // remaining_bytes)
+        budget -= blocks[kind] * block_bytes[kind]
+        remaining_bytes -= block_bytes[kind]
+    return blocks
+
+
 class KvCache:
-    """Every layer's keys and values. On CPU the room takes memory only as it is written."""
+    """On CPU the cache is reserved address space, which takes memory only as it is written."""
 
     def __init__(
         self, decoder: Decoder, options: Options, max_length: int, step_tokens: int
     ) -> None:
-        spec, device, ranks = decoder.spec, decoder.precision.device, decoder.ranks
-        tokens = ops.CACHE_BLOCK_TOKENS
-        parts = [
-            ((heads, tokens, cache_row_width(width, dtype)), dtype)
-            for (heads, width), dtype in zip(
-                decoder.layers[0].attention.cache_heads, cache_types(spec, options), strict=False
-            )
+        device, ranks = decoder.precision.device, decoder.ranks
+        self._ranks, self._step_tokens = ranks, step_tokens
+        dtypes = cache_types(decoder.spec, options)
+        layers = [
+            [
+                (kind, (heads, BLOCK_SIZE, cache_row_width(head_dim, dtype)), dtype)
+                for (heads, head_dim), dtype in zip(shapes, dtypes, strict=False)
+            ]
+            for kind, shapes in (mixer.cache for mixer in decoder.mixers)
         ]
-        block_bytes = spec.layers * sum(
-            math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in parts
-        )
-        free = ranks.free_memory(device)
-        if options.kv_cache_tokens:
-            self.blocks = -(-options.kv_cache_tokens // tokens)
-        else:
-            budget = (
-                int((free - _step_bytes(spec, options, step_tokens)) * _GPU_SHARE)
-                if device.is_gpu
-                else free // 2
-            )
-            useful = options.max_batch_size * -(-max_length // tokens) + _IDLE_BYTES // block_bytes
-            least = -(-min(max_length, _LEAST_TOKENS) // tokens)
-            self.blocks = max(least, min(useful, budget // block_bytes))
-        idle_bytes = _IDLE_BYTES // ranks.local_world_size
-        idle_blocks = self.blocks if device.is_gpu else idle_bytes // block_bytes
-        # The ranks of a replica must schedule alike, and any replica must take any request.
-        self.blocks = min(ranks.all_gather_object(self.blocks))
-        self.idle_blocks = min(ranks.all_gather_object(idle_blocks))
-        self.nbytes: int = self.blocks * block_bytes
-        advice = "; a lower total_max_length or kv_cache_tokens needs less"
-        host.require_memory(
-            self.nbytes, free, f"a KV cache of {self.blocks * tokens} tokens", advice
-        )
-        self._block_bytes, self._ranks = block_bytes, ranks
-        self._checked_blocks = self.blocks if device.is_gpu else 0
-        self.layers = [
-            [device.zeros((self.blocks, *shape), dtype) for shape, dtype in parts]
-            for _ in range(spec.layers)
-        ]
+        self._block_bytes: Counter[CacheKind] = Counter()
+        for kind, shape, dtype in itertools.chain(*layers):
+            self._block_bytes[kind] += math.prod(shape) * np.dtype(dtype).itemsize
 
-    def check_growth(self, pool: BlockPool) -> None:
-        """On CPU, another model or process may since have taken the memory that this cache counted
-        on. Writing to it then would get the process killed."""
-        if pool.touched <= self._checked_blocks:
+        free, idle_blocks = ranks.free_memory(device), _IDLE_BYTES // self._block_bytes.total()
+        if options.kv_cache_tokens:
+            blocks = dict.fromkeys(self._block_bytes, blocks_for(options.kv_cache_tokens))
+        else:
+            budget = free // 2
+            if device.is_gpu:
+                spare = free - _activation_bytes(decoder, options, step_tokens)
+                budget = int(spare * _GPU_MEMORY_FRACTION)
+            useful = {
+                kind: idle_blocks + _blocks_in_use(kind, options, max_length, step_tokens)
+                for kind in self._block_bytes
+            }
+            minimum = blocks_for(min(max_length, _MIN_TOKENS))
+            shares = _share_budget(budget, self._block_bytes, useful)
+            blocks = {kind: max(shares[kind], minimum) for kind in useful}
+        # The ranks of a replica must schedule alike, and any replica must take any request.
+        self._blocks = {kind: min(ranks.all_gather_object(count)) for kind, count in blocks.items()}
+        idle_blocks = (
+            max(blocks.values()) if device.is_gpu else idle_blocks // ranks.local_world_size
+        )
+        self._idle_limit = min(ranks.all_gather_object(idle_blocks))
+
+        self.nbytes = sum(self._blocks[kind] * size for kind, size in self._block_bytes.items())
+        what = f"a KV cache of {max(self._blocks.values()) * BLOCK_SIZE} tokens"
+        advice = "; a lower total_max_length or kv_cache_tokens needs less"
+        host.require_memory(self.nbytes, free, what, advice)
+        self._checked_bytes = self.nbytes if device.is_gpu else 0
+        self.layers = [
+            [device.zeros((self._blocks[kind], *shape), dtype) for kind, shape, dtype in layer]
+            for layer in layers
+        ]
+        self.managers: dict[CacheKind, BlockManager] = {}
+        self.reset()
+
+    def reset(self) -> None:
+        """Forgets every sequence and cached prefix. `managers` stays the same dictionary."""
+        for kind, count in self._blocks.items():
+            pool = BlockPool(count, self._idle_limit)
+            self.managers[kind] = BlockManager(
+                pool, BLOCK_SIZE, kind.sliding_window, self._step_tokens
+            )
+
+    def usage(self) -> tuple[int, int]:
+        """The blocks that sequences hold, and all the blocks, summed over the kinds."""
+        total = sum(self._blocks.values())
+        return total - sum(manager.pool.available for manager in self.managers.values()), total
+
+    def check_growth(self) -> None:
+        """Raises MemoryError if another model or process has taken the memory that new blocks need.
+
+        Writing to them would get this process killed.
+        """
+        used = sum(self.managers[k].pool.touched * size for k, size in self._block_bytes.items())
+        if used <= self._checked_bytes:
             return
-        end = min(pool.touched + _GROWTH_BYTES // self._block_bytes, self.blocks)
-        free = host.available_memory()
-        if free < (end - self._checked_blocks) * self._block_bytes + 4 * _GROWTH_BYTES:
-            end = pool.touched
-            # The ranks of a replica must keep the same prefixes, and would not measure alike.
+        checked, free = min(used + _GROWTH_BYTES, self.nbytes), host.available_memory()
+        if free < checked - self._checked_bytes + 4 * _GROWTH_BYTES:
+            checked = used
+            # Cached prefixes are evicted from now on before the cache grows. Tensor-parallel ranks
+            # must keep the same prefixes, and would not all get here in the same step.
             if self._ranks.tensor.size == 1:
-                self.idle_blocks = pool.idle_limit = 0  # old prefixes give way before it grows
-        needed = (end - self._checked_blocks) * self._block_bytes
-        host.require_memory(needed, free, "the KV cache's growth")
-        self._checked_blocks = end
+                self._idle_limit = 0
+                for manager in self.managers.values():
+                    manager.pool.idle_limit = 0
+        host.require_memory(checked - self._checked_bytes, free, "the KV cache's growth")
+        self._checked_bytes = checked

@@ -1,13 +1,15 @@
 """Turns the scheduler's chunks into a plan, and runs the model on it."""
 
+from collections.abc import Mapping
 from functools import cache
 
 import numpy as np
 
 from paddle_moe import ops
-from paddle_moe.decoder.plan import StepPlan
+from paddle_moe.decoder.plan import CacheKind, StepPlan
 from paddle_moe.decoder.stack import Decoder
-from paddle_moe.engine.kv_cache import KvCache
+from paddle_moe.engine.block_manager import BlockManager
+from paddle_moe.engine.kv_cache import KvCache, blocks_for
 from paddle_moe.engine.sequence import Chunk
 from paddle_moe.ops.device import Device
 from paddle_moe.ops.native import paddle
@@ -15,25 +17,30 @@ from paddle_moe.ops.recording import Recording
 
 
 class _PlanBuffers:
-    """A plan's arrays, and its tensors, whose addresses stay the same when it is filled again."""
+    """A plan's host arrays and its tensors, whose addresses stay the same when it is refilled."""
 
     def __init__(
         self,
         device: Device,
+        managers: Mapping[CacheKind, BlockManager],
         tokens: int,
         sequences: int,
         table_width: int,
-        logit_rows: list[int] | None,
+        logit_rows: list[int] | None = None,
     ) -> None:
-        self._device = device
-        shapes = [(tokens,), (tokens,), (sequences + 1,), (sequences,), (sequences, table_width)]
+        self._device, self._managers = device, managers
+        table_shapes = [(sequences, table_width)] * len(managers)
+        shapes = [(tokens,), (tokens,), (sequences + 1,), (sequences,), *table_shapes]
         self._arrays = [np.zeros(shape, np.int32) for shape in shapes]
+        self._tensors = [device.tensor(array) for array in self._arrays]
+        token_ids, positions, query_starts, lengths, *tables = self._tensors
         rows = None if logit_rows is None else device.tensor(np.array(logit_rows, np.int32))
-        self.plan = StepPlan._make([*map(device.tensor, self._arrays), rows])
+        block_tables = dict(zip(managers, tables, strict=True))
+        self.plan = StepPlan(token_ids, positions, query_starts, lengths, block_tables, rows)
         self.recording: Recording | None = None
 
     def fill(self, chunks: list[Chunk]) -> None:
-        token_ids, positions, query_starts, lengths, block_tables = self._arrays
+        token_ids, positions, query_starts, lengths, *tables = self._arrays
         all_tokens: list[int] = []
         all_positions: list[int] = []
         for index, (sequence, start, end, drafts) in enumerate(chunks):
@@ -42,9 +49,13 @@ class _PlanBuffers:
             all_positions += range(start, end + len(drafts))
             query_starts[index + 1] = len(all_tokens)
             lengths[index] = end + len(drafts)
-            block_tables[index, : len(sequence.blocks)] = sequence.blocks
         token_ids[:], positions[:] = all_tokens, all_positions
-        for tensor, array in zip(self.plan, self._arrays, strict=False):
+        # Entries before a sliding window may name any block, as the kernels do not read it.
+        for table, manager in zip(tables, self._managers.values(), strict=True):
+            for index, chunk in enumerate(chunks):
+                first, blocks = manager.block_table(chunk.sequence)
+                table[index, first : first + len(blocks)] = blocks
+        for tensor, array in zip(self._tensors, self._arrays, strict=True):
             self._device.refresh(tensor, array)
 
 
@@ -53,18 +64,19 @@ class Runner:
 
     def __init__(self, decoder: Decoder, kv: KvCache, max_length: int, use_graphs: bool) -> None:
         self._decoder, self._caches, self._use_graphs = decoder, kv.layers, use_graphs
-        self._device = device = decoder.precision.device
-        width = -(-max_length // ops.CACHE_BLOCK_TOKENS)
+        self._device, self._managers = device, managers = decoder.precision.device, kv.managers
+        width = blocks_for(max_length)
+        # A recording holds the kernels of one instruction set, so that is part of the key.
         self._decode_buffers = cache(
-            lambda tokens, sequences, isa: _PlanBuffers(device, tokens, sequences, width, None)
+            lambda tokens, sequences, isa: _PlanBuffers(device, managers, tokens, sequences, width)
         )
         self._latest: Recording | None = None
 
     def run(self, chunks: list[Chunk], logit_rows: list[int]) -> paddle.Tensor:
-        """The logits of the given rows of the step, valid until the next one."""
-        return self._decoder.gather_logits(self._own_logits(chunks, logit_rows))
+        """The logits of the given rows of the step. The next step overwrites them."""
+        return self._decoder.gather_logits(self._logits_shard(chunks, logit_rows))
 
-    def _own_logits(self, chunks: list[Chunk], logit_rows: list[int]) -> paddle.Tensor:
+    def _logits_shard(self, chunks: list[Chunk], logit_rows: list[int]) -> paddle.Tensor:
         tokens = sum(chunk.rows for chunk in chunks)
         if tokens == len(logit_rows) and all(chunk.end - chunk.start == 1 for chunk in chunks):
             buffers = self._decode_buffers(tokens, len(chunks), ops.get_isa())
@@ -77,10 +89,13 @@ class Runner:
                 sharing=self._latest,
             )
             return buffers.recording.output
-        width = max(len(chunk.sequence.blocks) for chunk in chunks)
+        tables = (
+            m.block_table(chunk.sequence) for m in self._managers.values() for chunk in chunks
+        )
+        width = max(first + len(blocks) for first, blocks in tables)
         rows: list[int] | None = None if len(logit_rows) == tokens else logit_rows
         if rows == [] and self._device.is_gpu:
-            rows = [0]  # Paddle may not keep the place of a tensor that has no elements
-        buffers = _PlanBuffers(self._device, tokens, len(chunks), width, rows)
+            rows = [0]  # Paddle may put a tensor that has no elements on the wrong device
+        buffers = _PlanBuffers(self._device, self._managers, tokens, len(chunks), width, rows)
         buffers.fill(chunks)
         return self._decoder(buffers.plan, self._caches)

@@ -1,110 +1,98 @@
-"""Gathers each request's settings for the sampling op."""
+"""Samples a token from each row of a step's logits, each with its own request's settings."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from paddle_moe import ops
+from paddle_moe.engine.logits_processors import LogitChanges
 from paddle_moe.engine.requests import Alternatives, SamplingParams
 from paddle_moe.ops.device import Device
 from paddle_moe.ops.native import paddle
 
 
-class Draw(NamedTuple):
+class Row(NamedTuple):
     params: SamplingParams
     seed: int
-    tokens: list[int]
-    drafts: tuple[int, ...]
-    offsets: Mapping[int, float]
-    """What to add to some tokens' logits."""
-
-    @property
-    def number(self) -> int:
-        """The token's position, which batching, pre-emption and speculation cannot change."""
-        return len(self.tokens) + len(self.drafts)
+    position: int
+    """With the seed it fixes the random number, whatever the batching, preemption and drafts."""
+    changes: LogitChanges
 
 
-class Drawn(NamedTuple):
+class Sampled(NamedTuple):
     token: int
-    """-1 if the row is not finite."""
+    """It is -1 if the row's logits are not finite."""
     logprob: float
     logit: float
-    alternatives: Alternatives
+    top_logprobs: Alternatives
 
 
-def _history(draw: Draw) -> list[int]:
-    """The tokens that the op is to penalise. `_with_offsets` penalises those with an offset."""
-    if draw.params.repetition_penalty == 1:
-        return []
-    tokens = [*draw.tokens, *draw.drafts]
-    return list(set(tokens) - draw.offsets.keys()) if draw.offsets else tokens
+def _op_arguments(rows: Sequence[Row]) -> dict[str, np.ndarray]:
+    arguments = {}
+    if any(row.params.temperature for row in rows):
+        arguments["temperature"] = np.array([row.params.temperature for row in rows], np.float32)
+        arguments["top_k"] = np.array([row.params.top_k for row in rows], np.int32)
+        arguments["top_p"] = np.array([row.params.top_p for row in rows], np.float32)
+        arguments["seeds"] = np.array([(row.seed, row.position) for row in rows], np.int64)
+    if any(row.changes.repeated for row in rows):
+        # `_biased` has already penalised the tokens that have a bias.
+        histories = [list(row.changes.repeated.difference(row.changes.bias)) for row in rows]
+        penalties = [row.params.repetition_penalty for row in rows]
+        arguments["repetition_penalty"] = np.array(penalties, np.float32)
+        arguments["history"] = np.full((len(rows), max(1, *map(len, histories))), -1, np.int32)
+        for padded, history in zip(arguments["history"], histories, strict=True):
+            padded[: len(history)] = history
+    return arguments
 
 
-def _settings(draws: Sequence[Draw]) -> dict[str, np.ndarray]:
-    settings = {}
-    if any(draw.params.temperature for draw in draws):
-        settings["temperature"] = np.array([draw.params.temperature for draw in draws], np.float32)
-        settings["top_k"] = np.array([draw.params.top_k for draw in draws], np.int32)
-        settings["top_p"] = np.array([draw.params.top_p for draw in draws], np.float32)
-        settings["seeds"] = np.array([(draw.seed, draw.number) for draw in draws], np.int64)
-    histories = [_history(draw) for draw in draws]
-    if any(histories):
-        settings["repetition_penalty"] = np.array(
-            [draw.params.repetition_penalty for draw in draws], np.float32
-        )
-        settings["history"] = np.full((len(draws), max(map(len, histories))), -1, np.int32)
-        for row, history in zip(settings["history"], histories, strict=True):
-            row[: len(history)] = history
-    return settings
-
-
-def _with_offsets(logits: paddle.Tensor, draws: Sequence[Draw], device: Device) -> paddle.Tensor:
-    """The repetition penalty comes first, or it would rescale the offsets. A token with a finite
-    offset is in the answer, so that penalty applies to it."""
-    rows = np.repeat(np.arange(len(draws)), [len(draw.offsets) for draw in draws])
-    tokens = np.array([token for draw in draws for token in draw.offsets])
-    offsets = np.array([offset for draw in draws for offset in draw.offsets.values()], np.float32)
-    places = [device.tensor(rows), device.tensor(tokens)]
-    penalties = np.array([draw.params.repetition_penalty for draw in draws], np.float32)
-    if (penalties == 1).all():
-        return paddle.index_put(logits, places, device.tensor(offsets), accumulate=True)
-    values, penalty = (
-        paddle.gather_nd(logits, paddle.stack(places, 1)),
-        device.tensor(penalties[rows]),
-    )
+def _biased(logits: paddle.Tensor, rows: Sequence[Row], device: Device) -> paddle.Tensor:
+    """A biased token gets its repetition penalty here, as the op's would rescale the bias too."""
+    row_indices = np.repeat(np.arange(len(rows)), [len(row.changes.bias) for row in rows])
+    tokens = np.array([token for row in rows for token in row.changes.bias])
+    indices = [device.tensor(row_indices), device.tensor(tokens)]
+    biases = [bias for row in rows for bias in row.changes.bias.values()]
+    bias = device.tensor(np.array(biases, np.float32))
+    if not any(row.changes.repeated for row in rows):
+        return paddle.index_put(logits, indices, bias, accumulate=True)
+    penalties = [
+        params.repetition_penalty if token in changes.repeated else 1
+        for params, _, _, changes in rows
+        for token in changes.bias
+    ]
+    penalty = device.tensor(np.array(penalties, np.float32))
+    values = paddle.gather_nd(logits, paddle.stack(indices, 1))
     penalized = paddle.where(values > 0, values / penalty, values * penalty)
-    return paddle.index_put(logits, places, penalized + device.tensor(offsets))
+    return paddle.index_put(logits, indices, penalized + bias)
 
 
-def sample(logits: paddle.Tensor, draws: Sequence[Draw], device: Device) -> list[Drawn]:
-    """Log-probabilities are those of the unmodified logits."""
-    changed = np.array([bool(draw.offsets) for draw in draws])
-    settings = {name: device.tensor(values) for name, values in _settings(draws).items()}
-    ids, reported = ops.sample(
-        _with_offsets(logits, draws, device) if changed.any() else logits, **settings
-    )
-    tokens, logprobs, chosen = ids.numpy(), reported.numpy(), np.zeros(len(draws))
-    alternatives: list[Alternatives] = [()] * len(draws)
-    most = min(max(draw.params.top_logprobs for draw in draws), logits.shape[1])
+def sample(logits: paddle.Tensor, rows: Sequence[Row], device: Device) -> list[Sampled]:
+    """The log-probabilities that it reports are those of the unmodified logits."""
+    has_bias = np.array([bool(row.changes.bias) for row in rows])
+    arguments = {name: device.tensor(values) for name, values in _op_arguments(rows).items()}
+    results = ops.sample(_biased(logits, rows, device) if has_bias.any() else logits, **arguments)
+    (tokens, logprobs), token_logits = (each.numpy() for each in results), np.zeros(len(rows))
+    top_logprobs: list[Alternatives] = [()] * len(rows)
+    top_count = min(max(row.params.top_logprobs for row in rows), logits.shape[1])
 
-    def logits_of(picked: np.ndarray) -> np.ndarray:
-        return paddle.index_sample(logits, device.tensor(np.maximum(picked, 0)[:, None])).numpy()[
-            :, 0
-        ]
+    def logits_of(token_ids: np.ndarray) -> np.ndarray:
+        columns = device.tensor(np.maximum(token_ids, 0)[:, None])
+        return paddle.index_sample(logits, columns).numpy()[:, 0]
 
-    if most or any(draw.params.logprobs for draw in draws):
-        chosen = logits_of(tokens)
-        if most or changed.any():
-            best, best_logprobs = (result.numpy() for result in ops.sample(logits))
-            log_totals = logits_of(best) - best_logprobs
-            logprobs = np.where(changed, chosen - log_totals, logprobs)
-        if most:
-            values, places = (result.numpy() for result in paddle.topk(logits, most))
-            alternatives = [
-                tuple(zip(row.tolist(), scores.tolist(), strict=True))[: draw.params.top_logprobs]
-                for draw, row, scores in zip(
-                    draws, places, values - log_totals[:, None], strict=True
-                )
+    if top_count or any(row.params.logprobs for row in rows):
+        token_logits = logits_of(tokens)
+        if top_count or has_bias.any():
+            best, best_logprobs = (each.numpy() for each in ops.sample(logits))
+            logsumexp = logits_of(best) - best_logprobs
+            logprobs = np.where(has_bias, token_logits - logsumexp, logprobs)
+        if top_count:
+            values, ids = (each.numpy() for each in paddle.topk(logits, top_count))
+            top_logprobs = [
+                tuple(zip(row_ids.tolist(), scores.tolist(), strict=True))[
+                    : row.params.top_logprobs
+                ]
+                for row, row_ids, scores in zip(rows, ids, values - logsumexp[:, None], strict=True)
             ]
-    return list(map(Drawn, tokens.tolist(), logprobs.tolist(), chosen.tolist(), alternatives))
+    return list(
+        map(Sampled, tokens.tolist(), logprobs.tolist(), token_logits.tolist(), top_logprobs)
+    )

@@ -2,41 +2,46 @@
 
 import itertools
 from collections import Counter, OrderedDict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
-from paddle_moe.engine.block_pool import BlockPool, block_key, root_key
+from paddle_moe.engine.block_manager import BlockManager
 from paddle_moe.engine.pacing import share_tokens
 from paddle_moe.engine.sequence import Chunk, Sequence
 
-# Looking up this many tokens in the prefix cache counts as computing one.
-_LOOKUPS_PER_TOKEN = 256
+# For the admission budget, this many tokens of prefix hits cost as much as one computed token.
+_HITS_PER_COMPUTED_TOKEN = 256
 
 
 class Scheduler:
-    """Shares the batch's slots, the cache's blocks and each step's tokens among groups.
+    """Shares the batch's slots, the cache's blocks and each step's tokens fairly among groups.
 
-    The group with the fewest running sequences is served first. When slots or blocks run out, the
-    one with the most gives up its youngest, which starts over later.
+    A group is the prompts of one call. The group with the fewest running sequences is admitted
+    first. When slots or blocks run out, the newest sequence of the largest group is preempted, and
+    recomputed later.
     """
 
     def __init__(
-        self, pool: BlockPool, block_tokens: int, max_batch_size: int, max_step_tokens: int
+        self,
+        managers: Collection[BlockManager],
+        block_size: int,
+        max_batch_size: int,
+        max_step_tokens: int,
     ) -> None:
-        self.pool = pool
-        self._block_tokens, self._max_step_tokens = block_tokens, max_step_tokens
+        self.managers = managers
+        self._block_size, self._max_step_tokens = block_size, max_step_tokens
         # Every running sequence must be able to decode in every step.
         self._slots = min(max_batch_size, max_step_tokens)
         self._waiting: OrderedDict[int, OrderedDict[int, Sequence]] = OrderedDict()
         self._running: dict[int, Sequence] = {}
-        self._running_by_group: Counter[int] = Counter()
         self.preemptions = 0
 
     @property
     def queue_lengths(self) -> tuple[int, int]:
+        """The numbers of waiting and of running sequences."""
         return sum(map(len, self._waiting.values())), len(self._running)
 
     def add(self, sequence: Sequence) -> None:
-        """The sequence must always fit the pool by itself."""
+        """The sequence must never grow past any manager's `max_length`."""
         queue = self._waiting.setdefault(sequence.group, OrderedDict())
         if queue and not sequence.preempted:
             last = next(reversed(queue.values()))
@@ -45,82 +50,59 @@ class Scheduler:
 
     def remove(self, sequence: Sequence) -> None:
         self._stop_waiting(sequence)
-        if self._running.pop(sequence.id, None):
-            self._running_by_group[sequence.group] -= 1
-            if not self._running_by_group[sequence.group]:
-                del self._running_by_group[sequence.group]
-        self.pool.release(reversed(sequence.blocks))  # a tail is less likely to be shared
-        sequence.blocks, sequence.cached, sequence.published = [], 0, 0
+        self._running.pop(sequence.id, None)
+        for manager in self.managers:
+            manager.free(sequence)
+        sequence.num_computed = 0
 
-    def restart(self, pool: BlockPool) -> None:
-        """Has every running sequence start over in a new pool."""
+    def preempt_all(self) -> None:
         for sequence in reversed(list(self._running.values())):
             self._preempt(sequence)
-        self.pool = pool
 
     def schedule(self, paced_tokens: int | None = None) -> list[Chunk]:
-        """The next step. Its tokens count as cached from here on.
+        """Plans the next step, whose tokens count as computed from here on.
 
-        `paced_tokens` is a tighter limit for a step that several groups are waiting for.
+        `paced_tokens` is a tighter token limit for a step that several groups are waiting for.
         """
-        preemptions = self.preemptions
-        for sequence in list(self._running.values()):
-            self._grow(sequence)
+        preemptions, running, chunks = self.preemptions, self._running.values(), []
+        for sequence in running:
+            for manager in self.managers:
+                manager.trim(sequence)
+            if sequence.num_uncomputed > 1:  # another prompt may have published more of its prefix
+                self._take_prefix(sequence, self._longest_cached_prefix(sequence))
+        for sequence in list(running):
+            while sequence.id in self._running and not self._allocate(sequence):
+                self._preempt(next(self._above_share(0)))
         if self._waiting and self.preemptions == preemptions:
             self._admit_waiting()
-        running, chunks = self._running.values(), []
-        for sequence in running:
-            if sequence.uncached > 1:  # a prompt with the same start may have ended meanwhile
-                self._take_prefix(sequence, self._find_prefix(sequence))
         for sequence, count in share_tokens(running, self._max_step_tokens, paced_tokens).items():
             if count:
-                chunks.append(Chunk(sequence, sequence.cached, sequence.cached + count))
-                sequence.cached += count
+                chunks.append(Chunk(sequence, sequence.num_computed, sequence.num_computed + count))
+                sequence.num_computed += count
         return chunks
 
-    def room_after(self, sequence: Sequence, wanted: int) -> int:
-        """How many more tokens, up to `wanted`, its blocks hold once it has taken free ones."""
-        needed = len(sequence.tokens) + wanted
-        while len(sequence.blocks) * self._block_tokens < needed and self.pool.available:
-            sequence.blocks.append(self.pool.take())
-        return min(wanted, len(sequence.blocks) * self._block_tokens - len(sequence.tokens))
+    def reserve_drafts(self, sequence: Sequence, wanted: int) -> int:
+        """Allocates for as many of `wanted` draft tokens as fit without preempting anything."""
+        return next((n for n in range(wanted, 0, -1) if self._allocate(sequence, n)), 0)
 
     def publish(self, sequence: Sequence) -> None:
-        """Offers the sequence's full blocks to later prompts. Call it once they are known good."""
-        while (
-            sequence.use_prefix_cache and sequence.published < sequence.cached // self._block_tokens
-        ):
-            self.pool.publish(
-                sequence.blocks[sequence.published], self._key(sequence, sequence.published)
-            )
-            sequence.published += 1
+        for manager in self.managers:
+            manager.publish(sequence)
 
-    def _key(self, sequence: Sequence, index: int) -> bytes:
-        for at in range(len(sequence.keys), index + 1):
-            tokens = sequence.tokens[at * self._block_tokens : (at + 1) * self._block_tokens]
-            previous = sequence.keys[-1] if at else root_key(sequence.cache_salt)
-            sequence.keys.append(block_key(previous, tokens))
-        return sequence.keys[index]
+    def _allocate(self, sequence: Sequence, draft_tokens: int = 0) -> bool:
+        return all(manager.allocate(sequence, draft_tokens) for manager in self.managers)
 
-    def _blocks_for(self, sequence: Sequence) -> int:
-        return -(-len(sequence.tokens) // self._block_tokens)
+    def _group_sizes(self) -> Counter[int]:
+        return Counter(sequence.group for sequence in self._running.values())
 
-    def _grow(self, sequence: Sequence) -> None:
-        """Gives it blocks for all its tokens, unless it is pre-empted instead."""
-        while sequence.id in self._running and len(sequence.blocks) < self._blocks_for(sequence):
-            if self.pool.available:
-                sequence.blocks.append(self.pool.take())
-            else:
-                self._preempt(next(self._beyond_share(0)))
-
-    def _beyond_share(self, share: int) -> Iterator[Sequence]:
-        """The youngest of the largest group, again and again, until no group has over `share`."""
-        counts, left = self._running_by_group.copy(), list(reversed(self._running.values()))
-        while (most := max(counts.values(), default=0)) > share:
-            youngest = next(sequence for sequence in left if counts[sequence.group] == most)
-            left.remove(youngest)
-            counts[youngest.group] -= 1
-            yield youngest
+    def _above_share(self, share: int) -> Iterator[Sequence]:
+        """Running sequences in the order of preemption, until no group has more than `share`."""
+        sizes, newest_first = self._group_sizes(), list(reversed(self._running.values()))
+        while (largest := max(sizes.values(), default=0)) > share:
+            victim = next(each for each in newest_first if sizes[each.group] == largest)
+            newest_first.remove(victim)
+            sizes[victim.group] -= 1
+            yield victim
 
     def _preempt(self, sequence: Sequence) -> None:
         self.remove(sequence)
@@ -136,27 +118,29 @@ class Scheduler:
             del self._waiting[sequence.group]
 
     def _admit_waiting(self) -> None:
-        """A group is admitted only a step's worth of prompts at a time, so groups take turns.
+        """Admits at most a step's worth of prompt tokens from each group, so groups take turns.
 
-        If the next sequence does not fit, shorter ones may overtake it. It pre-empts those that
-        came after it as soon as that makes room, so they do not delay it.
+        If the next sequence does not fit, shorter ones may overtake it. It preempts those as soon
+        as that would make room for it, so they do not delay it.
         """
-        work: Counter[int] = Counter()
+        pending_tokens: Counter[int] = Counter()
         for sequence in self._running.values():
-            work[sequence.group] += sequence.uncached
+            pending_tokens[sequence.group] += sequence.num_uncomputed
         blocked: Sequence | None = None
-        while firsts := [
+        while heads := [
             next(iter(queue.values()))
             for group, queue in self._waiting.items()
-            if work[group] < self._max_step_tokens and not (blocked and blocked.group == group)
+            if pending_tokens[group] < self._max_step_tokens
+            and not (blocked and blocked.group == group)
         ]:
-            if blocked:
-                sequence = min(firsts, key=lambda first: len(first.tokens))
-            else:
-                sequence = min(firsts, key=lambda first: self._running_by_group[first.group])
-            if self._admit(sequence):
-                work[sequence.group] += sequence.uncached + sequence.cached // _LOOKUPS_PER_TOKEN
-                # Only a later request gives way, or three could pre-empt each other in a circle.
+            sizes = self._group_sizes()
+            sequence = min(
+                heads, key=lambda each: len(each.tokens) if blocked else sizes[each.group]
+            )
+            if self._admit(sequence, sizes[sequence.group]):
+                hits = sequence.num_computed // _HITS_PER_COMPUTED_TOKEN
+                pending_tokens[sequence.group] += sequence.num_uncomputed + hits
+                # Only a later request gives way, or three could preempt each other in a cycle.
                 if blocked and sequence.id > blocked.id:
                     blocked.overtakers.append(sequence.id)
             elif blocked:
@@ -164,63 +148,42 @@ class Scheduler:
             else:
                 blocked = sequence
 
-    def _admit(self, sequence: Sequence) -> bool:
-        found = self._find_prefix(sequence)
-        if (victims := self._victims_for(sequence, found)) is None:
+    def _admit(self, sequence: Sequence, group_size: int) -> bool:
+        sequence.overtakers = [each for each in sequence.overtakers if each in self._running]
+        overtakers = (self._running[each] for each in reversed(sequence.overtakers))
+        # A group that has only one more sequence would just swap places with this one.
+        candidates = [
+            *dict.fromkeys(itertools.chain(overtakers, self._above_share(group_size + 1)))
+        ]
+        prefix = self._longest_cached_prefix(sequence)
+        victims = max(
+            len(self._running) + 1 - self._slots,
+            *(manager.victims_needed(sequence, prefix, candidates) for manager in self.managers),
+        )
+        if victims > len(candidates):
             return False
-        for victim in victims:
+        for victim in candidates[:victims]:
             self._preempt(victim)
         self._stop_waiting(sequence)
         if sequence.group in self._waiting:
             self._waiting.move_to_end(sequence.group)
         self._running[sequence.id] = sequence
-        self._running_by_group[sequence.group] += 1
         sequence.overtakers.clear()
-        self._take_prefix(sequence, found)
-        self._grow(sequence)
-        return True
+        self._take_prefix(sequence, prefix)
+        return self._allocate(sequence)
 
-    def _victims_for(self, sequence: Sequence, found: list[int]) -> list[Sequence] | None:
-        """What must be pre-empted for it to fit, or None if it cannot be made to fit."""
-        sequence.overtakers = [each for each in sequence.overtakers if each in self._running]
-        candidates = itertools.chain(
-            (self._running[each] for each in reversed(sequence.overtakers)),
-            # A group with just one more would only swap places with this one.
-            self._beyond_share(self._running_by_group[sequence.group] + 1),
-        )
-        shared = {block for block in found if self.pool.holders(block)}
-        lacking = self._blocks_for(sequence) - len(shared) - self.pool.available
-        victims: list[Sequence] = []
-        released: Counter[int] = Counter()
-        while lacking > 0 or len(self._running) - len(victims) >= self._slots:
-            if (victim := next(candidates, None)) is None:
-                return None
-            if victim not in victims:
-                victims.append(victim)
-                released.update(own := set(victim.blocks) - shared)
-                lacking -= sum(released[block] == self.pool.holders(block) for block in own)
-        return victims
+    def _longest_cached_prefix(self, sequence: Sequence) -> int:
+        """In blocks. Every kind of layer must have what it needs to continue from there."""
+        if not sequence.use_prefix_cache:
+            return 0
+        prefixes = (manager.cached_prefixes(sequence) for manager in self.managers)
+        return max(set.intersection(*prefixes), default=0)
 
-    def _find_prefix(self, sequence: Sequence) -> list[int]:
-        """The published blocks that continue what the sequence has cached."""
-        found: list[int] = []
-        # The last block is always computed, as its last token must give logits.
-        indices = range(sequence.cached // self._block_tokens, self._blocks_for(sequence) - 1)
-        for index in indices if sequence.use_prefix_cache else ():
-            if (block := self.pool.find(self._key(sequence, index))) is None:
-                break
-            found.append(block)
-        return found
-
-    def _take_prefix(self, sequence: Sequence, found: list[int]) -> None:
-        if not found:
+    def _take_prefix(self, sequence: Sequence, prefix: int) -> None:
+        if not prefix:
             return
-        first = sequence.cached // self._block_tokens
-        end = first + len(found)
-        for block in found:
-            self.pool.share(block)
-        self.pool.release(reversed(sequence.blocks[first:end]))
-        sequence.blocks[first:end] = found
+        for manager in self.managers:
+            manager.take_prefix(sequence, prefix)
         if not sequence.preempted:
-            sequence.prefix_hit += end * self._block_tokens - sequence.cached
-        sequence.cached = end * self._block_tokens
+            sequence.prefix_hit += prefix * self._block_size - sequence.num_computed
+        sequence.num_computed = prefix * self._block_size

@@ -1,6 +1,8 @@
 """A request as the scheduler sees it, and the part of it that one step computes."""
 
+import hashlib
 import sys
+from array import array
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -12,24 +14,37 @@ class Sequence:
     use_prefix_cache: bool = True
     cache_salt: str = ""
     group: int = 0
+    max_length: int = sys.maxsize
+    """The request ends when its prompt and output together have this many tokens."""
     max_chunk: int = sys.maxsize
-    cached: int = 0
-    """Tokens whose keys and values are in `blocks`."""
+    num_computed: int = 0
+    """Tokens that have been through the model, in a step or through a prefix hit."""
     prefix_hit: int = 0
     """Tokens of the prompt that were found in the prefix cache."""
     preempted: bool = False
-    blocks: list[int] = field(default_factory=list)
-    keys: list[bytes] = field(default_factory=list)
-    published: int = 0
     queued_behind: int = 0
-    """Tokens of its group's prompts that were waiting when it was added."""
+    """Prompt tokens of its own group that were already waiting when it was added."""
     overtakers: list[int] = field(default_factory=list)
-    """The ids of the later sequences that were admitted while it was next and did not fit."""
+    """The ids of later sequences that were admitted while it was first in line and did not fit."""
     steps_skipped: int = 0
+    _block_hashes: list[bytes] = field(default_factory=list)
 
     @property
-    def uncached(self) -> int:
-        return len(self.tokens) - self.cached
+    def num_uncomputed(self) -> int:
+        return len(self.tokens) - self.num_computed
+
+    def block_hash(self, index: int, block_size: int) -> bytes:
+        """Hashes the salt and all tokens up to a block's end, so only a whole prefix matches."""
+        hashes = self._block_hashes
+        for block in range(len(hashes), index + 1):
+            parent = hashes[-1] if hashes else _salt_hash(self.cache_salt)
+            tokens = array("i", self.tokens[block * block_size : (block + 1) * block_size])
+            hashes.append(hashlib.sha256(parent + tokens.tobytes()).digest())
+        return hashes[index]
+
+
+def _salt_hash(salt: str) -> bytes:
+    return hashlib.sha256(b"salt " + salt.encode(errors="surrogatepass")).digest()
 
 
 class Chunk(NamedTuple):
@@ -39,8 +54,12 @@ class Chunk(NamedTuple):
     start: int
     end: int
     drafts: tuple[int, ...] = ()
-    """Guesses that follow them in the step, and are not part of the sequence."""
+    """Draft tokens that the step verifies after them. They are not yet part of the sequence."""
 
     @property
     def rows(self) -> int:
         return self.end - self.start + len(self.drafts)
+
+    @property
+    def reaches_end(self) -> bool:
+        return self.end == len(self.sequence.tokens)

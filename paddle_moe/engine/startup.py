@@ -26,7 +26,9 @@ def find_model(name: str | os.PathLike[str], options: Options) -> tuple[Path, La
     """The model's folder, downloaded if need be, and its layout over the ranks."""
     on_gpu, size = means_gpu(options.device), options.rank_count
     options.check_device(on_gpu)
-    num_heads = read_spec(locate(name, weights=False)).heads if size > 1 else None
+    num_heads = (
+        read_spec(locate(name, weights=False)).max_tensor_parallel_degree if size > 1 else None
+    )
     layout = choose_layout(size, *options.degrees, num_heads)
 
     def check_config(folder: Path) -> None:

@@ -39,7 +39,7 @@ def scheduler_of(llm):
 
 def assert_idle(llm):
     scheduler = scheduler_of(llm)
-    assert scheduler.pool.available == scheduler.pool.capacity
+    assert llm.status().held_blocks == 0
     assert scheduler.schedule() == []
 
 
@@ -179,7 +179,8 @@ def test_overflow_fails_one_request_and_poisons_nothing(tmp_path, projection, qu
         failed, *others = llm.generate([poisoned, *healthy], greedy)
     assert (failed.finish_reason, failed.token_ids) == ("error", [])
     assert results(others) == expected and expected[0][-1] == "length"
-    assert len(scheduler_of(llm).pool._blocks_by_key) == 1  # the healthy prompt's
+    [manager] = scheduler_of(llm).managers
+    assert len(manager.pool._blocks_by_hash) == 1  # the healthy prompt's
     with pytest.raises(RuntimeError, match="kv_cache_dtype"):
         llm.logits(poisoned)
     assert np.isfinite(LLM(folder, kv_cache_dtype="float32").logits(poisoned)).all()
@@ -230,7 +231,7 @@ def test_an_abandoned_stream_gives_its_blocks_back(folder):
     llm.stream(PROMPT, PARAMS)
     stream = llm.stream(PROMPT, PARAMS)
     next(stream)
-    assert scheduler_of(llm).pool.available < scheduler_of(llm).pool.capacity
+    assert llm.status().held_blocks > 0
     del stream
     gc.collect()
     assert_idle(llm)

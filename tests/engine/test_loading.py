@@ -262,4 +262,5 @@ def test_a_second_model_gets_a_real_context_or_an_error(tmp_path, monkeypatch):
     monkeypatch.setattr(host, "available_memory", lambda: 200 << 20)
     for token in range(2, 12):
         models[1].generate([[token] * 130], SamplingParams(1))
-    assert models[1].client.engine.scheduler.pool.touched <= 4
+    [manager] = models[1].client.engine.scheduler.managers
+    assert manager.pool.touched <= 4

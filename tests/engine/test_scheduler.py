@@ -1,13 +1,17 @@
-"""The scheduler and block pool, against a cache that remembers what each slot was written for."""
+"""The scheduler and block managers, against a cache that remembers what each slot holds."""
+
+import itertools
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from paddle_moe.engine.block_manager import BlockManager
 from paddle_moe.engine.block_pool import BlockPool
 from paddle_moe.engine.pacing import Pacer
 from paddle_moe.engine.scheduler import Scheduler
 from paddle_moe.engine.sequence import Chunk, Sequence
+from paddle_moe.engine.speculation import add_drafts
 
 BLOCK = 4
 REQUESTS = st.lists(
@@ -23,56 +27,93 @@ REQUESTS = st.lists(
 )
 
 
-def slot_of(sequence, position):
-    return sequence.blocks[position // BLOCK], position % BLOCK
+def scheduler_of(blocks, block_size, max_batch_size, max_step_tokens, windows=(None,)):
+    managers = [
+        BlockManager(BlockPool(blocks, blocks), block_size, window, max_step_tokens)
+        for window in windows
+    ]
+    return Scheduler(managers, block_size, max_batch_size, max_step_tokens)
 
 
-def meaning_of(sequence, position):
-    return sequence.cache_salt, sequence.tokens[: position + 1]
+def slot_of(manager, sequence, position):
+    first, blocks = manager.block_table(sequence)
+    assert position // BLOCK >= first
+    return manager, blocks[position // BLOCK - first], position % BLOCK
 
 
-@settings(max_examples=300)
-@given(REQUESTS, st.integers(7, 16), st.integers(0, 9), st.integers(1, 6), st.integers(1, 20))
+@settings(max_examples=600)
+@given(
+    REQUESTS,
+    st.lists(st.none() | st.integers(1, 14), min_size=1, max_size=3, unique=True),
+    st.integers(7, 16),
+    st.integers(0, 9),
+    st.integers(1, 6),
+    st.integers(1, 20),
+    st.randoms(use_true_random=True),
+)
 def test_every_request_ends_and_sees_only_its_own_prefix(
-    requests, capacity, idle_limit, batch, budget
+    requests, windows, capacity, idle_limit, batch, budget, random
 ):
-    pool = BlockPool(capacity, idle_limit)
-    scheduler = Scheduler(pool, BLOCK, batch, budget)
+    managers = {
+        BlockManager(BlockPool(capacity, idle_limit), BLOCK, window, budget): window
+        for window in windows
+    }
+    scheduler = Scheduler(list(managers), BLOCK, batch, budget)
     slots, active = {}, {}
     for step in range(2000):
-        for index, (prompt, _, arrives, leaves, group, salt) in enumerate(requests):
+        for index, (prompt, new_tokens, arrives, leaves, group, salt) in enumerate(requests):
             if step == arrives:
-                active[index] = Sequence(index, list(prompt), cache_salt=salt, group=group)
+                length = len(prompt) + new_tokens
+                active[index] = Sequence(index, list(prompt), True, salt, group, length)
                 scheduler.add(active[index])
             if step == leaves and index in active:
                 scheduler.remove(active.pop(index))
-        chunks = scheduler.schedule()
+        chunks = add_drafts(scheduler.schedule(), RandomDrafter(random), scheduler, budget)
         assert bool(chunks) == bool(active)
         assert len(chunks) <= batch
-        assert sum(end - start for _, start, end, _ in chunks) <= budget
-        for sequence, start, end, _ in chunks:
-            assert start < end
-            for position in range(start, end):
-                slots[slot_of(sequence, position)] = meaning_of(sequence, position)
-        for sequence, _, end, _ in chunks:
-            for position in range(end):
-                assert slots[slot_of(sequence, position)] == meaning_of(sequence, position)
-        assert capacity - pool.available == len({b for s in active.values() for b in s.blocks})
-        for sequence, _, end, _ in chunks:
-            if end == len(sequence.tokens):
+        assert sum(chunk.rows for chunk in chunks) <= budget
+        for (manager, window), reading in itertools.product(managers.items(), (False, True)):
+            for sequence, start, end, drafts in chunks:
+                assert start < end
+                tokens = [*sequence.tokens[:end], *drafts]
+                first_read = max(start + 1 - window, 0) if window else 0
+                for position in range(first_read if reading else start, len(tokens)):
+                    slot = slot_of(manager, sequence, position)
+                    meaning = sequence.cache_salt, tokens[: position + 1]
+                    if not reading:
+                        slots[slot] = meaning
+                    assert slots[slot] == meaning
+            held = [manager.block_table(sequence)[1] for sequence in active.values()]
+            assert capacity - manager.pool.available == len(set(itertools.chain(*held)))
+            for blocks in held if window else ():
+                assert len(blocks) <= -(-(window + budget) // BLOCK) + 1
+        for sequence, _, _, drafts in [chunk for chunk in chunks if chunk.reaches_end]:
+            for draft in (*drafts, None):
                 scheduler.publish(sequence)
                 sequence.tokens.append(sum(sequence.tokens) % 2)
-                prompt, new_tokens, *_ = requests[sequence.id]
-                if len(sequence.tokens) == len(prompt) + new_tokens:
-                    scheduler.remove(active.pop(sequence.id))
+                if sequence.tokens[-1] != draft:
+                    break
+                sequence.num_computed += 1
+            if len(sequence.tokens) == sequence.max_length:
+                scheduler.remove(active.pop(sequence.id))
         if step > 12 and not active:
             break
     assert not active
-    assert sorted(pool.take() for _ in range(capacity)) == list(range(capacity))
+    for manager in managers:
+        assert sorted(manager.pool.allocate() for _ in range(capacity)) == list(range(capacity))
+
+
+class RandomDrafter:
+    def __init__(self, random):
+        self._random = random
+
+    def propose(self, limits):
+        counts = {sequence: self._random.randint(0, limit) for sequence, limit in limits.items()}
+        return {sequence: self._random.choices((0, 1), k=n) for sequence, n in counts.items()}
 
 
 def test_a_long_prompt_does_not_hold_up_decoding():
-    scheduler = Scheduler(BlockPool(100, 0), BLOCK, 4, 10)
+    scheduler = scheduler_of(100, BLOCK, 4, 10)
     short, long = Sequence(0, [1]), Sequence(1, [2] * 200)
     scheduler.add(short)
     scheduler.add(long)
@@ -86,7 +127,7 @@ def test_a_long_prompt_does_not_hold_up_decoding():
 
 def test_ended_requests_touch_no_more_memory_than_the_idle_limit():
     pool = BlockPool(10**6, idle_limit=20)
-    scheduler = Scheduler(pool, BLOCK, 4, 100)
+    scheduler = Scheduler([BlockManager(pool, BLOCK)], BLOCK, 4, 100)
     for index in range(500):
         sequence = Sequence(index, [index] * 12)
         scheduler.add(sequence)
@@ -115,7 +156,7 @@ def step(scheduler):
     ],
 )
 def test_a_short_request_starts_at_once_behind_128_prompts(prompt_tokens, blocks, head_start):
-    scheduler = Scheduler(BlockPool(blocks, 0), 64, 128, 256)
+    scheduler = scheduler_of(blocks, 64, 128, 256)
     for index in range(128):
         scheduler.add(Sequence(index, [index] * prompt_tokens))
     for _ in range(head_start):
@@ -125,7 +166,7 @@ def test_a_short_request_starts_at_once_behind_128_prompts(prompt_tokens, blocks
 
 
 def test_groups_end_up_with_equal_shares_of_the_slots_and_keep_them():
-    scheduler = Scheduler(BlockPool(10**6, 0), BLOCK, 12, 64)
+    scheduler = scheduler_of(10**6, BLOCK, 12, 64)
     for group in range(3):
         for index in range(20):
             scheduler.add(Sequence(20 * group + index, [index] * 3, group=group))
@@ -138,7 +179,7 @@ def test_groups_end_up_with_equal_shares_of_the_slots_and_keep_them():
 
 
 def test_short_prompts_do_not_starve_a_long_one():
-    scheduler = Scheduler(BlockPool(10**6, 0), BLOCK, 128, 20)
+    scheduler = scheduler_of(10**6, BLOCK, 128, 20)
     scheduler.add(long := Sequence(0, [0] * 200))
     for index in range(1, 21):
         scheduler.add(Sequence(index, [index] * 20, group=index))
@@ -148,8 +189,9 @@ def test_short_prompts_do_not_starve_a_long_one():
     assert len(long.tokens) > 200
 
 
-def test_requests_that_arrive_together_compute_their_common_start_once():
-    scheduler = Scheduler(BlockPool(10**6, 0), BLOCK, 128, 20)
+@pytest.mark.parametrize("windows", [[None], [10], [None, 10, 3]], ids=str)
+def test_requests_that_arrive_together_compute_their_common_start_once(windows):
+    scheduler = scheduler_of(10**6, BLOCK, 128, 20, windows)
     sequences = [Sequence(index, [0] * 200 + [index] * 2, group=index) for index in range(8)]
     for sequence in sequences:
         scheduler.add(sequence)
@@ -162,14 +204,14 @@ def test_requests_that_arrive_together_compute_their_common_start_once():
 
 @pytest.mark.parametrize("seconds_a_token", [0.0001, 0.001, 0.004, 0.1])
 def test_steps_are_paced_only_while_another_group_decodes(seconds_a_token):
-    scheduler, pacer = Scheduler(BlockPool(10**6, 0), 64, 128, 256), Pacer(0.25)
+    scheduler, pacer = scheduler_of(10**6, 64, 128, 256), Pacer(0.25)
     scheduler.add(long := Sequence(0, [0] * 100_000))
 
     def timed_step():
-        before, chunks = long.cached, scheduler.schedule(pacer.step_tokens)
+        before, chunks = long.num_computed, scheduler.schedule(pacer.step_tokens)
         seconds = 0.02 + seconds_a_token * sum(chunk.rows for chunk in chunks)
         pacer.record(chunks, seconds)
-        return long.cached - before, seconds
+        return long.num_computed - before, seconds
 
     assert timed_step()[0] == 256
     scheduler.add(stream := Sequence(1, [1], group=1))
@@ -181,7 +223,7 @@ def test_steps_are_paced_only_while_another_group_decodes(seconds_a_token):
 
 
 def test_a_short_request_is_not_crowded_out_by_a_long_prompt_and_many_shorter_ones():
-    scheduler = Scheduler(BlockPool(10**6, 0), 64, 128, 256)
+    scheduler = scheduler_of(10**6, 64, 128, 256)
     scheduler.add(Sequence(0, [0] * 20_000))
     for index in range(1, 129):
         scheduler.add(Sequence(index, [index] * 200, group=1))
@@ -192,20 +234,20 @@ def test_a_short_request_is_not_crowded_out_by_a_long_prompt_and_many_shorter_on
 
 
 def test_short_requests_overtake_one_that_does_not_fit_and_do_not_delay_it():
-    scheduler = Scheduler(BlockPool(64, 0), 64, 128, 4096)
+    scheduler = scheduler_of(64, 64, 128, 4096)
     scheduler.add(first := Sequence(0, [0] * 2000))
     step(scheduler)
     scheduler.add(long := Sequence(1, [1] * 4000, group=1))
     for index in range(2, 6):
         scheduler.add(short := Sequence(index, [index] * 2, group=index))
         assert short in step(scheduler)
-    assert scheduler.preemptions == 0 and not long.cached
+    assert scheduler.preemptions == 0 and not long.num_computed
     scheduler.remove(first)
     assert long in step(scheduler)
 
 
-def test_nothing_is_pre_empted_in_vain():
-    scheduler = Scheduler(BlockPool(64, 0), 64, 128, 4096)
+def test_nothing_is_preempted_in_vain():
+    scheduler = scheduler_of(64, 64, 128, 4096)
     for index in range(8):
         scheduler.add(Sequence(index, [index] * 400))
     step(scheduler)
@@ -213,8 +255,8 @@ def test_nothing_is_pre_empted_in_vain():
     assert len(step(scheduler)) == 8 and scheduler.preemptions == 0
 
 
-def test_in_paced_steps_a_large_groups_choices_decode_in_turn():
-    scheduler = Scheduler(BlockPool(10**6, 0), 64, 128, 256)
+def test_in_paced_steps_a_large_groups_choices_decode_round_robin():
+    scheduler = scheduler_of(10**6, 64, 128, 256)
     sequences = [Sequence(index, [1], group=index // 100) for index in range(101)]
     for sequence in sequences:
         scheduler.add(sequence)
@@ -227,9 +269,9 @@ def test_in_paced_steps_a_large_groups_choices_decode_in_turn():
 
 
 def test_requests_that_overtake_each_other_all_end():
-    """Each is (prompt tokens, new tokens, group). They could pre-empt each other in a circle."""
+    """Each is (prompt tokens, new tokens, group). They could preempt each other in a circle."""
     requests = [(8, 8, 3), (40, 6, 1), (20, 1, 3), (36, 2, 2)]
-    scheduler = Scheduler(BlockPool(13, 0), BLOCK, 5, 18)
+    scheduler = scheduler_of(13, BLOCK, 5, 18)
     for index, (length, _, group) in enumerate(requests):
         scheduler.add(Sequence(index, [index] * length, group=group))
     for _ in range(150):
@@ -237,3 +279,21 @@ def test_requests_that_overtake_each_other_all_end():
             if len(sequence.tokens) == sum(requests[sequence.id][:2]):
                 scheduler.remove(sequence)
     assert scheduler.queue_lengths == (0, 0)
+
+
+def test_blocks_that_a_window_has_left_are_shared_only_once_the_logits_are_finite():
+    scheduler = scheduler_of(10**6, BLOCK, 128, 20, [10])
+
+    def prefix_hit(index):
+        scheduler.add(sequence := Sequence(index, [0] * 40 + [index], group=index))
+        scheduler.schedule()
+        scheduler.remove(sequence)
+        return sequence.prefix_hit
+
+    scheduler.add(first := Sequence(0, [0] * 200))
+    while first.num_computed < 100:
+        scheduler.schedule()
+    assert prefix_hit(1) == 0
+    while first not in step(scheduler):
+        pass
+    assert prefix_hit(2) == 40

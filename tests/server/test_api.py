@@ -202,7 +202,9 @@ def test_metrics_count_every_routed_token(server, llm):
     server.ask("/v1/completions", {"prompt": [7], "max_tokens": 5, "ignore_eos": True})
     grown = {name: value - before.get(name, 0) for name, value in server.metrics().items()}
     spec = llm.client.engine._decoder.spec
-    assert grown["expert_tokens_total"] == 5 * spec.layers * spec.experts.routing.top_k
+    assert grown["expert_tokens_total"] == 5 * sum(
+        layer.feed_forward.routing.top_k for layer in spec.layers
+    )
     assert (grown["time_to_first_token_seconds_count"], grown["generated_tokens_total"]) == (1, 5)
 
 

@@ -4,7 +4,6 @@ import json
 import math
 import statistics
 import subprocess
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,7 +25,7 @@ _SAMPLED_STEPS = 8
 
 @dataclass(frozen=True)
 class Machine:
-    """Each per second."""
+    """The bytes that it reads and the operations that it does in a second, by type."""
 
     bytes: float
     float32: float
@@ -78,40 +77,37 @@ def count_experts_read(llm: LLM, sequences: int) -> float:
 def ceiling(
     machine: Machine, spec: DecoderSpec, quant_type: str | None, work: Workload, experts_read: float
 ) -> float:
-    """Prefill: operations over rate. Decode: that, or bytes read over bandwidth if it is slower."""
+    """The tokens a second that arithmetic allows, or in decode memory if that allows fewer."""
     decoder = Decoder(spec, Precision(Device.named("cpu")))
-    top_k = spec.experts.routing.top_k if spec.experts else 1
-    cached_channels = sum(heads * width for heads, width in decoder.layers[0].attention.cache_heads)
-    head_channels = (
-        cached_channels + spec.latent.width if spec.latent else spec.key_width + spec.value_width
-    )
+    modules = [sublayer.module for sublayer in decoder.sublayers]
     rate = {"a8w8": machine.int8, "a8w4": machine.int4}.get(quant_type or "", machine.float32)
+    keys = work.prompt_tokens + work.new_tokens / 2 if work.new_tokens else work.prompt_tokens / 2
+    cache_bytes = attention_flops = 0.0
+    for mixer in decoder.mixers:
+        seen, shapes = min(keys, mixer.cache.kind.sliding_window or keys), mixer.cache.shapes
+        cache_bytes += 2 * seen * sum(heads * head_dim for heads, head_dim in shapes)
+        # MLA's values are the latent part of its keys.
+        channels = sum(head_dim for _, head_dim in shapes) + getattr(mixer.spec, "kv_lora_rank", 0)
+        attention_flops += 2 * seen * mixer.spec.num_heads * channels
 
-    def weights(parts: Iterable[Any], experts: float) -> float:
-        sources = [source for part in parts for source in part.sources("")]
+    def weights(module: Any, experts: float | None = None) -> float:
+        """The weights that one token uses, or with `experts` that many of the routed experts."""
         shares = {
-            source.parameter: experts / source.parameter.shape[0]
+            source.parameter: (experts or module.spec.routing.top_k) / module.spec.num_experts
             if source.name.startswith("experts.")
             else 1
-            for source in sources
+            for source in module.sources("")
         }
         return sum(share * math.prod(parameter.shape) for parameter, share in shares.items())
 
-    def arithmetic(weights: float, keys: float) -> float:
-        return (
-            2 * weights / rate
-            + 2 * spec.layers * spec.heads * head_channels * keys / machine.float32
-        )
+    def arithmetic_seconds(weight_count: float) -> float:
+        return 2 * weight_count / rate + attention_flops / machine.float32
 
-    parts = [part for layer in decoder.layers for part in (layer.attention, layer.mlp)]
     if not work.new_tokens:
         # The last layer's MLP and the head run for one token only.
-        return 1 / arithmetic(weights(parts[:-1], top_k), work.prompt_tokens / 2)
-    keys, head = work.prompt_tokens + work.new_tokens / 2, spec.hidden * spec.vocabulary
-    head_size = 1 if quant_type else 2
+        return 1 / arithmetic_seconds(sum(map(weights, modules[:-1])))
+    head, head_size = spec.hidden_size * spec.vocab_size, 1 if quant_type else 2
     size = 4.5 / 8 if quant_type in EIGHT_BIT_TWINS else head_size
-    weight_bytes = weights(parts, experts_read) * size + head * head_size
-    reading = (
-        weight_bytes / work.sequences + 2 * spec.layers * cached_channels * keys
-    ) / machine.bytes
-    return 1 / max(reading, arithmetic(weights(parts, top_k) + head, keys))
+    weight_bytes = sum(weights(each, experts_read) for each in modules) * size + head * head_size
+    reading_seconds = (weight_bytes / work.sequences + cache_bytes) / machine.bytes
+    return 1 / max(reading_seconds, arithmetic_seconds(sum(map(weights, modules)) + head))

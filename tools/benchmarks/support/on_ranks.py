@@ -9,7 +9,6 @@ from paddle_moe import ops, parallel
 from paddle_moe.checkpoint.loader import load_decoder
 from paddle_moe.checkpoint.locate import locate
 from paddle_moe.checkpoint.zoo import read_spec
-from paddle_moe.decoder.feed_forward import RoutedExperts
 from paddle_moe.decoder.weights import Precision
 from paddle_moe.layers import MoE
 from paddle_moe.ops.device import Device
@@ -49,15 +48,14 @@ def time_on_link(ranks: parallel.Ranks, step: Callable[[], object]) -> tuple[flo
 def granite_layer() -> dict[str, tuple[float, float]]:
     ranks, device, folder = parallel.join(1, 2), Device.named("cpu"), locate(GRANITE)
     decoder = load_decoder(folder, read_spec(folder), Precision(device, "a8w8"), False, ranks)
-    layer, experts = decoder.layers[decoder.spec.layers // 2].mlp, decoder.spec.experts
-    assert isinstance(layer, RoutedExperts) and experts
-    x, results, outputs = _noise(ranks.rank, 512, decoder.spec.hidden), {}, []
+    layer = decoder.moe_layers[len(decoder.spec.layers) // 2]
+    x, results, outputs = _noise(ranks.rank, 512, decoder.spec.hidden_size), {}, []
     for name, kind in (("per expert", PerExpertExchange), ("no redundancy", Exchange)):
-        layer.exchange = kind(ranks, experts.count, device)
+        layer.exchange = kind(ranks, layer.spec.num_experts, device)
         outputs.append(layer(x).numpy())
         results[name] = time_on_link(ranks, lambda: layer(x))
-    layer.exchange = Exchange(parallel.Ranks(), experts.count, device)
-    own = paddle.to_tensor(np.arange(experts.count, dtype=np.int32) % layer.down.shape[0])
+    layer.exchange = Exchange(parallel.Ranks(), layer.spec.num_experts, device)
+    own = paddle.to_tensor(np.arange(layer.spec.num_experts, dtype=np.int32) % layer.down.shape[0])
     layer.exchange.expert_map = own
     results["none: as much arithmetic alone"] = time_on_link(ranks, lambda: layer(x))
     np.testing.assert_allclose(outputs[0], outputs[1], atol=1e-4 * np.abs(outputs[0]).max())

@@ -1,0 +1,152 @@
+"""The block tables of the layers that keep one kind of cache: full attention, or a window."""
+
+import sys
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+
+from paddle_moe.engine.block_pool import BlockPool
+from paddle_moe.engine.sequence import Sequence
+
+
+@dataclass(slots=True)
+class _BlockTable:
+    first: int = 0
+    """The index of `blocks[0]` in the sequence. The sliding window has left the earlier ones."""
+    blocks: list[int] = field(default_factory=list)
+    num_published: int = 0
+
+    @property
+    def end(self) -> int:
+        return self.first + len(self.blocks)
+
+
+class BlockManager:
+    """Allocates, shares and frees each sequence's blocks. A prefix is measured in whole blocks."""
+
+    def __init__(
+        self, pool: BlockPool, block_size: int, window: int | None = None, max_chunk: int = 1
+    ) -> None:
+        self.pool, self._block_size, self._window = pool, block_size, window
+        # The keys that a chunk attends to may start anywhere in a block, hence the extra one.
+        self._max_held = -(-(window + max_chunk - 2) // block_size) + 1 if window else sys.maxsize
+        self._tables: defaultdict[Sequence, _BlockTable] = defaultdict(_BlockTable)
+
+    @property
+    def max_length(self) -> int:
+        """The longest sequence that fits the pool."""
+        fits_any = self._max_held <= self.pool.capacity
+        return sys.maxsize if fits_any else self.pool.capacity * self._block_size
+
+    def block_table(self, sequence: Sequence) -> tuple[int, list[int]]:
+        """The index of the first block that the sequence holds, and its blocks from there."""
+        table = self._tables[sequence]
+        return table.first, table.blocks
+
+    def allocate(self, sequence: Sequence, draft_tokens: int = 0) -> bool:
+        """Gives it blocks for all its tokens, or for one chunk of them under a sliding window.
+
+        Returns False if the pool ran out first.
+        """
+        table = self._tables[sequence]
+        for _ in range(table.end, self._end_block(sequence, table.first, draft_tokens)):
+            if not self.pool.available:
+                return False
+            table.blocks.append(self.pool.allocate())
+        return True
+
+    def trim(self, sequence: Sequence) -> None:
+        """Frees the blocks that the window has left, and those of rejected draft tokens."""
+        table = self._tables[sequence]
+        while table.end > self._end_block(sequence, table.first):
+            self.pool.release([table.blocks.pop()])
+        self._free_before(sequence, self._first_block(sequence.num_computed))
+
+    def free(self, sequence: Sequence) -> None:
+        if table := self._tables.pop(sequence, None):
+            self.pool.release(reversed(table.blocks))  # a tail is less likely to be shared
+
+    def publish(self, sequence: Sequence) -> None:
+        """Adds its full blocks to the prefix cache. Call it once they are known to be finite."""
+        table, end = self._tables[sequence], sequence.num_computed // self._block_size
+        for index in range(table.num_published, end) if sequence.use_prefix_cache else ():
+            if index >= table.first:
+                block: int | None = table.blocks[index - table.first]
+            else:
+                block = self.pool.find(self._private_hash(sequence, index))
+            if block is not None:
+                self.pool.set_hash(block, self._hash(sequence, index))
+        table.num_published = end
+
+    def cached_prefixes(self, sequence: Sequence) -> set[int]:
+        """The prefixes, beyond what it has computed, from which the sequence could continue."""
+        prefixes, last_miss = set(), -1
+        # The last token is always computed, as it must give logits.
+        last = (len(sequence.tokens) - 1) // self._block_size
+        for index in range(sequence.num_computed // self._block_size, last):
+            if self.pool.find(self._hash(sequence, index)) is None:
+                if not self._window:
+                    break
+                last_miss = index
+            elif last_miss < self._first_block((index + 1) * self._block_size):
+                prefixes.add(index + 1)
+        return prefixes
+
+    def take_prefix(self, sequence: Sequence, prefix: int) -> None:
+        """Shares the blocks of one of `cached_prefixes`, in place of any of its own."""
+        table, found = self._tables[sequence], self._prefix_blocks(sequence, prefix)
+        for block in found:
+            self.pool.share(block)
+        self._free_before(sequence, self._first_block(prefix * self._block_size))
+        replaced = slice(prefix - len(found) - table.first, prefix - table.first)
+        self.pool.release(reversed(table.blocks[replaced]))
+        table.blocks[replaced] = found
+
+    def victims_needed(self, sequence: Sequence, prefix: int, candidates: list[Sequence]) -> int:
+        """How many of the candidates, in order, must be preempted for a waiting sequence to fit.
+
+        It is more than their number if all of them are not enough.
+        """
+        shared = set(filter(self.pool.ref_count, self._prefix_blocks(sequence, prefix)))
+        first = self._first_block(prefix * self._block_size)
+        lacking = self._end_block(sequence, first) - first - len(shared) - self.pool.available
+        released: Counter[int] = Counter()
+        for count, victim in enumerate(candidates):
+            if lacking <= 0:
+                return count
+            released.update(own := set(self._tables[victim].blocks) - shared)
+            lacking -= sum(released[block] == self.pool.ref_count(block) for block in own)
+        return len(candidates) + (lacking > 0)
+
+    def _first_block(self, position: int) -> int:
+        """The index of the first block that the token at `position` attends to."""
+        return max(position + 1 - self._window, 0) // self._block_size if self._window else 0
+
+    def _end_block(self, sequence: Sequence, first: int, draft_tokens: int = 0) -> int:
+        needed = -(-(len(sequence.tokens) + draft_tokens) // self._block_size)
+        return min(needed, first + self._max_held)
+
+    def _prefix_blocks(self, sequence: Sequence, prefix: int) -> list[int]:
+        start = sequence.num_computed // self._block_size
+        indices = range(max(start, self._first_block(prefix * self._block_size)), prefix)
+        found = (self.pool.find(self._hash(sequence, index)) for index in indices)
+        return [block for block in found if block is not None]
+
+    def _free_before(self, sequence: Sequence, first: int) -> None:
+        table = self._tables[sequence]
+        if first <= table.first:
+            return
+        left = table.blocks[: first - table.first]
+        # A long prompt leaves blocks before it has logits to show that they are finite. Until
+        # `publish`, they wait in the pool under a hash that no other sequence looks for.
+        for index, block in enumerate(left, table.first) if sequence.use_prefix_cache else ():
+            is_full = index < sequence.num_computed // self._block_size
+            if is_full and index >= table.num_published and not self.pool.has_hash(block):
+                self.pool.set_hash(block, self._private_hash(sequence, index))
+        self.pool.release(left)
+        table.first, table.blocks = first, table.blocks[len(left) :]
+
+    def _hash(self, sequence: Sequence, index: int) -> bytes:
+        return sequence.block_hash(index, self._block_size)
+
+    def _private_hash(self, sequence: Sequence, index: int) -> bytes:
+        return b"%d %d" % (sequence.id, index)
