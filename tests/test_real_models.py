@@ -1,4 +1,4 @@
-"""Granite and SmolLM2 against what transformers gave for them, and memory at real sizes."""
+"""Real models against what transformers gave for them, and memory at real sizes."""
 
 import json
 
@@ -23,9 +23,7 @@ MEMORY = """
 """
 
 
-@pytest.mark.parametrize(("options", "most"), [({}, 0.0003), ({"quant_type": "a8w8"}, 0.006)])
-@pytest.mark.parametrize("name", MODELS)
-def test_kl_divergence(name, options, most):
+def divergence(name, **options):
     """A lower bound, as unlikely tokens are stored as one; tools/accuracy.py has them all."""
     with LLM(MODELS[name], **options) as llm:
         passage = llm.tokenizer.encode(real_models.PASSAGE.read_text())[
@@ -34,13 +32,36 @@ def test_kl_divergence(name, options, most):
         assert passage == EXPECTED[f"{name}.passage"].tolist()
         logprobs = real_models.log_softmax(llm.logits(passage))
     coarse = real_models.coarsen(logprobs, EXPECTED[f"{name}.likeliest"].astype(int))
-    assert real_models.mean_kl(EXPECTED[f"{name}.logprobs"], coarse) <= most
+    return real_models.mean_kl(EXPECTED[f"{name}.logprobs"], coarse)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_kl_divergence_by_default(name):
+    assert divergence(name) <= 0.0003
+
+
+@pytest.mark.parametrize(
+    ("options", "highest"),
+    [
+        ({"quant_type": "a8w8"}, 0.006),
+        ({"quant_type": "weight_only_int8"}, 0.006),
+        ({"quant_type": "a8w4"}, 0.2),
+        ({"quant_type": "weight_only_int4"}, 0.2),
+        ({"kv_cache_dtype": "fp8_hybrid"}, 0.003),
+        ({"kv_cache_dtype": "int8"}, 0.003),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("name", ["granite", "smol"])
+def test_kl_divergence_of_each_lossy_format(name, options, highest):
+    # The lower bound shows that the format was really used.
+    assert highest / 20 < divergence(name, **options) <= highest
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_greedy_answers_in_float32(name):
     with LLM(MODELS[name], dtype="float32") as llm:
-        for index, messages in enumerate(real_models.CHATS):
+        for index, messages in enumerate(real_models.chats(name)):
             answer = llm.chat(messages, SamplingParams(real_models.ANSWER_TOKENS, ignore_eos=True))
             assert answer.prompt_token_ids == EXPECTED[f"{name}.chat{index}"].tolist()
             assert answer.token_ids == EXPECTED[f"{name}.answer{index}"].tolist()
@@ -76,6 +97,6 @@ def test_granite_on_two_ranks(expert_parallel_degree):
     degrees = {"tensor_parallel_degree": 2, "expert_parallel_degree": expert_parallel_degree}
     with LLM(MODELS["granite"], dtype="float32", **degrees) as llm:
         assert llm.weight_bytes <= 0.6 * 2.67e9
-        for index, messages in enumerate(real_models.CHATS):
+        for index, messages in enumerate(real_models.chats("granite")):
             answer = llm.chat(messages, SamplingParams(real_models.ANSWER_TOKENS, ignore_eos=True))
             assert answer.token_ids == EXPECTED[f"granite.answer{index}"].tolist()

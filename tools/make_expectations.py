@@ -28,8 +28,8 @@ def load_oracle(name_or_folder: str | Path, dtype: str = "float32") -> Any:
 
 def simulate_a8w8(model: Any) -> Any:
     def quantized(layer: Any, inputs: Any, _: Any) -> Any:
-        product = reference.linear(inputs[0].numpy(), layer.weight.numpy(), quant_type="a8w8")
-        return torch.tensor(product, dtype=torch.float32)
+        output = reference.linear(inputs[0].numpy(), layer.weight.numpy(), quant_type="a8w8")
+        return torch.tensor(output, dtype=torch.float32)
 
     for layer in model.modules():
         if isinstance(layer, torch.nn.Linear):
@@ -97,9 +97,9 @@ def real() -> dict[str, Any]:
         logprobs = real_models.log_softmax(logits(model, passage))
         likeliest = np.argsort(-logprobs, axis=-1)[:, : real_models.STORED_TOKENS]
         found[f"{name}.passage"] = passage
-        found[f"{name}.likeliest"] = likeliest.astype(np.uint16)
+        found[f"{name}.likeliest"] = likeliest.astype(np.uint32)
         found[f"{name}.logprobs"] = real_models.coarsen(logprobs, likeliest).astype(np.float32)
-        for index, messages in enumerate(real_models.CHATS):
+        for index, messages in enumerate(real_models.chats(name)):
             found[f"{name}.chat{index}"] = prompt = chat_ids(tokenizer, messages)
             found[f"{name}.answer{index}"] = greedy(model, prompt, real_models.ANSWER_TOKENS)
     return found

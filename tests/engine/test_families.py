@@ -30,7 +30,7 @@ def test_logits_and_greedy_answer_in_float32(model_folder, backend, name):
 
 
 @pytest.mark.parametrize(
-    ("name", "options", "least", "most"),
+    ("name", "options", "lowest", "highest"),
     [
         ("llama", {}, 1e-5, 2e-3),
         ("granite", {}, 1e-5, 2e-3),
@@ -42,8 +42,8 @@ def test_logits_and_greedy_answer_in_float32(model_folder, backend, name):
     ],
 )
 @pytest.mark.cpu_only
-def test_each_precision_loses_what_it_should(model_folder, backend, name, options, least, most):
-    assert least <= error_of(LLM(model_folder(name), **options), name) < most
+def test_each_precision_loses_what_it_should(model_folder, backend, name, options, lowest, highest):
+    assert lowest <= error_of(LLM(model_folder(name), **options), name) < highest
 
 
 @pytest.mark.cpu_only
@@ -110,6 +110,8 @@ def test_stacked_experts_and_prediction_layers(model_folder, tmp_path, name):
         ("qwen3", {"layer_types": ["linear_attention"] * 3}),
         ("qwen3", {"partial_rotary_factor": 0.5}),
         ("mistral", {"sliding_window": 0}),
+        ("smollm3", {"no_rope_layers": [1, 0]}),
+        ("smollm3", {"no_rope_layers": [1, 0, 1, 1, "0"]}),
         ("deepseek_v2", {"norm_topk_prob": True}),
         ("deepseek_v2", {"moe_layer_freq": 2}),
         ("deepseek_v3", {"scoring_func": "tanh"}),

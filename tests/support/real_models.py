@@ -7,24 +7,25 @@ from tests.support.tiny_models import DATA
 MODELS = {
     "granite": "ibm-granite/granite-3.1-1b-a400m-instruct",
     "smol": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "smollm3": "HuggingFaceTB/SmolLM3-3B",
 }
 PASSAGE = DATA / "passage.txt"
 PASSAGE_TOKENS = 384
 # The distribution at each position is stored as its likeliest tokens and the rest as one.
 STORED_TOKENS = 48
 ANSWER_TOKENS = 40
-# With a system message, as Granite's own one has today's date in it.
-CHATS = [
-    [
-        {"role": "system", "content": "You are a helpful assistant."},
-        {"role": "user", "content": question},
-    ]
-    for question in (
-        "Why is the sky blue?",
-        "Write a Python function that reverses a linked list.",
-        "请用一句话介绍北京。",
-    )
-]
+_QUESTIONS = (
+    "Why is the sky blue?",
+    "Write a Python function that reverses a linked list.",
+    "请用一句话介绍北京。",
+)
+
+
+def chats(name):
+    # The default system messages of Granite and SmolLM3 have today's date in them.
+    switches = "/system_override /no_think " * (name == "smollm3")
+    system = {"role": "system", "content": f"{switches}You are a helpful assistant."}
+    return [[system, {"role": "user", "content": question}] for question in _QUESTIONS]
 
 
 def log_softmax(logits):

@@ -69,6 +69,7 @@ _GLM = {
     "first_k_dense_replace": 1,
 }
 _ERNIE = {**_LLAMA, "model_type": "ernie4_5", "head_dim": 22, "use_bias": True}
+_SMOLLM3 = {"model_type": "smollm3", "pad_token_id": None}
 CONFIGS = {
     "llama": _LLAMA,
     "llama_biased": {
@@ -177,6 +178,14 @@ CONFIGS = {
         "norm_topk_prob": False,
         "rope_parameters": {**_YARN_ROPE, "rope_theta": 1e6, "partial_rotary_factor": 0.3},
     },
+    "smollm3": {**_LLAMA, **_SMOLLM3, "num_hidden_layers": 5, "mlp_bias": True},
+    "smollm3_windowed": {
+        **_QWEN,
+        **_SMOLLM3,
+        "no_rope_layers": [0, 1, 0],
+        "attention_bias": True,
+        "tie_word_embeddings": False,
+    },
     "ernie4_5": _ERNIE,
     "ernie4_5_moe": {
         **_ERNIE,
@@ -234,20 +243,20 @@ def _latent_attention(config):
         config["num_attention_heads"],
         config["kv_lora_rank"],
     )
-    plain, turned, value = (config[f"{part}_head_dim"] for part in ("qk_nope", "qk_rope", "v"))
+    nope, rope, value = (config[f"{part}_head_dim"] for part in ("qk_nope", "qk_rope", "v"))
     bias, query_rank = config["attention_bias"], config["q_lora_rank"]
-    queries = _linear("q_proj", heads * (plain + turned), hidden)
+    queries = _linear("q_proj", heads * (nope + rope), hidden)
     if query_rank:
         queries = {
             **_linear("q_a_proj", query_rank, hidden, bias),
             "q_a_layernorm.weight": (query_rank,),
-            **_linear("q_b_proj", heads * (plain + turned), query_rank),
+            **_linear("q_b_proj", heads * (nope + rope), query_rank),
         }
     return {
         **queries,
-        **_linear("kv_a_proj_with_mqa", rank + turned, hidden, bias),
+        **_linear("kv_a_proj_with_mqa", rank + rope, hidden, bias),
         "kv_a_layernorm.weight": (rank,),
-        **_linear("kv_b_proj", heads * (plain + value), rank),
+        **_linear("kv_b_proj", heads * (nope + value), rank),
         **_linear("o_proj", hidden, heads * value, bias),
     }
 
@@ -305,7 +314,7 @@ def _feed_forward(name, config, layer):
 def tensor_shapes(name, config):
     hidden, vocabulary = config["hidden_size"], config["vocab_size"]
     shapes = {"model.embed_tokens.weight": (vocabulary, hidden), "model.norm.weight": (hidden,)}
-    if not config.get("tie_word_embeddings", config["model_type"].startswith("ernie")):
+    if not config.get("tie_word_embeddings", config["model_type"].startswith(("ernie", "smol"))):
         shapes |= _linear("lm_head", vocabulary, hidden, config.get("use_bias"))
     for index in range(config["num_hidden_layers"]):
         layer = {"input_layernorm.weight": (hidden,), "post_attention_layernorm.weight": (hidden,)}
