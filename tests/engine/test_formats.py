@@ -10,6 +10,7 @@ from paddle_moe import LLM, SamplingParams
 from paddle_moe.checkpoint.footprint import Footprint
 from paddle_moe.config import CheckpointError, Config
 from paddle_moe.decoder.weights import Matrix
+from paddle_moe.formats import QUANT_TYPES
 from paddle_moe.ops.device import Device
 from paddle_moe.parallel import Layout
 from tests.support import fp8_models, hubs, tiny_models
@@ -22,7 +23,7 @@ SAMPLED = SamplingParams(5, temperature=1, seed=1, ignore_eos=True, logprobs=Tru
 
 
 @pytest.mark.parametrize(
-    ("options", "least", "most"),
+    ("options", "lowest", "highest"),
     [
         ({"quant_type": "weight_only_int8"}, 2e-3, 0.05),
         ({"quant_type": "weight_only_int4"}, 0.03, 0.4),
@@ -33,7 +34,7 @@ SAMPLED = SamplingParams(5, temperature=1, seed=1, ignore_eos=True, logprobs=Tru
     ids=str,
 )
 @pytest.mark.parametrize("name", ["granite_aligned", "deepseek_v2_lite"])
-def test_each_format_loses_what_it_should(model_folder, backend, name, options, least, most):
+def test_each_format_loses_what_it_should(model_folder, backend, name, options, lowest, highest):
     folder, [setting] = model_folder(name), options.values()
     if setting == "a8w4" and Device.named(None).is_gpu:
         with pytest.raises(ValueError, match="nearest on a GPU is weight_only_int4"):
@@ -46,16 +47,23 @@ def test_each_format_loses_what_it_should(model_folder, backend, name, options, 
         actual = LLM(folder, dtype="float16", **options).logits(PROMPT[:66])[
             tiny_models.STORED_POSITIONS[:6]
         ]
-        assert least < np.median(np.abs(actual - expected)) / np.median(np.abs(expected)) < most
+        assert lowest < np.median(np.abs(actual - expected)) / np.median(np.abs(expected)) < highest
 
 
 @pytest.mark.cpu_only
-@pytest.mark.parametrize("name", ["granite", "deepseek_v3"])
-def test_decode_has_the_bits_of_prefill(model_folder, backend, name):
-    llm = LLM(model_folder(name), quant_type="a8w4", kv_cache_dtype="int8")
-    [answer] = llm.generate(PROMPT[:62], SAMPLED)
-    logprobs = log_softmax(llm.logits(PROMPT[:62] + answer.token_ids))[61:-1]
-    np.testing.assert_allclose(answer.logprobs, logprobs[range(5), answer.token_ids], atol=1e-5)
+@pytest.mark.parametrize("quant_type", QUANT_TYPES)
+@pytest.mark.parametrize(
+    ("name", "cache"), [("granite", "int8"), ("granite", "fp8_hybrid"), ("deepseek_v3", "int8")]
+)
+def test_decode_has_the_bits_of_prefill(model_folder, backend, name, cache, quant_type):
+    options = {"quant_type": quant_type, "kv_cache_dtype": cache}
+    llm = LLM(model_folder(name), **options)
+    tokens = list(llm.stream_tokens(PROMPT[:62], SAMPLED))
+    ids = [token.id for token in tokens]
+    prefill = llm.logits(PROMPT[:62] + ids)
+    assert [token.logit for token in tokens] == prefill[61:-1][range(5), ids].tolist()
+    one_by_one = LLM(model_folder(name), max_step_tokens=1, **options)
+    np.testing.assert_array_equal(one_by_one.logits(PROMPT[:62] + ids), prefill)
 
 
 def formats_of(llm):
@@ -70,8 +78,8 @@ def formats_of(llm):
 )
 @pytest.mark.parametrize("name", ["deepseek_v3", "granite"])
 def test_an_fp8_checkpoint_equals_its_values(tmp_path, monkeypatch, backend, name, block, format):
-    coded, exact = fp8_models.write(name, tmp_path, block, monkeypatch)
-    llm, expected = LLM(coded, dtype="float32"), LLM(exact, dtype="float32").logits(PROMPT[:9])
+    quantized, exact = fp8_models.write(name, tmp_path, block, monkeypatch)
+    llm, expected = LLM(quantized, dtype="float32"), LLM(exact, dtype="float32").logits(PROMPT[:9])
     assert format in formats_of(llm)
     np.testing.assert_allclose(llm.logits(PROMPT[:9]), expected, atol=1e-4 * np.abs(expected).max())
 
