@@ -1,6 +1,7 @@
 """Real models against what transformers gave for them, and memory at real sizes."""
 
 import json
+from functools import cache
 
 import numpy as np
 import pytest
@@ -23,6 +24,7 @@ MEMORY = """
 """
 
 
+@cache
 def divergence(name, **options):
     """A lower bound, as unlikely tokens are stored as one; tools/accuracy.py has them all."""
     with LLM(MODELS[name], **options) as llm:
@@ -55,7 +57,7 @@ def test_kl_divergence_by_default(name):
 @pytest.mark.parametrize("name", ["granite", "smol"])
 def test_kl_divergence_of_each_lossy_format(name, options, highest):
     # The lower bound shows that the format was really used.
-    assert highest / 20 < divergence(name, **options) <= highest
+    assert 2 * divergence(name) < divergence(name, **options) <= highest
 
 
 @pytest.mark.parametrize("name", MODELS)
