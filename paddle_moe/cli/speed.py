@@ -39,7 +39,7 @@ def tokens_per_second(llm: LLM, workload: Workload) -> float:
     if workload.prompt_tokens + max_tokens > llm.limits.max_length:
         raise ValueError(f"{workload} does not fit a context of {llm.limits.max_length} tokens")
     shape = (workload.sequences, workload.prompt_tokens)
-    prompts = np.random.default_rng().integers(llm.limits.vocabulary, size=shape).tolist()
+    prompts = np.random.default_rng().integers(llm.limits.vocab_size, size=shape).tolist()
     params = SamplingParams(max_tokens, temperature=_UNIFORM_TEMPERATURE, ignore_eos=True)
     start = time.perf_counter()
     if workload.context:

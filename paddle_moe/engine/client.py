@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from queue import SimpleQueue
 
+from paddle_moe.engine.distributed import DistributedEngine
 from paddle_moe.engine.engine import Engine
 from paddle_moe.engine.jobs import Delta, Job
-from paddle_moe.engine.ranked import RankedEngine
 from paddle_moe.engine.requests import Status
 from paddle_moe.ops.native import paddle
 
@@ -62,7 +62,7 @@ class EngineClient:
     steps only while some handle has credit, so an unread stream pauses.
     """
 
-    def __init__(self, engine: Engine | RankedEngine, *, lockstep: bool = False) -> None:
+    def __init__(self, engine: Engine | DistributedEngine, *, lockstep: bool = False) -> None:
         """The engine normally runs one delivery ahead of a reader. With `lockstep` it steps only
         while a reader is blocked, so that the steps depend on the calls alone, not on timing."""
         self.engine, self._read_ahead = engine, 0 if lockstep else 1
@@ -109,7 +109,7 @@ class EngineClient:
             # A prefill on CPU can take many seconds, so it is interrupted after the current op.
             thread_id = ctypes.c_ulong(self._thread.ident or 0)
             ctypes.pythonapi.PyThreadState_SetAsyncExc(thread_id, ctypes.py_object(SystemExit))
-        if isinstance(engine, RankedEngine):
+        if isinstance(engine, DistributedEngine):
             engine.close()
         if is_other_thread:
             self._thread.join(_JOIN_SECONDS)

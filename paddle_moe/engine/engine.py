@@ -23,8 +23,8 @@ from paddle_moe.engine.logits_processors import (
 from paddle_moe.engine.options import Options
 from paddle_moe.engine.pacing import Pacer
 from paddle_moe.engine.requests import (
+    MAX_LOGITS_CHUNK,
     OUT_OF_MEMORY,
-    SCORED_TOKENS_PER_STEP,
     FinishReason,
     Request,
     SamplingParams,
@@ -49,7 +49,7 @@ _NOT_FINITE = (
 
 @dataclass(frozen=True)
 class Limits:
-    vocabulary: int
+    vocab_size: int
     max_length: int
     """The most tokens of a prompt and its answer together."""
     max_length_reason: str
@@ -64,8 +64,8 @@ class Limits:
                 f"allows {self.max_length} for a prompt and its answer together"
             )
         for token in (min(request.prompt), max(request.prompt)):
-            if not 0 <= token < self.vocabulary:
-                raise ValueError(f"token id {token} is outside the vocabulary of {self.vocabulary}")
+            if not 0 <= token < self.vocab_size:
+                raise ValueError(f"token id {token} is outside the vocabulary of {self.vocab_size}")
 
 
 @dataclass(slots=True)
@@ -79,7 +79,7 @@ class _Generation:
 
 
 def context_length(spec: DecoderSpec, options: Options) -> tuple[int, str]:
-    """The most tokens of a prompt and its answer together, and what sets that."""
+    """The most tokens of a prompt and its answer together, and the name of what limits them."""
     if not options.total_max_length:
         return spec.max_positions, "the model"
     if options.total_max_length > spec.max_positions:
@@ -91,7 +91,7 @@ def context_length(spec: DecoderSpec, options: Options) -> tuple[int, str]:
 
 
 class Engine:
-    """On several ranks, those of a replica get the same calls, and all of them step together."""
+    """One rank's engine. Tensor-parallel ranks get the same calls, and all ranks step together."""
 
     failure: Exception | None = None
     """It stays None: only an engine that spans several processes can fail between calls."""
@@ -102,7 +102,7 @@ class Engine:
         spec = read_spec(folder)
         cache_types(spec, options)  # refuses a bad option before the weights are read
         max_length, reason = context_length(spec, options)
-        self._device = device = Device.named(options.device)
+        self.device = device = Device.named(options.device)
         options.check_device(device.is_gpu)
         precision = Precision(device, options.quant_type, options.dtype)
         self._decoder = decoder = load_decoder(folder, spec, precision, options.progress, ranks)
@@ -141,7 +141,7 @@ class Engine:
         prompt, params = request.prompt, request.params
         sequence = Sequence(request.id, list(prompt), group=request.group)
         if params is None:
-            sequence.use_prefix_cache, sequence.max_chunk = False, SCORED_TOKENS_PER_STEP
+            sequence.use_prefix_cache, sequence.max_chunk = False, MAX_LOGITS_CHUNK
             sequence.max_length = len(prompt)
         else:
             sequence.use_prefix_cache = self._options.prefix_cache
@@ -150,7 +150,7 @@ class Engine:
             sequence.max_length = min(wanted, self.limits.max_length)
             seed = self._random.getrandbits(63) if params.seed is None else params.seed
             ids = (*params.stop_token_ids, *(() if params.ignore_eos else self._eos_token_ids))
-            stops = frozenset(token for token in ids if 0 <= token < self.limits.vocabulary)
+            stops = frozenset(token for token in ids if 0 <= token < self.limits.vocab_size)
             processors = make_processors(params, prompt, stops)
             self._generations[sequence] = _Generation(params, seed, stops, processors)
         self._sequences[request.id] = sequence
@@ -224,7 +224,7 @@ class Engine:
             outputs += self._report_logits(
                 scored, np.delete(rows, sampled_rows, axis=0) if sampled else rows
             )
-            logits = self._device.tensor(rows[sampled_rows])
+            logits = self.device.tensor(rows[sampled_rows])
         if sampled:
             outputs += self._sample(sampled, logits)
         return outputs
@@ -236,7 +236,7 @@ class Engine:
             generation = self._generations[sequence]
             for offset, changes in enumerate(changes_through_drafts(generation.processors, drafts)):
                 rows.append(sampler.Row(generation.params, generation.seed, end + offset, changes))
-        all_results = iter(sampler.sample(logits, rows, self._device))
+        all_results = iter(sampler.sample(logits, rows, self.device))
         for sequence, _, _, drafts in chunks:
             results = list(itertools.islice(all_results, 1 + len(drafts)))
             for draft, result in zip((*drafts, None), results, strict=True):
@@ -256,7 +256,7 @@ class Engine:
             if not np.isfinite(logits).all():
                 outputs.append(StepOutput(sequence.id, finish_reason="error", error=_NOT_FINITE))
                 continue
-            finish: FinishReason | None = "length" if end == len(sequence.tokens) else None
+            finish: FinishReason | None = "length" if end == sequence.max_length else None
             outputs.append(
                 StepOutput(sequence.id, finish_reason=finish, logits=logits, first_position=start)
             )

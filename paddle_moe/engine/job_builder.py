@@ -10,7 +10,7 @@ from typing import Any
 from paddle_moe import host, ops
 from paddle_moe.engine.engine import Limits
 from paddle_moe.engine.jobs import GenerationJob, LogitsJob
-from paddle_moe.engine.requests import SCORED_TOKENS_PER_STEP, Request, SamplingParams, derive_seed
+from paddle_moe.engine.requests import MAX_LOGITS_CHUNK, Request, SamplingParams, derive_seed
 from paddle_moe.text.detokenizer import IncrementalDetokenizer
 from paddle_moe.text.messages import Messages
 from paddle_moe.text.tokenizer import Tokenizer
@@ -55,8 +55,8 @@ class JobBuilder:
 
     def for_logits(self, prompt: Any) -> LogitsJob:
         request = self._request(self._token_ids(prompt), None)
-        num_tokens, vocab_size = len(request.prompt), self._limits.vocabulary
-        rows = num_tokens + 2 * min(num_tokens, SCORED_TOKENS_PER_STEP)  # with a step's own copies
+        num_tokens, vocab_size = len(request.prompt), self._limits.vocab_size
+        rows = num_tokens + 2 * min(num_tokens, MAX_LOGITS_CHUNK)  # with a step's own copies
         purpose = f"the logits of {num_tokens} tokens"
         host.require_memory(4 * rows * vocab_size, host.available_memory(), purpose)
         return LogitsJob(request, vocab_size)

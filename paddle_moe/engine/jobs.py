@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from paddle_moe.engine.requests import Alternatives, Completion, FinishReason, Request, StepOutput
+from paddle_moe.engine.requests import Completion, FinishReason, Request, StepOutput, TopLogprobs
 from paddle_moe.text.detokenizer import IncrementalDetokenizer
 
 
@@ -39,7 +39,7 @@ class GenerationJob(Job):
         self._pieces: list[str] = []
         self._token_ids: list[int] = []
         self._logprobs: list[float] = []
-        self._top_logprobs: list[Alternatives] = []
+        self._top_logprobs: list[TopLogprobs] = []
         self._cached_tokens = 0
         self._wants_logprobs = bool(request.params and request.params.logprobs)
 

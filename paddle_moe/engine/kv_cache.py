@@ -13,7 +13,7 @@ from paddle_moe.decoder.stack import Decoder
 from paddle_moe.engine.block_manager import BlockManager
 from paddle_moe.engine.block_pool import BlockPool
 from paddle_moe.engine.options import Options
-from paddle_moe.engine.requests import SCORED_TOKENS_PER_STEP
+from paddle_moe.engine.requests import MAX_LOGITS_CHUNK
 from paddle_moe.formats import KV_CACHE_TYPES, cache_row_width
 
 BLOCK_SIZE = ops.CACHE_BLOCK_TOKENS
@@ -38,7 +38,7 @@ def _activation_bytes(decoder: Decoder, options: Options, step_tokens: int) -> i
     widest_mixer = max(mixer.floats_per_token for mixer in decoder.mixers)
     width = 5 * decoder.spec.hidden_size + widest_mixer + widest
     # Recorded steps keep up to four rows of logits for each sequence, and sampling takes three.
-    logit_rows = 7 * options.max_batch_size + SCORED_TOKENS_PER_STEP
+    logit_rows = 7 * options.max_batch_size + MAX_LOGITS_CHUNK
     return 4 * (step_tokens * width + logit_rows * decoder.spec.vocab_size)
 
 

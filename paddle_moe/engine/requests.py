@@ -10,10 +10,10 @@ import numpy as np
 
 FinishReason = Literal["stop", "length", "error"]
 # The largest chunk of a request for logits, which takes vocab_size floats for every token.
-SCORED_TOKENS_PER_STEP = 512
+MAX_LOGITS_CHUNK = 512
 MAX_TOP_LOGPROBS = 20
 # The top logprobs at one position, as (token id, log-probability), most likely first.
-Alternatives = tuple[tuple[int, float], ...]
+TopLogprobs = tuple[tuple[int, float], ...]
 OUT_OF_MEMORY = "a step ran out of memory"
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
@@ -103,7 +103,7 @@ class Completion:
     cached_tokens: int = 0
     """The number of prompt tokens that came from the prefix cache."""
     error: str | None = None
-    top_logprobs: list[Alternatives] | None = None
+    top_logprobs: list[TopLogprobs] | None = None
 
 
 class Token(NamedTuple):
@@ -138,7 +138,7 @@ class StepOutput(NamedTuple):
     """The position in the prompt of the first row of `logits`."""
     logit: float = 0.0
     """The logit of `token_id`."""
-    top_logprobs: Alternatives = ()
+    top_logprobs: TopLogprobs = ()
 
 
 class Status(NamedTuple):

@@ -7,7 +7,7 @@ import numpy as np
 
 from paddle_moe import ops
 from paddle_moe.engine.logits_processors import LogitChanges
-from paddle_moe.engine.requests import Alternatives, SamplingParams
+from paddle_moe.engine.requests import SamplingParams, TopLogprobs
 from paddle_moe.ops.device import Device
 from paddle_moe.ops.native import paddle
 
@@ -25,7 +25,7 @@ class Sampled(NamedTuple):
     """It is -1 if the row's logits are not finite."""
     logprob: float
     logit: float
-    top_logprobs: Alternatives
+    top_logprobs: TopLogprobs
 
 
 def _op_arguments(rows: Sequence[Row]) -> dict[str, np.ndarray]:
@@ -72,7 +72,7 @@ def sample(logits: paddle.Tensor, rows: Sequence[Row], device: Device) -> list[S
     arguments = {name: device.tensor(values) for name, values in _op_arguments(rows).items()}
     results = ops.sample(_biased(logits, rows, device) if has_bias.any() else logits, **arguments)
     (tokens, logprobs), token_logits = (each.numpy() for each in results), np.zeros(len(rows))
-    top_logprobs: list[Alternatives] = [()] * len(rows)
+    top_logprobs: list[TopLogprobs] = [()] * len(rows)
     top_count = min(max(row.params.top_logprobs for row in rows), logits.shape[1])
 
     def logits_of(token_ids: np.ndarray) -> np.ndarray:

@@ -11,10 +11,10 @@ from paddle_moe.checkpoint.locate import locate
 from paddle_moe.checkpoint.zoo import read_spec
 from paddle_moe.config import Config
 from paddle_moe.engine.client import EngineClient
+from paddle_moe.engine.distributed import DistributedEngine
 from paddle_moe.engine.engine import Engine, context_length
 from paddle_moe.engine.kv_cache import cache_types
 from paddle_moe.engine.options import Options
-from paddle_moe.engine.ranked import RankedEngine
 from paddle_moe.ops.device import card_bytes, means_gpu
 from paddle_moe.parallel.launch.executor import create_executor
 from paddle_moe.parallel.launch.launcher import launcher_name
@@ -53,6 +53,6 @@ def start_engine(
     if layout.size == 1:
         return EngineClient(Engine(folder, options, eos_token_ids, Ranks()))
     executor = create_executor(layout.size, options.device)
-    engine = RankedEngine(executor, layout, name, folder, options, eos_token_ids)
+    engine = DistributedEngine(executor, layout, name, folder, options, eos_token_ids)
     # Under a launcher every rank may run the user's script, and all must take the same steps.
     return EngineClient(engine, lockstep=bool(launcher_name()))

@@ -54,7 +54,7 @@ class ZooModelForCausalLM:
         _refuse_unsupported(others)
         ids = as_array("input_ids", input_ids)
         real = real_tokens(ids, attention_mask, position_ids)
-        logits = np.zeros((*ids.shape, self.llm.limits.vocabulary), np.float32)
+        logits = np.zeros((*ids.shape, self.llm.limits.vocab_size), np.float32)
         for row, row_ids, keep in zip(logits, ids, real, strict=True):
             row[keep] = self.llm.logits(row_ids[keep])
         tensor = self.llm.device.tensor(logits)

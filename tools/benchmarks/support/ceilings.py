@@ -69,7 +69,7 @@ def count_experts_read(llm: LLM, sequences: int) -> float:
 
     with mock.patch.object(ops, "route", counting_route):
         llm.logits(
-            np.random.default_rng().integers(llm.limits.vocabulary, size=_SAMPLED_STEPS * sequences)
+            np.random.default_rng().integers(llm.limits.vocab_size, size=_SAMPLED_STEPS * sequences)
         )
     return statistics.mean(counts or [1])
 

@@ -19,7 +19,7 @@ from paddle_moe.parallel.ranks import Ranks
 
 # The name of a method of `Engine`, and its arguments.
 _Command = tuple[str, tuple[Any, ...]]
-# The engines on this rank, by the key of the `RankedEngine` that loaded them.
+# The engines on this rank, by the key of the `DistributedEngine` that loaded them.
 _engines: dict[int, tuple[Engine, Ranks]] = {}
 _keys = itertools.count()
 
@@ -54,7 +54,7 @@ def _unload(key: int) -> None:
     _engines.pop(key, None)
 
 
-class RankedEngine:
+class DistributedEngine:
     """Routes each request to the least loaded replica. Adds and aborts go with the next step."""
 
     def __init__(
