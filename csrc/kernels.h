@@ -340,6 +340,31 @@ struct SampleArgs {
   float* logprobs;  // the chosen token's log-probability under the unmodified logits
 };
 
+// The one list of kernels. A back end defines an overload `run(args, workspace, stream)` for each,
+// and also `workspace_bytes(args)` for those listed as WITH_WORKSPACE.
+#define PM_FOR_EACH_KERNEL(KERNEL, WITH_WORKSPACE)      \
+  KERNEL(PackArgs, pack)                                \
+  KERNEL(ToFp8Args, to_fp8)                             \
+  KERNEL(FromFp8Args, from_fp8)                         \
+  WITH_WORKSPACE(MatmulArgs, matmul)                    \
+  KERNEL(WeightGradientArgs, weight_gradient)           \
+  KERNEL(ActivationGradientArgs, activation_gradient)   \
+  KERNEL(RmsNormArgs, rms_norm)                         \
+  KERNEL(QkNormArgs, qk_norm)                           \
+  KERNEL(AddSharedArgs, add_shared)                     \
+  KERNEL(EmbeddingArgs, embedding)                      \
+  KERNEL(RouteArgs, route)                              \
+  KERNEL(DispatchArgs, dispatch)                        \
+  KERNEL(TokenRanksArgs, token_ranks)                   \
+  KERNEL(TallyArgs, tally)                              \
+  KERNEL(CombineArgs, combine)                          \
+  WITH_WORKSPACE(FusedMoeArgs, fused_moe)               \
+  KERNEL(RopeTableArgs, rope_table)                     \
+  WITH_WORKSPACE(PagedAttentionArgs, paged_attention)   \
+  WITH_WORKSPACE(LatentAttentionArgs, latent_attention) \
+  WITH_WORKSPACE(AttentionArgs, attention)              \
+  WITH_WORKSPACE(SampleArgs, sample)
+
 template <class Args>
 struct Kernel {
   size_t (*workspace_bytes)(const Args* args);
@@ -374,27 +399,9 @@ struct Backend {
   // The size of one packed group, or 0 if the back end lacks the format. No two back ends return
   // the same size, which is how a weight packed for another back end is detected.
   size_t (*packed_bytes)(WeightFormat format, int64_t outputs, int64_t inputs);
-  Kernel<PackArgs> pack;
-  Kernel<ToFp8Args> to_fp8;
-  Kernel<FromFp8Args> from_fp8;
-  Kernel<MatmulArgs> matmul;
-  Kernel<WeightGradientArgs> weight_gradient;
-  Kernel<ActivationGradientArgs> activation_gradient;
-  Kernel<RmsNormArgs> rms_norm;
-  Kernel<QkNormArgs> qk_norm;
-  Kernel<AddSharedArgs> add_shared;
-  Kernel<EmbeddingArgs> embedding;
-  Kernel<RouteArgs> route;
-  Kernel<DispatchArgs> dispatch;
-  Kernel<TokenRanksArgs> token_ranks;
-  Kernel<TallyArgs> tally;
-  Kernel<CombineArgs> combine;
-  Kernel<FusedMoeArgs> fused_moe;
-  Kernel<RopeTableArgs> rope_table;
-  Kernel<PagedAttentionArgs> paged_attention;
-  Kernel<LatentAttentionArgs> latent_attention;
-  Kernel<AttentionArgs> attention;
-  Kernel<SampleArgs> sample;
+#define PM_TABLE_ENTRY(Args, name) Kernel<Args> name;
+  PM_FOR_EACH_KERNEL(PM_TABLE_ENTRY, PM_TABLE_ENTRY)
+#undef PM_TABLE_ENTRY
 };
 
 }  // namespace pm

@@ -31,38 +31,13 @@ const char* run_catching_errors(const Args* args, void* workspace, void* stream)
   });
 }
 
-template <class Args, void (*kAfter)()>
-constexpr Kernel<Args> kernel() {
-  return {size_workspace<Args>, run_catching_errors<Args, kAfter>};
-}
-
 inline void do_nothing() {}
 
 template <void (*kAfter)() = do_nothing>
 constexpr Backend make_backend(const DeviceRuntime* runtime) {
-  return {runtime,
-          packed_bytes,
-          kernel<PackArgs, kAfter>(),
-          kernel<ToFp8Args, kAfter>(),
-          kernel<FromFp8Args, kAfter>(),
-          kernel<MatmulArgs, kAfter>(),
-          kernel<WeightGradientArgs, kAfter>(),
-          kernel<ActivationGradientArgs, kAfter>(),
-          kernel<RmsNormArgs, kAfter>(),
-          kernel<QkNormArgs, kAfter>(),
-          kernel<AddSharedArgs, kAfter>(),
-          kernel<EmbeddingArgs, kAfter>(),
-          kernel<RouteArgs, kAfter>(),
-          kernel<DispatchArgs, kAfter>(),
-          kernel<TokenRanksArgs, kAfter>(),
-          kernel<TallyArgs, kAfter>(),
-          kernel<CombineArgs, kAfter>(),
-          kernel<FusedMoeArgs, kAfter>(),
-          kernel<RopeTableArgs, kAfter>(),
-          kernel<PagedAttentionArgs, kAfter>(),
-          kernel<LatentAttentionArgs, kAfter>(),
-          kernel<AttentionArgs, kAfter>(),
-          kernel<SampleArgs, kAfter>()};
+#define PM_TABLE_ENTRY(Args, name) {size_workspace<Args>, run_catching_errors<Args, kAfter>},
+  return {runtime, packed_bytes, PM_FOR_EACH_KERNEL(PM_TABLE_ENTRY, PM_TABLE_ENTRY)};
+#undef PM_TABLE_ENTRY
 }
 
 }  // namespace PM_SCOPE
