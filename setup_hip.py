@@ -1,7 +1,7 @@
 """`python setup_hip.py install` builds and installs paddle_moe for Hygon DCUs.
 
-This is setup.py with HIP insisted on. `install` goes through pip, since setuptools' own command no
-longer installs dependencies; options after it are pip's.
+This is setup.py with the HIP back end required. `install` goes through pip, since setuptools' own
+command no longer installs dependencies; any options after it are passed to pip.
 """
 
 import os

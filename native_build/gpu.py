@@ -17,8 +17,8 @@ def platform_flags(header: str) -> list[str]:
 class Toolkit:
     command: list[str]
     paddle_flags: list[str]
-    """For the one file that sees both Paddle's headers and the vendor's. They use -I, as a toolkit
-    may be /usr, and -isystem /usr/include breaks the standard headers."""
+    """The flags for the one file that includes both Paddle's headers and the vendor's. They use -I,
+    because a toolkit may be in /usr, and -isystem /usr/include breaks the standard headers."""
     link_flags: list[str]
 
     def units(self) -> list[Unit]:
@@ -31,7 +31,7 @@ class Toolkit:
 def _find(
     program: str, variables: list[str], usual_homes: list[str], advice: str
 ) -> tuple[str, Path]:
-    """The compiler, and the toolkit's folder."""
+    """Returns the compiler's path and the toolkit's folder."""
     homes = [os.environ[name] for name in variables if name in os.environ]
     places = [
         *(f"{home}/bin" for home in homes),

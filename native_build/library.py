@@ -12,7 +12,7 @@ from pathlib import Path
 
 from native_build import cpu, gpu
 from native_build.graph import build_library
-from native_build.units import ROOT, BuildError, Unit, host_units
+from native_build.units import BINDING_FLAGS, ROOT, BuildError, Unit, host_units
 
 _PADDLE_GPU_BUILDS = {
     "paddlepaddle-gpu": "cuda",
@@ -22,7 +22,7 @@ _PADDLE_GPU_BUILDS = {
 
 
 def _find_paddle() -> tuple[Path, str]:
-    """Paddle's folder and version, without the seconds and warnings of importing it."""
+    """Returns Paddle's folder and version without importing it, which is slow and warns."""
     spec = importlib.util.find_spec("paddle")
     if spec is None or spec.origin is None:
         raise BuildError("building paddle_moe needs Paddle: pip install paddlepaddle")
@@ -34,7 +34,7 @@ def _find_paddle() -> tuple[Path, str]:
 
 
 def _choose_toolkit(paddle: Path) -> gpu.Toolkit | None:
-    """That of Paddle's own build, unless PADDLE_MOE_GPU is "none"."""
+    """Returns the GPU toolkit that Paddle was built with, unless PADDLE_MOE_GPU is "none"."""
     installed = importlib.metadata.distributions(path=[str(paddle.parent)])
     names = [str(package.metadata["Name"]).replace("_", "-") for package in installed]
     vendor = next(
@@ -57,7 +57,7 @@ def _binding_units(paddle: Path, toolkit: gpu.Toolkit | None) -> list[Unit]:
     python_headers = Path(sysconfig.get_paths()["include"])
     if not (python_headers / "Python.h").exists():
         raise BuildError(f"Python.h is not in {python_headers}: install python3-dev")
-    flags = ["-O2", "-DNDEBUG", "-DPM_SCOPE=pm::binding"]
+    flags = [*BINDING_FLAGS]
     for folder in (paddle / "include", paddle / "include/third_party", python_headers):
         flags += ["-isystem", str(folder)]
     if toolkit is None:
@@ -73,9 +73,8 @@ def build(target: Path) -> None:
     paddle, version = _find_paddle()
     toolkit = _choose_toolkit(paddle)
     units = toolkit.units() if toolkit else []
-    units += (
-        _binding_units(paddle, toolkit) + host_units("common/*.cc", "common", ["-O2"]) + cpu.units()
-    )
+    units += _binding_units(paddle, toolkit) + host_units("ops/*.cc", "ops", BINDING_FLAGS)
+    units += host_units("common/*.cc", "common", ["-O2"]) + cpu.units()
     # No run path: paddle_moe imports Paddle first, and the loader then finds it by name.
     link_flags = [f"-L{paddle / 'base'}", "-Wl,--no-as-needed", "-l:libpaddle.so", "-ldl"]
     folder = Path(os.environ.get("PADDLE_MOE_BUILD_DIR", ROOT / "build/native"))

@@ -1,4 +1,4 @@
-"""What every part of the build shares. It needs nothing but the standard library."""
+"""Compiler flags and compile units. This module needs only the standard library."""
 
 import os
 import shlex
@@ -17,6 +17,7 @@ HOST_FLAGS = [
     "-Wextra",
     f"-I{SOURCES}",
 ]
+BINDING_FLAGS = ["-O2", "-DNDEBUG", "-DPM_SCOPE=pm::binding"]
 _SANITIZER_FLAGS = [
     "-fsanitize=address,undefined",
     "-fno-sanitize-recover=all",

@@ -1,13 +1,13 @@
 """The names of the low-precision formats. It needs no Paddle."""
 
-# From the most accurate to the smallest, and at each width the fastest first.
+# Ordered from the most accurate to the smallest. At each bit width the faster format is first.
 QUANT_TYPES = ("a8w8", "weight_only_int8", "a8w4", "weight_only_int4")
 CPU_ONLY_QUANT_TYPES = ("a8w8", "a8w4")
-# What the embedding and the head of a 4-bit model get, as they are too sensitive for 4 bits.
+# A 4-bit model's embedding and LM head are too sensitive for 4 bits, and get these formats.
 EIGHT_BIT_TWINS = {"a8w4": "a8w8", "weight_only_int4": "weight_only_int8"}
-# The packed formats of E4M3 weights, by the inputs that share a scale.
+# The packed formats of E4M3 weights, keyed by the number of inputs that share a scale.
 FP8_FORMATS = {128: "fp8", 64: "fp8_by_64"}
-# The types of the tensors for keys and for values.
+# The dtypes of the key cache and the value cache, for each kv_cache_dtype.
 KV_CACHE_TYPES = {
     "float16": ("float16", "float16"),
     "float32": ("float32", "float32"),
@@ -16,6 +16,14 @@ KV_CACHE_TYPES = {
 }
 
 
+def check_gpu_format(name: str | None) -> None:
+    """Raises ValueError for a weight format that has no GPU kernels."""
+    if name in CPU_ONLY_QUANT_TYPES:
+        raise ValueError(
+            f"quant_type {name} is for CPU only; the nearest on a GPU is weight_only_int{name[-1]}"
+        )
+
+
 def cache_row_width(width: int, dtype: str) -> int:
-    """The last axis of a cache. An 8-bit one also holds a float32 scale for each token."""
+    """Returns the size of a cache's last axis. An 8-bit cache adds a float32 scale per token."""
     return width + 4 * dtype.endswith("int8")

@@ -2,167 +2,150 @@
 #include <cmath>
 #include <map>
 
-#include "registry.h"
+#include "graph_ops.h"
 #include "tensor_math.h"
 
 namespace pm::binding {
 namespace {
 
-using Text = const std::string&;
-const OptionalTensor kAbsent;
+const Tensor kAbsent;
 
-void require_plain(const char* op, Text format) {
-  if (format == "plain") return;
-  throw std::invalid_argument(
-      std::string(op) +
-      ": a packed weight has no gradient and passes none on; train with a plain one");
+void require_plain(const Arguments& in, const char* weight) {
+  require(in.weight_layout(weight).format == "plain", in.op->name,
+          ": a packed weight has no gradient and passes none on; train with a plain one");
 }
 
-Tensor plain_product(const Tensor& x, const Tensor& weight, const Tensor& offsets,
-                     const OptionalTensor& tokens) {
-  return call_op("grouped_matmul", {x, weight, offsets, tokens, std::string("plain"), int64_t{0},
-                                    int64_t{0}, std::string("none"), false})[0];
+bool has_activation(const Arguments& in) {
+  return in.text("activation") != "none" || in.flag("gated");
 }
 
-// Each row is added to row indices[r] of the result, and one whose index is negative to none.
-Tensor add_into(int64_t count, const Tensor& indices, const Tensor& rows) {
-  const Tensor places = api::clip(affine(api::reshape(indices, {indices.numel()}), 1, 1), 0, count);
-  const Tensor sums =
-      api::index_add(filled({count + 1, rows.shape()[1]}, 0, rows), places, dense(wide(rows)));
+// Runs activation_backward with the activation of the forward call.
+Tensors through_activation(const Arguments& in, const Tensors& tensors) {
+  return run_op("activation_backward", tensors,
+                {{"activation", in.text("activation")}, {"gated", in.flag("gated")}});
+}
+
+// A scatter-add of each row r into row indices[r] of the result. A negative index is skipped.
+Tensor scatter_add(int64_t count, const Tensor& indices, const Tensor& rows) {
+  const Tensor targets =
+      api::clip(affine(api::reshape(indices, {indices.numel()}), 1, 1), 0, count);
+  const Tensor sums = api::index_add(filled({count + 1, rows.shape()[1]}, 0, rows), targets,
+                                     dense(as_float32(rows)));
   return api::slice(sums, {0}, {1}, {count + 1}, {1}, {});
 }
 
-Tensors linear_gradients(const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
-                         const Tensor& gradient, Text format, Text activation, bool gated) {
-  require_plain("linear", format);
+Tensors linear_backward(const Arguments& in, const Tensors& gradients) {
+  require_plain(in, "weight");
+  const Tensor x = tensor_of(in["x"]), weight = tensor_of(in["weight"]),
+               bias = tensor_of(in["bias"]);
   if (x.numel() == 0)
-    return {zeros_like(x), zeros_like(weight), bias ? zeros_like(*bias) : Tensor()};
+    return {zeros_like(x), zeros_like(weight), bias.defined() ? zeros_like(bias) : kAbsent};
   const Tensor rows = as_rows(dense(x));
-  Tensor dy = as_type(as_rows(dense(gradient)), x.dtype());
-  if (activation != "none" || gated) {
-    const Tensor sums = call_op("linear", {rows, weight, bias, format, int64_t{0}, int64_t{0},
-                                           std::string("none"), false, false})[0];
-    dy = call_op("activation_backward", {sums, dy, kAbsent, activation, gated})[0];
-  }
+  Tensor dy = as_type(as_rows(dense(gradients[0])), x.dtype());
+  if (has_activation(in))
+    dy = through_activation(in, {run_op("linear", {rows, weight, bias})[0], dy})[0];
   const Tensor offsets = api::concat(
       {filled({1}, 0, x, DataType::INT32), filled({1}, rows.shape()[0], x, DataType::INT32)});
   const Tensor dx =
-      call_op("transposed_matmul", {dy, api::unsqueeze(dense(weight), {0}), offsets, kAbsent})[0];
-  const Tensor dw = call_op("grouped_outer", {dy, rows, offsets, kAbsent, kAbsent})[0];
+      run_op("transposed_matmul", {dy, api::unsqueeze(dense(weight), {0}), offsets})[0];
+  const Tensor dw = run_op("grouped_outer", {dy, rows, offsets})[0];
   return {api::reshape(dx, x.shape()), as_type(api::reshape(dw, weight.shape()), weight.dtype()),
-          bias ? as_type(api::sum(wide(dy), {0}), bias->dtype()) : Tensor()};
+          bias.defined() ? as_type(api::sum(as_float32(dy), {0}), bias.dtype()) : kAbsent};
 }
 
-Tensors linear_backward(const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
-                        const Tensor& gradient, Text format, int64_t, int64_t, Text activation,
-                        bool gated, bool) {
-  if (bias)
-    throw std::invalid_argument("linear: this program's bias has no gradient; export it again");
-  const Tensors gradients = linear_gradients(x, weight, bias, gradient, format, activation, gated);
-  return {gradients[0], gradients[1]};
-}
-
-Tensors biased_linear_backward(const Tensor& x, const Tensor& weight, const Tensor& bias,
-                               const Tensor& gradient, Text format, int64_t, int64_t,
-                               Text activation, bool gated, bool) {
-  return linear_gradients(x, weight, bias, gradient, format, activation, gated);
-}
-
-Tensors grouped_matmul_backward(const Tensor& x, const Tensor& weight, const Tensor& offsets,
-                                const OptionalTensor& row_tokens, const Tensor& gradient,
-                                Text format, int64_t, int64_t, Text activation, bool gated) {
-  require_plain("grouped_matmul", format);
-  if (gradient.numel() == 0) return {zeros_like(x), zeros_like(weight)};
-  Tensor dy = gradient;
-  if (activation != "none" || gated) {
-    dy = call_op("activation_backward", {plain_product(x, weight, offsets, row_tokens), dy, kAbsent,
-                                         activation, gated})[0];
+Tensors grouped_matmul_backward(const Arguments& in, const Tensors& gradients) {
+  require_plain(in, "weight");
+  const Tensor x = tensor_of(in["x"]), weight = tensor_of(in["weight"]),
+               offsets = tensor_of(in["offsets"]), row_tokens = tensor_of(in["row_tokens"]);
+  Tensor dy = gradients[0];
+  if (dy.numel() == 0) return {zeros_like(x), zeros_like(weight)};
+  if (has_activation(in)) {
+    dy = through_activation(in,
+                            {run_op("grouped_matmul", {x, weight, offsets, row_tokens})[0], dy})[0];
   }
-  const Tensor dx = call_op("transposed_matmul", {dy, weight, offsets, kAbsent})[0];
-  const Tensor dw = call_op("grouped_outer", {dy, x, offsets, kAbsent, row_tokens})[0];
-  return {row_tokens ? as_type(add_into(x.shape()[0], *row_tokens, dx), x.dtype()) : dx,
+  const Tensor dx = run_op("transposed_matmul", {dy, weight, offsets})[0];
+  const Tensor dw = run_op("grouped_outer", {dy, x, offsets, kAbsent, row_tokens})[0];
+  return {row_tokens.defined() ? as_type(scatter_add(x.shape()[0], row_tokens, dx), x.dtype()) : dx,
           as_type(dw, weight.dtype())};
 }
 
-Tensors combine_backward(const Tensor& rows, const Tensor& weights, const Tensor& token_rows,
-                         const Tensor& gradient) {
+Tensors combine_backward(const Arguments& in, const Tensors& gradients) {
+  const Tensor rows = tensor_of(in["rows"]), weights = tensor_of(in["weights"]),
+               token_rows = tensor_of(in["token_rows"]), &gradient = gradients[0];
   if (rows.numel() == 0 || weights.numel() == 0) return {zeros_like(rows), zeros_like(weights)};
   const int64_t tokens = weights.shape()[0], top_k = weights.shape()[1], width = rows.shape()[1];
-  const Tensor dy = api::unsqueeze(wide(dense(gradient)), {1}),
+  const Tensor dy = api::unsqueeze(as_float32(dense(gradient)), {1}),
                pairs = api::reshape(dense(token_rows), {tokens * top_k, 1});
-  const Tensor picked = call_op("combine", {wide(rows), filled(pairs.shape(), 1, rows), pairs})[0];
+  const Tensor picked =
+      run_op("combine", {as_float32(rows), filled(pairs.shape(), 1, rows), pairs})[0];
   const Tensor dots = api::matmul(api::reshape(picked, {tokens, top_k, width}), dy, false, true);
-  const Tensor spread = api::matmul(api::unsqueeze(wide(dense(weights)), {2}), dy);
-  return {as_type(add_into(rows.shape()[0], pairs, as_rows(spread)), rows.dtype()),
+  const Tensor spread = api::matmul(api::unsqueeze(as_float32(dense(weights)), {2}), dy);
+  return {as_type(scatter_add(rows.shape()[0], pairs, as_rows(spread)), rows.dtype()),
           as_type(api::reshape(dots, weights.shape()), weights.dtype())};
 }
 
-// No expert's output is made: a routing weight's gradient is found at the hidden layer instead.
-Tensors fused_moe_gradients(const Tensor& x, const Tensor& weights, const Tensor& expert_ids,
-                            const Tensor& gate_up, const Tensor& down,
-                            const OptionalTensor& expert_map, const Tensor& y_gradient,
-                            Text activation, bool gated) {
-  const Tensors maps = call_op("dispatch", {expert_ids, expert_map, size_of(gate_up.shape(), 0)});
-  const Tensor &offsets = maps[0], &token_rows = maps[2];
-  const OptionalTensor row_tokens = maps[1];
-  if (weights.shape() != expert_ids.shape())
-    throw std::invalid_argument("fused_moe: weights must have the shape of expert_ids");
+// The experts' outputs are not recomputed: each routing weight's gradient comes from the
+// intermediate activations instead.
+Tensors fused_moe_backward(const Arguments& in, const Tensors& gradients) {
+  require_plain(in, "gate_up");
+  require_plain(in, "down");
+  const Tensor x = tensor_of(in["x"]), weights = tensor_of(in["weights"]),
+               expert_ids = tensor_of(in["expert_ids"]), gate_up = tensor_of(in["gate_up"]),
+               down = tensor_of(in["down"]), &y_gradient = gradients[0];
+  const int64_t experts = view_of("gate_up", gate_up).size(0);
+  const Tensors maps =
+      run_op("dispatch", {expert_ids, tensor_of(in["expert_map"])}, {{"num_experts", experts}});
+  const Tensor &offsets = maps[0], &row_tokens = maps[1], &token_rows = maps[2];
+  require(weights.shape() == expert_ids.shape(), "weights must have the shape of expert_ids");
   if (weights.numel() == 0)
     return {zeros_like(x), zeros_like(weights), zeros_like(gate_up), zeros_like(down)};
   const Shape column{weights.numel(), 1};
-  const Tensor row_weights = add_into(column[0], token_rows, api::reshape(dense(weights), column));
-  const Tensors at_hidden =
-      call_op("activation_backward",
-              {plain_product(x, gate_up, offsets, row_tokens),
-               call_op("transposed_matmul", {y_gradient, down, offsets, row_tokens})[0],
-               OptionalTensor(api::reshape(row_weights, {column[0]})), activation, gated});
+  const Tensor row_weights =
+      scatter_add(column[0], token_rows, api::reshape(dense(weights), column));
+  const Tensors at_hidden = through_activation(
+      in, {run_op("grouped_matmul", {x, gate_up, offsets, row_tokens})[0],
+           run_op("transposed_matmul", {y_gradient, down, offsets, row_tokens})[0],
+           api::reshape(row_weights, {column[0]})});
   const Tensor &d_sums = at_hidden[0], &hidden = at_hidden[1], ones = filled(column, 1, x);
-  const Tensor dx =
-      call_op("combine", {call_op("transposed_matmul", {d_sums, gate_up, offsets, kAbsent})[0],
-                          api::reshape(ones, weights.shape()), token_rows})[0];
-  const Tensor d_weights = call_op(
+  const Tensor dx = run_op("combine", {run_op("transposed_matmul", {d_sums, gate_up, offsets})[0],
+                                       api::reshape(ones, weights.shape()), token_rows})[0];
+  const Tensor d_weights = run_op(
       "combine", {api::reshape(at_hidden[2], column), ones, api::reshape(token_rows, column)})[0];
-  return {dx, as_type(api::reshape(d_weights, weights.shape()), weights.dtype()),
-          as_type(call_op("grouped_outer", {d_sums, x, offsets, kAbsent, row_tokens})[0],
-                  gate_up.dtype()),
-          as_type(call_op("grouped_outer", {y_gradient, hidden, offsets, row_tokens, kAbsent})[0],
-                  down.dtype())};
+  return {
+      dx, as_type(api::reshape(d_weights, weights.shape()), weights.dtype()),
+      as_type(run_op("grouped_outer", {d_sums, x, offsets, kAbsent, row_tokens})[0],
+              gate_up.dtype()),
+      as_type(run_op("grouped_outer", {y_gradient, hidden, offsets, row_tokens})[0], down.dtype())};
 }
 
-Shapes fused_moe_gradient_shapes(const Shapes& inputs, const Attributes&) {
-  return {inputs[0], inputs[1], inputs[3], inputs[4]};
-}
-DataTypes fused_moe_gradient_types(const DataTypes& inputs, const Attributes&) {
-  return {inputs[0], inputs[1], inputs[3], inputs[4]};
-}
-
-// For the exchange between ranks, whose backward pass has this in its middle.
-const Registration<fused_moe_gradients, fused_moe_gradient_shapes, fused_moe_gradient_types>
-    fused_moe_gradients_op({"fused_moe_backward",
-                            {"x", "weights", "expert_ids", "gate_up", "down", "expert_map",
-                             "y_gradient", "activation", "gated"},
-                            {"dx", "d_weights", "d_gate_up", "d_down"}});
-
-Tensors fused_moe_backward(const Tensor& x, const Tensor& weights, const Tensor& expert_ids,
-                           const Tensor& gate_up, const Tensor& down,
-                           const OptionalTensor& expert_map, const Tensor& gradient,
-                           Text gate_up_format, int64_t, int64_t, Text down_format, int64_t,
-                           int64_t, Text activation, bool gated) {
-  require_plain("fused_moe", gate_up_format);
-  require_plain("fused_moe", down_format);
-  return fused_moe_gradients(x, weights, expert_ids, gate_up, down, expert_map, gradient,
-                             activation, gated);
+OutputSpecs fused_moe_backward_outputs(const Arguments& in) {
+  OutputSpecs specs;
+  for (const char* name : {"x", "weights", "gate_up", "down"})
+    specs.push_back({in[name].shape(), in[name].dtype});
+  return specs;
 }
 
-Tensors route_backward(const Tensor& logits, const OptionalTensor& bias, const Tensor& gradient,
-                       int64_t top_k, Text scoring, bool renormalize, float scale, int64_t groups,
-                       int64_t top_groups, int64_t group_top) {
+// Expert parallelism calls this between the backward passes of its combine and its dispatch.
+const Op fused_moe_backward_op("fused_moe_backward",
+                               {"x", "weights", "expert_ids", "gate_up", "down",
+                                optional("expert_map"), "y_gradient", option("activation", "none"),
+                                option("gated", true)},
+                               fused_moe_backward_outputs, [](Call& call) {
+                                 set_results(call, fused_moe_backward(
+                                                       call, {tensor_of(call["y_gradient"])}));
+                               });
+
+Tensors route_backward(const Arguments& in, const Tensors& gradients) {
+  const Tensor logits = tensor_of(in["logits"]);
   if (logits.numel() == 0) return {zeros_like(logits)};
-  const Tensors chosen = call_op(
-      "route", {logits, bias, top_k, scoring, renormalize, 1.f, groups, top_groups, group_top});
-  const Tensor &weights = chosen[0], &ids = chosen[1], scores = wide(dense(logits));
-  // With respect to the logarithm of each chosen score.
-  Tensor d = times(affine(gradient, scale), weights);
+  const bool renormalize = in.flag("renormalize");
+  const std::string_view scoring = in.text("scoring");
+  Arguments unscaled = in;
+  unscaled.values[in.op->index_of("scale")] = 1.f;
+  const Tensors chosen = run_op(std::move(unscaled));
+  const Tensor &weights = chosen[0], &ids = chosen[1], scores = as_float32(dense(logits));
+  // This is the gradient with respect to the logarithm of each chosen score.
+  Tensor d = times(affine(gradients[0], in.number("scale")), weights);
   const Tensor total = row_sums(d);
   if (renormalize) d = minus(d, times(weights, total));
   if (scoring == "sigmoid")
@@ -172,37 +155,38 @@ Tensors route_backward(const Tensor& logits, const OptionalTensor& bias, const T
   return {as_type(d, logits.dtype())};
 }
 
-// The gradients of what was normalised, in float32, and of the weight.
+// Returns the gradients of the norm's input, in float32, and of its weight.
 Tensors norm_gradients(const Tensor& sum, const Tensor& weight, const Tensor& gradient,
                        float epsilon) {
   if (sum.numel() == 0) return {zeros_like(sum), zeros_like(weight)};
-  const double share = 1.0 / weight.numel();
-  const Tensor factor = api::rsqrt(affine(row_sums(times(sum, sum)), share, epsilon));
-  const Tensor normed = times(sum, factor), dy = wide(gradient), d = times(dy, wide(weight));
-  return {times(minus(d, times(normed, affine(row_sums(times(d, normed)), share))), factor),
+  const double inv_width = 1.0 / weight.numel();
+  const Tensor factor = api::rsqrt(affine(row_sums(times(sum, sum)), inv_width, epsilon));
+  const Tensor normed = times(sum, factor), dy = as_float32(gradient),
+               d = times(dy, as_float32(weight));
+  return {times(minus(d, times(normed, affine(row_sums(times(d, normed)), inv_width))), factor),
           as_type(api::sum(as_rows(times(dy, normed)), {0}), weight.dtype())};
 }
 
-Tensors rms_norm_backward(const Tensor& x, const Tensor& weight, const Tensor& gradient,
-                          float epsilon) {
-  const Tensors d = norm_gradients(wide(x), weight, gradient, epsilon);
-  return {as_type(d[0], x.dtype()), d[1]};
+Tensors rms_norm_backward(const Arguments& in, const Tensors& gradients) {
+  const Tensor x = tensor_of(in["x"]), weight = tensor_of(in["weight"]);
+  const float epsilon = in.number("epsilon"), x_scale = in.number("x_scale");
+  if (!in["residual"]) {
+    const Tensors d = norm_gradients(as_float32(x), weight, gradients[0], epsilon);
+    return {as_type(d[0], x.dtype()), d[1], kAbsent};
+  }
+  const Tensor sum = plus(affine(as_float32(x), x_scale), as_float32(tensor_of(in["residual"])));
+  const Tensors d = norm_gradients(
+      sum, weight, gradients[0].initialized() ? gradients[0] : zeros_like(sum), epsilon);
+  const Tensor d_sum = gradients[1].initialized() ? plus(d[0], as_float32(gradients[1])) : d[0];
+  return {as_type(affine(d_sum, x_scale), x.dtype()), d[1], as_type(d_sum, x.dtype())};
 }
 
-Tensors add_rms_norm_backward(const Tensor& x, const Tensor& weight, const Tensor& residual,
-                              const Tensor& gradient, const Tensor& sum_gradient, float epsilon,
-                              float x_scale) {
-  const Tensor sum = plus(affine(wide(x), x_scale), wide(residual));
-  const Tensors d =
-      norm_gradients(sum, weight, gradient.initialized() ? gradient : zeros_like(sum), epsilon);
-  const Tensor total = sum_gradient.initialized() ? plus(d[0], wide(sum_gradient)) : d[0];
-  return {as_type(affine(total, x_scale), x.dtype()), d[1], as_type(total, x.dtype())};
-}
-
-// It holds every score at once, as Paddle's unfused attention does.
-Tensors attention_backward(const Tensor& q, const Tensor& k, const Tensor& v,
-                           const OptionalTensor& lengths, const Tensor& gradient, bool causal,
-                           Text padding_side, float scale) {
+// This materialises the whole score matrix, as Paddle's unfused attention does.
+Tensors attention_backward(const Arguments& in, const Tensors& gradients) {
+  const Tensor q = tensor_of(in["q"]), k = tensor_of(in["k"]), v = tensor_of(in["v"]),
+               lengths = tensor_of(in["lengths"]), &gradient = gradients[0];
+  const bool causal = in.flag("causal"), left = in.text("padding_side") == "left";
+  const float scale = in.number("scale");
   if (q.numel() == 0 || k.numel() == 0) return {zeros_like(q), zeros_like(k), zeros_like(v)};
   const int64_t batch = q.shape()[0], queries = q.shape()[1], heads = q.shape()[2],
                 keys = k.shape()[1], kv_heads = k.shape()[2];
@@ -210,9 +194,8 @@ Tensors attention_backward(const Tensor& q, const Tensor& k, const Tensor& v,
     return api::reshape(api::cumsum(filled({count}, 1, q), 0, false, /*exclusive=*/true), shape);
   };
   const Tensor key = indices(keys, {1, 1, 1, keys}), query = indices(queries, {1, 1, queries, 1});
-  const Tensor length =
-      lengths ? api::reshape(wide(*lengths), {batch, 1, 1, 1}) : filled({1, 1, 1, 1}, keys, q);
-  const bool left = padding_side == "left";
+  const Tensor length = lengths.defined() ? api::reshape(as_float32(lengths), {batch, 1, 1, 1})
+                                          : filled({1, 1, 1, 1}, keys, q);
   const Tensor real_key =
       left ? api::greater_equal(key, affine(length, -1, keys)) : api::less_than(key, length);
   const Tensor position = left ? affine(query, 1, keys - queries)
@@ -223,9 +206,9 @@ Tensors attention_backward(const Tensor& q, const Tensor& k, const Tensor& v,
   const Tensor real_query = api::any(seen, {3}, true),
                real_row = api::transpose(real_key, {0, 1, 3, 2});
 
-  // [batch, heads, tokens, width] with the padding as zeros, and the heads of a KV head end to end.
+  // Gives [batch, kv_heads, group heads * tokens, head_dim], with zeros for the padding.
   const auto by_head = [&](const Tensor& x, const Tensor& real) {
-    const Tensor rows = where(real, dense(api::transpose(wide(x), {0, 2, 1, 3})), 0);
+    const Tensor rows = where(real, dense(api::transpose(as_float32(x), {0, 2, 1, 3})), 0);
     return api::reshape(rows, {batch, kv_heads, -1, x.shape()[3]});
   };
   const auto by_token = [](const Tensor& rows, const Tensor& like) {
@@ -246,26 +229,19 @@ Tensors attention_backward(const Tensor& q, const Tensor& k, const Tensor& v,
           by_token(api::matmul(p, dy, true), v)};
 }
 
-template <auto kFunction>
-Gradient of(std::vector<std::string> inputs, size_t outputs = 1) {
-  return {GraphKernel<kFunction>::kernel(), std::move(inputs), outputs};
-}
-
 }  // namespace
 
-const Gradient* find_gradient(const std::string& name) {
+const Gradient* find_gradient(const Op& op) {
   static const std::map<std::string, Gradient> gradients{
-      {"linear", of<linear_backward>({"x", "weight"})},
-      {"biased_linear", of<biased_linear_backward>({"x", "weight", "bias"})},
-      {"grouped_matmul", of<grouped_matmul_backward>({"x", "weight"})},
-      {"combine", of<combine_backward>({"rows", "weights"})},
-      {"fused_moe", of<fused_moe_backward>({"x", "weights", "gate_up", "down"})},
-      {"route", of<route_backward>({"logits"})},
-      {"rms_norm", of<rms_norm_backward>({"x", "weight"})},
-      {"add_rms_norm", of<add_rms_norm_backward>({"x", "weight", "residual"}, 2)},
-      {"attention", of<attention_backward>({"q", "k", "v"})},
+      {"linear", {linear_backward, {"x", "weight", "bias"}}},
+      {"grouped_matmul", {grouped_matmul_backward, {"x", "weight"}}},
+      {"combine", {combine_backward, {"rows", "weights"}}},
+      {"fused_moe", {fused_moe_backward, {"x", "weights", "gate_up", "down"}}},
+      {"route", {route_backward, {"logits"}}},
+      {"rms_norm", {rms_norm_backward, {"x", "weight", "residual"}, 2}},
+      {"attention", {attention_backward, {"q", "k", "v"}}},
   };
-  const auto found = gradients.find(name);
+  const auto found = gradients.find(op.name);
   return found == gradients.end() ? nullptr : &found->second;
 }
 

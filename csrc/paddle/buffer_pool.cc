@@ -25,7 +25,8 @@ size_t bytes_of(const Shape& shape, DataType dtype) {
   return bytes;
 }
 
-// Faulting in small pages took a third of a training step whose gradients were too large to keep.
+// Asks for huge pages: faulting in small ones took a third of a training step whose gradients were
+// too large for the pool.
 Tensor empty(const Shape& shape, DataType dtype, const phi::Place& place) {
   constexpr uintptr_t kHugePage = 2 << 20;
   Tensor tensor = paddle::experimental::empty(shape, dtype, place);
@@ -58,7 +59,7 @@ Tensor BufferPool::allocate(const Shape& shape, DataType dtype, const phi::Place
       return tensor_over(buffer, shape, dtype);
   }
   if (bytes == 0 || bytes > limit_ / 2) return empty(shape, dtype, place);
-  // A power of two, so that sizes which creep upwards do not each leave a buffer behind.
+  // Rounds up to a power of two, so that slowly growing sizes do not each leave a buffer behind.
   int64_t room = 256;
   while (size_t(room) < bytes) room *= 2;
   const Memory fresh = memory_of(empty({room}, DataType::UINT8, place));
@@ -77,7 +78,7 @@ Tensor allocate_tensor(const Shape& shape, DataType dtype, const phi::Place& pla
   if (bytes_of(shape, dtype) < kMinPooledBytes || place.GetType() != phi::AllocationType::CPU) {
     return paddle::experimental::empty(shape, dtype, place);
   }
-  // A caller that finds the pool busy does without, so a lock inherited through fork is harmless.
+  // A caller that finds the pool locked bypasses it, so a lock inherited through fork is harmless.
   static std::mutex mutex;
   const std::unique_lock<std::mutex> lock(mutex, std::try_to_lock);
   if (!lock) return paddle::experimental::empty(shape, dtype, place);

@@ -1,4 +1,4 @@
-// Hands out again the memory of tensors that everybody else has let go of.
+// A pool that reuses a tensor's memory once nothing else refers to it.
 #pragma once
 
 #include <memory>
@@ -16,7 +16,7 @@ Tensor tensor_over(const Memory& memory, const Shape& shape, DataType dtype);
 
 class BufferPool {
  public:
-  // Past `limit` bytes the pool forgets its oldest buffers.
+  // The pool drops its oldest buffers when it holds more than `limit` bytes.
   explicit BufferPool(size_t limit = INT64_MAX) : limit_(limit) {}
 
   Tensor allocate(const Shape& shape, DataType dtype, const phi::Place& place);

@@ -1,4 +1,4 @@
-// From a tensor's place to the back end that serves it.
+// Finds the back end that serves a tensor's place.
 #pragma once
 
 #include <string>
@@ -29,7 +29,7 @@ Device open_device(const Tensor& tensor);
 // empty path undoes it.
 void override_cpu_backend(const std::string& library_path);
 
-// Paddle's current stream. It has a file of its own, the only one that needs the vendor's headers.
+// Returns Paddle's current stream. Its file is the only one that needs the GPU vendor's headers.
 void* gpu_stream(const Tensor& tensor);
 
 }  // namespace pm::binding

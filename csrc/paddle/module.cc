@@ -1,23 +1,11 @@
 // The Python module: direct calls of the ops for eager mode, recordings, and CPU settings.
 #include "cpu/backend.h"
+#include "graph_ops.h"
 #include "python.h"
 #include "recording.h"
-#include "registry.h"
 
 namespace pm::binding {
 namespace {
-
-bool convert(py::handle given, Tensor* value) {
-  if (!paddle::pybind::PyCheckTensor(given.ptr())) return false;
-  *value = paddle::pybind::CastPyArg2Tensor(given.ptr(), 0);
-  return true;
-}
-
-bool convert(py::handle given, OptionalTensor* value) {
-  if (given.is_none()) return true;
-  *value = Tensor();
-  return convert(given, &**value);
-}
 
 template <class Scalar>
 bool convert(py::handle given, Scalar* value) {
@@ -27,9 +15,17 @@ bool convert(py::handle given, Scalar* value) {
   return true;
 }
 
+bool convert(py::handle given, TensorView*) { return paddle::pybind::PyCheckTensor(given.ptr()); }
+
+template <class Scalar>
+py::object to_python(Scalar value) {
+  return py::cast(value);
+}
+py::object to_python(TensorView) { return py::none(); }
+
 bool needs_gradient(py::handle given) {
   static const py::handle name = PyUnicode_InternFromString("stop_gradient");
-  return paddle::pybind::PyCheckTensor(given.ptr()) && !given.attr(name).cast<bool>();
+  return !given.attr(name).cast<bool>();
 }
 
 // Paddle would mark a registered op's outputs as needing gradients even under no_grad.
@@ -37,30 +33,39 @@ bool is_grad_enabled() {
   return py::module_::import("paddle").attr("is_grad_enabled")().cast<bool>();
 }
 
-// Of the alternatives of Argument.
-constexpr const char* kTypeNames[] = {
-    "a paddle.Tensor", "a paddle.Tensor or None", "a bool", "an integer", "a number", "a string"};
+const char* describe_type(const Parameter& parameter) {
+  constexpr const char* kNames[] = {"a paddle.Tensor", "a bool", "an integer", "a number",
+                                    "a string"};
+  return parameter.is_optional ? "a paddle.Tensor or None"
+                               : kNames[parameter.default_value.index()];
+}
 
 // Returns the outputs, or None without running if an input needs a gradient: only the registered op
 // takes part in autograd.
 py::object call_eagerly(const Op& op, const py::args& given) {
   if (given.size() != op.parameters.size())
     throw py::type_error(op.name + ": wrong argument count");
-  std::vector<Argument> arguments;
-  arguments.reserve(given.size());
+  Arguments arguments(op);
+  // The tensors are copied, as another thread may change them once the GIL is released.
+  Tensors tensors;
+  tensors.reserve(given.size());
   bool differentiable = false;
-  for (const auto& [name, example] : op.parameters) {
-    const py::handle value = PyTuple_GET_ITEM(given.ptr(), arguments.size());
-    arguments.push_back(example);
-    if (!std::visit([&](auto& slot) { return convert(value, &slot); }, arguments.back())) {
-      throw py::type_error(op.name + ": " + name + " must be " + kTypeNames[example.index()] +
-                           ", got " + Py_TYPE(value.ptr())->tp_name);
+  for (size_t i = 0; i < given.size(); ++i) {
+    const Parameter& parameter = op.parameters[i];
+    const py::handle value = PyTuple_GET_ITEM(given.ptr(), i);
+    if (parameter.is_optional && value.is_none()) continue;
+    if (!std::visit([&](auto& slot) { return convert(value, &slot); }, arguments.values[i])) {
+      throw py::type_error(op.name + ": " + parameter.name + " must be " +
+                           describe_type(parameter) + ", got " + Py_TYPE(value.ptr())->tp_name);
     }
+    if (!parameter.is_tensor()) continue;
+    arguments.values[i] =
+        handle_of(tensors.emplace_back(paddle::pybind::CastPyArg2Tensor(value.ptr(), 0)));
     differentiable |= needs_gradient(value);
   }
   if (differentiable && !Recording::active() && is_grad_enabled()) return py::none();
   Tensors outputs;
-  without_gil([&] { outputs = op.call(arguments); });
+  without_gil([&] { outputs = run_op(std::move(arguments)); });
   py::list list(outputs.size());
   for (size_t i = 0; i < outputs.size(); ++i) {
     PyList_SET_ITEM(list.ptr(), i, paddle::pybind::ToPyObject(outputs[i]));
@@ -68,7 +73,7 @@ py::object call_eagerly(const Op& op, const py::args& given) {
   return std::move(list);
 }
 
-// In C++, as Ctrl-C could keep a `finally` in Python from putting back what was active.
+// This is in C++ because Ctrl-C could stop a Python `finally` from restoring the active recording.
 py::object call_recording_into(Recording* recording, const py::function& function) {
   Recording* before = std::exchange(Recording::active(), recording);
   PyObject* result = PyObject_CallNoArgs(function.ptr());
@@ -83,23 +88,28 @@ py::object record(Recording& recording, const py::function& function) {
 }
 
 void interrupt(Recording& recording, const py::function& function) {
-  recording.cut();
+  recording.end_segment();
   call_recording_into(nullptr, function);
 }
 
 }  // namespace
 
 PYBIND11_MODULE(_native, module) {
+  declare_released_ops();
   py::dict parameters;
   module.attr("PARAMETERS") = parameters;
-  for (const Op& op : all_ops()) {
+  for (const Op* op : Op::all()) {
     py::list list;
-    for (const auto& [name, example] : op.parameters) {
-      list.append(py::make_tuple(name, kTypeNames[example.index()]));
+    for (const Parameter& parameter : op->parameters) {
+      const py::object default_value =
+          std::visit([](auto value) { return to_python(value); }, parameter.default_value);
+      list.append(py::make_tuple(parameter.name, describe_type(parameter), default_value));
     }
-    parameters[op.name.c_str()] = list;
-    module.def(op.name.c_str(), [&op](const py::args& given) { return call_eagerly(op, given); });
+    parameters[op->name.c_str()] = list;
+    module.def(op->name.c_str(), [op](const py::args& given) { return call_eagerly(*op, given); });
   }
+  module.def("declare_graph_ops", declare_graph_ops);
+  module.def("graph_op_name", graph_op_name);
   module.attr("CACHE_BLOCK_TOKENS") = kCacheBlockTokens;
   define_device_functions(module);
   py::class_<Recording>(module, "Recording", py::module_local(), py::dynamic_attr())
@@ -110,8 +120,8 @@ PYBIND11_MODULE(_native, module) {
       .def("interrupt", interrupt)
       .def("borrow", &Recording::borrow)
       .def("capture", &Recording::capture)
-      .def("replay", [](const Recording& recording, size_t stretch) {
-        without_gil([&] { recording.replay(stretch); });
+      .def("replay", [](const Recording& recording, size_t segment) {
+        without_gil([&] { recording.replay(segment); });
       });
   module.def("available_isas", cpu::available_isas);
   module.def("current_isa", cpu::current_isa);

@@ -11,7 +11,6 @@ namespace pm::binding {
 
 using paddle::DataType;
 using paddle::Tensor;
-using OptionalTensor = paddle::optional<Tensor>;
 using Tensors = std::vector<Tensor>;
 using Shape = std::vector<int64_t>;
 

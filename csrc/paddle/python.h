@@ -7,8 +7,8 @@
 
 namespace pm::binding {
 
-// Not pybind11's guard: taking the lock back ends a daemon thread if Python is exiting, and doing
-// that inside a destructor would abort the process.
+// pybind11's guard is unsafe here. Reacquiring the GIL ends a daemon thread if Python is exiting,
+// and doing that inside a destructor would abort the process.
 template <class Work>
 void without_gil(const Work& work) {
   std::exception_ptr error;

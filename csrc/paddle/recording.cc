@@ -21,18 +21,18 @@ void Recording::retain(const Tensor& input) {
   if (!buffers_->owns(memory_of(input))) inputs_.push_back(memory_of(input));
 }
 
-void Recording::add(const char* op, const Tensor& lead, const Backend& backend,
+void Recording::add(const char* op, const Tensor& on_device, const Backend& backend,
                     std::function<const char*(void*)> launch) {
   if (!on_device_.defined()) {
-    on_device_ = lead;
+    on_device_ = on_device;
     runtime_ = backend.runtime;
   }
-  if (lead.place() != on_device_.place())
+  if (on_device.place() != on_device_.place())
     throw std::invalid_argument("a recording is for one device");
-  stretches_.back().launches.push_back({op, std::move(launch)});
+  segments_.back().launches.push_back({op, std::move(launch)});
 }
 
-const char* Recording::Stretch::enqueue(void* stream) const {
+const char* Recording::Segment::enqueue(void* stream) const {
   for (const Launch& launch : launches) {
     if (const char* error = launch.run(stream)) {
       thread_local std::string message;
@@ -45,22 +45,22 @@ const char* Recording::Stretch::enqueue(void* stream) const {
 void Recording::capture() {
   if (!runtime_) return;
   open_device(on_device_);
-  const auto enqueue = [](const void* stretch, void* stream) {
-    return static_cast<const Stretch*>(stretch)->enqueue(stream);
+  const auto enqueue = [](const void* segment, void* stream) {
+    return static_cast<const Segment*>(segment)->enqueue(stream);
   };
-  for (Stretch& stretch : stretches_) {
-    if (stretch.launches.empty()) continue;
+  for (Segment& segment : segments_) {
+    if (segment.launches.empty()) continue;
     void* graph = nullptr;
-    Device::check(runtime_->capture(enqueue, &stretch, &graph));
-    stretch.graph.reset(graph, runtime_->destroy_graph);
+    Device::check(runtime_->capture(enqueue, &segment, &graph));
+    segment.graph.reset(graph, runtime_->destroy_graph);
   }
 }
 
 void Recording::replay(size_t index) const {
-  const Stretch& stretch = stretches_.at(index);
+  const Segment& segment = segments_.at(index);
   void* stream = runtime_ ? open_device(on_device_).stream : nullptr;
-  Device::check(stretch.graph ? runtime_->launch_graph(stretch.graph.get(), stream)
-                              : stretch.enqueue(stream));
+  Device::check(segment.graph ? runtime_->launch_graph(segment.graph.get(), stream)
+                              : segment.enqueue(stream));
 }
 
 }  // namespace pm::binding

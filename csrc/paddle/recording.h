@@ -18,29 +18,29 @@ class Recording {
   // The recording that this thread's ops are added to, or null.
   static Recording*& active();
 
-  // Memory that stays valid for every replay. What the recorded code has let go of is handed out
-  // again, so that all layers work in the same few cache-warm buffers.
+  // Returns memory that stays valid for every replay. A buffer that the recorded code has released
+  // is reused, so that all layers work in the same few cache-warm buffers.
   Tensor allocate(const Shape& shape, DataType dtype, const phi::Place& place) {
     return buffers_->allocate(shape, dtype, place);
   }
 
-  // The same memory, without keeping it from being handed to the recordings that share it.
+  // Returns a view of `output` that does not stop the pool from reusing its buffer.
   Tensor borrow(const Tensor& output) const;
 
   // Keeps an input's memory alive.
   void retain(const Tensor& input);
 
   // `launch` takes a stream, and returns null or an error message.
-  void add(const char* op, const Tensor& lead, const Backend& backend,
+  void add(const char* op, const Tensor& on_device, const Backend& backend,
            std::function<const char*(void*)> launch);
 
-  // Ends a stretch of launches. What is to happen between two stretches is the caller's to repeat.
-  void cut() { stretches_.emplace_back(); }
+  // The caller must itself repeat whatever happens between two segments.
+  void end_segment() { segments_.emplace_back(); }
 
-  // On a GPU, has later replays launch one graph for each stretch.
+  // On a GPU, captures each segment as a CUDA graph, which later replays launch.
   void capture();
 
-  void replay(size_t stretch) const;
+  void replay(size_t segment) const;
 
  private:
   struct Launch {
@@ -48,7 +48,7 @@ class Recording {
     std::function<const char*(void*)> run;
   };
 
-  struct Stretch {
+  struct Segment {
     const char* enqueue(void* stream) const;
 
     std::vector<Launch> launches;
@@ -57,7 +57,7 @@ class Recording {
 
   std::shared_ptr<BufferPool> buffers_;
   std::vector<Memory> inputs_;
-  std::vector<Stretch> stretches_{1};
+  std::vector<Segment> segments_{1};
   Tensor on_device_;
   const DeviceRuntime* runtime_ = nullptr;
 };

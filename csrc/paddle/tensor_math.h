@@ -10,10 +10,10 @@ namespace api = paddle::experimental;
 inline Tensor as_type(const Tensor& x, DataType dtype) {
   return x.dtype() == dtype ? x : api::cast(x, dtype);
 }
-inline Tensor wide(const Tensor& x) { return as_type(x, DataType::FLOAT32); }
-inline Tensor filled(const Shape& shape, double value, const Tensor& beside,
+inline Tensor as_float32(const Tensor& x) { return as_type(x, DataType::FLOAT32); }
+inline Tensor filled(const Shape& shape, double value, const Tensor& like,
                      DataType dtype = DataType::FLOAT32) {
-  return api::full(shape, value, dtype, beside.place());
+  return api::full(shape, value, dtype, like.place());
 }
 inline Tensor zeros_like(const Tensor& x) { return filled(x.shape(), 0, x, x.dtype()); }
 inline Tensor as_rows(const Tensor& x) {

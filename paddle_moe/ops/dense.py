@@ -3,7 +3,9 @@
 from typing import overload
 
 from paddle_moe.ops.native import call, paddle
-from paddle_moe.ops.packing import Weight, split_weight
+from paddle_moe.ops.packing import Weight, weight_arguments
+
+__all__ = ["embedding", "head_linear", "linear", "qk_norm", "rms_norm"]
 
 
 def linear(
@@ -21,15 +23,13 @@ def linear(
     of the outputs, which then multiplies the second half. `float32_output` keeps the sums of 16-bit
     inputs unrounded.
     """
-    data, layout = split_weight(weight)
-    op = "linear" if bias is None else "biased_linear"
-    return call(op, x, data, bias, *layout, activation or "none", gated, float32_output)[0]
+    options = activation or "none", gated, float32_output
+    return call("linear", x, *weight_arguments(weight), bias, *options)[0]
 
 
 def head_linear(x: paddle.Tensor, weight: Weight) -> paddle.Tensor:
-    """A product for each head: x [tokens, heads * inputs] with weight [heads, outputs, inputs]."""
-    data, layout = split_weight(weight)
-    return call("head_linear", x, data, *layout)[0]
+    """One matmul per head, of x [tokens, heads * inputs] and weight [heads, outputs, inputs]."""
+    return call("head_linear", x, *weight_arguments(weight))[0]
 
 
 @overload
@@ -55,12 +55,8 @@ def rms_norm(
 
     With a `residual`, it normalises `residual + x * x_scale`, and returns (normalised, that sum).
     """
-    if residual is None:
-        if x_scale != 1.0:
-            raise ValueError("rms_norm: x_scale needs a residual")
-        return call("rms_norm", x, weight, epsilon)[0]
-    normalised, total = call("add_rms_norm", x, weight, residual, epsilon, x_scale)
-    return normalised, total
+    outputs = call("rms_norm", x, weight, residual, epsilon, x_scale)
+    return outputs[0] if residual is None else (outputs[0], outputs[1])
 
 
 def qk_norm(
@@ -73,7 +69,7 @@ def qk_norm(
 ) -> paddle.Tensor:
     """`rms_norm` of each query head and key head of qkv [tokens, queries | keys | values].
 
-    A head is as wide as its weight, so one head of each normalises all the queries together.
+    Each weight's length is its head_dim, so `heads=1` normalises all the queries together.
     """
     return call("qk_norm", qkv, q_weight, k_weight, heads, kv_heads, epsilon)[0]
 
@@ -89,9 +85,8 @@ def embedding(
 ) -> paddle.Tensor:
     """`table[ids] * scale` for a table [rows, width] of floats, or packed in 8-bit integers.
 
-    The table may be the shard from `first_id` on of a `vocabulary`, whose other ids give zeros.
+    The table may be a vocabulary shard that starts at `first_id`. `vocabulary` is then the size of
+    the whole vocabulary, and ids in other shards give zeros.
     """
-    data, layout = split_weight(table)
-    if first_id == 0 and vocabulary is None:
-        return call("embedding", ids, data, *layout, scale, dtype)[0]
-    return call("embedding_shard", ids, data, *layout, scale, dtype, first_id, vocabulary or 0)[0]
+    options = scale, dtype, first_id, vocabulary or 0
+    return call("embedding", ids, *weight_arguments(table), *options)[0]

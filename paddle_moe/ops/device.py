@@ -6,6 +6,8 @@ from paddle_moe import host
 from paddle_moe.ops import memory
 from paddle_moe.ops.native import library, paddle
 
+__all__ = ["synchronize"]
+
 
 def gpu_count() -> int:
     # Paddle's DCU build says that it is compiled with CUDA too.
@@ -13,12 +15,12 @@ def gpu_count() -> int:
 
 
 def card_bytes() -> int:
-    """All the memory of the current card, without opening it."""
+    """Returns the current GPU's total memory, without creating a context on it."""
     return paddle.device.cuda.get_device_properties().total_memory
 
 
 def means_gpu(name: str | None) -> bool:
-    """Whether a device's name stands for a card, without opening one. Raises if none is usable."""
+    """Whether a device name selects a GPU, without opening one. Raises if no GPU is usable."""
     if name == "cpu" or (name is None and not gpu_count()):
         return False
     if not paddle.is_compiled_with_cuda():
@@ -36,7 +38,7 @@ class Device:
     def __init__(self, place: paddle.base.core.Place) -> None:
         self.place = place
         self.handle = memory.from_numpy(np.zeros(1, np.uint8))._copy_to(place, True)
-        """A tensor here, by which the library knows the device."""
+        """A tensor on this device, which identifies the device to the native library."""
         self.is_gpu: bool = library.has_runtime(self.handle)
 
     @classmethod
@@ -56,26 +58,26 @@ class Device:
         if not self.is_gpu:
             return host.available_memory()
         if self.handle.place.is_gpu_place():
-            # What Paddle keeps for reuse would count as taken. Releasing it opens every card, so
-            # that is left for when it matters, as after another model has been closed.
+            # Memory in Paddle's allocator cache would count as used. Emptying that cache opens
+            # every GPU, so it is done only when the cache is large, as after a model is closed.
             cuda, card = paddle.device.cuda, self.handle.place.gpu_device_id()
             if cuda.memory_reserved(card) - cuda.memory_allocated(card) > 1 << 30:
                 cuda.empty_cache()
         return library.free_bytes(self.handle)
 
     def zeros(self, shape: tuple[int, ...], dtype: str) -> paddle.Tensor:
-        """On CPU, it takes memory only as it is written."""
+        """Returns a tensor of zeros. On CPU, it takes memory only as it is written."""
         if not self.is_gpu:
             return memory.reserve(shape, dtype)
         return paddle.zeros(shape, dtype, device=self.place)
 
     def tensor(self, array: np.ndarray) -> paddle.Tensor:
-        """The array on this device. After changing it, call `refresh`."""
+        """Puts an array on this device. After changing the array, call `refresh`."""
         shared = memory.from_numpy(np.ascontiguousarray(array))
         return shared._copy_to(self.place, True) if self.is_gpu else shared
 
     def refresh(self, tensor: paddle.Tensor, array: np.ndarray) -> None:
-        """Brings `tensor(array)` up to date at the same address. On CPU they share their memory."""
+        """Copies `array` into `tensor` again, in place. On CPU the two already share memory."""
         if self.is_gpu:
             library.upload(tensor, array.reshape(-1).view(np.uint8))
 

@@ -4,10 +4,10 @@ import numbers
 
 from paddle_moe.ops.native import call, paddle
 
+__all__ = ["dequantize_fp8", "quantize_fp8"]
 
-def _for_each_row(
-    scales: paddle.Tensor | float | None, rows: paddle.Tensor
-) -> paddle.Tensor | None:
+
+def _per_row(scales: paddle.Tensor | float | None, rows: paddle.Tensor) -> paddle.Tensor | None:
     if not isinstance(scales, numbers.Real):
         return scales
     place = rows.place if paddle.in_dynamic_mode() else None
@@ -17,12 +17,12 @@ def _for_each_row(
 def quantize_fp8(
     x: paddle.Tensor, scales: paddle.Tensor | float | None = None, format: str = "e4m3"
 ) -> tuple[paddle.Tensor, paddle.Tensor]:
-    """(codes, scales) for `x / scales`, rounded to nearest even and saturated. NaN stays NaN.
+    """Rounds `x / scales` to nearest even, saturating, and returns (codes, scales). NaN is kept.
 
-    There is a scale for each row of the last axis, or one number for all. By default each brings
-    its row's largest finite magnitude to the format's largest value.
+    There is a scale for each row of the last axis, or one number for all. By default a row's scale
+    maps its largest finite magnitude to the format's maximum.
     """
-    codes, used = call("quantize_fp8", x, _for_each_row(scales, x), format)
+    codes, used = call("quantize_fp8", x, _per_row(scales, x), format)
     return codes, used
 
 
@@ -33,5 +33,5 @@ def dequantize_fp8(
     *,
     dtype: str = "float32",
 ) -> paddle.Tensor:
-    """The codes' values times their rows' scales."""
-    return call("dequantize_fp8", codes, _for_each_row(scales, codes), format, dtype)[0]
+    """Decodes the codes, and multiplies each row by its scale."""
+    return call("dequantize_fp8", codes, _per_row(scales, codes), format, dtype)[0]

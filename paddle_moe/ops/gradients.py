@@ -1,6 +1,8 @@
-"""What the backward passes are made of. Paddle's autograd calls these without Python."""
+"""The ops that the backward passes are built from. Autograd calls them from C++."""
 
 from paddle_moe.ops.native import call, paddle
+
+__all__ = ["activation_backward", "grouped_outer", "transposed_matmul"]
 
 
 def transposed_matmul(
@@ -20,7 +22,7 @@ def grouped_outer(
     left_tokens: paddle.Tensor | None = None,
     right_tokens: paddle.Tensor | None = None,
 ) -> paddle.Tensor:
-    """float32 `left.T @ right` over each expert's rows, read through their tokens if given."""
+    """Returns float32 `left.T @ right` over each expert's rows. The tokens gather those rows."""
     return call("grouped_outer", left, right, offsets, left_tokens, right_tokens)[0]
 
 
@@ -32,7 +34,7 @@ def activation_backward(
     activation: str | None = None,
     gated: bool = False,
 ) -> tuple[paddle.Tensor, ...]:
-    """For y = activation(sums) * row_weights: the gradient of `sums`, y, and the weights'."""
+    """For y = activation(sums) * row_weights, returns (d_sums, y, d_row_weights)."""
     return tuple(
         call("activation_backward", sums, y_gradient, row_weights, activation or "none", gated)
     )

@@ -22,7 +22,7 @@ def from_numpy(array: np.ndarray) -> paddle.Tensor:
 
 
 def byte_count(x: paddle.Tensor) -> int:
-    """`x.size` goes through NumPy, and takes longer than a collective."""
+    """Returns a tensor's bytes. It avoids `x.size`, which takes longer than a collective."""
     return math.prod(x.shape) * x.element_size()
 
 

@@ -1,13 +1,25 @@
-"""A mixture of experts: route, dispatch, grouped products and combine, apart or fused."""
+"""A mixture of experts: route, dispatch, grouped GEMMs and combine, separate or fused."""
 
 from typing import NamedTuple
 
 from paddle_moe.ops.native import call, paddle, without_gradient
-from paddle_moe.ops.packing import Weight, split_weight
+from paddle_moe.ops.packing import Weight, weight_arguments
+
+__all__ = [
+    "Dispatch",
+    "add_shared",
+    "combine",
+    "dispatch",
+    "fused_moe",
+    "grouped_matmul",
+    "route",
+    "tally",
+    "token_ranks",
+]
 
 
 class Dispatch(NamedTuple):
-    """Where each (token, choice) pair sits once the pairs are sorted into rows by expert."""
+    """Where each (token, expert) pair sits once the pairs are sorted into rows by expert."""
 
     offsets: paddle.Tensor
     """[experts + 1]: expert e owns rows offsets[e] to offsets[e + 1]."""
@@ -31,9 +43,9 @@ def route(
 ) -> tuple[paddle.Tensor, paddle.Tensor]:
     """Picks each token's experts from logits [tokens, experts]; returns (weights, expert_ids).
 
-    Scores are the softmax or the sigmoid of the logits. `bias` is added for the choice only. With
-    `groups`, only the `top_groups` best groups of experts take part, a group counting as the sum of
-    its `group_top` best. Among equals the lower index wins.
+    Scores are the softmax or the sigmoid of the logits. `bias` affects which experts win, but not
+    their weights. With `groups`, experts come only from the `top_groups` best groups, where a
+    group's score is the sum of its `group_top` best scores. Ties go to the lower index.
     """
     kept_groups = groups if top_groups is None else top_groups
     bias = without_gradient(bias)
@@ -56,17 +68,17 @@ def dispatch(
 
 
 def token_ranks(expert_ids: paddle.Tensor, expert_ranges: paddle.Tensor) -> paddle.Tensor:
-    """[tokens, ranks]: r where rank r holds any of the token's experts, and else `ranks`.
+    """Returns [tokens, ranks]: r where rank r holds any of the token's experts, else `ranks`.
 
-    Rank r holds the experts from expert_ranges[r, 0] up to, but without, expert_ranges[r, 1].
-    An id that is negative, or at or past the highest end, is refused.
-    `dispatch` turns the result into one row for each token and rank, however many experts meet.
+    Rank r holds the experts in [expert_ranges[r, 0], expert_ranges[r, 1]). An id that is negative,
+    or at or past the highest end, is refused. Given the result, `dispatch` makes one row for each
+    token and rank, however many of the token's experts that rank holds.
     """
     return call("token_ranks", expert_ids, expert_ranges)[0]
 
 
 def tally(expert_ids: paddle.Tensor, counts: paddle.Tensor) -> None:
-    """Adds to int64 counts [experts], in place, how often each id appears."""
+    """Adds the number of times that each id occurs to int64 counts [experts], in place."""
     call("tally", expert_ids, counts)
 
 
@@ -83,16 +95,14 @@ def grouped_matmul(
 
     Row r reads x[row_tokens[r]], or x[r] without `row_tokens`.
     """
-    data, layout = split_weight(weight)
-    return call(
-        "grouped_matmul", x, data, offsets, row_tokens, *layout, activation or "none", gated
-    )[0]
+    tensors = (x, *weight_arguments(weight), offsets, row_tokens)
+    return call("grouped_matmul", *tensors, activation or "none", gated)[0]
 
 
 def combine(
     rows: paddle.Tensor, weights: paddle.Tensor, token_rows: paddle.Tensor
 ) -> paddle.Tensor:
-    """For each token, the sum over its choices of weights[t, k] * rows[token_rows[t, k]]."""
+    """For each token t, sums over its experts k: weights[t, k] * rows[token_rows[t, k]]."""
     return call("combine", rows, weights, token_rows)[0]
 
 
@@ -107,20 +117,16 @@ def fused_moe(
     activation: str | None = "silu",
     gated: bool = True,
 ) -> paddle.Tensor:
-    """Dispatch, both expert products and combine in one call. No token is dropped.
+    """Runs dispatch, both expert GEMMs and combine in one call. No token is dropped.
 
     x is [tokens, H]; gate_up [E, 2I, H], gate rows first ([E, I, H] if ungated); down [E, H, I].
     """
-    gate_up_data, gate_up_layout = split_weight(gate_up)
-    down_data, down_layout = split_weight(down)
-    tensors = (x, weights, expert_ids, gate_up_data, down_data, expert_map)
-    return call("fused_moe", *tensors, *gate_up_layout, *down_layout, activation or "none", gated)[
-        0
-    ]
+    experts = (*weight_arguments(gate_up), *weight_arguments(down), expert_map)
+    return call("fused_moe", x, weights, expert_ids, *experts, activation or "none", gated)[0]
 
 
 def add_shared(
     routed: paddle.Tensor, shared: paddle.Tensor, gate: paddle.Tensor | None = None
 ) -> paddle.Tensor:
-    """`routed + shared * sigmoid(gate)` for a gate [tokens, 1], and without one the plain sum."""
+    """`routed + shared * sigmoid(gate)` for a gate [tokens, 1], or the plain sum without one."""
     return call("add_shared", routed, shared, gate)[0]

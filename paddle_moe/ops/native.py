@@ -5,6 +5,7 @@ import json
 import logging
 import numbers
 import os
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,8 @@ except ModuleNotFoundError as error:
 _root_logger.setLevel(_root_state[0])
 _root_logger.handlers[:] = _root_state[1]
 
+__all__ = ["register"]
+
 _REBUILD = (
     "rebuild it from its source folder: "
     "pip install --no-build-isolation --force-reinstall --no-deps ."
@@ -34,8 +37,8 @@ _REBUILD = (
 
 def _load() -> Any:
     places = importlib.import_module("paddle_moe").__path__
-    notes = [note for place in places if (note := Path(place, "_build.json")).exists()]
-    built = json.loads(notes[0].read_text())["paddle"] if notes else None
+    records = [record for place in places if (record := Path(place, "_build.json")).exists()]
+    built = json.loads(records[0].read_text())["paddle"] if records else None
     versions = (
         f"built against Paddle {built or '(not built)'}, running on Paddle {paddle.__version__}"
     )
@@ -67,6 +70,23 @@ def _load() -> Any:
 library = _load()
 
 
+@cache
+def _register(name: str) -> str:
+    """Registers one of the ops' Paddle signatures, or all of them for an empty name.
+
+    They are registered on demand because Paddle copies its whole table of custom ops on each eager
+    call of one, so every entry slows training down.
+    """
+    library.declare_graph_ops(name)
+    paddle.utils.cpp_extension.load_op_meta_info_and_register_op(library.__file__)
+    return name
+
+
+def register() -> None:
+    """Registers every op with Paddle. Call it before loading a saved program."""
+    _register("")
+
+
 _SCALARS: dict[str, tuple[Any, type]] = {
     "a bool": ((bool, np.bool_), bool),
     "an integer": (numbers.Integral, int),
@@ -76,15 +96,15 @@ _SCALARS: dict[str, tuple[Any, type]] = {
 
 
 def is_tensor(value: object) -> bool:
-    """An eager one, or one in a graph."""
+    """Whether the value is an eager tensor or a tensor in a static graph."""
     return isinstance(value, paddle.Tensor | paddle.pir.Value)
 
 
 def without_gradient(value: Any) -> Any:
-    """For an input that gets no gradient, such as the indices of `paddle.topk`.
+    """Detaches an input that gets no gradient, such as the indices of `paddle.topk`.
 
-    Paddle waits for one along every edge, and silently skips all that lies behind an edge which
-    never gets any.
+    Paddle's autograd waits for a gradient along every edge, and silently skips everything behind an
+    edge that never gets one.
     """
     return value.detach() if is_tensor(value) and not value.stop_gradient else value
 
@@ -100,21 +120,40 @@ def _checked(op: str, name: str, kind: str, value: Any) -> Any:
         paddle.in_dynamic_mode() or paddle.base.dygraph.base.in_to_static_mode()
     ):
         raise TypeError(f"{op}: {name} is an eager tensor, but paddle.enable_static() is in force")
-    elif value is None and kind.endswith("None"):
-        return value
     elif is_eager or type(value) is paddle.pir.Value:
         return without_gradient(value) if value.dtype in (paddle.int32, paddle.int64) else value
     raise TypeError(f"{op}: {name} must be {kind}, got {type(value).__name__}")
 
 
-# `unified` has to_static put the call into its graph instead of tracing through it.
+def _call_registered(op: str, arguments: tuple[Any, ...]) -> list[paddle.Tensor]:
+    """Runs an op as a Paddle custom op, in the form that csrc/paddle/graph_ops.h describes."""
+    required: dict[str, Any] = {}
+    optional: dict[str, Any] = {}
+    options = []
+    for (name, kind, default), value in zip(library.PARAMETERS[op], arguments, strict=True):
+        if type(value) is type(default) and value == default and kind != "a paddle.Tensor":
+            continue
+        value = _checked(op, name, kind, value)
+        if kind in _SCALARS:
+            options.append(f"{name}={value}")
+        else:
+            (required if kind == "a paddle.Tensor" else optional)[name] = value
+    tensors = required | optional
+    words = [op, *tensors, *options]
+    registered_name = _register(library.graph_op_name(words))
+    return paddle._C_ops._run_custom_op(registered_name, *tensors.values(), words)
+
+
+# `unified` makes to_static put the call into its graph instead of tracing through it.
 @paddle.jit.marker.unified
 def call(op: str, *arguments: Any) -> list[paddle.Tensor]:
-    """Runs an op: directly in eager mode, which costs a third as much, and else through Paddle."""
+    """Runs an op on arguments in the order in which csrc/ops declares them.
+
+    In eager mode it bypasses Paddle's dispatch, which costs three times as much, unless an input
+    needs a gradient.
+    """
     if paddle.in_dynamic_mode():
         outputs = getattr(library, op)(*arguments)
         if outputs is not None:
             return outputs
-    parameters = zip(library.PARAMETERS[op], arguments, strict=True)
-    checked = [_checked(op, name, kind, value) for (name, kind), value in parameters]
-    return paddle._C_ops._run_custom_op(f"paddle_moe_{op}", *checked)
+    return _call_registered(op, arguments)

@@ -1,12 +1,14 @@
-"""Weights in the layout that the kernels stream."""
+"""Weights packed in the order in which the kernels read them."""
 
 import math
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from paddle_moe.formats import QUANT_TYPES
+from paddle_moe.formats import QUANT_TYPES, check_gpu_format
 from paddle_moe.ops.device import Device
 from paddle_moe.ops.native import call, library, paddle
+
+__all__ = ["PackedWeight", "pack"]
 
 
 class PackedWeight(paddle.nn.Layer):
@@ -16,8 +18,8 @@ class PackedWeight(paddle.nn.Layer):
     """
 
     def __init__(self, shape: Sequence[int], format: str, device: Device | None = None) -> None:
-        """Reserves an all-zero weight; `format` is a floating-point type, a quant_type, or for
-        E4M3 codes with a scale for every 128 or 64 inputs, fp8 or fp8_by_64."""
+        """Reserves an all-zero weight. `format` is a floating-point type, a quant_type, or fp8 or
+        fp8_by_64, which are E4M3 with one scale per 128 or 64 inputs."""
         super().__init__()
         self.shape = tuple(shape)
         self.format = format
@@ -32,17 +34,18 @@ class PackedWeight(paddle.nn.Layer):
         """The bytes that a weight of this shape and format takes."""
         if len(shape) not in (2, 3):
             raise ValueError(f"pack: weight must have 2 or 3 axes, got shape {list(shape)}")
+        if device.is_gpu:
+            check_gpu_format(format)
         return math.prod(shape[:-2]) * library.packed_bytes(device.handle, format, *shape[-2:])
 
     def write_rows(
         self, rows: paddle.Tensor, first_row: int = 0, scales: paddle.Tensor | None = None
     ) -> None:
-        """Packs `rows` [count, inputs] in place. Rows are counted through all experts.
+        """Packs `rows` [count, inputs] in place. Rows are numbered through all the experts.
 
         For an FP8 format the rows are uint8 codes, and `scales` is [count, groups of inputs].
         """
-        op, tensors = ("pack_rows", [rows]) if scales is None else ("pack_fp8_rows", [rows, scales])
-        call(op, self.data, *tensors, self.format, *self.shape[-2:], first_row)
+        call("pack", rows, *weight_arguments(self), scales, first_row)
 
     def extra_repr(self) -> str:
         return f"shape={list(self.shape)}, format={self.format}"
@@ -51,14 +54,10 @@ class PackedWeight(paddle.nn.Layer):
 Weight: TypeAlias = paddle.Tensor | PackedWeight
 
 
-def check_quant_type(quant_type: str | None) -> None:
+def pack(weight: paddle.Tensor, quant_type: str | None = None) -> PackedWeight:
+    """Packs a copy of a float32, float16 or bfloat16 weight. Without `quant_type` it is exact."""
     if quant_type is not None and quant_type not in QUANT_TYPES:
         raise ValueError(f"quant_type must be one of {', '.join(QUANT_TYPES)}; got {quant_type!r}")
-
-
-def pack(weight: paddle.Tensor, quant_type: str | None = None) -> PackedWeight:
-    """A packed copy of a float32, float16 or bfloat16 weight: exact without `quant_type`."""
-    check_quant_type(quant_type)
     if not isinstance(weight, paddle.Tensor):
         raise TypeError(f"pack: weight must be a paddle.Tensor, got {type(weight).__name__}")
     packed = PackedWeight(
@@ -68,8 +67,8 @@ def pack(weight: paddle.Tensor, quant_type: str | None = None) -> PackedWeight:
     return packed
 
 
-def split_weight(weight: Weight) -> tuple[paddle.Tensor, tuple[str, int, int]]:
-    """A weight as the native ops take it: a tensor, and three attributes that describe it."""
+def weight_arguments(weight: Weight) -> tuple[paddle.Tensor, str, int, int]:
+    """Returns what the native ops take for a weight: its tensor, format, outputs and inputs."""
     if isinstance(weight, PackedWeight):
-        return weight.data, (weight.format, weight.shape[-2], weight.shape[-1])
-    return weight, ("plain", 0, 0)
+        return weight.data, weight.format, weight.shape[-2], weight.shape[-1]
+    return weight, "plain", 0, 0

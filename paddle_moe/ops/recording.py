@@ -22,15 +22,15 @@ class Recording:
         use_graph: bool = True,
         sharing: "Recording | None" = None,
     ) -> None:
-        """With `use_graph`, a GPU replays all the kernels as one graph. Recordings that are
-        `sharing` use the same buffers, so running one may overwrite another's output."""
+        """With `use_graph`, a GPU replays the kernels as a CUDA graph. This recording uses the same
+        buffers as `sharing`, so running either may overwrite the other's output."""
         self._launches: Any = library.Recording(sharing and sharing._launches)
-        self._launches.interludes = []
+        self._launches.between_segments = []
         self.output: paddle.Tensor = self._launches.borrow(self._launches.record(function))
         self._wants_graph = use_graph
 
     def replay(self) -> paddle.Tensor:
-        if self._wants_graph:  # not sooner, as many recordings are never replayed
+        if self._wants_graph:  # Capture waits until now, as many recordings are never replayed.
             self._wants_graph = False
             try:
                 self._launches.capture()
@@ -41,9 +41,9 @@ class Recording:
                     stacklevel=2,
                 )
         self._launches.replay(0)
-        for stretch, interlude in enumerate(self._launches.interludes, 1):
-            interlude()
-            self._launches.replay(stretch)
+        for segment, work in enumerate(self._launches.between_segments, 1):
+            work()
+            self._launches.replay(segment)
         return self.output
 
 
@@ -53,10 +53,10 @@ def run_unrecorded(prepare: Callable[..., Callable[[], None]], *tensors: paddle.
     if launches is None:
         prepare(*tensors)()
         return
-    # Borrowed, so that the layers still share a few buffers.
+    # Borrowing lets the pool go on reusing these buffers for later layers.
     borrowed = [launches.borrow(tensor) for tensor in tensors]
     work = prepare(*borrowed)
-    launches.interludes.append(work)
+    launches.between_segments.append(work)
     launches.interrupt(work)
 
 

@@ -1,6 +1,8 @@
-"""From logits to the next token."""
+"""Samples the next token from logits."""
 
 from paddle_moe.ops.native import call, paddle
+
+__all__ = ["sample"]
 
 
 def sample(
@@ -15,10 +17,10 @@ def sample(
 ) -> tuple[paddle.Tensor, paddle.Tensor]:
     """Picks a token from each row of logits; returns (ids, their unmodified log-probabilities).
 
-    Settings have one value a row and apply in the order penalty, temperature, top-k, top-p. With no
-    temperature, or 0, the choice is greedy. `seeds` is int64 [rows, 2], a seed and a draw's number,
-    and is the only source of randomness. `history` [rows, any] lists the tokens to penalise,
-    padded with -1. A row that holds NaN or +inf, or nothing but -inf, gets id -1.
+    Each parameter has one value per row. They apply in the order penalty, temperature, top-k,
+    top-p, and a temperature of None or 0 is greedy. `seeds` is int64 [rows, 2], a seed and the
+    index of the draw, and is the only source of randomness. `history` [rows, any] lists the tokens
+    to penalise, padded with -1. A row that holds NaN or +inf, or nothing but -inf, gets id -1.
     """
     ids, logprobs = call(
         "sample", logits, temperature, top_k, top_p, seeds, repetition_penalty, history

@@ -2,7 +2,7 @@
 
     python tests/ops/saved_programs.py tests/data/programs_NAME.zip
 
-An archive is written once, by the version that it is named for, and is never written again.
+An archive is written once, by the version of the ops that it is named for, and is never rewritten.
 """
 
 import sys
@@ -15,6 +15,7 @@ import numpy as np
 from paddle_moe import ops
 from paddle_moe.layers import MoE
 from paddle_moe.ops.native import call, paddle
+from paddle_moe.ops.packing import weight_arguments
 
 rng = np.random.default_rng(0)
 
@@ -51,8 +52,8 @@ class Dense(paddle.nn.Layer):
     def forward(self, x, bias, ids):
         codes, scales = ops.quantize_fp8(x)
         # Saving drops an in-place op unless its result is used, and only `call` returns that.
-        [floats] = call("pack_rows", self.floats.data, x, "float32", 5, 32, 1)
-        [fp8] = call("pack_fp8_rows", self.codes.data, codes, scales[:, None], "fp8", 5, 32, 2)
+        [floats] = call("pack", x, *weight_arguments(self.floats), None, 1)
+        [fp8] = call("pack", codes, *weight_arguments(self.codes), scales[:, None], 2)
         return [
             *[ops.linear(x, weight) for weight in self.packed],
             floats.astype("int32"),

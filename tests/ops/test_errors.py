@@ -13,7 +13,7 @@ TENSORS = [
     for name, value in call.items()
     if isinstance(value, np.ndarray)
 ]
-# Seeds index nothing, and ranges are only compared with.
+# Seeds and expert ranges are never used as indices.
 INDICES = [
     (op, name)
     for op, name in TENSORS
@@ -76,6 +76,7 @@ def test_an_index_out_of_range(backend, op, name, index):
         ("fused_moe", "gate_up", np.zeros((4, 13, 8), np.float32)),
         ("linear", "activation", "swish"),
         ("rms_norm", "residual", np.zeros((5, 8), np.float16)),
+        ("rms_norm", "residual", None),
         ("rms_norm", "epsilon", float("nan")),
         ("embedding", "dtype", "int8"),
         ("route", "top_k", 0),

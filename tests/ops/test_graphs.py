@@ -138,6 +138,15 @@ def test_a_graph_names_an_argument_of_the_wrong_type(options, name):
         static(paddle.ones([3, 4]))
 
 
+@pytest.mark.parametrize("scale", [0.1, 1e-30, -3, np.float32(1 / 3), float("inf")])
+def test_a_float_option_reaches_a_graph_with_the_same_bits(scale):
+    def forward(ids, table):
+        return ops.embedding(ids, table, scale=scale)
+
+    inputs = tensor(np.int32([0])), paddle.ones([1, 1])
+    assert paddle.jit.to_static(forward, full_graph=True)(*inputs).item() == np.float32(scale)
+
+
 def test_static_mode_refuses_eager_tensors():
     eager = paddle.ones([4, 4])
     paddle.enable_static()
@@ -177,7 +186,7 @@ def test_a_recording_refuses_what_it_could_not_repeat():
     assert ops.embedding(tensor(np.int64([0])), paddle.ones([2, 2])).shape == [1, 2]
 
 
-def test_a_graph_knows_the_width_behind_8_bit_caches():
+def test_a_graph_infers_the_output_shape_with_8_bit_caches():
     call = {name: tensor(value) for name, value in valid_calls()["paged_attention"].items()}
     call["key_cache"] = tensor(np.zeros((3, 2, 64, 8 + 4), np.int8))
     call["value_cache"] = tensor(np.zeros((3, 2, 64, 6 + 4), np.uint8))

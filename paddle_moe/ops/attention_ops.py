@@ -1,17 +1,19 @@
-"""Attention, plain and over a paged cache."""
+"""RoPE, and attention with and without a paged KV cache."""
 
 from paddle_moe.ops.native import call, is_tensor, library, paddle
+
+__all__ = ["CACHE_BLOCK_TOKENS", "attention", "latent_attention", "paged_attention", "rope_table"]
 
 CACHE_BLOCK_TOKENS: int = library.CACHE_BLOCK_TOKENS
 
 
-def _scale_attribute(scale: float | None) -> float:
+def _scale_option(scale: float | None) -> float:
     if scale == 0:
-        raise ValueError("scale must not be 0; None gives 1 / sqrt(width)")
+        raise ValueError("scale must not be 0; None gives 1 / sqrt(head_dim)")
     return 0.0 if scale is None else scale
 
 
-def _is_coded(cache: paddle.Tensor) -> bool:
+def _is_quantized(cache: paddle.Tensor) -> bool:
     return is_tensor(cache) and cache.dtype in (paddle.int8, paddle.uint8)
 
 
@@ -25,18 +27,18 @@ def attention(
     lengths: paddle.Tensor | None = None,
     padding_side: str = "right",
 ) -> paddle.Tensor:
-    """Attention over [batch, tokens, heads, width]. k and v may have fewer heads than q.
+    """Attention over [batch, tokens, heads, head_dim]. k and v may have fewer heads than q.
 
-    `lengths` [batch] counts each sequence's real keys; the rest, on `padding_side`, are never read.
-    If `causal`, the queries are the last of the real keys, and padded queries give zeros.
+    `lengths` [batch] counts each sequence's unpadded keys. The padding, on `padding_side`, is never
+    read. If `causal`, the queries line up with the last unpadded keys, and padded ones give zeros.
     """
-    return call("attention", q, k, v, lengths, causal, padding_side, _scale_attribute(scale))[0]
+    return call("attention", q, k, v, lengths, causal, padding_side, _scale_option(scale))[0]
 
 
 def rope_table(
     positions: paddle.Tensor, frequencies: paddle.Tensor, scale: float = 1.0
 ) -> paddle.Tensor:
-    """[tokens, 2 * pairs]: the cosines, then the sines, of positions times frequencies, scaled."""
+    """Returns [tokens, 2 * pairs]: the scaled cosines, then sines, of positions * frequencies."""
     return call("rope_table", positions, frequencies, scale)[0]
 
 
@@ -52,24 +54,22 @@ def paged_attention(
     scale: float | None = None,
     window: int | None = None,
 ) -> paddle.Tensor:
-    """Rotates queries and keys, appends keys and values to the caches, and attends causally.
+    """Applies RoPE to queries and keys, appends keys and values to the caches, and attends.
 
     qkv is [tokens, query heads | key heads | value heads] for sequences packed without padding.
-    Sequence s owns rows query_starts[s] to query_starts[s + 1], the last of its lengths[s] tokens,
-    and the cache blocks in block_tables[s]. The caches are [blocks, kv_heads, CACHE_BLOCK_TOKENS,
-    width], and only this op knows the order within a block. Returns [tokens, heads * value width].
-    An 8-bit cache (int8, or for values uint8, which is E4M3) is 4 wider, for its scales.
-    With a `window`, a query sees at most that many keys, its own included.
+    Sequence s has lengths[s] tokens in the blocks of block_tables[s], and its newest ones are rows
+    query_starts[s] to query_starts[s + 1]. The caches are [blocks, kv_heads, CACHE_BLOCK_TOKENS,
+    head_dim], and only this op knows the order within a block. An 8-bit cache (int8, or for values
+    uint8, which is E4M3) is 4 wider, for its scales. Attention is causal, and with a sliding
+    `window` a query sees at most that many keys, its own included.
+
+    Returns [tokens, heads * the values' head_dim].
     """
     tensors = (qkv, key_cache, value_cache, block_tables, query_starts, lengths, rope)
     if window == 0:
         raise ValueError("window must not be 0; None lets a query see every key")
-    coded = [_is_coded(key_cache), _is_coded(value_cache)]
-    if any(coded):
-        return call("coded_attention", *tensors, _scale_attribute(scale), window or 0, *coded)[0]
-    if window is None:
-        return call("paged_attention", *tensors, _scale_attribute(scale))[0]
-    return call("windowed_attention", *tensors, _scale_attribute(scale), window)[0]
+    quantized = _is_quantized(key_cache), _is_quantized(value_cache)
+    return call("paged_attention", *tensors, _scale_option(scale), window or 0, *quantized)[0]
 
 
 def latent_attention(
@@ -85,11 +85,11 @@ def latent_attention(
     rope: paddle.Tensor,
     scale: float | None = None,
 ) -> paddle.Tensor:
-    """`paged_attention` for MLA, in which all heads share one key, and its start is the value.
+    """`paged_attention` for MLA, where all heads share one key, whose latent is also the value.
 
-    The key is `latent` [tokens, L] and then `k_rope` [tokens, R], rotated. The queries are made
+    The key is `latent` [tokens, L] followed by `k_rope` [tokens, R] with RoPE. The queries are made
     likewise from q_latent [tokens, heads * L] and q_rope [tokens, heads * R]. The cache is
     [blocks, 1, CACHE_BLOCK_TOKENS, L + R]. Returns [tokens, heads * L].
     """
     tensors = (q_latent, q_rope, latent, k_rope, cache, block_tables, query_starts, lengths, rope)
-    return call("latent_attention", *tensors, _scale_attribute(scale))[0]
+    return call("latent_attention", *tensors, _scale_option(scale))[0]

@@ -2,13 +2,11 @@
 
 from paddle_moe.ops.native import library
 
-
-def register() -> None:
-    """Makes the ops known to Paddle, as using any of them does. Call it before `jit.load`."""
+__all__ = ["available_isas", "get_isa", "get_num_threads", "set_isa", "set_num_threads"]
 
 
 def available_isas() -> list[str]:
-    """The kernel variants that this build and this processor can run, slowest first."""
+    """Lists the instruction sets that this build and this processor support, slowest first."""
     return library.available_isas()
 
 
@@ -17,7 +15,7 @@ def get_isa() -> str:
 
 
 def set_isa(name: str) -> None:
-    """Overrides the choice of the fastest variant, as PADDLE_MOE_ISA does at start-up."""
+    """Overrides the choice of the fastest instruction set, as PADDLE_MOE_ISA does at start-up."""
     library.select_isa(name)
 
 

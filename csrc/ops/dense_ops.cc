@@ -1,0 +1,137 @@
+// The dense GEMMs, the norms and embedding.
+#include "ops/call.h"
+
+namespace pm::binding {
+namespace {
+
+OutputSpecs linear_outputs(const Arguments& in) {
+  Shape shape = in["x"].shape();
+  if (!shape.empty()) shape.back() = activated_size(in, in.weight_layout("weight").outputs);
+  return {{std::move(shape), in.flag("float32_output") ? kFloat32 : in["x"].dtype}};
+}
+
+void linear(Call& call) {
+  const TensorView& x = call["x"];
+  MatmulArgs a{};
+  a.dtype = call.dtype();
+  a.weight = call.weight("weight", 2);
+  require(x.size(-1) == a.weight.inputs, "x must end in the weight's ", a.weight.inputs,
+          " inputs, got shape ", x);
+  a.x = call.activations("x");
+  a.rows = a.x_rows = x.numel() / a.weight.inputs;
+  require(a.rows < INT32_MAX, "x must have fewer than 2^31 rows");
+  call.expect_shape("bias", "[outputs]", {a.weight.outputs});
+  a.bias = call.floats("bias");
+  a.activation = call.activation("weight", a.weight.outputs);
+  a.out_dtype = call.flag("float32_output") ? DType::kFloat32 : a.dtype;
+  a.out = call.output();
+  call.launch(&Backend::matmul, a);
+}
+
+const Op linear_op("linear",
+                   {"x", weight("weight"), optional("bias"), option("activation", "none"),
+                    option("gated", false), option("float32_output", false)},
+                   linear_outputs, linear);
+
+OutputSpecs head_linear_outputs(const Arguments& in) {
+  const int64_t channels = size_product(in["weight"].size(0), in.weight_layout("weight").outputs);
+  return {{{in["x"].size(0), channels}, in["x"].dtype}};
+}
+
+void head_linear(Call& call) {
+  MatmulArgs a{};
+  a.dtype = a.out_dtype = call.dtype();
+  a.weight = call.weight("weight", 3);
+  require(a.weight.groups > 0, "weight must have a head");
+  call.expect_shape("x", "[tokens, heads * inputs]", {kAnySize, a.weight.groups * a.weight.inputs});
+  a.x = call.activations("x");
+  a.rows = a.x_rows = call["x"].size(0) * a.weight.groups;
+  require(a.rows < INT32_MAX, "x must have fewer than 2^31 heads in all");
+  a.per_head = true;
+  a.out = call.output();
+  call.launch(&Backend::matmul, a);
+}
+
+const Op head_linear_op("head_linear", {"x", weight("weight")}, head_linear_outputs, head_linear);
+
+float epsilon(const Call& call) {
+  const float value = call.number("epsilon");
+  require(value >= 0, "epsilon must not be negative, got ", value);
+  return value;
+}
+
+OutputSpecs rms_norm_outputs(const Arguments& in) {
+  return OutputSpecs(in["residual"] ? 2 : 1, {in["x"].shape(), in["x"].dtype});
+}
+
+void rms_norm(Call& call) {
+  const TensorView &x = call["x"], &residual = call["residual"];
+  const int64_t width = x.size(-1);
+  require(width > 0, "x must have a last axis that is not empty");
+  call.expect_shape("weight", "[x's last axis]", {width});
+  require(!residual || residual.shape() == x.shape(), "residual must have x's shape ", x, ", got ",
+          residual);
+  require(residual || call.number("x_scale") == 1, "x_scale needs a residual");
+  call.launch(&Backend::rms_norm,
+              {call.dtype(), call.activations("x"), call.activations("residual"),
+               call.floats("weight"), epsilon(call), call.number("x_scale"), x.numel() / width,
+               width, call.output(), residual ? call.output() : nullptr});
+}
+
+const Op rms_norm_op("rms_norm",
+                     {"x", "weight", optional("residual"), option("epsilon", 1e-6f),
+                      option("x_scale", 1.f)},
+                     rms_norm_outputs, rms_norm);
+
+void qk_norm(Call& call) {
+  const auto& qkv = call.expect_shape("qkv", "[tokens, channels]", {kAnySize, kAnySize});
+  int64_t channels_left = qkv.size(1);
+  const auto next_heads = [&](const char* weight_name, const char* count_name) {
+    const int64_t head_dim = call.expect_shape(weight_name, "[head_dim]", {kAnySize}).size(0);
+    require(head_dim > 0, weight_name, " must not be empty");
+    const int64_t heads = call.integer(count_name), max_heads = channels_left / head_dim;
+    require(heads >= 1 && heads <= max_heads, count_name, " must be 1 to ", max_heads,
+            " for qkv to hold them, got ", heads);
+    channels_left -= heads * head_dim;
+    return HeadNorm{call.floats(weight_name), heads, head_dim};
+  };
+  call.launch(
+      &Backend::qk_norm,
+      {call.dtype(), call.activations("qkv"), next_heads("q_weight", "heads"),
+       next_heads("k_weight", "kv_heads"), epsilon(call), qkv.size(0), qkv.size(1), call.output()});
+}
+
+const Op qk_norm_op("qk_norm",
+                    {"qkv", "q_weight", "k_weight", option("heads", 0), option("kv_heads", 0),
+                     option("epsilon", 1e-6f)},
+                    like_first_input, qk_norm);
+
+OutputSpecs embedding_outputs(const Arguments& in) {
+  Shape shape = in["ids"].shape();
+  shape.push_back(in.weight_layout("table").inputs);
+  return {{std::move(shape), scalar_type(in.text("dtype"))}};
+}
+
+void embedding(Call& call) {
+  const Weight table = call.weight("table", 2);
+  require(table.format <= WeightFormat::kA8W8 || table.format == WeightFormat::kWeightOnlyInt8,
+          "table must be floats, a8w8 or weight_only_int8, got ", call.text("table_format"));
+  const int64_t first_id = call.integer("first_id"), vocab_size = call.integer("vocabulary");
+  require(first_id >= 0 && first_id <= INT32_MAX, "first_id must be 0 to ", INT32_MAX, ", got ",
+          first_id);
+  require(vocab_size >= 0 && vocab_size <= INT32_MAX, "vocabulary must be 1 to ", INT32_MAX,
+          ", got ", vocab_size);
+  // A size of 0 means that the vocabulary ends where this shard does.
+  call.launch(
+      &Backend::embedding,
+      {call.named_dtype(), call.indices("ids"), call["ids"].numel(), table, first_id,
+       vocab_size ? vocab_size : first_id + table.outputs, call.number("scale"), call.output()});
+}
+
+const Op embedding_op("embedding",
+                      {"ids", weight("table"), option("scale", 1.f), option("dtype", "float32"),
+                       option("first_id", 0), option("vocabulary", 0)},
+                      embedding_outputs, embedding);
+
+}  // namespace
+}  // namespace pm::binding

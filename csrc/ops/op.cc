@@ -1,0 +1,118 @@
+#include "ops/op.h"
+
+#include <algorithm>
+#include <clocale>
+#include <cstdlib>
+
+namespace pm::binding {
+namespace {
+
+constexpr std::string_view kTypeNames[] = {"float32", "float16", "bfloat16", "float64",     "int8",
+                                           "uint8",   "int32",   "int64",    "another type"};
+
+std::vector<const Op*>& registered_ops() {
+  static std::vector<const Op*> ops;
+  return ops;
+}
+
+void parse(const char* text, bool* value) { *value = std::string_view(text) == "True"; }
+void parse(const char* text, int64_t* value) { *value = std::strtoll(text, nullptr, 10); }
+void parse(const char* text, std::string_view* value) { *value = text; }
+void parse(const char* text, TensorView*) { require(false, "expected a tensor, got ", text); }
+void parse(const char* text, float* value) {
+  // The process's own locale may have a decimal comma.
+  static const locale_t c_locale = newlocale(LC_ALL_MASK, "C", nullptr);
+  *value = strtod_l(text, nullptr, c_locale);
+}
+
+}  // namespace
+
+ScalarType scalar_type(std::string_view name) {
+  return ScalarType(std::find(kTypeNames, kTypeNames + kOther, name) - kTypeNames);
+}
+
+const char* type_name(ScalarType dtype) { return kTypeNames[dtype].data(); }
+
+int64_t TensorView::numel() const {
+  int64_t count = 1;
+  for (int i = 0; i < rank; ++i) count *= dims[i];
+  return count;
+}
+
+std::ostream& operator<<(std::ostream& stream, const TensorView& tensor) {
+  stream << "[";
+  for (int i = 0; i < tensor.rank; ++i) {
+    stream << (i ? ", " : "") << (tensor.dims[i] < 0 ? "*" : std::to_string(tensor.dims[i]));
+  }
+  return stream << "]";
+}
+
+Parameter optional(Parameter tensor) {
+  tensor.is_optional = true;
+  return tensor;
+}
+
+Parameter in_place(Parameter tensor) {
+  tensor.is_in_place = true;
+  return tensor;
+}
+
+Parameter weight(Parameter tensor) {
+  tensor.is_weight = true;
+  return tensor;
+}
+
+Op::Op(const char* name, const std::vector<Parameter>& declared,
+       OutputSpecs (*infer)(const Arguments&), void (*run)(Call&))
+    : name(name), infer(infer), run(run) {
+  for (const Parameter& parameter : declared) {
+    parameters.push_back(parameter);
+    if (!parameter.is_weight) continue;
+    parameters.push_back(option((parameter.name + "_format").c_str(), "plain"));
+    parameters.push_back(option((parameter.name + "_outputs").c_str(), 0));
+    parameters.push_back(option((parameter.name + "_inputs").c_str(), 0));
+  }
+  registered_ops().push_back(this);
+}
+
+const std::vector<const Op*>& Op::all() { return registered_ops(); }
+
+const Op& Op::named(std::string_view name) {
+  const auto found =
+      std::find_if(all().begin(), all().end(), [&](const Op* op) { return op->name == name; });
+  require(found != all().end(), "there is no op ", name);
+  return **found;
+}
+
+Arguments::Arguments(const Op& op) : op(&op) {
+  values.reserve(op.parameters.size());
+  for (const Parameter& parameter : op.parameters) values.push_back(parameter.default_value);
+}
+
+Arguments::WeightLayout Arguments::weight_layout(std::string_view name) const {
+  const size_t i = op->index_of(name);
+  const TensorView& tensor = std::get<TensorView>(values[i]);
+  const auto format =
+      op->parameters[i].is_weight ? std::get<std::string_view>(values[i + 1]) : "plain";
+  if (format == "plain") return {format, tensor.size(-2), tensor.size(-1)};
+  return {format, std::get<int64_t>(values[i + 2]), std::get<int64_t>(values[i + 3])};
+}
+
+DescribedCall parse_call(const std::vector<std::string>& words) {
+  const Op& op = Op::named(words.at(0));
+  DescribedCall call{Arguments(op), {}};
+  call.inputs.reserve(words.size());
+  for (auto word = words.begin() + 1; word != words.end(); ++word) {
+    const size_t equals = word->find('=');
+    const size_t index = op.index_of(std::string_view(*word).substr(0, equals));
+    if (equals == std::string::npos) {
+      call.inputs.push_back(index);
+    } else {
+      std::visit([&](auto& value) { parse(word->c_str() + equals + 1, &value); },
+                 call.arguments.values[index]);
+    }
+  }
+  return call;
+}
+
+}  // namespace pm::binding

@@ -1,0 +1,288 @@
+#include "graph_ops.h"
+
+#include <algorithm>
+#include <iterator>
+#include <set>
+
+#include "paddle/common/enforce.h"
+#include "paddle/common/errors.h"
+#include "released_ops.h"
+
+namespace pm::binding {
+namespace {
+
+using Names = std::vector<std::string>;
+using Attributes = std::vector<paddle::any>;
+using Context = paddle::CustomOpKernelContext;
+
+// The inputs and attributes of one Paddle op.
+struct Signature {
+  DescribedCall call;
+  Names inputs, attributes;
+  std::vector<size_t> options;  // in a released op, the parameter that each attribute sets
+};
+
+std::vector<Signature> released_signatures;
+
+// Paddle passes its callbacks no user data, so each released op has its own instances of them,
+// whose template argument is its index in kReleasedOps. All current ops share those of kCurrent.
+constexpr int kCurrent = -1;
+
+DescribedCall decode(int released, const Attributes& attributes) {
+  if (released == kCurrent) return parse_call(paddle::any_cast<const Names&>(attributes.at(0)));
+  const Signature& signature = released_signatures[released];
+  DescribedCall call = signature.call;
+  for (size_t i = 0; i < attributes.size(); ++i) {
+    Value& value = call.arguments.values[signature.options[i]];
+    if (auto* flag = paddle::any_cast<bool>(&attributes[i])) value = *flag;
+    if (auto* integer = paddle::any_cast<int64_t>(&attributes[i])) value = *integer;
+    if (auto* number = paddle::any_cast<float>(&attributes[i])) value = *number;
+    if (auto* text = paddle::any_cast<std::string>(&attributes[i])) value = std::string_view(*text);
+  }
+  return call;
+}
+
+// Infers a call's outputs from nothing but the tensors that it names.
+OutputSpecs placeholder_outputs(DescribedCall call) {
+  for (size_t index : call.inputs) call.arguments.values[index] = TensorView{&call};
+  return call.arguments.op->infer(call.arguments);
+}
+
+// Paddle would report any exception but its own as an unknown error.
+template <class Work>
+auto with_paddle_errors(const Work& work) {
+  try {
+    return work();
+  } catch (const std::invalid_argument& error) {
+    PADDLE_THROW(common::errors::InvalidArgument("%s", error.what()));
+  }
+}
+
+TensorView partial_view(const Shape& shape) {
+  return {&shape, nullptr, shape.data(), int(shape.size())};
+}
+TensorView partial_view(const DataType& dtype) {
+  return {&dtype, nullptr, nullptr, 0, scalar_type(dtype)};
+}
+
+// Infers either shapes or types. A released op's absent input has an empty shape and an undefined
+// type.
+template <class T>
+std::vector<T> infer(int released, const std::vector<T>& inputs, const Attributes& attributes) {
+  DescribedCall call = with_paddle_errors([&] { return decode(released, attributes); });
+  const Op& op = *call.arguments.op;
+  for (size_t i = 0; i < call.inputs.size(); ++i) {
+    const bool may_be_absent = released != kCurrent && op.parameters[call.inputs[i]].is_optional;
+    if (may_be_absent && inputs.at(i) == T{}) continue;
+    call.arguments.values[call.inputs[i]] = partial_view(inputs.at(i));
+  }
+  std::vector<T> results;
+  for (OutputSpec& spec : op.infer(call.arguments)) {
+    if constexpr (std::is_same_v<T, Shape>) results.push_back(std::move(spec.shape));
+    if constexpr (std::is_same_v<T, DataType>) results.push_back(paddle_type(spec.dtype));
+  }
+  return results;
+}
+
+// Paddle fixes which inputs get a gradient without knowing which optional tensors a call has. So if
+// one optional tensor is differentiable, the others get zeros.
+bool gets_gradient(const Op& op, size_t index) {
+  const Names& names = find_gradient(op)->inputs;
+  return std::any_of(names.begin(), names.end(), [&](const std::string& name) {
+    const size_t other = op.index_of(name);
+    return other == index || (op.parameters[other].is_optional && op.parameters[index].is_optional);
+  });
+}
+
+Tensors run_backward(const DescribedCall& call, const Tensors& output_gradients) {
+  const Op& op = *call.arguments.op;
+  const Gradient& gradient = *find_gradient(op);
+  const Tensors gradients = gradient.backward(call.arguments, output_gradients);
+  Tensors results;
+  for (size_t index : call.inputs) {
+    const std::string& name = op.parameters[index].name;
+    if (!call.arguments[name] || !gets_gradient(op, index)) continue;
+    const auto found = std::find(gradient.inputs.begin(), gradient.inputs.end(), name);
+    results.push_back(found != gradient.inputs.end()
+                          ? gradients[found - gradient.inputs.begin()]
+                          : paddle::experimental::zeros_like(tensor_of(call.arguments[name])));
+  }
+  return results;
+}
+
+void run_kernel(DescribedCall call, Context* context, bool backward) {
+  const Tensors& inputs = *context->AllMutableInput();
+  for (size_t i = 0; i < call.inputs.size(); ++i) {
+    if (inputs.at(i).defined()) call.arguments.values[call.inputs[i]] = handle_of(inputs[i]);
+  }
+  const Op& op = *call.arguments.op;
+  const Tensors results =
+      backward ? run_backward(call, Tensors(inputs.begin() + call.inputs.size(), inputs.end()))
+               : run_op(std::move(call.arguments));
+  const std::vector<Tensor*>& outputs = *context->AllMutablePlainOutput();
+  require(results.size() == outputs.size(), op.name,
+          ": this program has no place for one of the results; export it again");
+  for (size_t i = 0; i < results.size(); ++i) paddle::AssignTensorImpl(results[i], outputs[i]);
+}
+
+void kernel(int released, Context* context, bool backward) {
+  with_paddle_errors([&] { run_kernel(decode(released, context->Attrs()), context, backward); });
+}
+
+struct Callbacks {
+  paddle::KernelFunc forward, backward;
+  paddle::InferShapeFunc shapes;
+  paddle::InferDtypeFunc types;
+};
+
+template <int kReleased>
+Callbacks callbacks() {
+  return {[](Context* context) { kernel(kReleased, context, false); },
+          [](Context* context) { kernel(kReleased, context, true); },
+          [](const auto& inputs, const auto&, const auto& attributes) {
+            return infer(kReleased, inputs, attributes);
+          },
+          [](const auto& inputs, const auto&, const auto& attributes) {
+            return infer(kReleased, inputs, attributes);
+          }};
+}
+
+void refuse_gradient(Context*) {
+  PADDLE_THROW(
+      common::errors::Unimplemented("This op of paddle_moe is for inference and has no gradient. "
+                                    "Set stop_gradient on its inputs."));
+}
+
+void refuse_second_derivative(Context*) {
+  PADDLE_THROW(common::errors::Unimplemented("paddle_moe's ops have no second derivatives."));
+}
+
+// Order 1 is an op's backward op, and order 2 is the backward op of that. It takes `inputs` and the
+// gradients of `outputs`, and gives the gradients of `targets`. Returns its inputs and outputs.
+std::pair<Names, Names> declare_backward(std::string name, size_t order, Names inputs,
+                                         const Names& outputs, Names targets, Names attributes,
+                                         paddle::KernelFunc function) {
+  for (const std::string& output : outputs) inputs.push_back(paddle::Grad(output));
+  for (std::string& target : targets) target = paddle::Grad(target);
+  paddle::OpMetaInfoBuilder(std::move(name), order)
+      .Inputs(Names(inputs))
+      .Outputs(Names(targets))
+      .Attrs(std::move(attributes))
+      .SetKernelFn(function);
+  return {inputs, targets};
+}
+
+void declare_op(const std::string& name, const Signature& signature, size_t output_count,
+                const Callbacks& callbacks) {
+  const Op& op = *signature.call.arguments.op;
+  const Gradient* gradient = find_gradient(op);
+  const Names& inputs = signature.inputs;
+  Names outputs, differentiable;
+  for (size_t i = 0; i < output_count; ++i) outputs.push_back("out_" + std::to_string(i));
+  std::unordered_map<std::string, std::string> in_place;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const size_t index = signature.call.inputs[i];
+    // A graph sees each input that is written in place as one more output.
+    if (op.parameters[index].is_in_place)
+      outputs.push_back(in_place[inputs[i]] = inputs[i] + "_out");
+    // Paddle cannot give a gradient to an input that is marked as optional.
+    const bool marked = inputs[i].find(paddle::kOptionalSuffix) != std::string::npos;
+    if (gradient && !marked && gets_gradient(op, index)) differentiable.push_back(inputs[i]);
+  }
+
+  paddle::OpMetaInfoBuilder builder(std::string(name), 0);
+  builder.Inputs(Names(inputs)).Outputs(Names(outputs)).Attrs(Names(signature.attributes));
+  if (!in_place.empty()) builder.SetInplaceMap(std::move(in_place));
+  builder.SetKernelFn(callbacks.forward)
+      .SetInferShapeFn(callbacks.shapes)
+      .SetInferDtypeFn(callbacks.types);
+  if (gradient) {
+    outputs.resize(std::min(gradient->outputs, output_count));
+    const auto [given, results] = declare_backward(name, 1, inputs, outputs, differentiable,
+                                                   signature.attributes, callbacks.backward);
+    declare_backward(name, 2, given, results, {given.back()}, {}, refuse_second_derivative);
+  } else if (output_count > 0 && placeholder_outputs(signature.call)[0].dtype != kInt32) {
+    // Without a backward op, Paddle would silently stop the gradient here.
+    declare_backward(name, 1, inputs, {outputs[0]}, inputs, {}, refuse_gradient);
+  }
+}
+
+std::string graph_op_name(const Op& op, size_t inputs, size_t outputs) {
+  // The prefix matters: Paddle silently prefers a built-in op to a custom one of the same name.
+  return "paddle_moe_" + op.name + "_" + std::to_string(inputs) + "in_" + std::to_string(outputs) +
+         "out";
+}
+
+// A call's inputs are the op's required tensors, followed by the optional ones that it was given.
+void declare_current(const Op& op, const std::string& wanted) {
+  static std::set<std::string> declared;
+  Signature signature{{Arguments(op), {}}, {}, {"call: std::vector<std::string>"}, {}};
+  std::vector<size_t> optional_tensors;
+  for (size_t i = 0; i < op.parameters.size(); ++i) {
+    if (!op.parameters[i].is_tensor()) continue;
+    (op.parameters[i].is_optional ? optional_tensors : signature.call.inputs).push_back(i);
+  }
+  for (size_t i : signature.call.inputs) signature.inputs.push_back(op.parameters[i].name);
+  DescribedCall full = signature.call;
+  full.inputs.insert(full.inputs.end(), optional_tensors.begin(), optional_tensors.end());
+  const size_t min_outputs = placeholder_outputs(signature.call).size(),
+               max_outputs = placeholder_outputs(full).size();
+  for (size_t given = 0;; ++given) {
+    for (size_t outputs = min_outputs; outputs <= max_outputs; ++outputs) {
+      const std::string name = graph_op_name(op, signature.inputs.size(), outputs);
+      if ((wanted.empty() || name == wanted) && declared.insert(name).second) {
+        declare_op(name, signature, outputs, callbacks<kCurrent>());
+      }
+    }
+    if (given == optional_tensors.size()) return;
+    signature.call.inputs.push_back(optional_tensors[given]);
+    signature.inputs.push_back("optional_" + std::to_string(given));
+  }
+}
+
+void declare_released(const ReleasedOp& released, const Callbacks& callbacks) {
+  constexpr const char* kAttributeTypes[] = {"", "bool", "int64_t", "float", "std::string"};
+  std::istringstream words(released.signature);
+  std::string word;
+  words >> word;
+  const Op& op = Op::named(word);
+  Signature signature{{Arguments(op), {}}, {}, {}, {}};
+  while (words >> word) {
+    const bool marked = word.back() == '?';
+    if (marked) word.pop_back();
+    const size_t colon = word.find(':');
+    const size_t index = op.index_of(colon == std::string::npos ? word : word.substr(colon + 1));
+    if (const size_t type = op.parameters[index].default_value.index()) {
+      signature.options.push_back(index);
+      signature.attributes.push_back(word.substr(0, colon) + ": " + kAttributeTypes[type]);
+    } else {
+      signature.call.inputs.push_back(index);
+      signature.inputs.push_back(marked ? paddle::Optional(word) : word);
+    }
+  }
+  declare_op(std::string("paddle_moe_") + released.name, signature,
+             placeholder_outputs(signature.call).size(), callbacks);
+  released_signatures.push_back(std::move(signature));
+}
+
+template <int... kIndex>
+void declare_released(std::integer_sequence<int, kIndex...>) {
+  (declare_released(kReleasedOps[kIndex], callbacks<kIndex>()), ...);
+}
+
+}  // namespace
+
+void declare_graph_ops(const std::string& name) {
+  for (const Op* op : Op::all()) declare_current(*op, name);
+}
+
+void declare_released_ops() {
+  declare_released(std::make_integer_sequence<int, std::size(kReleasedOps)>{});
+}
+
+std::string graph_op_name(const Names& words) {
+  const DescribedCall call = parse_call(words);
+  return graph_op_name(*call.arguments.op, call.inputs.size(), placeholder_outputs(call).size());
+}
+
+}  // namespace pm::binding

@@ -1,0 +1,145 @@
+#include "paddle_call.h"
+
+#include <algorithm>
+
+#include "paddle/phi/core/dense_tensor.h"
+#include "recording.h"
+
+namespace pm::binding {
+namespace {
+
+// In the order of ScalarType.
+constexpr DataType kPaddleTypes[] = {DataType::FLOAT32, DataType::FLOAT16, DataType::BFLOAT16,
+                                     DataType::FLOAT64, DataType::INT8,    DataType::UINT8,
+                                     DataType::INT32,   DataType::INT64};
+
+void* data_of(const Tensor& tensor) {
+  return tensor.numel() == 0 ? nullptr : const_cast<void*>(tensor.data());
+}
+
+class PaddleCall final : public Call {
+ public:
+  explicit PaddleCall(Arguments arguments) : Call(std::move(arguments)) {}
+
+  Tensors results;
+
+  // The CPU's kernels write float32, which is narrowed here.
+  void narrow_results() {
+    for (const auto& [index, dtype] : to_narrow_) {
+      results[index] = paddle::experimental::cast(results[index], dtype);
+    }
+  }
+
+ private:
+  static const Tensor& source(const TensorView& view) {
+    return *static_cast<const Tensor*>(view.handle);
+  }
+
+  void prepare() override {
+    const std::string& first_name = op->parameters[0].name;
+    for (size_t i = 0; i < values.size(); ++i) {
+      TensorView* view = std::get_if<TensorView>(&values[i]);
+      if (!view) continue;
+      const std::string& name = op->parameters[i].name;
+      require(*view || op->parameters[i].is_optional, name, " must be given");
+      if (!*view) continue;
+      const Tensor& tensor = source(*view);
+      *view = view_of(name, tensor);
+      if (i == 0) place_ = tensor.place();
+      if (!view->data) continue;
+      require(tensor.place() == place_, name, " is on ", tensor.place(), " but ", first_name,
+              " is on ", place_);
+      if (recording_) recording_->retain(tensor);
+    }
+    try {
+      const Device device = open_device(source(first()));
+      backend_ = device.backend;
+      stream_ = device.stream;
+    } catch (const std::invalid_argument& error) {
+      require(false, first_name, " is on ", place_, ": ", error.what());
+    }
+    is_recorded_ = recording_;
+  }
+
+  void* convert(std::string_view name, const TensorView& view, ScalarType dtype) override {
+    require(!recording_, name, " would need a conversion, which a replay could not repeat");
+    Tensor tensor = tensor_of(view).contiguous();
+    // Clipped first, so that an index past 2^31 stays out of range instead of wrapping into it.
+    if (dtype == kInt32 && view.dtype == kInt64) {
+      tensor = paddle::experimental::clip(tensor, int64_t{INT32_MIN}, int64_t{INT32_MAX});
+    }
+    if (view.dtype != dtype) tensor = paddle::experimental::cast(tensor, paddle_type(dtype));
+    return data_of(temporaries_.emplace_back(std::move(tensor)));
+  }
+
+  void* allocate_output(const OutputSpec& spec, ScalarType written) override {
+    if (written != spec.dtype) {
+      require(!recording_, "a 16-bit result needs a conversion that cannot be replayed");
+      to_narrow_.emplace_back(results.size(), paddle_type(spec.dtype));
+    }
+    return data_of(results.emplace_back(allocate(spec.shape, paddle_type(written))));
+  }
+
+  void* allocate_workspace(int64_t bytes) override {
+    return data_of(temporaries_.emplace_back(allocate({bytes}, DataType::UINT8)));
+  }
+
+  void record(std::function<const char*(void*)> launch) override {
+    recording_->add(op->name.c_str(), source(first()), *backend_, std::move(launch));
+  }
+
+  Tensor allocate(const Shape& shape, DataType dtype) const {
+    return recording_ ? recording_->allocate(shape, dtype, place_)
+                      : allocate_tensor(shape, dtype, place_);
+  }
+
+  phi::Place place_;
+  Recording* recording_ = Recording::active();
+  Tensors temporaries_;
+  std::vector<std::pair<size_t, DataType>> to_narrow_;
+};
+
+}  // namespace
+
+ScalarType scalar_type(DataType dtype) {
+  return ScalarType(std::find(kPaddleTypes, kPaddleTypes + kOther, dtype) - kPaddleTypes);
+}
+
+// Only shape inference can pass kOther, and the op refuses such an input when it runs.
+DataType paddle_type(ScalarType dtype) { return kPaddleTypes[dtype == kOther ? kFloat32 : dtype]; }
+
+TensorView view_of(std::string_view name, const Tensor& tensor) {
+  require(
+      tensor.defined() && tensor.is_dense_tensor() && (tensor.initialized() || tensor.numel() == 0),
+      name, " must be a dense tensor that holds data");
+  const auto& meta = static_cast<const phi::DenseTensor*>(tensor.impl().get())->meta();
+  return {&tensor,          data_of(tensor),         meta.dims.Get(),
+          meta.dims.size(), scalar_type(meta.dtype), meta.is_contiguous()};
+}
+
+Tensors run_op(Arguments arguments) {
+  PaddleCall call(std::move(arguments));
+  call.run();
+  call.narrow_results();
+  return std::move(call.results);
+}
+
+Tensors run_op(const char* name, const Tensors& tensors,
+               std::initializer_list<std::pair<const char*, Value>> options) {
+  Arguments arguments(Op::named(name));
+  auto next = tensors.begin();
+  for (Value& value : arguments.values) {
+    if (!std::holds_alternative<TensorView>(value) || next == tensors.end()) continue;
+    if (next->defined()) value = handle_of(*next);
+    ++next;
+  }
+  for (const auto& [option, value] : options)
+    arguments.values[arguments.op->index_of(option)] = value;
+  return run_op(std::move(arguments));
+}
+
+void set_results(Call& call, Tensors results) {
+  static_cast<PaddleCall&>(call).results = std::move(results);
+}
+
+}  // namespace pm::binding
