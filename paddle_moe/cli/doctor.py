@@ -10,10 +10,10 @@ import numpy as np
 from paddle_moe import __version__, ops
 from paddle_moe.cli.doctor_collectives import check_collectives
 from paddle_moe.engine.options import Options
-from paddle_moe.ops.cases import all_cases
 from paddle_moe.ops.device import Device
 from paddle_moe.ops.native import library, paddle
 from paddle_moe.ops.recording import Recording
+from paddle_moe.ops.reference.cases import all_cases
 from paddle_moe.parallel.launch.executor import create_executor
 from paddle_moe.parallel.layout import choose_layout
 
@@ -23,7 +23,7 @@ _DEVICE_SECONDS = 600
 
 class PaddleTarget:
     def __init__(self, device: Device) -> None:
-        self._device = device
+        self._device, self.is_gpu = device, device.is_gpu
         self.ops: Any = ops
 
     def upload(self, array: np.ndarray, dtype: str) -> paddle.Tensor:
@@ -37,7 +37,7 @@ class PaddleTarget:
 
 
 def _check_replay(device: Device) -> None:
-    """What a decode step relies on beyond the kernels: packing, uploads and graphs."""
+    """Checks what a decode step relies on besides the kernels: packing, uploads and graphs."""
     table, ids = np.arange(64, dtype=np.float32).reshape(8, 8), np.zeros(2, np.int32)
     packed, on_device = ops.pack(device.tensor(table)), device.tensor(ids)
     recording = Recording(lambda: ops.linear(ops.embedding(on_device, packed), packed))
@@ -54,7 +54,7 @@ def _paddle_build() -> str:
 
 
 def _check_device(name: str | None) -> tuple[str, int, list[str]]:
-    """The device, the number of checks, and those that failed."""
+    """Returns the device's description, the number of checks, and a message for each failure."""
     device = Device.named(name)
     description = f"{device}; {device.free_memory() / 1e9:.1f} GB free"
     cases = {str(case): partial(case.run, PaddleTarget(device)) for case in all_cases()}
@@ -80,7 +80,7 @@ def _report_devices(results: list[tuple[str, int, list[str]]]) -> Iterator[str]:
 
 
 def examine(options: Options) -> Iterator[str]:
-    """The report, line by line. Raises once an op or a collective has been found wrong."""
+    """Yields the lines of the report. Raises if an op or a collective gives a wrong result."""
     yield f"Python      {platform.python_version()} on {platform.machine()}"
     yield f"Paddle      {paddle.__version__}, built for {_paddle_build()}"
     back_ends = ", ".join([*ops.available_isas(), *([] if library.NO_GPU_KERNELS else ["gpu"])])

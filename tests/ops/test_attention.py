@@ -8,7 +8,7 @@ from tests.support.tensors import FLOAT_TYPES, assert_close, check, normal, run,
 pytestmark = pytest.mark.usefixtures("backend")
 
 BLOCK = ops.CACHE_BLOCK_TOKENS
-# (heads, kv_heads, key width, value width)
+# (heads, kv_heads, qk_head_dim, v_head_dim)
 HEADS = [
     (2, 2, 64, 64),
     (6, 2, 80, 80),
@@ -20,24 +20,24 @@ HEADS = [
 
 
 class Paged:
-    """Sequences in shuffled blocks of a pool that is full of NaN, beside the reference's."""
+    """Sequences in shuffled blocks of a cache full of NaN, with a twin for the reference."""
 
-    def __init__(self, rng, heads, totals, dtype="float32", rotated=None):
-        heads, kv_heads, key_width, value_width = heads
-        width = -(-max(totals) // BLOCK)
-        blocks = width * len(totals)
+    def __init__(self, rng, heads, seq_lens, dtype="float32", rotated=None):
+        heads, kv_heads, qk_head_dim, v_head_dim = heads
+        width = -(-max(seq_lens) // BLOCK)
+        blocks = width * len(seq_lens)
         self.tables = rng.permutation(blocks).reshape(-1, width)
-        for table, total in zip(self.tables, totals, strict=True):
-            table[-(-total // BLOCK) :] = -1
+        for table, seq_len in zip(self.tables, seq_lens, strict=True):
+            table[-(-seq_len // BLOCK) :] = -1
         self.expected_caches = [
-            np.full((blocks, kv_heads, BLOCK, w), np.nan, dtype) for w in (key_width, value_width)
+            np.full((blocks, kv_heads, BLOCK, w), np.nan, dtype) for w in (qk_head_dim, v_head_dim)
         ]
         self.caches = [tensor(cache) for cache in self.expected_caches]
-        channels = (heads + kv_heads) * key_width + kv_heads * value_width
-        self.qkv = [normal(rng, total, channels) for total in totals]
-        pairs = (key_width if rotated is None else rotated) // 2
+        channels = (heads + kv_heads) * qk_head_dim + kv_heads * v_head_dim
+        self.qkv = [normal(rng, seq_len, channels) for seq_len in seq_lens]
+        pairs = (qk_head_dim if rotated is None else rotated) // 2
         self.frequencies = np.geomspace(1, 1e-4, pairs, dtype=np.float32)
-        self.lengths = np.zeros(len(totals), np.int64)
+        self.lengths = np.zeros(len(seq_lens), np.int64)
 
     def attend(self, qkv, caches, plan, api, **options):
         return api("paged_attention", qkv, *caches, *plan, **options)
@@ -58,10 +58,10 @@ class Paged:
 
 
 class Latent(Paged):
-    def __init__(self, rng, heads, latent, rest, totals, dtype):
-        super().__init__(rng, (heads, 1, latent + rest, 0), totals, dtype, rest)
+    def __init__(self, rng, heads, latent, rest, seq_lens, dtype):
+        super().__init__(rng, (heads, 1, latent + rest, 0), seq_lens, dtype, rest)
         self.cuts = np.cumsum([heads * latent, heads * rest, latent])
-        if dtype == "float16":  # no turn, so that float32 and float64 round the very same keys
+        if dtype == "float16":  # No RoPE, so that float32 and float64 round the very same keys
             self.frequencies[:] = 0
 
     def attend(self, qkv, caches, plan, api, **options):
@@ -80,30 +80,30 @@ def ragged_steps(paged, **options):
     paged.step([0, 0, 0, 0, 0, 0], **options)
 
 
-RAGGED_TOTALS = [65, 66, 2, 257, 5, 531]
+RAGGED_LENGTHS = [65, 66, 2, 257, 5, 531]
 
 
 @pytest.mark.parametrize("heads", HEADS)
 def test_prefill_chunks_and_decode_in_ragged_batches(rng, heads):
-    ragged_steps(Paged(rng, heads, RAGGED_TOTALS))
+    ragged_steps(Paged(rng, heads, RAGGED_LENGTHS))
 
 
 @pytest.mark.parametrize("heads", HEADS[:5])
 def test_float16_cache(rng, heads):
-    # No rotation, so that float32 and float64 round the very same keys to float16.
-    ragged_steps(Paged(rng, heads, RAGGED_TOTALS, "float16", rotated=0))
+    # No RoPE, so that float32 and float64 round the very same keys to float16.
+    ragged_steps(Paged(rng, heads, RAGGED_LENGTHS, "float16", rotated=0))
 
 
 @pytest.mark.parametrize("window", [1, 17, 64, 257, 2**40])
 @pytest.mark.parametrize("heads", [(1, 1, 16, 16), (3, 1, 22, 9)])
 def test_sliding_windows(rng, heads, window):
-    ragged_steps(Paged(rng, heads, RAGGED_TOTALS), window=window)
+    ragged_steps(Paged(rng, heads, RAGGED_LENGTHS), window=window)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 @pytest.mark.parametrize(("heads", "latent", "rest"), [(1, 21, 6), (2, 272, 8)])
 def test_latent_attention_in_ragged_batches(rng, heads, latent, rest, dtype):
-    ragged_steps(Latent(rng, heads, latent, rest, RAGGED_TOTALS, dtype), scale=0.1)
+    ragged_steps(Latent(rng, heads, latent, rest, RAGGED_LENGTHS, dtype), scale=0.1)
 
 
 def test_latent_attention_with_more_heads_than_a_tile(rng):
@@ -112,7 +112,7 @@ def test_latent_attention_with_more_heads_than_a_tile(rng):
     paged.step([1, 1])
 
 
-def test_partial_rotation_and_a_given_scale(rng):
+def test_partial_rope_and_a_given_scale(rng):
     Paged(rng, (4, 2, 48, 48), [70], rotated=20).step([70], scale=0.3)
 
 
@@ -145,11 +145,11 @@ def test_the_bits_do_not_depend_on_chunks_neighbours_or_threads(set_threads, dty
 
     def outputs(threads, chunks, neighbours):
         set_threads(threads)
-        rng, totals = np.random.default_rng(0), [800] * 21
+        rng, seq_lens = np.random.default_rng(0), [800] * 21
         paged = (
-            Latent(rng, 5, 32, 6, totals, dtype)
+            Latent(rng, 5, 32, 6, seq_lens, dtype)
             if kind == "latent"
-            else Paged(rng, (6, 2, 40, 40), totals, dtype)
+            else Paged(rng, (6, 2, 40, 40), seq_lens, dtype)
         )
         steps = [paged.step([n] + [neighbours] * 20, compare=False, **options)[:n] for n in chunks]
         return np.concatenate(steps)
@@ -167,11 +167,11 @@ def test_rope_table_to_the_end_of_a_long_context():
 
 
 def plain_inputs(rng, batch, queries, keys, heads, dtype="float32"):
-    heads, kv_heads, key_width, value_width = heads
+    heads, kv_heads, qk_head_dim, v_head_dim = heads
     return (
-        normal(rng, batch, queries, heads, key_width, dtype=dtype),
-        normal(rng, batch, keys, kv_heads, key_width, dtype=dtype),
-        normal(rng, batch, keys, kv_heads, value_width, dtype=dtype),
+        normal(rng, batch, queries, heads, qk_head_dim, dtype=dtype),
+        normal(rng, batch, keys, kv_heads, qk_head_dim, dtype=dtype),
+        normal(rng, batch, keys, kv_heads, v_head_dim, dtype=dtype),
     )
 
 
@@ -201,7 +201,7 @@ def test_padding_is_never_read(rng, queries, side, causal):
     check("attention", q, k, v, causal, lengths=lengths, padding_side=side)
 
 
-def test_scores_far_apart_across_spans(rng):
+def test_scores_far_apart_across_splits(rng):
     q, k, v = plain_inputs(rng, 1, 2, 700, (1, 1, 1, 8))
     q[0, :, 0, 0], k[0, :, 0, 0] = [1, -1], np.arange(700) * 64
     check("attention", q, k, v)

@@ -1,8 +1,8 @@
 import pytest
 
 from paddle_moe.cli.doctor import PaddleTarget
-from paddle_moe.ops.cases import all_cases
 from paddle_moe.ops.device import Device
+from paddle_moe.ops.reference.cases import all_cases
 
 
 @pytest.mark.parametrize("case", list(all_cases()), ids=str)

@@ -6,7 +6,8 @@ import pytest
 
 from paddle_moe import ops
 from paddle_moe.ops import reference
-from tests.ops.test_attention import RAGGED_TOTALS, Latent, Paged, ragged_steps
+from paddle_moe.ops.device import Device
+from tests.ops.test_attention import RAGGED_LENGTHS, Latent, Paged, ragged_steps
 from tests.support.tensors import assert_close, away_from_ties, matrices, normal, run, tensor
 
 pytestmark = pytest.mark.usefixtures("backend")
@@ -23,8 +24,10 @@ SHAPES = [
 FP8 = {"e4m3": ml_dtypes.float8_e4m3fn, "e5m2": ml_dtypes.float8_e5m2}
 
 
-def kept_by(packed, basis):
-    return run("linear", basis.astype(np.float32), packed).T.astype(float)
+def unpacked(packed):
+    """Decodes a 4-bit weight in NumPy, without any kernel."""
+    on_gpu = Device.named(None).is_gpu
+    return reference.unpack_int4(packed.data.numpy(), packed.shape, packed.format, on_gpu)
 
 
 @pytest.mark.parametrize(("rows", "outputs", "inputs"), SHAPES)
@@ -47,25 +50,27 @@ def test_an_a8w8_table_gives_its_rows_unrotated(rng):
     assert_close(run("embedding", np.arange(70), ops.pack(tensor(table), "a8w8")), expected)
 
 
-@pytest.mark.parametrize(("rows", "outputs", "inputs"), SHAPES[:-1])
-def test_weight_only_int4_multiplies_by_what_it_kept(rng, rows, outputs, inputs):
-    packed = ops.pack(tensor(matrices(rng, outputs, inputs)), "weight_only_int4")
-    x = normal(rng, rows, inputs)
-    assert_close(run("linear", x, packed), reference.linear(x, kept_by(packed, np.eye(inputs))))
+@pytest.mark.parametrize(("rows", "outputs", "inputs"), SHAPES)
+def test_weight_only_int4_multiplies_by_the_weight_that_its_bytes_encode(
+    rng, rows, outputs, inputs
+):
+    weight, x = matrices(rng, outputs, inputs), normal(rng, rows, inputs)
+    packed = ops.pack(tensor(weight), "weight_only_int4")
+    assert np.sqrt(np.mean((unpacked(packed) - weight) ** 2)) < 0.08 * inputs**-0.5
+    assert_close(run("linear", x, packed), reference.linear(x, unpacked(packed)))
 
 
 @pytest.mark.cpu_only
 @pytest.mark.parametrize("quant_type", ["a8w4", "weight_only_int4"])
 @pytest.mark.parametrize(("rows", "inputs"), [(1, 64), (6, 192), (101, 128), (3, 3712)])
-def test_4_bits_on_cpu_to_beyond_one_pass(rng, quant_type, rows, inputs):
+def test_4_bits_on_cpu_with_up_to_several_passes_over_the_inputs(rng, quant_type, rows, inputs):
     weight, x = matrices(rng, 70, inputs), away_from_ties(rng, rows, inputs)
-    packed, basis, seen = ops.pack(tensor(weight), quant_type), np.eye(inputs), x
-    if quant_type == "a8w4":  # each row of this basis becomes a single code
-        basis, (codes, scales) = reference.hadamard_rotation(basis), reference.quantize_a8w8(x)
+    packed, seen = ops.pack(tensor(weight), quant_type), x
+    if quant_type == "a8w4":
+        codes, scales = reference.quantize_a8w8(x)
         weight, seen = reference.hadamard_rotation(weight), np.rint(codes) * scales
-    kept = kept_by(packed, basis)
-    assert np.std(kept - weight) < 0.075 * inputs**-0.5
-    assert_close(run("linear", x, packed), reference.linear(seen, kept))
+    assert np.std(unpacked(packed) - weight) < 0.075 * inputs**-0.5
+    assert_close(run("linear", x, packed), reference.linear(seen, unpacked(packed)))
 
 
 @pytest.mark.parametrize("kind", ["normal", "heavy tails", "outlier", "positive", "constant"])
@@ -80,13 +85,10 @@ def test_4_bits_lose_less_than_blocks_of_32_with_one_scale(rng, kind):
     steps = np.take_along_axis(blocks, np.abs(blocks).argmax(1)[:, None], 1) / -8
     plain = (np.clip(np.rint(blocks / steps), -8, 7) * steps).reshape(weight.shape)
     packed = ops.pack(tensor(weight), "weight_only_int4")
-    ours, theirs = (
-        np.mean((w - weight)[:, 32:] ** 2) for w in (kept_by(packed, np.eye(256)), plain)
-    )
+    ours, theirs = (np.mean((w - weight)[:, 32:] ** 2) for w in (unpacked(packed), plain))
     assert ours < 0.8 * theirs + 1e-4
     assert (
-        ops.PackedWeight.size((512, 1024), packed.format, ops.device.Device.named(None))
-        < 512 * 1024 * 4.7 / 8
+        ops.PackedWeight.size((512, 1024), packed.format, Device.named(None)) < 512 * 1024 * 4.7 / 8
     )
 
 
@@ -138,43 +140,45 @@ def test_fp8_scales_by_row_or_by_one_number(rng):
     assert run("dequantize_fp8", codes, 0.5, "e5m2", dtype="bfloat16").tolist() == [[3, -6]]
 
 
-def use_coded_caches(paged, types):
-    """With bytes that would be NaN, as codes and as scales."""
+def use_quantized_caches(paged, types):
+    """Fills the caches with bytes that are NaN both as E4M3 and as scales."""
     for index, dtype in enumerate(types):
         if dtype.endswith("int8"):
             *shape, width = paged.caches[index].shape
             paged.caches[index] = tensor(np.full((*shape, width + 4), -1).astype(dtype))
 
 
+def make_exactly_cacheable(keys, head_dim, frequencies, latent_dim=0):
+    rope = reference.rope_table(np.arange(len(keys)), frequencies)
+    heads = keys.reshape(len(keys), -1, head_dim)
+    keys[:] = reference.exactly_cacheable_keys(heads, rope, latent_dim).reshape(keys.shape)
+
+
 @pytest.mark.parametrize("types", [("int8", "int8"), ("float32", "uint8")], ids=str)
-@pytest.mark.parametrize(("heads", "rotation"), [((3, 1, 64, 64), 64), ((2, 2, 22, 9), 2)])
-def test_8_bit_caches_in_ragged_batches(rng, heads, rotation, types):
-    paged, (_, kv_heads, key_width, value_width) = (
-        Paged(rng, heads, RAGGED_TOTALS, rotated=0),
-        heads,
-    )
-    use_coded_caches(paged, types)
+@pytest.mark.parametrize("heads", [(3, 1, 64, 64), (2, 2, 22, 9)])
+def test_8_bit_caches_with_rope_in_ragged_batches(rng, heads, types):
+    paged, (_, kv_heads, qk_dim, v_dim) = Paged(rng, heads, RAGGED_LENGTHS), heads
+    use_quantized_caches(paged, types)
     for qkv in paged.qkv:  # rounded beforehand, so that float32 and float64 meet no tie
-        _, k, v = np.hsplit(qkv, [-kv_heads * (key_width + value_width), -kv_heads * value_width])
-        v[:] = reference.as_cached(v.reshape(-1, value_width), types[1]).reshape(v.shape)
+        _, k, v = np.hsplit(qkv, [-kv_heads * (qk_dim + v_dim), -kv_heads * v_dim])
+        v[:] = reference.as_cached(v.reshape(-1, v_dim), types[1]).reshape(v.shape)
         if types[0] == "int8":
-            k[:] = reference.as_cached(k.reshape(-1, key_width), "int8", rotation).reshape(k.shape)
+            make_exactly_cacheable(k, qk_dim, paged.frequencies)
     ragged_steps(paged, window=300)
 
 
-def test_an_int8_latent_cache(rng):
-    paged = Latent(rng, 2, 24, 8, RAGGED_TOTALS, "float32")
-    paged.frequencies[:] = 0
-    use_coded_caches(paged, ["int8"])
+def test_an_int8_latent_cache_with_rope(rng):
+    paged = Latent(rng, 2, 24, 8, RAGGED_LENGTHS, "float32")
+    use_quantized_caches(paged, ["int8"])
     for qkv in paged.qkv:
-        qkv[:, -32:] = reference.as_cached(qkv[:, -32:], "int8", 8)
+        make_exactly_cacheable(qkv[:, -32:], 32, paged.frequencies, 24)
     ragged_steps(paged)
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint8"])
 def test_values_are_rounded_to_the_nearest_code_and_infinity_spoils_one_sequence(rng, dtype):
     paged = Paged(rng, (1, 1, 8, 100), [1, 1])
-    use_coded_caches(paged, ["int8", dtype])
+    use_quantized_caches(paged, ["int8", dtype])
     paged.qkv[1][0, -1] = np.inf
     out = paged.step([1, 1], compare=False)
     assert_close(out[0], reference.as_cached(paged.qkv[0][0, -100:], dtype))
@@ -183,7 +187,7 @@ def test_values_are_rounded_to_the_nearest_code_and_infinity_spoils_one_sequence
 
 def test_int8_keys_with_one_channel_near_500(rng):
     paged = Paged(rng, (1, 1, 64, 64), [200], rotated=0)
-    use_coded_caches(paged, ["int8", "float32"])
+    use_quantized_caches(paged, ["int8", "float32"])
     qkv = paged.qkv[0]
     qkv[:, 3], qkv[:, 64 + 3] = 0, 500 + qkv[:, 64 + 3]
     exact = reference.attention(*(part[None, :, None] for part in np.hsplit(qkv, 3)))[0, :, 0]

@@ -17,7 +17,7 @@ from tests.support.tensors import (
 
 pytestmark = pytest.mark.usefixtures("backend")
 
-# (tokens, experts, top_k, hidden, width)
+# (tokens, experts, top_k, hidden_size, intermediate_size)
 SHAPES = [
     (0, 4, 2, 16, 8),
     (1, 8, 3, 70, 33),
@@ -33,11 +33,16 @@ def skewed_routing(rng, tokens, experts, top_k):
     return weights.astype(np.float32), ids
 
 
-def layer(rng, tokens, experts, top_k, hidden, width, dtype="float32"):
+def layer(rng, tokens, experts, top_k, hidden_size, intermediate_size, dtype="float32"):
     """The arguments of fused_moe."""
-    gate_up = matrices(rng, experts, 2 * width, hidden, dtype=dtype)
-    down = matrices(rng, experts, hidden, width, dtype=dtype)
-    return normal(rng, tokens, hidden), *skewed_routing(rng, tokens, experts, top_k), gate_up, down
+    gate_up = matrices(rng, experts, 2 * intermediate_size, hidden_size, dtype=dtype)
+    down = matrices(rng, experts, hidden_size, intermediate_size, dtype=dtype)
+    return (
+        normal(rng, tokens, hidden_size),
+        *skewed_routing(rng, tokens, experts, top_k),
+        gate_up,
+        down,
+    )
 
 
 @pytest.mark.parametrize("dtype", FLOAT_TYPES)
@@ -62,10 +67,14 @@ def test_each_step_apart(rng, shape):
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.cpu_only
 def test_a8w8_experts(rng, shape):
-    tokens, experts, top_k, hidden, width = shape
-    x = away_from_ties(rng, tokens, hidden)
-    gate_up = away_from_ties(rng, experts, 2 * width, hidden, scale=hidden**-0.5)
-    down = away_from_ties(rng, experts, hidden, width, scale=width**-0.5)
+    tokens, experts, top_k, hidden_size, intermediate_size = shape
+    x = away_from_ties(rng, tokens, hidden_size)
+    gate_up = away_from_ties(
+        rng, experts, 2 * intermediate_size, hidden_size, scale=hidden_size**-0.5
+    )
+    down = away_from_ties(
+        rng, experts, hidden_size, intermediate_size, scale=intermediate_size**-0.5
+    )
     weights, ids = skewed_routing(rng, tokens, experts, top_k)
     packed_gate_up, packed_down = ops.pack(tensor(gate_up), "a8w8"), ops.pack(tensor(down), "a8w8")
     offsets, row_tokens, token_rows = run("dispatch", ids, experts)

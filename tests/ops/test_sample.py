@@ -6,7 +6,7 @@ from tests.support.tensors import check, normal, run
 
 pytestmark = pytest.mark.usefixtures("backend")
 
-SETTINGS = [
+PARAMETERS = [
     {"temperature": 0.0},
     {"temperature": 0.7},
     {"temperature": 1.0, "top_k": 5},
@@ -18,36 +18,36 @@ SETTINGS = [
 ]
 
 
-def per_row(rows, settings):
+def per_row(rows, parameters):
     arrays = {
         name: np.full(rows, value, np.int32 if name == "top_k" else np.float32)
-        for name, value in settings.items()
+        for name, value in parameters.items()
     }
     return arrays | {"seeds": np.stack([np.full(rows, -7), np.arange(rows)], axis=1)}
 
 
-@pytest.mark.parametrize("settings", SETTINGS)
-@pytest.mark.parametrize(("rows", "vocabulary"), [(0, 5), (3, 1), (40, 101), (10, 3000)])
-def test_each_draw_matches_the_reference(rng, rows, vocabulary, settings):
-    check("sample", normal(rng, rows, vocabulary, scale=3) - 20, **per_row(rows, settings))
+@pytest.mark.parametrize("parameters", PARAMETERS)
+@pytest.mark.parametrize(("rows", "vocab_size"), [(0, 5), (3, 1), (40, 101), (10, 3000)])
+def test_each_draw_matches_the_reference(rng, rows, vocab_size, parameters):
+    check("sample", normal(rng, rows, vocab_size, scale=3) - 20, **per_row(rows, parameters))
 
 
-@pytest.mark.parametrize("settings", SETTINGS[1:])
+@pytest.mark.parametrize("parameters", PARAMETERS[1:])
 @pytest.mark.cpu_only  # a GPU's draws are the same ones, as the test above shows
-def test_frequencies_match_the_distribution(rng, settings):
+def test_frequencies_match_the_distribution(rng, parameters):
     draws, logits = 4000, normal(rng, 50, scale=2)
     logits[[4, 9]] = -np.inf
-    ids, _ = run("sample", np.tile(logits, (draws, 1)), **per_row(draws, settings))
-    expected = reference.sample_probabilities(logits, **settings) * draws
+    ids, _ = run("sample", np.tile(logits, (draws, 1)), **per_row(draws, parameters))
+    expected = reference.sample_probabilities(logits, **parameters) * draws
     counts = np.bincount(ids, minlength=50)
     assert not counts[expected == 0].any()
     assert (np.abs(counts - expected) <= 4 * np.sqrt(expected) + 2).all()
 
 
-@pytest.mark.parametrize("settings", [{"top_k": 3}, {"top_p": 0.009}])
-def test_a_tie_at_the_cut_off_keeps_the_lower_indices(settings):
+@pytest.mark.parametrize("parameters", [{"top_k": 3}, {"top_p": 0.009}])
+def test_a_tie_at_the_cut_off_keeps_the_lower_indices(parameters):
     ids, _ = check(
-        "sample", np.zeros((60, 300), np.float32), **per_row(60, {"temperature": 1.0, **settings})
+        "sample", np.zeros((60, 300), np.float32), **per_row(60, {"temperature": 1.0, **parameters})
     )
     assert set(ids) == {0, 1, 2}
 
@@ -72,9 +72,9 @@ def test_repetition_penalty_counts_a_token_once(rng, temperature):
     assert (ids != run("sample", logits, **per_row(50, {"temperature": temperature}))[0]).any()
 
 
-@pytest.mark.parametrize("settings", SETTINGS[:2])
-def test_a_row_that_is_not_finite_gets_minus_one(rng, settings):
+@pytest.mark.parametrize("parameters", PARAMETERS[:2])
+def test_a_row_that_is_not_finite_gets_minus_one(rng, parameters):
     logits = normal(rng, 4, 33)
-    clean, _ = run("sample", logits, **per_row(4, settings))
+    clean, _ = run("sample", logits, **per_row(4, parameters))
     logits[0, 32], logits[1, 5], logits[2] = np.nan, np.inf, -np.inf
-    assert run("sample", logits, **per_row(4, settings))[0].tolist() == [-1, -1, -1, clean[3]]
+    assert run("sample", logits, **per_row(4, parameters))[0].tolist() == [-1, -1, -1, clean[3]]

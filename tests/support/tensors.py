@@ -5,9 +5,9 @@ import numpy as np
 
 from paddle_moe import ops
 from paddle_moe.ops import reference
-from paddle_moe.ops.cases import ROUNDS_INSIDE, tolerances
 from paddle_moe.ops.device import Device
 from paddle_moe.ops.native import paddle
+from paddle_moe.ops.reference.cases import ROUNDS_INSIDE, tolerances
 
 FLOAT_TYPES = ["float32", "float16", "bfloat16"]
 

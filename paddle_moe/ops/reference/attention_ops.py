@@ -1,0 +1,228 @@
+"""References and cases for RoPE and attention."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from paddle_moe.formats import cache_row_width
+from paddle_moe.ops.reference.cases import Check, case
+from paddle_moe.ops.reference.formats import as_cached
+from paddle_moe.ops.reference.numerics import Array, as_float64, softmax
+
+_BLOCK_TOKENS = 64
+
+
+def _attend(
+    q: Array, k: Array, v: Array, causal: bool, scale: float | None, window: int | None = None
+) -> Array:
+    """Attends over one sequence [tokens, heads, head_dim]. Causal queries are its last tokens."""
+    q = as_float64(q).transpose(1, 0, 2)
+    k, v = (
+        np.repeat(as_float64(x).transpose(1, 0, 2), len(q) // x.shape[1], axis=0) for x in (k, v)
+    )
+    scores = q @ k.transpose(0, 2, 1) * (scale or q.shape[-1] ** -0.5)
+    if causal:
+        queries, keys = scores.shape[1:]
+        distance = np.arange(keys - queries, keys)[:, None] - np.arange(keys)
+        scores = np.where((distance >= 0) & (distance < (window or keys)), scores, -np.inf)
+    return (softmax(scores) @ v).transpose(1, 0, 2)
+
+
+def attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    causal: bool = True,
+    *,
+    scale: float | None = None,
+    lengths: Array | None = None,
+    padding_side: str = "right",
+) -> Array:
+    def real(count: int) -> slice:
+        return slice(-count, None) if padding_side == "left" else slice(count)
+
+    out = np.zeros((*q.shape[:3], v.shape[3]))
+    for b, length in enumerate([k.shape[1]] * len(q) if lengths is None else lengths):
+        if length > 0:
+            queries = real(min(length, q.shape[1])) if causal else slice(None)
+            keys = real(length)
+            out[b, queries] = _attend(q[b, queries], k[b, keys], v[b, keys], causal, scale)
+    return out
+
+
+@case("attention, {} heads of {}", (18, 32), (3, 128), (1, 200))
+def _check_attention(check: Check, heads: int, head_dim: int) -> None:
+    k, v = check.normal(2, 140, 1, head_dim), check.normal(2, 140, 1, head_dim - 8)
+    for queries, causal in ((1, True), (70, True), (20, False)):
+        q = check.normal(2, queries, heads, head_dim)
+        check(
+            attention, q, k, v, causal, lengths=np.array([140, 33], np.int32), padding_side="left"
+        )
+
+
+def rope_table(positions: Array, frequencies: Array, scale: float = 1.0) -> Array:
+    # The angle is a float32 product, as in the code that the models were trained with.
+    angles = as_float64(np.outer(positions.astype(np.float32), frequencies.astype(np.float32)))
+    return np.concatenate([np.cos(angles), np.sin(angles)], axis=-1) * scale
+
+
+@case("rope_table", dtypes=("float32",))
+def _check_rope_table(check: Check) -> None:
+    frequencies = np.geomspace(1, 1e-6, 72, dtype=np.float32)
+    check(rope_table, np.array([0, 9, 131071], np.int32), frequencies)
+
+
+def apply_rope(heads: Array, rope: Array) -> Array:
+    cosines, sines = np.split(as_float64(rope)[:, None], 2, axis=-1)
+    a, b, rest = np.split(heads, [cosines.shape[-1], rope.shape[-1]], axis=-1)
+    return np.concatenate([a * cosines - b * sines, b * cosines + a * sines, rest], axis=-1)
+
+
+def paged_attention(
+    qkv: Array,
+    key_cache: Array,
+    value_cache: Array,
+    block_tables: Array,
+    query_starts: Array,
+    lengths: Array,
+    *,
+    rope: Array | None = None,
+    scale: float | None = None,
+    window: int | None = None,
+) -> Array:
+    """Writes to the caches, whose blocks here are plain [tokens, head_dim] arrays."""
+    _, kv_heads, block_tokens, qk_head_dim = key_cache.shape
+    v_head_dim = value_cache.shape[3]
+    q, k, v = np.split(
+        as_float64(qkv), [-kv_heads * (qk_head_dim + v_head_dim), -kv_heads * v_head_dim], axis=1
+    )
+    q = q.reshape(len(qkv), q.shape[1] // qk_head_dim, qk_head_dim)
+    k, v = k.reshape(len(qkv), kv_heads, qk_head_dim), v.reshape(len(qkv), kv_heads, v_head_dim)
+    if rope is not None:
+        q, k = apply_rope(q, rope), apply_rope(k, rope)
+    out = np.zeros((*q.shape[:2], v_head_dim))
+    for table, start, end, length in zip(
+        block_tables, query_starts, query_starts[1:], lengths, strict=False
+    ):
+        if start == end:
+            continue
+        block, slot = np.divmod(np.arange(length), block_tokens)
+        new = slice(start - end, None)
+        key_cache[table[block[new]], :, slot[new]] = k[start:end]
+        value_cache[table[block[new]], :, slot[new]] = v[start:end]
+        keys, values = key_cache[table[block], :, slot], value_cache[table[block], :, slot]
+        out[start:end] = _attend(q[start:end], keys, values, True, scale, window)
+    return out.reshape(len(qkv), q.shape[1] * v_head_dim)
+
+
+def latent_attention(
+    q_latent: Array,
+    q_rope: Array,
+    latent: Array,
+    k_rope: Array,
+    cache: Array,
+    block_tables: Array,
+    query_starts: Array,
+    lengths: Array,
+    *,
+    rope: Array,
+    scale: float | None = None,
+) -> Array:
+    def joined(latents: Array, rope_part: Array) -> Array:
+        shape = (len(latent), latents.shape[1] // latent.shape[1])
+        rotated = apply_rope(as_float64(rope_part).reshape(*shape, k_rope.shape[1]), rope)
+        heads = np.concatenate([latents.reshape(*shape, latent.shape[1]), rotated], axis=-1)
+        return heads.reshape(len(latent), shape[1] * cache.shape[3])
+
+    qkv = np.concatenate([joined(q_latent, q_rope), joined(latent, k_rope), latent], axis=-1)
+    values = cache[..., : latent.shape[1]]
+    return paged_attention(qkv, cache, values, block_tables, query_starts, lengths, scale=scale)
+
+
+def exactly_cacheable_keys(keys: Array, rope: Array, latent_dim: int = 0) -> Array:
+    """Returns nearby keys [tokens, heads, head_dim] that an int8 cache holds exactly after RoPE.
+
+    With them, float32 and float64 cannot round a tie differently. RoPE skips the latent channels.
+    """
+    cached = as_cached(keys, "int8", math.gcd(keys.shape[-1], latent_dim, 64))
+    inverse = rope * np.repeat([1, -1], rope.shape[-1] // 2)
+    cached[..., latent_dim:] = apply_rope(cached[..., latent_dim:], inverse)
+    return cached
+
+
+def _check_paged(
+    check: Check,
+    op: Callable[..., Array],
+    make_inputs: Callable[[Array], list[Array]],
+    cache_shape: tuple[int, int],
+    cache_types: tuple[str | None, ...],
+    rope_dim: int,
+    **options: Any,
+) -> None:
+    """Runs three steps, each on the inputs that `make_inputs` gives for the step's RoPE table.
+
+    `cache_shape` is (kv_heads, head_dim). A cache whose type is None is not quantised.
+    """
+    steps = np.array([[63, 150, 1, 0], [1, 130, 1, 2], [1, 1, 1, 1]], np.int32)
+    tables = check.rng.permutation(20).reshape(4, 5).astype(np.int32)
+    float_type = "float32" if check.dtype == "float32" else "float16"
+
+    def stale_cache(dtype: str | None) -> Array:
+        """A byte of -1 is NaN both as E4M3 and as part of a scale."""
+        width = cache_row_width(cache_shape[1], dtype or float_type)
+        shape = (20, cache_shape[0], _BLOCK_TOKENS, width)
+        return np.full(shape, -1 if dtype else np.nan).astype(dtype or float_type)
+
+    expected_caches = [stale_cache(None) for _ in cache_types]
+    actual_caches = [check.upload(stale_cache(dtype)) for dtype in cache_types]
+    for counts, lengths in zip(steps, steps.cumsum(0, np.int32), strict=True):
+        positions = np.concatenate(list(map(np.arange, lengths - counts, lengths)))
+        rope = rope_table(positions, np.geomspace(1, 1e-4, rope_dim // 2)).astype(np.float32)
+        inputs = [check.rounded(x.reshape(len(x), -1)) for x in make_inputs(rope)]
+        plan = (tables, np.cumsum([0, *counts], dtype=np.int32), lengths)
+        actual = getattr(check.target.ops, op.__name__)(
+            *map(check.upload, [*inputs, *actual_caches, *plan]), rope=check.upload(rope), **options
+        )
+        expected = op(*(x.values for x in inputs), *expected_caches, *plan, rope=rope, **options)
+        check.compare(op.__name__, actual, expected)
+
+
+@case(
+    "paged_attention, {} and {} heads of {}", (6, 2, 64), (7, 1, 96, 70), (2, 2, 128), (2, 1, 256)
+)
+@case(
+    "paged_attention with {5} values",
+    (2, 1, 80, None, "int8", "int8"),
+    (2, 1, 128, None, None, "uint8"),
+)
+def _check_paged_attention(
+    check: Check,
+    heads: int,
+    kv_heads: int,
+    head_dim: int,
+    window: int | None = None,
+    key_type: str | None = None,
+    value_type: str | None = None,
+) -> None:
+    def make_inputs(rope: Array) -> list[Array]:
+        q, k, v = (
+            check.rng.standard_normal((len(rope), n, head_dim)) for n in (heads, kv_heads, kv_heads)
+        )
+        k = exactly_cacheable_keys(k, rope) if key_type else k
+        return [np.hstack([q, k, as_cached(v, value_type) if value_type else v])]
+
+    caches = (kv_heads, head_dim), (key_type, value_type)
+    _check_paged(check, paged_attention, make_inputs, *caches, head_dim, window=window)
+
+
+@case("latent_attention", (512, None))
+@case("latent_attention with an int8 cache", (128, "int8"))
+def _check_latent_attention(check: Check, latent_dim: int, cache_type: str | None) -> None:
+    def make_inputs(rope: Array) -> list[Array]:
+        q, k = (check.rng.standard_normal((len(rope), heads, latent_dim + 64)) for heads in (2, 1))
+        k = exactly_cacheable_keys(k, rope, latent_dim) if cache_type else k
+        return [*np.dsplit(q, [latent_dim]), *np.dsplit(k, [latent_dim])]
+
+    _check_paged(check, latent_attention, make_inputs, (1, latent_dim + 64), (cache_type,), 64)
