@@ -7,6 +7,8 @@ export PROMPT
 BIN := .venv/bin
 # PaddleNLP holds NumPy and tokenizers at old versions, so only its own tests run beside it.
 NLP := .venv/with-paddlenlp
+# tools/gpu_check.py runs beside PyTorch and without Paddle.
+TORCH := .venv/with-torch
 CXX_SOURCES = $(shell find csrc tests tools -name '*.cc' -o -name '*.h' -o -name '*.cu')
 # Tests of one file share their ranks and servers, so a file stays in one process.
 PYTEST := pytest --numprocesses 2 --dist loadfile
@@ -30,6 +32,11 @@ $(NLP)/installed: .venv/installed
 	$(NLP)/bin/pip install --use-pep517 --editable ".[cpu,dev,mpi,serve,paddlenlp]" >&2
 	touch $@
 
+$(TORCH)/installed: .venv/installed
+	$(PYTHON) -m venv $(TORCH)
+	$(TORCH)/bin/pip install numpy torch==2.13.0 >&2
+	touch $@
+
 build: .venv/installed
 	@$(BIN)/python -m native_build
 
@@ -48,7 +55,7 @@ test-sanitized: .venv/installed
 	PADDLE_MOE_TEST_LIBRARY_DIR="$(SANITIZED)/library" \
 	$(BIN)/$(PYTEST) --capture=sys -m "not slow or emulated" tests/ops tests/engine tests/training/test_gradients.py tests/gpu/test_emulated_models.py
 
-test-full: test test-sanitized
+test-full: test test-sanitized $(TORCH)/installed
 	$(BIN)/$(PYTEST) -m "slow and not (emulated or paddlenlp)"
 	$(NLP)/bin/$(PYTEST) -m "slow and paddlenlp"
 

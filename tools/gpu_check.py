@@ -1,6 +1,6 @@
 """Builds the CUDA kernels, checks them on this machine's GPU, and times them beside PyTorch.
 
-It needs nvcc, NumPy and PyTorch, and not Paddle. transformers is one more peer if it is installed.
+It needs nvcc, NumPy and PyTorch, and not Paddle. It also times transformers if that is installed.
 
     python tools/gpu_check.py [cases] [sanitize] [time]
 """
@@ -17,7 +17,7 @@ from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 from native_build import gpu, units
-from paddle_moe.ops.cases import all_cases
+from paddle_moe.ops.reference.cases import all_cases
 from tools.gpu.targets import NumpyTarget, TorchTarget
 
 STAGES = ("cases", "sanitize", "time")
@@ -26,9 +26,10 @@ SANITIZER_TOOLS = ("memcheck", "racecheck", "synccheck")
 SANITIZER_SECONDS = 200
 
 
-def build(architecture: str) -> Path:
-    toolkit, folder = gpu.cuda(architecture), units.ROOT / "build/gpu-check"
-    parts = toolkit.units() + units.host_units("common/*.cc", "common", [])
+def _build(name: str, parts: list[units.Unit], link_flags: list[str]) -> Path:
+    """Builds a library without ninja, which this machine may lack."""
+    folder = units.ROOT / "build/gpu-check" / name
+    parts = parts + units.host_units("common/*.cc", "common", [])
 
     def compile_unit(unit: units.Unit) -> Path:
         output = folder / unit.output
@@ -43,19 +44,20 @@ def build(architecture: str) -> Path:
     with ThreadPoolExecutor(units.job_count()) as pool:
         objects = list(pool.map(compile_unit, parts))
     library = folder / "library.so"
-    subprocess.run(
-        [
-            *units.host_compiler(),
-            "-shared",
-            "-pthread",
-            *objects,
-            *toolkit.link_flags,
-            "-o",
-            library,
-        ],
-        check=True,
-    )
+    linker = [*units.host_compiler(), "-shared", "-pthread"]
+    subprocess.run([*linker, *objects, *link_flags, "-o", library], check=True)
     return library
+
+
+def build_kernels(architecture: str) -> Path:
+    toolkit = gpu.cuda(architecture)
+    return _build("kernels", toolkit.units(), toolkit.link_flags)
+
+
+def binding_units() -> list[units.Unit]:
+    """The ops' checks and launches, with the raw-pointer host in place of Paddle's."""
+    host = units.host_units("tools/gpu/*.cc", "raw", units.BINDING_FLAGS, units.ROOT)
+    return host + units.host_units("ops/*.cc", "ops", units.BINDING_FLAGS)
 
 
 def check_cases(target: Any, only: str) -> bool:
@@ -78,16 +80,10 @@ def sanitize(options: list[str]) -> bool:
         return False
 
     def run_tool(tool: str) -> bool:
-        # Without PyTorch's cache every tensor is an allocation of its own, whose ends are watched.
-        command = [
-            "timeout",
-            str(SANITIZER_SECONDS),
-            "env",
-            "PYTORCH_NO_CUDA_MEMORY_CACHING=1",
-            program,
-        ]
-        command += ["--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no"]
-        command += ["--kernel-name", "kns=2pm3gpu"]  # ours, by their mangled namespace
+        # Without PyTorch's caching allocator, the sanitizer knows the bounds of every tensor.
+        command = ["timeout", str(SANITIZER_SECONDS), "env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1"]
+        command += [program, "--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no"]
+        command += ["--kernel-name", "kns=2pm3gpu"]  # the mangled name of pm::gpu
         command += [sys.executable, __file__, "cases", *options]
         done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
         verdict = {0: "clean", 124: "NOT FINISHED in time"}.get(done.returncode, "FAILED")
@@ -103,9 +99,10 @@ def main() -> int:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("stages", nargs="*", help=f"of {', '.join(STAGES)}; all by default")
-    parser.add_argument("--library", type=Path, help="use this build instead of making one")
+    parser.add_argument("--library", type=Path, help="use this build of the kernels")
+    parser.add_argument("--binding", type=Path, help="use this build of the binding")
     parser.add_argument("--emulated", action="store_true", help="the library is the emulator's")
-    parser.add_argument("--only", default="", help="the cases whose names hold this text")
+    parser.add_argument("--only", default="", help="run only the cases whose names contain this")
     arguments = parser.parse_args()
     stages, library, start = arguments.stages or STAGES, arguments.library, time.monotonic()
     if unknown := set(stages) - set(STAGES):
@@ -114,15 +111,18 @@ def main() -> int:
     if library is None:
         import torch
 
-        library = build("sm_{}{}".format(*torch.cuda.get_device_capability()))
+        library = build_kernels("sm_{}{}".format(*torch.cuda.get_device_capability()))
+    binding = arguments.binding or _build("binding", binding_units(), [])
     device = "cpu" if arguments.emulated else "cuda"
     needs_torch = "time" in stages or not arguments.emulated
-    target: Any = TorchTarget(library, device) if needs_torch else NumpyTarget(library)
-    print(target.ops.describe(), flush=True)
+    target: Any = (
+        TorchTarget(binding, library, device) if needs_torch else NumpyTarget(binding, library)
+    )
+    print(target.ops.open(), flush=True)
 
     passed = "cases" not in stages or check_cases(target, arguments.only)
     if "sanitize" in stages:
-        options = ["--library", str(library), "--only", arguments.only]
+        options = ["--library", str(library), "--binding", str(binding), "--only", arguments.only]
         passed &= sanitize(options + ["--emulated"] * arguments.emulated)
     if "time" in stages:
         from tools.gpu.timing import report

@@ -61,7 +61,7 @@ def test_a_runtime_without_graphs_still_decodes(model_folder, backend, monkeypat
         assert LLM(model_folder("llama")).generate([[1]], PARAMS) == expected
 
 
-def test_pre_emption_and_the_prefix_cache(model_folder, backend):
+def test_preemption_and_the_prefix_cache(model_folder, backend):
     prompts, folder = (
         [PROMPT[:126], PROMPT[:64] + PROMPT[:63], PROMPT[9:80]],
         model_folder("granite"),
@@ -95,7 +95,7 @@ def test_what_a_gpu_lacks_is_refused(model_folder, backend):
         run("attention", wide, wide, wide)
     call = valid_calls(1)["latent_attention"]
     shapes = {"q_latent": (1, 3 * 520), "latent": (1, 520), "cache": (3, 1, 64, 524)}
-    with pytest.raises(ValueError, match="a latent has at most 512 channels"):
+    with pytest.raises(ValueError, match="an MLA latent has at most 512 channels"):
         run(
             "latent_attention",
             **call | {name: np.zeros(s, np.float32) for name, s in shapes.items()},

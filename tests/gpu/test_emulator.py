@@ -1,4 +1,4 @@
-"""That the emulator, and the check of the matrix instruction, catch what they are there for."""
+"""The emulator catches planted faults, and the start-up check catches a wrong matrix layout."""
 
 import shutil
 
@@ -17,7 +17,7 @@ DOCTOR = """
     doctor.all_cases = lambda: cases
     sys.exit(main(["doctor"]))
 """
-SMALL_PRODUCT = "linear 140 x 76 x 328, float16"
+SMALL_GEMM = "linear 140 x 76 x 328, float16"
 
 
 def doctor(library, case, **options):
@@ -27,17 +27,17 @@ def doctor(library, case, **options):
 @pytest.mark.parametrize(
     ("target", "file", "right", "wrong", "case"),
     [
-        ("sm_80", "pipeline.h", "barrier();  // this step's", "// this step's", SMALL_PRODUCT),
+        ("sm_80", "pipeline.h", "barrier();  // this step's", "// this step's", SMALL_GEMM),
         ("gfx928", "collectives.h", "int kHigh = kLanes", "int kHigh = 32", "route"),
         pytest.param(
-            "sm_80", "pipeline.h", "<kAhead - 1>", "<kAhead>", SMALL_PRODUCT, marks=pytest.mark.slow
+            "sm_80", "pipeline.h", "<kAhead - 1>", "<kAhead>", SMALL_GEMM, marks=pytest.mark.slow
         ),
         pytest.param(
             "gfx928",
             "matmul.cu",
             "if (m > 0) barrier();",
             "",
-            SMALL_PRODUCT,
+            SMALL_GEMM,
             marks=pytest.mark.slow,
         ),
     ],
@@ -62,5 +62,5 @@ def test_a_planted_fault_is_caught(tmp_path, target, file, right, wrong, case):
     ],
 )
 def test_a_matrix_instruction_is_used_only_if_it_is_right(env, verdict):
-    done = doctor(emulator.library("gfx928"), SMALL_PRODUCT, env=env)
+    done = doctor(emulator.library("gfx928"), SMALL_GEMM, env=env)
     assert done.returncode == 0 and verdict in done.stdout

@@ -1,31 +1,30 @@
 """tools/gpu_check.py, with the emulator for a GPU."""
 
-import importlib.util
 import os
 import sys
 
 import pytest
 
-from paddle_moe.ops.cases import all_cases
+from paddle_moe.ops.reference.cases import all_cases
 from tests.emulator import build as emulator
 from tests.support.processes import ROOT, execute
+from tests.support.raw_binding import raw_binding
+
+# `make test-full` installs PyTorch here, in an environment that has no Paddle.
+TORCH_PYTHON = os.environ.get("PADDLE_MOE_TORCH_PYTHON", ROOT / ".venv/with-torch/bin/python")
 
 
-def gpu_check(*arguments, **options):
-    command = [
-        sys.executable,
-        ROOT / "tools/gpu_check.py",
-        "--emulated",
-        "--library",
-        emulator.library("sm_80"),
-    ]
+def gpu_check(*arguments, python=sys.executable, prebuilt=True, **options):
+    command = [python, ROOT / "tools/gpu_check.py", "--emulated"]
+    command += ["--library", emulator.library("sm_80")]
+    command += ["--binding", raw_binding()] if prebuilt else []
     return execute([*command, *arguments], **options)
 
 
-def test_every_op_through_the_c_table_without_paddle(tmp_path):
+def test_every_case_without_paddle(tmp_path):
     (tmp_path / "paddle.py").write_text("raise ImportError")
     output = gpu_check("cases", env={"PYTHONPATH": str(tmp_path)}).stdout
-    assert "mma.sync" in output and f"{len(list(all_cases()))} passed, 0 failed" in output
+    assert "mma.sync" in output and f"{len(all_cases())} passed, 0 failed" in output
 
 
 @pytest.mark.parametrize("racecheck_status", [0, 1])
@@ -44,16 +43,18 @@ def test_each_sanitizer_tool_runs_the_cases(tmp_path, racecheck_status):
     assert ("racecheck: FAILED" in done.stdout) == bool(racecheck_status)
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch")
-def test_timing_beside_pytorch():
-    output = gpu_check("cases", "time").stdout
+@pytest.mark.slow
+def test_cases_and_timing_on_pytorchs_memory():
+    output = gpu_check("cases", "time", python=TORCH_PYTHON, prebuilt=False).stdout
+    assert f"{len(all_cases())} passed, 0 failed" in output
     assert output.count("| tiny") == 8 and "| none |" not in output
 
 
 @pytest.mark.toolkits
 def test_its_own_build_exports_the_back_end():
-    from tools.gpu_check import build
+    from tools.gpu_check import build_kernels
 
     assert (
-        "paddle_moe_gpu_backend" in execute(["nm", "-D", "--defined-only", build("sm_90")]).stdout
+        "paddle_moe_gpu_backend"
+        in execute(["nm", "-D", "--defined-only", build_kernels("sm_90")]).stdout
     )

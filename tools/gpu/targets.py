@@ -1,19 +1,21 @@
-"""Memory for the raw ops: PyTorch's, or NumPy's for the emulator."""
+"""Devices for the check cases: PyTorch's memory for a real GPU, and NumPy's for the emulator."""
 
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from tools.gpu.raw_ops import Array, RawOps
+from tools.gpu.raw_ops import Array, RawOps, gpu_backend
 
 
 class TorchTarget:
-    def __init__(self, library: Path, device: str) -> None:
+    is_gpu = True
+
+    def __init__(self, binding: Path, library: Path, device: str) -> None:
         import torch
 
         self._torch, self.device = torch, device
-        self.ops = RawOps(library, self)
+        self.ops = RawOps(binding, gpu_backend(library), self)
 
     @staticmethod
     def wrap(tensor: Any) -> Array:
@@ -44,15 +46,18 @@ class TorchTarget:
 
 
 class NumpyTarget:
-    def __init__(self, library: Path) -> None:
+    is_gpu = True
+
+    def __init__(self, binding: Path, library: Path) -> None:
         import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
 
-        self.ops = RawOps(library, self)
+        self.ops = RawOps(binding, gpu_backend(library), self)
 
     def stream(self) -> None:
         return None
 
     def empty(self, shape: tuple[int, ...], dtype: str) -> Array:
+        """Fills the array with junk, so that an element which a kernel skips is noticed."""
         return self.upload(np.full(shape, 255), dtype)
 
     def upload(self, array: np.ndarray, dtype: str) -> Array:

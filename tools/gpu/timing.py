@@ -1,4 +1,4 @@
-"""The kernels' speed beside PyTorch's, at the shapes of real models. Results are compared first."""
+"""Times the kernels against PyTorch at the shapes of real models, after comparing results."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -15,13 +15,13 @@ Work = Callable[[], Any]
 
 class Model(NamedTuple):
     name: str
-    hidden: int
-    width: int
+    hidden_size: int
+    intermediate_size: int
     experts: int
     top_k: int
     heads: int
     kv_heads: int
-    head_width: int = 128
+    head_dim: int = 128
 
 
 MODELS = [
@@ -33,16 +33,16 @@ TINY_MODELS = [
     Model("tiny MoE", 64, 32, 4, 2, 4, 2, 32),
     Model("tiny dense", 64, 32, 0, 0, 2, 2, 32),
 ]
-# Taken in turn, so that a call does not find the last one's weights in the L2 cache.
+# Calls cycle through this many routings, so that they do not find their experts in the L2 cache.
 _VARIANTS = 8
 
 
-class Contest(NamedTuple):
-    """Each function takes the number of a variant of the inputs."""
+class Comparison(NamedTuple):
+    """One workload. Each of its functions takes the index of a variant of the inputs."""
 
     name: str
     ours: Callable[[int], Any]
-    peers: dict[str, Callable[[int], Any]]
+    baselines: dict[str, Callable[[int], Any]]
     bytes_read: float
     operations: float
 
@@ -55,13 +55,16 @@ class Timer:
     def normal(self, *shape: int, scale: float = 1.0, dtype: Any = torch.bfloat16) -> Any:
         return torch.randn(shape, dtype=dtype, device=self.target.device).mul_(scale)
 
+    def weight(self, *shape: int) -> Any:
+        return self.normal(*shape, scale=shape[-1] ** -0.5)
+
     def _wait(self) -> float:
         if self.on_gpu:
             torch.cuda.synchronize()
         return time.perf_counter()
 
     def seconds(self, work: Callable[[int], Any], *, graph: bool) -> float:
-        """A call's best time. As a graph, Python's share is left out, for us and the peer alike."""
+        """Returns a call's best time. With `graph` it runs as a CUDA graph, without Python."""
 
         def all_variants() -> None:
             for variant in range(_VARIANTS):
@@ -86,42 +89,42 @@ class Timer:
         copy = torch.empty_like(source)
         return 2 * source.nbytes / self.seconds(lambda _: copy.copy_(source), graph=False)
 
-    def experts(self, model: Model, token_counts: list[int]) -> Iterator[Contest]:
-        gate_up = self.normal(
-            model.experts, 2 * model.width, model.hidden, scale=model.hidden**-0.5
-        )
-        down = self.normal(model.experts, model.hidden, model.width, scale=model.width**-0.5)
+    def experts(self, model: Model, token_counts: list[int]) -> Iterator[Comparison]:
+        gate_up = self.weight(model.experts, 2 * model.intermediate_size, model.hidden_size)
+        down = self.weight(model.experts, model.hidden_size, model.intermediate_size)
         for tokens in token_counts:
-            yield self._experts_contest(model, tokens, gate_up, down)
+            yield self._experts_comparison(model, tokens, gate_up, down)
 
-    def _experts_contest(self, model: Model, tokens: int, gate_up: Any, down: Any) -> Contest:
-        x = self.normal(tokens, model.hidden)
+    def _experts_comparison(self, model: Model, tokens: int, gate_up: Any, down: Any) -> Comparison:
+        x = self.normal(tokens, model.hidden_size)
         best, ids = self.normal(_VARIANTS, tokens, model.experts, dtype=torch.float32).topk(
             model.top_k
         )
         weights, ids32 = best.softmax(-1), ids.int()
-        peers = {"grouped_mm": lambda v: _grouped_mm_experts(x, weights[v], ids[v], gate_up, down)}
+        baselines = {
+            "grouped_mm": lambda v: _grouped_mm_experts(x, weights[v], ids[v], gate_up, down)
+        }
         for kind in (
             ("grouped_mm", "batched_mm", "eager") if tokens <= 8 else ("grouped_mm", "eager")
         ):
-            peers[f"transformers {kind}"] = partial(
+            baselines[f"transformers {kind}"] = partial(
                 _transformers_experts, {}, kind, x, weights, ids, gate_up, down
             )
-        expert_size = 3 * model.hidden * model.width
-        return Contest(
+        expert_size = 3 * model.hidden_size * model.intermediate_size
+        return Comparison(
             f"experts, {tokens} tokens",
             lambda v: (
                 self.ops.fused_moe(*map(self.wrap, (x, weights[v], ids32[v], gate_up, down))).owner
             ),
-            peers,
+            baselines,
             2 * expert_size * sum(len(variant.unique()) for variant in ids) / _VARIANTS,
             2 * expert_size * tokens * model.top_k,
         )
 
-    def gated_linear(self, model: Model, tokens: int) -> Contest:
-        x = self.normal(tokens, model.hidden)
-        weight = self.normal(2 * model.width, model.hidden, scale=model.hidden**-0.5)
-        return Contest(
+    def gated_linear(self, model: Model, tokens: int) -> Comparison:
+        x = self.normal(tokens, model.hidden_size)
+        weight = self.weight(2 * model.intermediate_size, model.hidden_size)
+        return Comparison(
             f"gate and up, {tokens} tokens",
             lambda _: (
                 self.ops.linear(
@@ -133,12 +136,12 @@ class Timer:
             2 * tokens * weight.numel(),
         )
 
-    def attention(self, model: Model, sequences: int, queries: int, length: int) -> Contest:
-        """Ours includes a rotation, by no angle, and the cache write; the peer's does not."""
-        heads, kv_heads, width = model.heads, model.kv_heads, model.head_width
+    def attention(self, model: Model, sequences: int, queries: int, length: int) -> Comparison:
+        """Our time includes RoPE (by a zero angle) and the cache write; the baseline's does not."""
+        heads, kv_heads, head_dim = model.heads, model.kv_heads, model.head_dim
         normal = partial(self.normal, dtype=torch.float16)
-        q = normal(sequences, heads, queries, width)
-        k, v = normal(2, sequences, kv_heads, length, width)
+        q = normal(sequences, heads, queries, head_dim)
+        k, v = normal(2, sequences, kv_heads, length, head_dim)
         new = torch.cat([q, k[:, :, -queries:], v[:, :, -queries:]], 1).transpose(1, 2)
         qkv = new.reshape(sequences * queries, -1).contiguous()
         caches = [
@@ -154,33 +157,33 @@ class Timer:
             count(sequences + 1) * queries,
             count(sequences) * 0 + length,
         )
-        rope = (count(width) < width // 2).float().repeat(len(qkv), 1)
+        rope = (count(head_dim) < head_dim // 2).float().repeat(len(qkv), 1)
 
         def ours(_: int) -> Any:
             out = self.ops.paged_attention(
                 *map(self.wrap, (qkv, *caches, *plan)), rope=self.wrap(rope)
             )
-            return out.owner.view(sequences, queries, heads, width).transpose(1, 2)
+            return out.owner.view(sequences, queries, heads, head_dim).transpose(1, 2)
 
-        def peer(backend: Any, _: int) -> Any:
+        def baseline(backend: Any, _: int) -> Any:
             with torch.nn.attention.sdpa_kernel(backend):
                 return functional.scaled_dot_product_attention(
                     q, k, v, is_causal=queries > 1, enable_gqa=heads != kv_heads
                 )
 
         backends = torch.nn.attention.SDPBackend
-        return Contest(
+        return Comparison(
             f"attention, {sequences} x {queries} queries, {length} keys",
             ours,
             {
-                f"sdpa {b.name.lower()}": partial(peer, b)
+                f"sdpa {b.name.lower()}": partial(baseline, b)
                 for b in (backends.FLASH_ATTENTION, backends.CUDNN_ATTENTION)
             },
             k.nbytes + v.nbytes,
-            4 * sequences * heads * width * queries * (length - (queries - 1) / 2),
+            4 * sequences * heads * head_dim * queries * (length - (queries - 1) / 2),
         )
 
-    def contests(self, model: Model) -> Iterator[Contest]:
+    def comparisons(self, model: Model) -> Iterator[Comparison]:
         token_counts, length = ([1, 16, 64, 4096], 4096) if self.on_gpu else ([1, 40], 128)
         if model.experts:
             yield from self.experts(model, token_counts)
@@ -218,10 +221,10 @@ def _transformers_experts(
     if not built:
         from transformers.models.mixtral.modeling_mixtral import MixtralConfig, MixtralExperts
 
-        experts, hidden, width = down.shape
+        experts, hidden_size, intermediate_size = down.shape
         config = MixtralConfig(
-            hidden_size=hidden,
-            intermediate_size=width,
+            hidden_size=hidden_size,
+            intermediate_size=intermediate_size,
             num_local_experts=experts,
             experts_implementation=kind,
         )
@@ -232,7 +235,7 @@ def _transformers_experts(
 
 
 def _can_be_captured(work: Work) -> bool:
-    """A failed capture can leave the device unusable, so first see whether the work waits."""
+    """Checks that the work never synchronises, as a failed capture can break the device."""
     torch.cuda.set_sync_debug_mode("error")
     try:
         work()
@@ -245,34 +248,34 @@ def _can_be_captured(work: Work) -> bool:
 
 @torch.no_grad()
 def report(target: TorchTarget) -> Iterator[str]:
-    """Lines of a Markdown table. Raises AssertionError if a result differs from a peer's."""
+    """Yields a Markdown table. Raises AssertionError if a result differs from a baseline's."""
     timer = Timer(target)
     bandwidth = timer.bandwidth()
     yield f"Copy bandwidth: {bandwidth / 1e9:.0f} GB/s\n"
-    yield "| Model | Work | µs | Of bandwidth | TFLOP/s | Fastest peer | Its µs | Ratio |"
+    yield "| Model | Work | µs | Of bandwidth | TFLOP/s | Fastest baseline | Its µs | Ratio |"
     yield "| --- | --- | ---: | ---: | ---: | --- | ---: | ---: |"
-    absent = {}
+    failures = {}
     for model in MODELS if timer.on_gpu else TINY_MODELS:
-        for contest in timer.contests(model):
-            result, peer_times = contest.ours(0), {}
-            for name, peer in contest.peers.items():
+        for comparison in timer.comparisons(model):
+            result, baseline_times = comparison.ours(0), {}
+            for name, baseline in comparison.baselines.items():
                 try:
-                    expected = peer(0)
-                    graph = timer.on_gpu and _can_be_captured(partial(peer, 0))
-                    peer_times[name] = timer.seconds(peer, graph=graph)
+                    expected = baseline(0)
+                    graph = timer.on_gpu and _can_be_captured(partial(baseline, 0))
+                    baseline_times[name] = timer.seconds(baseline, graph=graph)
                 except (ImportError, RuntimeError) as error:
-                    absent[name] = str(error).partition("\n")[0]
+                    failures[name] = str(error).partition("\n")[0]
                     continue
-                # Both round to 16 bits on the way, so this catches a wrong row and no less.
+                # Both sides round intermediates to 16 bits, so this catches only gross errors.
                 torch.testing.assert_close(result.float(), expected.float(), atol=0.08, rtol=0.05)
-            ours = timer.seconds(contest.ours, graph=True)
+            ours = timer.seconds(comparison.ours, graph=True)
             name, theirs = min(
-                peer_times.items(), key=lambda pair: pair[1], default=("none", float("nan"))
+                baseline_times.items(), key=lambda pair: pair[1], default=("none", float("nan"))
             )
             yield (
-                f"| {model.name} | {contest.name} | {ours * 1e6:.1f} "
-                f"| {contest.bytes_read / ours / bandwidth:.0%} "
-                f"| {contest.operations / ours / 1e12:.1f} | {name} "
+                f"| {model.name} | {comparison.name} | {ours * 1e6:.1f} "
+                f"| {comparison.bytes_read / ours / bandwidth:.0%} "
+                f"| {comparison.operations / ours / 1e12:.1f} | {name} "
                 f"| {theirs * 1e6:.1f} | {theirs / ours:.2f}× |"
             )
-    yield from (f"\n{name} did not always run: {reason}" for name, reason in absent.items())
+    yield from (f"\n{name} did not always run: {reason}" for name, reason in failures.items())
