@@ -1,5 +1,6 @@
 """The kernels, built for Arm and run under qemu-user, against their NumPy references."""
 
+import ctypes
 import subprocess
 from pathlib import Path
 
@@ -9,10 +10,10 @@ import pytest
 from native_build import cpu, units
 from native_build.graph import build_library
 from paddle_moe.ops import reference
-from paddle_moe.ops.cases import all_cases
+from paddle_moe.ops.reference.cases import all_cases
 from tests.support.processes import execute
+from tests.support.raw_binding import raw_binding
 from tests.support.tensors import assert_close, away_from_ties, normal
-from tools.gpu.header import Backend
 from tools.gpu.raw_ops import Array, RawOps
 
 pytestmark = pytest.mark.slow
@@ -20,13 +21,34 @@ pytestmark = pytest.mark.slow
 COMPILER = "aarch64-linux-gnu-g++"
 
 
-class ArmTarget(RawOps):
+# More than csrc/kernels.h has: of kernels, and of bytes in a kernel's arguments.
+KERNELS, ARGS_BYTES = 64, 256
+
+
+class ArmTarget:
+    """The ops run in this process, on a table of kernels that forwards to the server."""
+
+    is_gpu = False
+
     def __init__(self, program, processor, file):
         self._shared, self._used = np.memmap(file, np.uint8, "w+", shape=1 << 30), 0
         command = ["qemu-aarch64", "-cpu", processor, "-L", "/usr/aarch64-linux-gnu", program, file]
         self.server = subprocess.Popen(command, stdin=-1, stdout=-1, text=True, bufsize=1)
         self.isa, base = self.server.stdout.readline().split()
-        self._base, self.ops, self._memory, self._empty = int(base), self, self, self.empty
+        self._base, self._errors, pointer = int(base), [], ctypes.c_void_p
+        size = ctypes.CFUNCTYPE(ctypes.c_size_t, ctypes.c_int32, ctypes.c_int64, ctypes.c_int64)
+        no_workspace = ctypes.CFUNCTYPE(ctypes.c_size_t, pointer)(lambda _: 0)
+        run = ctypes.CFUNCTYPE(pointer, pointer, pointer, pointer)
+        self._entries = [None, size(lambda *arguments: int(self._ask("size", *arguments)))]
+        for _ in range(KERNELS):
+            offset = len(self._entries) * ctypes.sizeof(pointer)
+            self._entries += [no_workspace, run(lambda args, *_, at=offset: self._run(at, args))]
+        addresses = [ctypes.cast(entry, pointer) for entry in self._entries]
+        self._table = (pointer * len(addresses))(*addresses)
+        self.ops = RawOps(raw_binding(), ctypes.addressof(self._table), self)
+
+    def stream(self):
+        return None
 
     def empty(self, shape, dtype):
         start, size = self._used, int(np.prod(shape)) * np.dtype(dtype).itemsize
@@ -40,18 +62,17 @@ class ArmTarget(RawOps):
         return shared
 
     def download(self, array):
+        assert self._errors == []
         return np.array(array.owner), array.dtype
 
     def _ask(self, *words):
         print(*words, file=self.server.stdin)
         return self.server.stdout.readline()
 
-    def _packed_bytes(self, *arguments):
-        return int(self._ask("size", *arguments))
-
-    def _run(self, name, args):
-        shared = self.upload(np.frombuffer(args, np.uint8), "uint8")
-        assert self._ask("run", getattr(Backend, name).offset, shared.address, 0) == "\n"
+    def _run(self, offset, args):
+        shared = self.upload(np.frombuffer(ctypes.string_at(args, ARGS_BYTES), np.uint8), "uint8")
+        if (answer := self._ask("run", offset, shared.address, 0)) != "\n":
+            self._errors.append(answer)
 
 
 @pytest.fixture(scope="module")
@@ -96,10 +117,10 @@ def test_integer_gemms_and_16_bit_weights(start, rng, processor, isa):
     assert target.isa == isa
 
     def gemm(rows, matrix):
-        return target.download(target.linear(target.upload(rows, "float32"), matrix))[0]
+        return target.download(target.ops.linear(target.upload(rows, "float32"), matrix))[0]
 
     packed = {
-        name: target.pack(target.upload(weight, "float32"), name) for name in ("a8w8", "a8w4")
+        name: target.ops.pack(target.upload(weight, "float32"), name) for name in ("a8w8", "a8w4")
     }
     assert_close(gemm(x, packed["a8w8"]), reference.linear(x, weight, quant_type="a8w8"))
     dequantized = gemm(reference.hadamard_rotation(np.eye(128)), packed["a8w4"]).T
