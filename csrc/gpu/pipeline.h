@@ -1,7 +1,7 @@
 // The software pipeline that copies tiles to shared memory while earlier ones are multiplied.
 #pragma once
 
-#include "gpu/collectives.h"
+#include "gpu/reduce.h"
 
 namespace pm::gpu {
 

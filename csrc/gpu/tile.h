@@ -11,7 +11,7 @@
 
 #include <type_traits>
 
-#include "gpu/collectives.h"
+#include "gpu/reduce.h"
 
 namespace pm::gpu {
 

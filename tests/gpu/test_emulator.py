@@ -28,7 +28,7 @@ def doctor(library, case, **options):
     ("target", "file", "right", "wrong", "case"),
     [
         ("sm_80", "pipeline.h", "barrier();  // this step's", "// this step's", SMALL_GEMM),
-        ("gfx928", "collectives.h", "int kHigh = kLanes", "int kHigh = 32", "route"),
+        ("gfx928", "reduce.h", "int kHigh = kLanes", "int kHigh = 32", "route"),
         pytest.param(
             "sm_80", "pipeline.h", "<kAhead - 1>", "<kAhead>", SMALL_GEMM, marks=pytest.mark.slow
         ),

@@ -110,4 +110,4 @@ def test_an_older_toolkit_compiles_the_launches(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_HOME", os.environ["OLD_CUDA_HOME"])
     command = gpu.cuda("sm_80").command
     assert command[0].startswith(os.environ["OLD_CUDA_HOME"])
-    execute([*command, "-c", ROOT / "csrc/gpu/moe_rows.cu", "-o", tmp_path / "moe_rows.o"])
+    execute([*command, "-c", ROOT / "csrc/gpu/dispatch.cu", "-o", tmp_path / "dispatch.o"])
