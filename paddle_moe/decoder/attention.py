@@ -5,17 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from paddle_moe import ops
-from paddle_moe.decoder.linear import Linear
+from paddle_moe.decoder.linear import ColumnShard, Linear, Projection, concatenated
 from paddle_moe.decoder.plan import CacheKind, CacheSpec, LayerCache, StepPlan
 from paddle_moe.decoder.spec import AttentionSpec
-from paddle_moe.decoder.weights import (
-    ColumnShard,
-    Precision,
-    Projection,
-    Vector,
-    WeightSource,
-    concatenated,
-)
+from paddle_moe.decoder.weights import Precision, Vector, WeightSource
 from paddle_moe.ops.native import paddle
 from paddle_moe.ops.recording import unrecorded
 from paddle_moe.parallel.layout import split_heads

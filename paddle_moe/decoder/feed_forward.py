@@ -6,17 +6,9 @@ from dataclasses import asdict
 import numpy as np
 
 from paddle_moe import ops
-from paddle_moe.decoder.linear import Linear
+from paddle_moe.decoder.linear import ColumnShard, Linear, Projection, concatenated
 from paddle_moe.decoder.spec import MlpSpec, MoeSpec
-from paddle_moe.decoder.weights import (
-    ColumnShard,
-    Matrix,
-    Precision,
-    Projection,
-    Vector,
-    WeightSource,
-    concatenated,
-)
+from paddle_moe.decoder.weights import Matrix, Precision, Vector, WeightSource
 from paddle_moe.ops.native import paddle
 from paddle_moe.parallel.exchange import Exchange
 from paddle_moe.parallel.layout import CHANNEL_BLOCK

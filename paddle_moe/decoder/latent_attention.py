@@ -11,10 +11,10 @@ import numpy as np
 
 from paddle_moe import ops
 from paddle_moe.decoder.attention import head_columns, head_rows
-from paddle_moe.decoder.linear import Linear, RmsNorm
+from paddle_moe.decoder.linear import Linear, Projection, RmsNorm
 from paddle_moe.decoder.plan import CacheKind, CacheSpec, LayerCache, StepPlan
 from paddle_moe.decoder.spec import LatentAttentionSpec, NormSpec
-from paddle_moe.decoder.weights import Matrix, Precision, Projection, WeightSource
+from paddle_moe.decoder.weights import Matrix, Precision, WeightSource
 from paddle_moe.ops.native import paddle
 from paddle_moe.parallel.ranks import Ranks
 

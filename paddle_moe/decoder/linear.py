@@ -1,22 +1,57 @@
 """The two smallest modules, from which the others are built: a linear layer and an RMSNorm."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from paddle_moe import ops
 from paddle_moe.decoder.spec import NormSpec
-from paddle_moe.decoder.weights import (
-    ColumnShard,
-    Matrix,
-    Precision,
-    Projection,
-    Vector,
-    WeightSource,
-    concatenated,
-)
+from paddle_moe.decoder.weights import Matrix, Precision, Vector, WeightSource
 from paddle_moe.ops.device import Device
 from paddle_moe.ops.native import paddle
 from paddle_moe.parallel.group import Group
+
+
+class Projection(NamedTuple):
+    """A projection in the checkpoint, and optionally the rows of it that this rank loads."""
+
+    name: str
+    outputs: int
+    rows: np.ndarray | range | None = None
+
+    @property
+    def size(self) -> int:
+        return self.outputs if self.rows is None else len(self.rows)
+
+
+class ColumnShard(NamedTuple):
+    """The input channels of a row-parallel projection that this rank keeps."""
+
+    inputs: int
+    kept: range
+
+
+def concatenated(
+    prefix: str,
+    projections: Iterable[Projection],
+    suffix: str,
+    parameter: Matrix | Vector,
+    columns: ColumnShard | None = None,
+) -> Iterator[WeightSource]:
+    """The sources of a parameter whose rows are those of several projections in turn."""
+    start, inputs = 0, (columns.inputs,) if columns else parameter.shape[1:][-1:]
+    for projection in projections:
+        name, shape = f"{prefix}{projection.name}{suffix}", (projection.outputs, *inputs)
+        yield WeightSource(
+            name,
+            shape,
+            parameter,
+            start,
+            projection.rows,
+            columns=columns.kept if columns else None,
+        )
+        start += projection.size
 
 
 class Linear:

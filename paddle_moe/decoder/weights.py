@@ -1,7 +1,7 @@
 """Parameters that know their shape before they have memory, and are loaded piece by piece."""
 
 import math
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -132,44 +132,3 @@ class WeightSource:
     """The tensor's rows to load, in order. The default is all."""
     transposed: bool = False
     columns: range | None = None
-
-
-class Projection(NamedTuple):
-    """A projection in the checkpoint, and optionally the rows of it that this rank loads."""
-
-    name: str
-    outputs: int
-    rows: np.ndarray | range | None = None
-
-    @property
-    def size(self) -> int:
-        return self.outputs if self.rows is None else len(self.rows)
-
-
-class ColumnShard(NamedTuple):
-    """The input channels of a row-parallel projection that this rank keeps."""
-
-    inputs: int
-    kept: range
-
-
-def concatenated(
-    prefix: str,
-    projections: Iterable[Projection],
-    suffix: str,
-    parameter: Matrix | Vector,
-    columns: ColumnShard | None = None,
-) -> Iterator[WeightSource]:
-    """The sources of a parameter whose rows are those of several projections in turn."""
-    start, inputs = 0, (columns.inputs,) if columns else parameter.shape[1:][-1:]
-    for projection in projections:
-        name, shape = f"{prefix}{projection.name}{suffix}", (projection.outputs, *inputs)
-        yield WeightSource(
-            name,
-            shape,
-            parameter,
-            start,
-            projection.rows,
-            columns=columns.kept if columns else None,
-        )
-        start += projection.size
