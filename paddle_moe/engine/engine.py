@@ -11,10 +11,9 @@ import numpy as np
 
 from paddle_moe.checkpoint.loader import load_decoder
 from paddle_moe.checkpoint.zoo import read_spec
-from paddle_moe.decoder.spec import DecoderSpec
 from paddle_moe.decoder.weights import Precision
 from paddle_moe.engine import sampler
-from paddle_moe.engine.kv_cache import BLOCK_SIZE, KvCache, cache_types
+from paddle_moe.engine.kv_cache import BLOCK_SIZE, KvCache
 from paddle_moe.engine.logits_processors import (
     LogitsProcessor,
     changes_through_drafts,
@@ -78,18 +77,6 @@ class _Generation:
     processors: list[LogitsProcessor]
 
 
-def context_length(spec: DecoderSpec, options: Options) -> tuple[int, str]:
-    """The most tokens of a prompt and its answer together, and the name of what limits them."""
-    if not options.total_max_length:
-        return spec.max_positions, "the model"
-    if options.total_max_length > spec.max_positions:
-        raise ValueError(
-            f"total_max_length {options.total_max_length} is beyond the model's context "
-            f"of {spec.max_positions} tokens"
-        )
-    return options.total_max_length, "total_max_length"
-
-
 class Engine:
     """One rank's engine. Tensor-parallel ranks get the same calls, and all ranks step together."""
 
@@ -100,8 +87,9 @@ class Engine:
         self, folder: Path, options: Options, eos_token_ids: Collection[int], ranks: Ranks
     ) -> None:
         spec = read_spec(folder)
-        cache_types(spec, options)  # refuses a bad option before the weights are read
-        max_length, reason = context_length(spec, options)
+        options.check_model(spec)
+        max_length = options.total_max_length or spec.max_positions
+        reason = "total_max_length" if options.total_max_length else "the model"
         self.device = device = Device.named(options.device)
         options.check_device(device.is_gpu)
         precision = Precision(device, options.quant_type, options.dtype)

@@ -8,7 +8,6 @@ import numpy as np
 
 from paddle_moe import host, ops
 from paddle_moe.decoder.plan import CacheKind
-from paddle_moe.decoder.spec import DecoderSpec, LatentAttentionSpec
 from paddle_moe.decoder.stack import Decoder
 from paddle_moe.engine.block_manager import BlockManager
 from paddle_moe.engine.block_pool import BlockPool
@@ -42,16 +41,6 @@ def _activation_bytes(decoder: Decoder, options: Options, step_tokens: int) -> i
     return 4 * (step_tokens * width + logit_rows * decoder.spec.vocab_size)
 
 
-def cache_types(spec: DecoderSpec, options: Options) -> tuple[str, str]:
-    """The dtypes of the key cache and of the value cache."""
-    name = options.kv_cache_dtype or ("float32" if options.dtype == "float32" else "float16")
-    if name == "fp8_hybrid" and any(isinstance(each, LatentAttentionSpec) for each in spec.mixers):
-        raise ValueError(
-            "kv_cache_dtype fp8_hybrid needs keys apart from values; with MLA use int8"
-        )
-    return KV_CACHE_TYPES[name]
-
-
 def _blocks_in_use(kind: CacheKind, options: Options, max_length: int, step_tokens: int) -> int:
     """The most blocks that a full batch has a use for."""
     unlimited = options.max_batch_size * blocks_for(max_length)
@@ -81,7 +70,8 @@ class KvCache:
     ) -> None:
         device, ranks = decoder.precision.device, decoder.ranks
         self._ranks, self._step_tokens = ranks, step_tokens
-        dtypes = cache_types(decoder.spec, options)
+        default = "float32" if options.dtype == "float32" else "float16"
+        dtypes = KV_CACHE_TYPES[options.kv_cache_dtype or default]
         layers = [
             [
                 (kind, (heads, BLOCK_SIZE, cache_row_width(head_dim, dtype)), dtype)

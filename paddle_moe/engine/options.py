@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from paddle_moe.decoder.spec import DecoderSpec, LatentAttentionSpec
 from paddle_moe.engine.requests import check_integer
 from paddle_moe.formats import CPU_ONLY_QUANT_TYPES, KV_CACHE_TYPES, QUANT_TYPES
 from paddle_moe.parallel.launch.launcher import launcher_world_size
@@ -82,6 +83,19 @@ class Options:
             raise ValueError(
                 f"quant_type {name} is for CPU only; "
                 f"the nearest on a GPU is weight_only_int{name[-1]}"
+            )
+
+    def check_model(self, spec: DecoderSpec) -> None:
+        """Refuses the options that this model cannot run with, before its weights are read."""
+        has_mla = any(isinstance(mixer, LatentAttentionSpec) for mixer in spec.mixers)
+        if has_mla and self.kv_cache_dtype == "fp8_hybrid":
+            raise ValueError(
+                "kv_cache_dtype fp8_hybrid needs keys apart from values; with MLA use int8"
+            )
+        if (self.total_max_length or 0) > spec.max_positions:
+            raise ValueError(
+                f"total_max_length {self.total_max_length} is beyond the model's context "
+                f"of {spec.max_positions} tokens"
             )
 
     @property

@@ -12,8 +12,7 @@ from paddle_moe.checkpoint.zoo import read_spec
 from paddle_moe.config import Config
 from paddle_moe.engine.client import EngineClient
 from paddle_moe.engine.distributed import DistributedEngine
-from paddle_moe.engine.engine import Engine, context_length
-from paddle_moe.engine.kv_cache import cache_types
+from paddle_moe.engine.engine import Engine
 from paddle_moe.engine.options import Options
 from paddle_moe.ops.device import card_bytes, means_gpu
 from paddle_moe.parallel.launch.executor import create_executor
@@ -26,15 +25,12 @@ def find_model(name: str | os.PathLike[str], options: Options) -> tuple[Path, La
     """The model's folder, downloaded if need be, and its layout over the ranks."""
     on_gpu, size = means_gpu(options.device), options.rank_count
     options.check_device(on_gpu)
-    num_heads = (
-        read_spec(locate(name, weights=False)).max_tensor_parallel_degree if size > 1 else None
-    )
+    spec = read_spec(locate(name, weights=False)) if size > 1 else None
+    num_heads = spec.max_tensor_parallel_degree if spec else None
     layout = choose_layout(size, *options.degrees, num_heads)
 
     def check_config(folder: Path) -> None:
-        spec = read_spec(folder)
-        cache_types(spec, options)
-        context_length(spec, options)
+        options.check_model(read_spec(folder))
         # How many of a launcher's ranks share this host is known only once they have connected.
         local_ranks = 1 if launcher_name() else layout.size
         available = card_bytes() if on_gpu else host.available_memory() // local_ranks
