@@ -64,18 +64,12 @@ def tiny() -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as root:
         for name in tiny_models.CONFIGS:
             folder = tiny_models.write(name, Path(root, name))
-            model = load_oracle(folder)
-            found[f"{name}.logits"] = logits(model, tiny_models.PROMPT)[
-                tiny_models.STORED_POSITIONS
-            ]
-            found[f"{name}.greedy"] = greedy(model, tiny_models.PROMPT, tiny_models.GREEDY_TOKENS)
+            model, prompt = load_oracle(folder), tiny_models.PROMPT
+            found[f"{name}.logits"] = exact = logits(model, prompt)[tiny_models.STORED_POSITIONS]
+            found[f"{name}.greedy"] = greedy(model, prompt, tiny_models.GREEDY_TOKENS)
             for dtype in ("float16", "bfloat16"):
-                narrow = load_oracle(folder, dtype)
-                error = (
-                    logits(narrow, tiny_models.PROMPT)[tiny_models.STORED_POSITIONS]
-                    - found[f"{name}.logits"]
-                )
-                found[f"{name}.{dtype}_error"] = np.median(np.abs(error))
+                rounded = logits(load_oracle(folder, dtype), prompt)[tiny_models.STORED_POSITIONS]
+                found[f"{name}.{dtype}_error"] = np.median(np.abs(rounded - exact))
         model = simulate_a8w8(load_oracle(Path(root, "llama3")))
         found["llama3.a8w8_logits"] = [logits(model, [token]) for token in tiny_models.PROMPT[:8]]
         found["chat"] = chat_ids(
@@ -131,8 +125,6 @@ def layer() -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    for kind in sys.argv[1:] or ["tiny", "real", "layer"]:
-        np.savez_compressed(
-            tiny_models.DATA / f"{kind}_models.npz",
-            **{"tiny": tiny, "real": real, "layer": layer}[kind](),
-        )
+    makers = {"tiny": tiny, "real": real, "layer": layer}
+    for kind in sys.argv[1:] or makers:
+        np.savez_compressed(tiny_models.DATA / f"{kind}_models.npz", **makers[kind]())

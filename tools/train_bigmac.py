@@ -6,7 +6,6 @@ The output folder gets loss.svg, and the last seed's two models, for `paddle-moe
 twentieth of the text is kept for validation. It needs matplotlib.
 """
 
-import argparse
 import statistics
 import time
 from collections.abc import Iterator
@@ -20,6 +19,7 @@ from tokenizers import ByteLevelBPETokenizer
 
 from paddle_moe.cli.values import count
 from paddle_moe.ops.native import paddle
+from tools.benchmarks.support.report import make_parser
 from tools.bigmac_model import LanguageModel
 
 HIDDEN, CONTEXT, BATCH, VOCABULARY = 128, 64, 16, 512
@@ -87,9 +87,7 @@ def plot(curves: dict[str, list[list[Point]]], path: Path) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = make_parser(__doc__)
     parser.add_argument("text_file", type=Path)
     parser.add_argument("output_folder", type=Path)
     parser.add_argument("--steps", type=count, default=400)

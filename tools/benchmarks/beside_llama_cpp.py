@@ -8,8 +8,8 @@ id. --chart needs matplotlib.
 """
 
 import json
-import statistics
 import subprocess
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ from paddle_moe import LLM, ops
 from paddle_moe.checkpoint.locate import locate
 from paddle_moe.checkpoint.zoo import read_spec
 from paddle_moe.cli.speed import Workload, tokens_per_second
-from tools.benchmarks.support import ceilings
+from tools.benchmarks.support import ceilings, report
 from tools.benchmarks.support.report import GRANITE, SMOL, make_parser, print_heading, print_row
 
 # Maps our quant_type to llama.cpp's format with the same bits a weight.
@@ -66,9 +66,8 @@ def draw_chart(rows: list[Row], path: Path) -> None:
     for name, shift, color in (("paddle_moe", -0.2, "#1f6fb4"), ("llama.cpp", 0.2, "#a0a0a0")):
         rates = [row.ours if shift < 0 else row.peer for row in rows]
         shares = [100 * rate / row.ceiling for rate, row in zip(rates, rows, strict=True)]
-        bars = axes.barh(
-            [i + shift for i in range(len(rows))], shares, 0.4, color=color, label=name
-        )
+        positions = [index + shift for index in range(len(rows))]
+        bars = axes.barh(positions, shares, 0.4, color=color, label=name)
         axes.bar_label(bars, [f"{rate:,.0f}" for rate in rates], padding=2)
     axes.axvline(100, color="black", linestyle="--", linewidth=1, label="ceiling")
     axes.set_yticks(range(len(rows)), [f"{row.model} {row.weights}, {row.work}" for row in rows])
@@ -88,7 +87,7 @@ def main() -> None:
     parser.add_argument("--chart", type=Path, metavar="SVG_FILE")
     arguments = parser.parse_args()
 
-    probe, machines, rows = ceilings.build_probe(ops.get_isa()), [], []
+    rows = []
     columns = "paddle_moe", "llama.cpp", "Ratio", "Ceiling", "Share"
     print_heading("Model", "Weights", "Work", *columns, labels=3)
     for (model, quant_type), workloads in (LONG_RUNS if arguments.long else RUNS).items():
@@ -96,19 +95,18 @@ def main() -> None:
         gguf = arguments.gguf / f"{model.rpartition('/')[2]}-{FORMATS[quant_type]}.gguf"
         with LLM(model, quant_type=quant_type) as llm:
             for work in workloads:
-                experts, rounds = ceilings.count_experts_read(llm, work.sequences), []
-                for _ in range(arguments.rounds):
-                    # A shared machine's speed drifts, so the ceiling is measured every round.
-                    machines.append(ceilings.measure(probe, ops.get_num_threads()))
-                    limit = ceilings.ceiling(machines[-1], spec, quant_type, work, experts)
-                    peer = llama_cpp_rate(arguments.llama_cpp, gguf, work)
-                    rounds.append((tokens_per_second(llm, work), peer, limit))
-                ours, peer, limit = map(statistics.median, zip(*rounds, strict=True))
+                experts = ceilings.count_experts_read(llm, work.sequences)
+                limit, peer, ours = report.medians(
+                    arguments.rounds,
+                    partial(ceilings.ceiling, spec, quant_type, work, experts),
+                    partial(llama_cpp_rate, arguments.llama_cpp, gguf, work),
+                    partial(tokens_per_second, llm, work),
+                )
                 name, weights = "Granite" if model == GRANITE else "SmolLM2", quant_type or "16-bit"
                 rows.append(Row(name, weights, work, ours, peer, limit))
                 rates = f"{ours:,.1f}", f"{peer:,.1f}", f"{ours / peer:.2f}×"
                 print_row(name, weights, work, *rates, f"{limit:,.0f}", f"{ours / limit:.0%}")
-    machines.sort(key=lambda machine: machine.bytes)
+    machines = sorted(ceilings.measurements, key=lambda machine: machine.bytes)
     print(f"\nTokens a second; {ops.get_isa()} kernels on {ops.get_num_threads()} threads.")
     print(f"Ceilings from {machines[0]} to {machines[-1]}.")
     if arguments.chart:

@@ -7,17 +7,17 @@ It needs 15 GB of memory, and as much in the temporary folder.
 
 import multiprocessing
 import resource
-import statistics
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
-from paddle_moe import LLM, SamplingParams, ops
+from paddle_moe import LLM, SamplingParams
 from paddle_moe.checkpoint.zoo import read_spec
 from paddle_moe.cli.speed import Workload, tokens_per_second
 from tools.benchmarks.support import ceilings, random_checkpoint
-from tools.benchmarks.support.report import print_heading, print_row, run_chosen
+from tools.benchmarks.support.report import medians, print_heading, print_row, run_chosen
 
 # With a small vocabulary and no dense layer, the MoE layers take nearly all of a step.
 _ONLY_LAYERS = {"num_hidden_layers": 6, "vocab_size": 2048, "first_k_dense_replace": 0}
@@ -48,7 +48,7 @@ def memory() -> None:
 
 
 def layers() -> None:
-    probe, work = ceilings.build_probe(ops.get_isa()), Workload(1, 64)
+    work = Workload(1, 64)
     print_heading("Six layers of", "Weights", "Decode", "Ceiling", "Share", labels=2)
     for name, config in {
         "Qwen3-30B-A3B": random_checkpoint.QWEN3_30B_A3B,
@@ -58,14 +58,9 @@ def layers() -> None:
             folder = random_checkpoint.write(config | _ONLY_LAYERS, "bfloat16", Path(scratch))
             for quant_type in (None, "a8w8"):
                 with LLM(folder, quant_type=quant_type) as llm:
-                    experts, rounds = ceilings.count_experts_read(llm, 1), []
-                    for _ in range(_ROUNDS):
-                        machine = ceilings.measure(probe, ops.get_num_threads())
-                        limit = ceilings.ceiling(
-                            machine, read_spec(folder), quant_type, work, experts
-                        )
-                        rounds.append((tokens_per_second(llm, work), limit))
-                ours, limit = map(statistics.median, zip(*rounds, strict=True))
+                    spec, experts = read_spec(folder), ceilings.count_experts_read(llm, 1)
+                    ceiling = partial(ceilings.ceiling, spec, quant_type, work, experts)
+                    limit, ours = medians(_ROUNDS, ceiling, partial(tokens_per_second, llm, work))
                 cells = f"{ours:.1f}", f"{limit:.1f}", f"{ours / limit:.0%}"
                 print_row(name, quant_type or "16-bit", *cells)
 

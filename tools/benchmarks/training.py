@@ -56,7 +56,7 @@ def main() -> None:
     parser.add_argument("python")
     python, threads = parser.parse_args().python, ops.get_num_threads()
     paddle.base.core.set_num_threads(threads)
-    machine = ceilings.measure(ceilings.build_probe(ops.get_isa()), threads)
+    machine = ceilings.measure()
     columns = "paddle_moe", "Paddle's loop", "transformers", "Share of float32"
     print_heading("Expert width", "Tokens", *columns, labels=0)
     for width in (128, 512):

@@ -5,6 +5,7 @@ import math
 import statistics
 import subprocess
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -39,28 +40,28 @@ class Machine:
         )
 
 
-def build_probe(isa: str) -> Path:
-    program = units.ROOT / "build/ceilings"
+measurements: list[Machine] = []
+
+
+@cache
+def _probe() -> Path:
+    program, source = units.ROOT / "build/ceilings", Path(__file__).with_suffix(".cc")
     program.parent.mkdir(exist_ok=True)
-    flags = [
-        *units.HOST_FLAGS,
-        *cpu.kernel_flags(isa),
-    ]
-    subprocess.run(
-        [*units.host_compiler(), *flags, Path(__file__).with_suffix(".cc"), "-o", program],
-        check=True,
-    )
+    flags = [*units.HOST_FLAGS, *cpu.kernel_flags(ops.get_isa())]
+    subprocess.run([*units.host_compiler(), *flags, source, "-o", program], check=True)
     return program
 
 
-def measure(probe: Path, threads: int) -> Machine:
-    return Machine(**json.loads(subprocess.check_output([probe, str(threads)])))
+def measure() -> Machine:
+    output = subprocess.check_output([_probe(), str(ops.get_num_threads())])
+    measurements.append(Machine(**json.loads(output)))
+    return measurements[-1]
 
 
 def count_experts_read(llm: LLM, sequences: int) -> float:
     """The distinct experts that a layer uses for that many random tokens; 1 for a dense model."""
     counts: list[int] = []
-    route = ops.route
+    route, num_tokens = ops.route, _SAMPLED_STEPS * sequences
 
     def counting_route(*arguments: Any, **options: Any) -> Any:
         weights, ids = route(*arguments, **options)
@@ -68,17 +69,16 @@ def count_experts_read(llm: LLM, sequences: int) -> float:
         return weights, ids
 
     with mock.patch.object(ops, "route", counting_route):
-        llm.logits(
-            np.random.default_rng().integers(llm.limits.vocab_size, size=_SAMPLED_STEPS * sequences)
-        )
+        llm.logits(np.random.default_rng().integers(llm.limits.vocab_size, size=num_tokens))
     return statistics.mean(counts or [1])
 
 
 def ceiling(
-    machine: Machine, spec: DecoderSpec, quant_type: str | None, work: Workload, experts_read: float
+    spec: DecoderSpec, quant_type: str | None, work: Workload, experts_read: float
 ) -> float:
-    """The tokens a second that arithmetic allows, or in decode memory if that allows fewer."""
-    decoder = Decoder(spec, Precision(Device.named("cpu")))
+    """The roofline in tokens a second: compute-bound, or in decode memory-bound if that is lower.
+    The machine is measured on every call, because a shared machine's speed drifts."""
+    machine, decoder = measure(), Decoder(spec, Precision(Device.named("cpu")))
     modules = [sublayer.module for sublayer in decoder.sublayers]
     rate = {"a8w8": machine.int8, "a8w4": machine.int4}.get(quant_type or "", machine.float32)
     keys = work.prompt_tokens + work.new_tokens / 2 if work.new_tokens else work.prompt_tokens / 2
