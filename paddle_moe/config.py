@@ -13,6 +13,13 @@ class CheckpointError(ValueError):
     """The model's files are missing, damaged, or ask for something that is not implemented."""
 
 
+def read_bytes(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise CheckpointError(f"cannot read {path}: {error.strerror}") from None
+
+
 class Config:
     """A JSON object. A key that is null counts as absent, and one with no default is required."""
 
@@ -27,10 +34,9 @@ class Config:
     def read(cls, path: Path, *, optional: bool = False) -> "Config":
         if optional and not path.exists():
             return cls({}, str(path))
+        data = read_bytes(path)
         try:
-            values = json.loads(path.read_bytes())
-        except OSError as error:
-            raise CheckpointError(f"cannot read {path}: {error.strerror}") from None
+            values = json.loads(data)
         except (ValueError, RecursionError) as error:
             raise CheckpointError(f"{path} is not valid JSON: {error}") from None
         return cls(values, str(path))

@@ -53,10 +53,8 @@ class Block(paddle.nn.Layer):
     def checkpoint_tensors(self) -> dict[str, paddle.Tensor]:
         mlp = self.mlp
         tensors = {f"self_attn.{name}_proj": getattr(self, name) for name in "qkvo"}
-        tensors |= {
-            "input_layernorm": self.attention_norm,
-            "post_attention_layernorm": self.mlp_norm,
-        }
+        tensors["input_layernorm"] = self.attention_norm
+        tensors["post_attention_layernorm"] = self.mlp_norm
         tensors["mlp.gate"] = mlp.router
         if mlp.latent_size:
             tensors |= {"mlp.descend": mlp.descend, "mlp.ascend": mlp.ascend}

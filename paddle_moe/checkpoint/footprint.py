@@ -11,7 +11,7 @@ from paddle_moe.decoder.stack import Decoder
 from paddle_moe.decoder.weights import Matrix, Precision
 from paddle_moe.formats import CPU_ONLY_QUANT_TYPES, FP8_FORMATS, QUANT_TYPES
 from paddle_moe.ops.device import Device
-from paddle_moe.parallel.layout import Layout
+from paddle_moe.parallel.layout import Layout, divisors
 from paddle_moe.parallel.ranks import Ranks
 
 # Room for a step's activations and a small KV cache.
@@ -35,9 +35,8 @@ class Footprint:
         in_layers = FP8_FORMATS[128] if fp8_block(self.config) else floats
         for matrix in decoder.parameters():
             if isinstance(matrix, Matrix):
-                matrix.stored_types = {
-                    floats if matrix in (decoder.embedding, decoder.head) else in_layers
-                }
+                is_in_layer = matrix not in (decoder.embedding, decoder.head)
+                matrix.stored_types = {in_layers if is_in_layer else floats}
         return decoder.nbytes
 
     def require(self, weight_bytes: int, available: int, on_gpu: bool) -> None:
@@ -61,9 +60,7 @@ class Footprint:
     def _larger_layouts(self) -> Iterator[tuple[str, "Footprint"]]:
         max_tensor, size = describe(self.config).max_tensor_parallel_degree, self.layout.size
         while size <= _MAX_RANKS:
-            tensor = max(
-                degree for degree in range(1, min(size, max_tensor) + 1) if size % degree == 0
-            )
+            tensor = next(degree for degree in divisors(size) if degree <= max_tensor)
             if (layout := Layout(tensor, size // tensor, size)) != self.layout:
                 yield f"each of {size} cards or hosts, with {layout},", replace(self, layout=layout)
             size *= 2

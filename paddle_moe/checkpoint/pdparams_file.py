@@ -57,9 +57,8 @@ def _tensor(name: str, path: Path, array: Any) -> StoredTensor:
         kind = f"{array.type.byte_order}{array.type.code}"
         raise ValueError(f"{name} is {kind}; only float32, float16 and bfloat16 are supported")
     dtype = _FLOAT_TYPES[array.type.code]
-    values = np.frombuffer(array.data, dtype).reshape(
-        array.shape, order="F" if array.is_column_major else "C"
-    )
+    values = np.frombuffer(array.data, dtype)
+    values = values.reshape(array.shape, order="F" if array.is_column_major else "C")
     matrix = values.reshape(as_matrix(values.shape))
 
     def read_block(rows: range, columns: range) -> np.ndarray:

@@ -85,13 +85,11 @@ class StoredTensor:
         """Each row's and each column's index into the table of scales, in its `as_matrix` shape."""
         assert self.block_scales
         table, (height, width), matrix_rows = self.block_scales
-        count, columns = as_matrix(self.shape)
-        matrices, rows = np.divmod(
-            np.arange(count) if self.rows is None else self.rows, matrix_rows
-        )
-        return matrices * table.shape[-2] + rows // height, (
-            self.first_column + np.arange(columns)
-        ) // width
+        num_rows, num_columns = as_matrix(self.shape)
+        kept_rows = np.arange(num_rows) if self.rows is None else self.rows
+        matrices, rows = np.divmod(kept_rows, matrix_rows)
+        columns = self.first_column + np.arange(num_columns)
+        return matrices * table.shape[-2] + rows // height, columns // width
 
     def pieces(self) -> Iterator[tuple[int, np.ndarray]]:
         """Reads the tensor in pieces of bounded size, each with the index of its first row."""

@@ -84,8 +84,7 @@ def chat(arguments: Namespace) -> None:
     while True:
         if lines.isatty():
             print("> ", end="", file=sys.stderr, flush=True)
-        line = lines.readline()
-        if not line:
+        if not (line := lines.readline()):
             return
         if not line.strip():
             continue
@@ -163,11 +162,8 @@ def bench(arguments: Namespace) -> None:
     from paddle_moe.cli.speed import Workload, tokens_per_second
 
     print(llm.device if llm.layout.size == 1 else llm.layout, file=sys.stderr)
-    batches = sorted({1, arguments.batch_size})
-    for workload in [
-        Workload(arguments.src_length),
-        *(Workload(1, arguments.max_length, n) for n in batches),
-    ]:
+    decodes = (Workload(1, arguments.max_length, n) for n in sorted({1, arguments.batch_size}))
+    for workload in (Workload(arguments.src_length), *decodes):
         tokens_per_second(llm, workload)  # warms up
         rate = statistics.median(tokens_per_second(llm, workload) for _ in range(arguments.repeats))
         print(f"{workload!s:32}{rate:10.1f} tokens/s", flush=True)

@@ -29,10 +29,8 @@ class Example(NamedTuple):
             return [{"role": "user", "content": self.source}]
         messages = []
         for question, answer in zip(self.source[:-1], self.target, strict=False):
-            messages += [
-                {"role": "user", "content": question},
-                {"role": "assistant", "content": answer},
-            ]
+            messages.append({"role": "user", "content": question})
+            messages.append({"role": "assistant", "content": answer})
         return [*messages, {"role": "user", "content": self.source[-1]}]
 
     def first_turn(self) -> "Example":

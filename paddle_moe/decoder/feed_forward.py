@@ -88,7 +88,7 @@ class Moe:
             yield WeightSource(f"{prefix}gate.e_score_correction_bias", self.bias.shape, self.bias)
         for projection in self.latent_projections:
             yield from projection.sources(prefix)
-        size = self.spec.expert.intermediate_size
+        size, local = self.spec.expert.intermediate_size, self._local_ids
         up_names = ("gate_proj", "up_proj") if self.spec.gated else ("up_proj",)
         for matrix, names, outputs, rows, columns in (
             (self.gate_up, up_names, size, self._channels, None),
@@ -96,10 +96,8 @@ class Moe:
         ):
             # Other ranks' experts are listed with no rows, so that their shapes are checked too.
             projections = [
-                Projection(
-                    f"{index}.{name}", outputs, rows if index in self._local_ids else range(0)
-                )
-                for index in range(self.spec.num_experts)
+                Projection(f"{expert}.{name}", outputs, rows if expert in local else range(0))
+                for expert in range(self.spec.num_experts)
                 for name in names
             ]
             yield from concatenated(f"{prefix}experts.", projections, ".weight", matrix, columns)

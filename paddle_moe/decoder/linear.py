@@ -40,17 +40,11 @@ def concatenated(
     columns: ColumnShard | None = None,
 ) -> Iterator[WeightSource]:
     """The sources of a parameter whose rows are those of several projections in turn."""
-    start, inputs = 0, (columns.inputs,) if columns else parameter.shape[1:][-1:]
+    inputs = (columns.inputs,) if columns else parameter.shape[1:][-1:]
+    start, kept = 0, columns.kept if columns else None
     for projection in projections:
         name, shape = f"{prefix}{projection.name}{suffix}", (projection.outputs, *inputs)
-        yield WeightSource(
-            name,
-            shape,
-            parameter,
-            start,
-            projection.rows,
-            columns=columns.kept if columns else None,
-        )
+        yield WeightSource(name, shape, parameter, start, projection.rows, columns=kept)
         start += projection.size
 
 

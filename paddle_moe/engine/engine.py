@@ -209,9 +209,8 @@ class Engine:
         outputs = []
         if scored:
             rows = logits.numpy()
-            outputs += self._report_logits(
-                scored, np.delete(rows, sampled_rows, axis=0) if sampled else rows
-            )
+            scored_rows = np.delete(rows, sampled_rows, axis=0) if sampled else rows
+            outputs += self._report_logits(scored, scored_rows)
             logits = self.device.tensor(rows[sampled_rows])
         if sampled:
             outputs += self._sample(sampled, logits)

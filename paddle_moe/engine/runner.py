@@ -89,9 +89,8 @@ class Runner:
                 sharing=self._latest,
             )
             return buffers.recording.output
-        tables = (
-            m.block_table(chunk.sequence) for m in self._managers.values() for chunk in chunks
-        )
+        managers = self._managers.values()
+        tables = (manager.block_table(chunk.sequence) for manager in managers for chunk in chunks)
         width = max(first + len(blocks) for first, blocks in tables)
         rows: list[int] | None = None if len(logit_rows) == tokens else logit_rows
         if rows == [] and self._device.is_gpu:

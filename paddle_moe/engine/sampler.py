@@ -87,12 +87,9 @@ def sample(logits: paddle.Tensor, rows: Sequence[Row], device: Device) -> list[S
             logprobs = np.where(has_bias, token_logits - logsumexp, logprobs)
         if top_count:
             values, ids = (each.numpy() for each in paddle.topk(logits, top_count))
-            top_logprobs = [
-                tuple(zip(row_ids.tolist(), scores.tolist(), strict=True))[
-                    : row.params.top_logprobs
-                ]
-                for row, row_ids, scores in zip(rows, ids, values - logsumexp[:, None], strict=True)
-            ]
+            best_first = zip(ids.tolist(), (values - logsumexp[:, None]).tolist(), strict=True)
+            for index, (row, columns) in enumerate(zip(rows, best_first, strict=True)):
+                top_logprobs[index] = tuple(zip(*columns, strict=True))[: row.params.top_logprobs]
     return list(
         map(Sampled, tokens.tolist(), logprobs.tolist(), token_logits.tolist(), top_logprobs)
     )

@@ -1,6 +1,5 @@
 """Decides what each step computes. It holds integers and queues, and no tensors."""
 
-import itertools
 from collections import Counter, OrderedDict
 from collections.abc import Collection, Iterator
 
@@ -152,9 +151,7 @@ class Scheduler:
         sequence.overtakers = [each for each in sequence.overtakers if each in self._running]
         overtakers = (self._running[each] for each in reversed(sequence.overtakers))
         # A group that has only one more sequence would just swap places with this one.
-        candidates = [
-            *dict.fromkeys(itertools.chain(overtakers, self._above_share(group_size + 1)))
-        ]
+        candidates = list(dict.fromkeys([*overtakers, *self._above_share(group_size + 1)]))
         prefix = self._longest_cached_prefix(sequence)
         victims = max(
             len(self._running) + 1 - self._slots,

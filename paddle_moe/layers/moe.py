@@ -211,9 +211,8 @@ class MoE(ShardedLayer):
     def _balance_loss(self, logits: paddle.Tensor, ids: paddle.Tensor) -> paddle.Tensor:
         """Returns Switch Transformer's balance loss, with expert counts from all replicas."""
         functional, replicas = paddle.nn.functional, self.ranks.data
-        scores = functional.softmax(
-            logits if self.scoring == "softmax" else functional.log_sigmoid(logits)
-        )
+        log_scores = logits if self.scoring == "softmax" else functional.log_sigmoid(logits)
+        scores = functional.softmax(log_scores)
         counts = replicas.all_reduce(functional.one_hot(ids, self.num_experts).sum([0, 1]))
         choices = counts.sum().clip(min=1)
         factor = self.num_experts * self.top_k * replicas.size

@@ -79,9 +79,8 @@ class Attention(paddle.nn.Layer):
             fused = _apply_linear(self, "qkv_proj", x)
             # Each KV head's queries, key and value are adjacent.
             groups = fused.reshape([batch, seq_len, self.num_key_value_heads, -1])
-            parts = groups.split(
-                [self.num_key_value_groups * head_dim, head_dim, head_dim], axis=-1
-            )
+            query_size = self.num_key_value_groups * head_dim
+            parts = groups.split([query_size, head_dim, head_dim], axis=-1)
         else:
             parts = [_apply_linear(self, name, x) for name in ("q_proj", "k_proj", "v_proj")]
         return [paddle._C_ops.reshape(part, [batch, seq_len, -1, head_dim]) for part in parts]

@@ -9,7 +9,7 @@ import numpy as np
 from paddlenlp.generation import GenerationConfig
 from paddlenlp.transformers.model_outputs import CausalLMOutputWithPast
 
-from paddle_moe.config import Config
+from paddle_moe.config import GENERATION_FILE, Config
 from paddle_moe.engine.llm import LLM
 from paddle_moe.ops.native import paddle
 from paddle_moe.paddlenlp.generation import GenerateOptions, as_array, by_step, real_tokens, refuse
@@ -30,7 +30,7 @@ class ZooModelForCausalLM:
 
     def __init__(self, llm: LLM, config: Any, folder: Path) -> None:
         self.llm, self.config = llm, config
-        stored = Config.read(folder / "generation_config.json", optional=True)
+        stored = Config.read(folder / GENERATION_FILE, optional=True)
         self.generation_config = GenerationConfig(**dict(stored.items()))
         if not stored.items() or stored.get("_from_model_config"):
             self.generation_config = GenerationConfig.from_model_config(config)

@@ -5,10 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from paddle_moe.config import Config
+from paddle_moe.config import Config, read_bytes
 from paddle_moe.text.chat_template import ChatTemplate
 from paddle_moe.text.config import CONFIG_FILE, JINJA_FILE, SPECIAL_TOKENS_FILE
-from paddle_moe.text.files import read_bytes
 from paddle_moe.text.paddlenlp_compat.chat_template import TEMPLATE_FILE, PaddleNlpChatTemplate
 from paddle_moe.text.paddlenlp_compat.config import FOLLOWS_PADDLENLP, PaddleNlpTokenizerConfig
 from paddle_moe.text.tokenizer import TOKENIZER_FILES, Tokenizer

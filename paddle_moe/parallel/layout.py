@@ -66,7 +66,8 @@ class Layout:
         )
 
 
-def _divisors(number: int) -> list[int]:
+def divisors(number: int) -> list[int]:
+    """Returns the divisors from the largest to the smallest."""
     return [divisor for divisor in range(number, 0, -1) if number % divisor == 0]
 
 
@@ -93,9 +94,9 @@ def choose_layout(
         return layout
     possible = [
         Layout(ranks, size // ranks, ways)
-        for ranks in _divisors(size)
+        for ranks in divisors(size)
         if ranks <= (heads or size)
-        for ways in _divisors(size)
+        for ways in divisors(size)
     ]
     possible.sort(key=lambda other: (other.tensor != tensor) + (other.expert != layout.expert))
     raise ValueError(

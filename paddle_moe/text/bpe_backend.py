@@ -24,9 +24,7 @@ def _read_merges(path: Path, ids: dict[str, int]) -> list[tuple[str, str]]:
     for number, fields in read_lines(path):
         if not merges and fields[0].startswith("#version:"):
             continue
-        if len(fields) != 2 or not (
-            fields[0] in ids and fields[1] in ids and "".join(fields) in ids
-        ):
+        if len(fields) != 2 or not ids.keys() >= {*fields, "".join(fields)}:
             raise damaged(path, f"line {number} is not two tokens that merge into a third")
         merges.append((fields[0], fields[1]))
     return merges

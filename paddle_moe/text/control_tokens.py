@@ -74,11 +74,9 @@ class ControlTokens:
             return list(map(mark, value)) if isinstance(value, list | tuple) else value
 
         def mark_message(message: Mapping[str, Any]) -> dict[str, Any]:
-            generated_keys = _ANSWER_KEYS if message["role"] == "assistant" else ()
+            answer_keys = _ANSWER_KEYS if message["role"] == "assistant" else ()
             return {
-                mark(key): mark(value, self._assistant_tags)
-                if key in generated_keys
-                else mark(value)
+                mark(key): mark(value, self._assistant_tags) if key in answer_keys else mark(value)
                 for key, value in message.items()
             }
 

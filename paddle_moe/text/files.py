@@ -6,13 +6,6 @@ from pathlib import Path
 from paddle_moe.config import CheckpointError, Config
 
 
-def read_bytes(path: Path) -> bytes:
-    try:
-        return path.read_bytes()
-    except OSError as error:
-        raise CheckpointError(f"cannot read {path}: {error.strerror}") from None
-
-
 def read_text(path: Path) -> str:
     try:
         return path.read_text(encoding="utf-8-sig")

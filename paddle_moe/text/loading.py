@@ -4,12 +4,12 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from paddle_moe.config import CheckpointError, Config
+from paddle_moe.config import CheckpointError, Config, read_bytes
 from paddle_moe.text import config as names
 from paddle_moe.text.backend import TokenizerBackend
 from paddle_moe.text.chat_template import ChatTemplate
 from paddle_moe.text.config import TokenizerConfig
-from paddle_moe.text.files import read_bytes, read_text
+from paddle_moe.text.files import read_text
 from paddle_moe.text.paddlenlp_compat.chat_template import TEMPLATE_FILE, find_template, template_at
 from paddle_moe.text.paddlenlp_compat.config import PaddleNlpTokenizerConfig, follows_paddlenlp
 

@@ -4,8 +4,9 @@ from pathlib import Path
 
 import sentencepiece
 
+from paddle_moe.config import read_bytes
 from paddle_moe.text.config import LLAMA_TOKENS, TokenizerConfig
-from paddle_moe.text.files import damaged, read_bytes
+from paddle_moe.text.files import damaged
 from paddle_moe.text.splitting_backend import SplittingBackend
 
 # SentencePiece prefixes any text with a space. This character absorbs it, and merges with nothing.

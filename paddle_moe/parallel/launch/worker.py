@@ -54,9 +54,8 @@ class Worker:
         self._channel = _connect(hosts, port, key)
         self._channel.connection.send(rank)
         # The user may suspend or debug the parent process for as long as they like.
-        self._channel.listen(
-            self._receive, self._on_lost, math.inf if spawned else timeout_seconds()
-        )
+        timeout = math.inf if spawned else timeout_seconds()
+        self._channel.listen(self._receive, self._on_lost, timeout)
 
     def raise_if_failed(self, wait: float = 0) -> None:
         if self._failed.wait(wait):

@@ -4,6 +4,7 @@ import http.client
 import json
 import subprocess
 import sys
+from contextlib import closing
 from typing import Any
 
 from prometheus_client.parser import text_string_to_metric_families
@@ -30,11 +31,9 @@ class Server:
         return connection
 
     def ask(self, path: str, body: Any = None, **headers: str) -> tuple[int, str]:
-        connection = self.send(path, body, **headers)
-        response = connection.getresponse()
-        result = response.status, response.read().decode()
-        connection.close()
-        return result
+        with closing(self.send(path, body, **headers)) as connection:
+            response = connection.getresponse()
+            return response.status, response.read().decode()
 
     def metrics(self) -> dict[str, float]:
         """Returns each metric's value, summed over its labels."""
