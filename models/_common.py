@@ -32,16 +32,14 @@ def layer_count(config: Config) -> int:
 def read_attention(
     config: Config, *, bias: bool = False, partial_rope: bool = False, interleaved: bool = False
 ) -> AttentionSpec:
-    heads = config.count("num_attention_heads")
-    kv_heads = config.count("num_key_value_heads", heads)
-    if heads % kv_heads:
-        raise config.refuse("num_key_value_heads", f"must divide the {heads} attention heads")
-    head_dim = config.count("head_dim", config.count("hidden_size") // heads)
+    num_heads = config.count("num_attention_heads")
+    num_kv_heads = config.count("num_key_value_heads", num_heads)
+    if num_heads % num_kv_heads:
+        raise config.refuse("num_key_value_heads", f"must divide the {num_heads} attention heads")
+    head_dim = config.count("head_dim", config.count("hidden_size") // num_heads)
     rope = read_rope(config, head_dim, may_be_partial=partial_rope, interleaved=interleaved)
-    epsilon = config.number("rms_norm_eps", 1e-6)
-    return AttentionSpec(
-        heads, kv_heads, head_dim, rope, qkv_bias=bias, output_bias=bias, qk_norm_epsilon=epsilon
-    )
+    spec = AttentionSpec(num_heads, num_kv_heads, head_dim, rope, qkv_bias=bias, output_bias=bias)
+    return replace(spec, qk_norm_epsilon=config.number("rms_norm_eps", 1e-6))
 
 
 def read_mlp(config: Config, size_key: str = "intermediate_size", *, bias: bool = False) -> MlpSpec:

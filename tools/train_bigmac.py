@@ -22,7 +22,7 @@ from paddle_moe.ops.native import paddle
 from tools.benchmarks.support.report import make_parser
 from tools.bigmac_model import LanguageModel
 
-HIDDEN, CONTEXT, BATCH, VOCABULARY = 128, 64, 16, 512
+HIDDEN, CONTEXT, BATCH, VOCAB_SIZE = 128, 64, 16, 512
 # As in the paper, experts are ungated and the same size in both, and the latent is HIDDEN / 4.
 TWINS: dict[str, dict[str, Any]] = {
     "fine_grained": {"intermediate_size": HIDDEN // 4, "moe_latent_size": None},
@@ -102,7 +102,7 @@ def main() -> None:
 
     tokenizer, cut = ByteLevelBPETokenizer(), len(text) * 19 // 20
     tokenizer.train_from_iterator(
-        text[:cut].splitlines(keepends=True), VOCABULARY, show_progress=False
+        text[:cut].splitlines(keepends=True), VOCAB_SIZE, show_progress=False
     )
     ids, held_out = (np.array(tokenizer.encode(part).ids) for part in (text[:cut], text[cut:]))
     if min(len(ids), len(held_out)) <= CONTEXT:

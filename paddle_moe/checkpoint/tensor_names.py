@@ -23,7 +23,7 @@ _FROM_HIDDEN, _TO_HIDDEN = ("k_proj", "qkv_proj", "gate"), ("o_proj", "down_proj
 _PADDLE_VERSION_KEYS = ("paddlenlp_version", "paddleformers_version")
 
 
-class _Layout(NamedTuple):
+class _FileLayout(NamedTuple):
     prefix: str
     transposed: bool
     """Whether matrices are [inputs, outputs], as Paddle's layers hold them."""
@@ -47,20 +47,20 @@ def _is_transposed(stored: dict[str, StoredTensor], spec: DecoderSpec, config: C
     return is_pickled or any(key in config for key in _PADDLE_VERSION_KEYS)
 
 
-def _find_layout(stored: dict[str, StoredTensor], spec: DecoderSpec, config: Config) -> _Layout:
+def _find_layout(stored: dict[str, StoredTensor], spec: DecoderSpec, config: Config) -> _FileLayout:
     prefixes = {name.partition(".")[0] for name in stored}
     if (family := config.get("model_type")) in prefixes:
-        return _Layout(f"{family}.", transposed=True, grouped_qkv=True)
+        return _FileLayout(f"{family}.", transposed=True, grouped_qkv=True)
     if "ernie" in prefixes:  # ERNIE's qkv_proj is grouped only if every head has its own key
         attention = [mixer for mixer in spec.mixers if isinstance(mixer, AttentionSpec)]
         grouped = all(mixer.num_heads == mixer.num_kv_heads for mixer in attention)
-        return _Layout("ernie.", transposed=True, grouped_qkv=grouped)
+        return _FileLayout("ernie.", transposed=True, grouped_qkv=grouped)
     transposed = _is_transposed(stored, spec, config)
-    return _Layout("model.", transposed, grouped_qkv=transposed)
+    return _FileLayout("model.", transposed, grouped_qkv=transposed)
 
 
 def _unfuse(
-    name: str, tensor: StoredTensor, spec: DecoderSpec, layout: _Layout
+    name: str, tensor: StoredTensor, spec: DecoderSpec, layout: _FileLayout
 ) -> Iterator[tuple[str, StoredTensor]]:
     """Splits fused projections and stacked experts into views with Hugging Face's names."""
     start, _, last = name.rpartition(".")

@@ -32,11 +32,11 @@ def measure(llm: LLM, exact: LLM, token_ids: Sequence[int], window: int) -> Accu
         ids = token_ids[start : start + window]
         logits = [model.logits(ids[:-1]) for model in (llm, exact)]
         for first in range(window // 2, window - 1, _ROWS_AT_ONCE):
-            ours, wanted = (log_softmax(rows[first : first + _ROWS_AT_ONCE]) for rows in logits)
+            ours, expected = (log_softmax(rows[first : first + _ROWS_AT_ONCE]) for rows in logits)
             targets = np.arange(len(ours)), ids[first + 1 : first + 1 + len(ours)]
-            divergence = (np.exp(wanted) * (wanted - ours)).sum(-1)
-            same = ours.argmax(-1) == wanted.argmax(-1)
-            columns.append(np.stack([divergence, -ours[targets], -wanted[targets], same]))
+            divergence = (np.exp(expected) * (expected - ours)).sum(-1)
+            same = ours.argmax(-1) == expected.argmax(-1)
+            columns.append(np.stack([divergence, -ours[targets], -expected[targets], same]))
     scores = np.concatenate(columns, axis=1)
     divergence, loss, exact_loss, same = scores.mean(1)
     return Accuracy(scores.shape[1], divergence, np.exp(loss), np.exp(exact_loss), same)

@@ -34,7 +34,7 @@ class Attention:
     checkpoint_name = "self_attn"
 
     def __init__(
-        self, spec: AttentionSpec, hidden: int, precision: Precision, ranks: Ranks
+        self, spec: AttentionSpec, hidden_size: int, precision: Precision, ranks: Ranks
     ) -> None:
         self.spec, self._group, head_dim = spec, ranks.tensor, spec.head_dim
         shards = split_heads(spec.num_heads, spec.num_kv_heads, self._group.size)
@@ -43,10 +43,10 @@ class Attention:
         q = head_rows("q_proj", spec.num_heads, heads, head_dim, channels)
         k = head_rows("k_proj", spec.num_kv_heads, kv_heads, head_dim, channels)
         v = head_rows("v_proj", spec.num_kv_heads, kv_heads, head_dim, np.arange(head_dim))
-        self.qkv_proj = Linear(hidden, [q, k, v], precision, bias=spec.qkv_bias)
+        self.qkv_proj = Linear(hidden_size, [q, k, v], precision, bias=spec.qkv_bias)
         self.o_proj = Linear(
             head_columns(spec.num_heads, heads, head_dim),
-            [Projection("o_proj", hidden)],
+            [Projection("o_proj", hidden_size)],
             precision,
             bias=spec.output_bias,
             reduced_over=self._group,

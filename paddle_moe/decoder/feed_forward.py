@@ -18,11 +18,11 @@ from paddle_moe.parallel.ranks import Ranks
 class Mlp:
     checkpoint_name = "mlp"
 
-    def __init__(self, spec: MlpSpec, hidden: int, precision: Precision, ranks: Ranks) -> None:
+    def __init__(self, spec: MlpSpec, hidden_size: int, precision: Precision, ranks: Ranks) -> None:
         self.floats_per_token = size = spec.intermediate_size
         shard = ranks.tensor.shard(size, CHANNEL_BLOCK)
         self.gate_up = Linear(
-            hidden,
+            hidden_size,
             [Projection("gate_proj", size, shard), Projection("up_proj", size, shard)],
             precision,
             bias=spec.bias,
@@ -31,7 +31,7 @@ class Mlp:
         )
         self.down = Linear(
             ColumnShard(size, shard),
-            [Projection("down_proj", hidden)],
+            [Projection("down_proj", hidden_size)],
             precision,
             bias=spec.bias,
             reduced_over=ranks.tensor,
@@ -48,16 +48,16 @@ class Mlp:
 class Moe:
     checkpoint_name = "mlp"
 
-    def __init__(self, spec: MoeSpec, hidden: int, precision: Precision, ranks: Ranks) -> None:
+    def __init__(self, spec: MoeSpec, hidden_size: int, precision: Precision, ranks: Ranks) -> None:
         self.spec, self._routing = spec, asdict(spec.routing)
         # The router is not quantised: it is small, and an error there changes which experts run.
         exact, size = precision.unquantized(), spec.expert.intermediate_size
-        self.router = Linear(hidden, [Projection("gate", spec.num_experts)], exact)
+        self.router = Linear(hidden_size, [Projection("gate", spec.num_experts)], exact)
         self.bias = Vector(spec.num_experts, precision.device) if spec.routing_bias else None
         self.exchange = Exchange(ranks, spec.num_experts, precision.device)
         self._local_ids = ranks.layout.experts(ranks.rank, spec.num_experts)
         self._channels = ranks.layout.expert_channels(ranks.rank, size)
-        count, self._inputs = len(self._local_ids), spec.latent_size or hidden
+        count, self._inputs = len(self._local_ids), spec.latent_size or hidden_size
         shard_size = max(len(self._channels), 1) if count else 1
         self.gate_up = Matrix((count, (1 + spec.gated) * shard_size, self._inputs), precision)
         self.down = Matrix((count, self._inputs, shard_size), precision)
@@ -65,14 +65,14 @@ class Moe:
         self.latent_projections = []
         if spec.latent_size:
             self.latent_projections = [
-                Linear(hidden, [Projection("descend", spec.latent_size)], precision),
-                Linear(spec.latent_size, [Projection("ascend", hidden)], precision),
+                Linear(hidden_size, [Projection("descend", spec.latent_size)], precision),
+                Linear(spec.latent_size, [Projection("ascend", hidden_size)], precision),
             ]
-        self.shared = spec.shared_expert and Mlp(spec.shared_expert, hidden, precision, ranks)
+        self.shared = spec.shared_expert and Mlp(spec.shared_expert, hidden_size, precision, ranks)
         self.shared_gate = None
         if spec.shared_expert_gate:
-            self.shared_gate = Linear(hidden, [Projection("shared_expert_gate", 1)], exact)
-        self.floats_per_token = spec.routing.top_k * (size + hidden) + 2 * hidden
+            self.shared_gate = Linear(hidden_size, [Projection("shared_expert_gate", 1)], exact)
+        self.floats_per_token = spec.routing.top_k * (size + hidden_size) + 2 * hidden_size
         self.floats_per_token += self.shared.floats_per_token if self.shared else 0
         self.token_counts: paddle.Tensor | None = None
 

@@ -25,14 +25,14 @@ class LatentAttention:
     checkpoint_name = "self_attn"
 
     def __init__(
-        self, spec: LatentAttentionSpec, hidden: int, precision: Precision, ranks: Ranks
+        self, spec: LatentAttentionSpec, hidden_size: int, precision: Precision, ranks: Ranks
     ) -> None:
         self.spec, self._heads = spec, ranks.tensor.shard(spec.num_heads)
         heads, latent, nope_dim = self._heads, spec.kv_lora_rank, spec.qk_nope_head_dim
         rope_channels = spec.rope.channel_order(spec.rope.dim)
 
         def down_projection(name: str, outputs: int, rows: np.ndarray | None = None) -> Linear:
-            return Linear(hidden, [Projection(name, outputs, rows)], precision, bias=spec.bias)
+            return Linear(hidden_size, [Projection(name, outputs, rows)], precision, bias=spec.bias)
 
         def norm(name: str, size: int) -> RmsNorm:
             return RmsNorm(NormSpec(name, spec.norm_epsilon), size, precision.device)
@@ -40,7 +40,7 @@ class LatentAttention:
         def query_projection(channels: np.ndarray) -> Linear:
             name = "q_b_proj" if spec.q_lora_rank else "q_proj"
             rows = head_rows(name, spec.num_heads, heads, nope_dim + spec.rope.dim, channels)
-            return Linear(spec.q_lora_rank or hidden, [rows], precision)
+            return Linear(spec.q_lora_rank or hidden_size, [rows], precision)
 
         self.q_down: list[Linear | RmsNorm] = []
         if rank := spec.q_lora_rank:
@@ -55,7 +55,7 @@ class LatentAttention:
         self.value_up = Matrix((len(heads), spec.v_head_dim, latent), precision)
         self.o_proj = Linear(
             head_columns(spec.num_heads, heads, spec.v_head_dim),
-            [Projection("o_proj", hidden)],
+            [Projection("o_proj", hidden_size)],
             precision,
             bias=spec.bias,
             reduced_over=ranks.tensor,

@@ -14,11 +14,7 @@ from paddle_moe.checkpoint.zoo import read_spec
 from paddle_moe.decoder.weights import Precision
 from paddle_moe.engine import sampler
 from paddle_moe.engine.kv_cache import BLOCK_SIZE, KvCache
-from paddle_moe.engine.logits_processors import (
-    LogitsProcessor,
-    changes_through_drafts,
-    make_processors,
-)
+from paddle_moe.engine.logits_processors import LogitsProcessor, changes_per_row, make_processors
 from paddle_moe.engine.options import Options
 from paddle_moe.engine.pacing import Pacer
 from paddle_moe.engine.requests import (
@@ -68,7 +64,7 @@ class Limits:
 
 
 @dataclass(slots=True)
-class _Generation:
+class _SamplingState:
     """What sampling needs to know about a request. A request for logits has none."""
 
     params: SamplingParams
@@ -99,9 +95,9 @@ class Engine:
         self._expert_tokens = {index: moe.count_tokens() for index, moe in counted.items()}
         self._step_tokens = options.max_step_tokens or (8192 if device.is_gpu else 1024)
         self._cache = KvCache(decoder, options, max_length, self._step_tokens)
-        fitting = min(manager.max_length for manager in self._cache.managers.values())
-        if fitting < max_length:
-            max_length, reason = fitting, "the KV cache (kv_cache_tokens)"
+        cache_limit = min(manager.max_length for manager in self._cache.managers.values())
+        if cache_limit < max_length:
+            max_length, reason = cache_limit, "the KV cache (kv_cache_tokens)"
         self.limits = Limits(spec.vocab_size, max_length, reason)
         self._runner = Runner(decoder, self._cache, max_length, options.use_graphs)
         self._options, self._eos_token_ids = options, frozenset(eos_token_ids)
@@ -122,7 +118,7 @@ class Engine:
         self.scheduler = Scheduler(self._cache.managers.values(), BLOCK_SIZE, *limits)
         self._drafter = make_drafter(self._options)
         self._sequences: dict[int, Sequence] = {}
-        self._generations: dict[Sequence, _Generation] = {}
+        self._sampling: dict[Sequence, _SamplingState] = {}
 
     def add(self, request: Request) -> None:
         """The request must have passed `limits.check`."""
@@ -140,13 +136,13 @@ class Engine:
             ids = (*params.stop_token_ids, *(() if params.ignore_eos else self._eos_token_ids))
             stops = frozenset(token for token in ids if 0 <= token < self.limits.vocab_size)
             processors = make_processors(params, prompt, stops)
-            self._generations[sequence] = _Generation(params, seed, stops, processors)
+            self._sampling[sequence] = _SamplingState(params, seed, stops, processors)
         self._sequences[request.id] = sequence
         self.scheduler.add(sequence)
 
     def abort(self, request_id: int) -> None:
         if sequence := self._sequences.pop(request_id, None):
-            self._generations.pop(sequence, None)
+            self._sampling.pop(sequence, None)
             self.scheduler.remove(sequence)
             if self._drafter:
                 self._drafter.rollback(sequence, 0)
@@ -197,7 +193,7 @@ class Engine:
         end_row = 0
         for chunk in chunks:
             first_row, end_row = end_row, end_row + chunk.rows
-            if chunk.sequence not in self._generations:
+            if chunk.sequence not in self._sampling:
                 scored.append(chunk)
                 logit_rows += range(first_row, end_row)
             elif chunk.reaches_end:
@@ -220,9 +216,9 @@ class Engine:
         """Samples each position as it would without drafts, and accepts drafts while they match."""
         rows = []
         for sequence, _, end, drafts in chunks:
-            generation = self._generations[sequence]
-            for offset, changes in enumerate(changes_through_drafts(generation.processors, drafts)):
-                rows.append(sampler.Row(generation.params, generation.seed, end + offset, changes))
+            state = self._sampling[sequence]
+            for offset, changes in enumerate(changes_per_row(state.processors, drafts)):
+                rows.append(sampler.Row(state.params, state.seed, end + offset, changes))
         all_results = iter(sampler.sample(logits, rows, self.device))
         for sequence, _, _, drafts in chunks:
             results = list(itertools.islice(all_results, 1 + len(drafts)))
@@ -250,16 +246,16 @@ class Engine:
         return outputs
 
     def _append(self, sequence: Sequence, sampled: sampler.Sampled) -> StepOutput:
-        generation, token = self._generations[sequence], sampled.token
+        state, token = self._sampling[sequence], sampled.token
         if token < 0:
             return StepOutput(sequence.id, finish_reason="error", error=_NOT_FINITE)
         # An overflow in the keys or values would have shown in these logits.
         self.scheduler.publish(sequence)
         sequence.tokens.append(token)
-        for processor in generation.processors:
+        for processor in state.processors:
             processor.advance(token)
         finish: FinishReason | None = None
-        if token in generation.stop_token_ids:
+        if token in state.stop_token_ids:
             finish = "stop"
         elif len(sequence.tokens) >= sequence.max_length:
             finish = "length"
@@ -268,7 +264,7 @@ class Engine:
             token,
             sampled.logprob,
             finish,
-            cached_tokens=sequence.prefix_hit,
+            cached_tokens=sequence.cached_tokens,
             logit=sampled.logit,
             top_logprobs=sampled.top_logprobs,
         )

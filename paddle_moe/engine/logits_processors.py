@@ -90,7 +90,7 @@ def make_processors(
     return processors
 
 
-def changes_through_drafts(
+def changes_per_row(
     processors: list[LogitsProcessor], drafts: tuple[int, ...]
 ) -> list[LogitChanges]:
     """The changes for the next token, and for the one after each draft token if it is accepted."""

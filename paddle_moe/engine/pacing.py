@@ -60,7 +60,7 @@ def share_tokens(
         budget = min(budget, max(paced_tokens - len(decoding), _MIN_PROMPT_TOKENS))
     counts = dict.fromkeys(running, 0) | dict.fromkeys(decoding, 1)
     soonest_first = sorted(
-        prompts, key=lambda each: each.queued_behind + len(each.tokens) - each.prefix_hit
+        prompts, key=lambda each: each.queued_behind + len(each.tokens) - each.cached_tokens
     )
     for order, reserved in ((soonest_first, budget - budget // 2), (prompts, 0)):
         for sequence in order:

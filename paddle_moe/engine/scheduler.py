@@ -126,7 +126,7 @@ class Scheduler:
         for sequence in self._running.values():
             pending_tokens[sequence.group] += sequence.num_uncomputed
         blocked: Sequence | None = None
-        while heads := [
+        while first_in_line := [
             next(iter(queue.values()))
             for group, queue in self._waiting.items()
             if pending_tokens[group] < self._max_step_tokens
@@ -134,7 +134,7 @@ class Scheduler:
         ]:
             sizes = self._group_sizes()
             sequence = min(
-                heads, key=lambda each: len(each.tokens) if blocked else sizes[each.group]
+                first_in_line, key=lambda each: len(each.tokens) if blocked else sizes[each.group]
             )
             if self._admit(sequence, sizes[sequence.group]):
                 hits = sequence.num_computed // _HITS_PER_COMPUTED_TOKEN
@@ -182,5 +182,5 @@ class Scheduler:
         for manager in self.managers:
             manager.take_prefix(sequence, prefix)
         if not sequence.preempted:
-            sequence.prefix_hit += prefix * self._block_size - sequence.num_computed
+            sequence.cached_tokens += prefix * self._block_size - sequence.num_computed
         sequence.num_computed = prefix * self._block_size

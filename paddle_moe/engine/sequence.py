@@ -19,7 +19,7 @@ class Sequence:
     max_chunk: int = sys.maxsize
     num_computed: int = 0
     """Tokens that have been through the model, in a step or through a prefix hit."""
-    prefix_hit: int = 0
+    cached_tokens: int = 0
     """Tokens of the prompt that were found in the prefix cache."""
     preempted: bool = False
     queued_behind: int = 0

@@ -6,7 +6,7 @@ from paddle_moe import SamplingParams
 from paddle_moe.engine import sampler
 from paddle_moe.engine.logits_processors import (
     LogitChanges,
-    changes_through_drafts,
+    changes_per_row,
     make_processors,
 )
 from paddle_moe.ops.device import Device
@@ -21,12 +21,12 @@ def test_draft_tokens_count_for_later_rows_and_are_rolled_back():
     for processor in processors:
         processor.advance(2)
     now = LogitChanges(frozenset({1, 2}), {2: -1.25, 9: -math.inf})
-    assert changes_through_drafts(processors, (2, 3)) == [
+    assert changes_per_row(processors, (2, 3)) == [
         now,
         LogitChanges(frozenset({1, 2}), {2: -1.5, 9: -math.inf}),
         LogitChanges(frozenset({1, 2, 3}), {2: -1.5, 3: -1.25}),
     ]
-    assert changes_through_drafts(processors, ()) == [now]
+    assert changes_per_row(processors, ()) == [now]
 
 
 def test_only_a_repeated_token_is_penalised_and_before_its_bias():

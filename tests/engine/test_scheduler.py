@@ -199,7 +199,7 @@ def test_requests_that_arrive_together_compute_their_common_start_once(windows):
         step(scheduler)
     assert all(len(sequence.tokens) > 202 for sequence in sequences)
     # The second gets the 18 tokens that the first leaves of its last step.
-    assert [sequence.prefix_hit for sequence in sequences] == [0, 182] + [200] * 6
+    assert [sequence.cached_tokens for sequence in sequences] == [0, 182] + [200] * 6
 
 
 @pytest.mark.parametrize("seconds_a_token", [0.0001, 0.001, 0.004, 0.1])
@@ -284,16 +284,16 @@ def test_requests_that_overtake_each_other_all_end():
 def test_blocks_that_a_window_has_left_are_shared_only_once_the_logits_are_finite():
     scheduler = scheduler_of(10**6, BLOCK, 128, 20, [10])
 
-    def prefix_hit(index):
+    def cached_tokens(index):
         scheduler.add(sequence := Sequence(index, [0] * 40 + [index], group=index))
         scheduler.schedule()
         scheduler.remove(sequence)
-        return sequence.prefix_hit
+        return sequence.cached_tokens
 
     scheduler.add(first := Sequence(0, [0] * 200))
     while first.num_computed < 100:
         scheduler.schedule()
-    assert prefix_hit(1) == 0
+    assert cached_tokens(1) == 0
     while first not in step(scheduler):
         pass
-    assert prefix_hit(2) == 40
+    assert cached_tokens(2) == 40
