@@ -88,7 +88,7 @@ def with_sliding_window(
 def expert_counts(
     config: Config, *count_keys: str, top_k: str = "num_experts_per_tok"
 ) -> tuple[int, int]:
-    """The experts in a layer, from the first of `count_keys` in the config, and the top k."""
+    """Returns (num_experts, top_k). The first of `count_keys` in the config gives num_experts."""
     key = next((key for key in count_keys if key in config), count_keys[0])
     experts = config.count(key, limit=1 << 16)
     return experts, config.count(top_k, limit=experts)

@@ -1,4 +1,4 @@
-"""BigMac: Llama whose MLPs are `paddle_moe.layers.MoE`, with or without a latent."""
+"""BigMac: Llama whose MLPs are `paddle_moe.layers.MoE`, with or without latent projections."""
 
 from paddle_moe.config import Config
 from paddle_moe.decoder.spec import DecoderSpec, MoeSpec, Routing

@@ -1,4 +1,4 @@
-"""Qwen 1.5, 2 and 2.5: biased queries, keys and values, and perhaps a window in later layers."""
+"""Qwen 1.5, 2 and 2.5: Llama with a QKV bias, and an optional sliding window in later layers."""
 
 from paddle_moe.config import Config
 from paddle_moe.decoder.spec import DecoderSpec

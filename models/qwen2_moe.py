@@ -1,4 +1,4 @@
-"""Qwen1.5-MoE and Qwen2-MoE: routed experts beside a shared one that has a gate."""
+"""Qwen1.5-MoE and Qwen2-MoE: routed experts, and a shared expert with a sigmoid gate."""
 
 from dataclasses import replace
 

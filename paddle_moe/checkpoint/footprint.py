@@ -27,7 +27,7 @@ class Footprint:
     layout: Layout
 
     def weight_bytes(self) -> int:
-        """The bytes on the first rank, which has the most, as packed for CPU. A GPU is similar."""
+        """The size of rank 0's shard, the largest, in the CPU's packing. A GPU's is similar."""
         precision = Precision(Device.named("cpu"), self.quant_type, self.dtype)
         decoder = Decoder(describe(self.config), precision, Ranks.unconnected(self.layout))
         is_float32 = self.config.get("dtype", self.config.get("torch_dtype")) == "float32"

@@ -40,7 +40,7 @@ def refuse_modelopt(folder: Path) -> None:
 
 
 def fp8_block(config: Config) -> tuple[int, int] | None:
-    """The rows and columns that share a scale, or None for floats. Any other method is refused."""
+    """The FP8 block's shape, or None if unquantised. Other quantisation methods are refused."""
     section = config.section("quantization_config")
     if section.get("quant_method") != "fp8":
         _refuse_any_method(config, "quantization_config")

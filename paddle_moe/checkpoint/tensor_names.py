@@ -1,4 +1,4 @@
-"""Presents a checkpoint of any layout in the one that the decoder loads: Hugging Face's, with a
+"""Maps a checkpoint's tensors to the layout that the decoder loads: Hugging Face's, with a
 separate tensor for each projection of each expert."""
 
 import re
@@ -17,7 +17,7 @@ from paddle_moe.decoder.stack import EMBEDDING_NAME, HEAD_NAME
 _ROTARY_TABLES = ".rotary_emb."
 # Reinforcement learning may leave a value head in a checkpoint.
 _VALUE_HEADS = ("v_head.", "value_head.")
-# Each holds the gate's rows first, whatever its name says.
+# Each of these fused projections has the gate's rows first, whatever its name says.
 _GATE_AND_UP = ("gate_up_proj", "gate_up_fused_proj", "up_gate_proj")
 _FROM_HIDDEN, _TO_HIDDEN = ("k_proj", "qkv_proj", "gate"), ("o_proj", "down_proj")
 _PADDLE_VERSION_KEYS = ("paddlenlp_version", "paddleformers_version")
@@ -32,7 +32,7 @@ class _FileLayout(NamedTuple):
 
 
 def _is_transposed(stored: dict[str, StoredTensor], spec: DecoderSpec, config: Config) -> bool:
-    """Paddle's libraries save either way under Hugging Face's names, so the shapes decide."""
+    """Infers the orientation from the shapes, as Paddle's libraries use the same names for both."""
     votes = 0
     for name, tensor in stored.items():
         owner, _, projection = name.removesuffix(".weight").rpartition(".")
@@ -136,7 +136,7 @@ class TensorNames:
             del self.tensors[HEAD_NAME]
 
     def stored_spec(self) -> DecoderSpec:
-        """The spec, corrected for what is stored. As in transformers, a stored head is not tied."""
+        """The spec, corrected for what is stored. As in transformers, a stored head is untied."""
         spec = self._spec.with_mixers(qkv_bias=True) if self._has_fused_bias else self._spec
         return replace(spec, tied_embeddings=spec.tied_embeddings and HEAD_NAME not in self.tensors)
 

@@ -33,7 +33,7 @@ def _find_weights(folder: Path) -> tuple[list[str], dict[str, str]]:
 
 
 def weight_files(folder: Path) -> list[str]:
-    """The names of the files with a folder's weights. Those that an index lists may be missing."""
+    """The names of the files with a folder's weights. Files that an index lists may be missing."""
     return _find_weights(folder)[0]
 
 
@@ -52,7 +52,7 @@ def open_tensors(folder: Path) -> Iterator[dict[str, StoredTensor]]:
         for path in paths:
             reader = _READERS.get(path.suffix, safetensors_file)
             for tensor in reader.list_tensors(path, files.enter_context(path.open("rb"))):
-                # An older shard can keep a tensor that the index now gives to another.
+                # An older shard can keep a tensor that the index now assigns to another shard.
                 if (other := tensors.get(tensor.name)) and tensor.name not in weight_map_files:
                     raise CheckpointError(f"{tensor.name} is in both {other.path} and {path}")
                 if not other or weight_map_files[tensor.name] == path.name:

@@ -18,7 +18,7 @@ def families() -> list[str]:
 
 def describe(config: Config) -> DecoderSpec:
     family = importlib.import_module(f"{_ZOO}.{config.choice('model_type', families())}")
-    fp8_block(config)
+    fp8_block(config)  # refuses unsupported quantisation methods
     return family.describe(config)
 
 

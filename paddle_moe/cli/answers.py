@@ -1,4 +1,4 @@
-"""Writes `predict`'s answers so that a crash loses neither them nor an earlier output file.
+"""Writes `predict`'s answers so that a crash loses no finished answer and no earlier output file.
 
 Each answer is appended to a journal beside the output file as soon as it is finished. The output
 file is only ever replaced whole.

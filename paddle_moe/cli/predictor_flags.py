@@ -12,7 +12,7 @@ ALWAYS_ON = ("inference_model", "block_attn", "append_attn", "use_flash_attentio
 
 _SPECULATION = "draft tokens come from the context, and are verified exactly"
 _AVX = "our CPU kernels are always used"
-# For each flag, the values that are accepted as they change nothing, and why others are refused.
+# Maps each flag to its harmless values, and to the reason for refusing any other value.
 UNSUPPORTED: dict[str, tuple[Sequence[str], str]] = {
     "mode": (["dynamic"], "give the checkpoint, not an exported program"),
     "model_prefix": (["model"], "give the checkpoint, not an exported program"),

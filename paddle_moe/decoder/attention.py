@@ -18,13 +18,13 @@ from paddle_moe.parallel.ranks import Ranks
 def head_rows(
     name: str, num_heads: int, heads: range, head_dim: int, channels: np.ndarray
 ) -> Projection:
-    """The rows of a projection that give these channels of these heads."""
+    """Selects the rows of a projection that compute `channels` of each of `heads`."""
     rows = np.array(heads)[:, None] * head_dim + channels
     return Projection(name, num_heads * head_dim, rows.ravel())
 
 
 def head_columns(num_heads: int, heads: range, head_dim: int) -> ColumnShard:
-    """The columns of the output projection that take these heads."""
+    """Selects the columns of the output projection that read `heads`."""
     return ColumnShard(num_heads * head_dim, range(heads.start * head_dim, heads.stop * head_dim))
 
 

@@ -1,4 +1,4 @@
-"""What a mixer tells the engine about its cache, and what the engine gives it for a step."""
+"""The interface between attention and the engine: each layer's cache spec, and a step's plan."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple

@@ -30,7 +30,7 @@ class Rope:
         return 2 * len(self.frequencies)
 
     def channel_order(self, head_dim: int) -> np.ndarray:
-        """Reorders a head's channels to NeoX style, the only one that the kernels implement.
+        """Reorders a head's channels to NeoX style, the only style that the kernels implement.
 
         The scores do not change when the query and key weights are reordered alike.
         """

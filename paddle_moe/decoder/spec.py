@@ -72,7 +72,7 @@ class MoeSpec:
     shared_expert_gate: bool = False
     gated: bool = True
     latent_size: int | None = None
-    """BigMac projects tokens down to this size for the experts. It has no shared expert."""
+    """The size that BigMac projects tokens down to. Such a layer has no shared expert."""
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ FeedForwardSpec = MlpSpec | MoeSpec
 
 @dataclass(frozen=True)
 class LayerSpec:
-    """A mixer, which combines tokens, and then a feed-forward. A layer may lack either."""
+    """A token mixer, such as attention, and then a feed-forward. A layer may lack either."""
 
     mixer_norm: NormSpec
     mixer: MixerSpec | None
@@ -121,7 +121,7 @@ class DecoderSpec:
 
     @property
     def max_tensor_parallel_degree(self) -> int:
-        """Every rank needs a head of its own in every layer."""
+        """Every rank needs at least one attention head in every layer."""
         return min(mixer.num_heads for mixer in self.mixers)
 
     def with_layers(self, indices: Container[int] | None = None, **changes: Any) -> "DecoderSpec":

@@ -1,4 +1,4 @@
-"""Embedding, layers and head. A step calls only our ops and collectives, so it can be recorded."""
+"""The whole decoder. A step calls only our ops and collectives, so it can be recorded."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -110,7 +110,7 @@ class Decoder:
         return self.precision.dtype or stored
 
     def dummy_step(self) -> None:
-        """The step of a data-parallel replica without tokens, whose experts the others need."""
+        """Runs the MoE layers with no tokens, as other replicas still dispatch to these experts."""
         no_tokens = paddle.empty([0, self.spec.hidden_size], self._activation_dtype)
         for moe in self.moe_layers.values():
             moe(no_tokens)
@@ -119,7 +119,7 @@ class Decoder:
         return self.ranks.tensor.gather_columns(shard, self.spec.vocab_size)
 
     def __call__(self, plan: StepPlan, caches: Sequence[LayerCache]) -> paddle.Tensor:
-        """This rank's vocabulary shard of the float32 logits. `caches` has one for each mixer."""
+        """This rank's vocabulary shard of the float32 logits. `caches` is in mixer order."""
         dtype, all_reduce = self._activation_dtype, self.ranks.tensor.all_reduce
         rope_tables = {
             rope: ops.rope_table(plan.positions, frequencies, rope.scale)

@@ -48,9 +48,9 @@ class Fp8Rows(NamedTuple):
 
     codes: np.ndarray
     block_scales: np.ndarray
-    """[rows, blocks]"""
+    """The scales, with shape [rows, column blocks]."""
     column_blocks: np.ndarray
-    """The block of each column."""
+    """For each column, its index into the last axis of `block_scales`."""
 
     def scales(self, group: int) -> np.ndarray:
         return self.block_scales[:, self.column_blocks[::group]]

@@ -1,1 +1,1 @@
-"""Continuous batching over a paged cache, under `LLM`."""
+"""The engine behind `LLM`: continuous batching over a paged KV cache."""

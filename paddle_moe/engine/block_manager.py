@@ -1,4 +1,4 @@
-"""The block tables of the layers that keep one kind of cache: full attention, or a window."""
+"""The block tables shared by layers of one kind: full attention, or one sliding window size."""
 
 import sys
 from collections import Counter, defaultdict
@@ -11,7 +11,7 @@ from paddle_moe.engine.sequence import Sequence
 @dataclass(slots=True)
 class _BlockTable:
     first: int = 0
-    """The index of `blocks[0]` in the sequence. The sliding window has left the earlier ones."""
+    """The index of `blocks[0]` in the sequence. Earlier blocks are outside the window."""
     blocks: list[int] = field(default_factory=list)
     num_published: int = 0
 
@@ -27,7 +27,7 @@ class BlockManager:
         self, pool: BlockPool, block_size: int, window: int | None = None, max_chunk: int = 1
     ) -> None:
         self.pool, self._block_size, self._window = pool, block_size, window
-        # The keys that a chunk attends to may start anywhere in a block, hence the extra one.
+        # The keys that a chunk attends to may start anywhere in a block, hence the extra block.
         self._max_held = -(-(window + max_chunk - 2) // block_size) + 1 if window else sys.maxsize
         self._tables: defaultdict[Sequence, _BlockTable] = defaultdict(_BlockTable)
 
@@ -43,7 +43,7 @@ class BlockManager:
         return table.first, table.blocks
 
     def allocate(self, sequence: Sequence, draft_tokens: int = 0) -> bool:
-        """Gives it blocks for all its tokens, or for one chunk of them under a sliding window.
+        """Allocates for all the sequence's tokens, or for one chunk under a sliding window.
 
         Returns False if the pool ran out first.
         """
@@ -55,7 +55,7 @@ class BlockManager:
         return True
 
     def trim(self, sequence: Sequence) -> None:
-        """Frees the blocks that the window has left, and those of rejected draft tokens."""
+        """Frees the blocks outside the sliding window, and the blocks of rejected draft tokens."""
         table = self._tables[sequence]
         while table.end > self._end_block(sequence, table.first):
             self.pool.release([table.blocks.pop()])
@@ -66,7 +66,7 @@ class BlockManager:
             self.pool.release(reversed(table.blocks))  # a tail is less likely to be shared
 
     def publish(self, sequence: Sequence) -> None:
-        """Adds its full blocks to the prefix cache. Call it once they are known to be finite."""
+        """Adds the sequence's full blocks to the prefix cache. They must be known to be finite."""
         table, end = self._tables[sequence], sequence.num_computed // self._block_size
         for index in range(table.num_published, end) if sequence.use_prefix_cache else ():
             if index >= table.first:
@@ -92,7 +92,7 @@ class BlockManager:
         return prefixes
 
     def take_prefix(self, sequence: Sequence, prefix: int) -> None:
-        """Shares the blocks of one of `cached_prefixes`, in place of any of its own."""
+        """Gives the sequence the blocks of one of `cached_prefixes`, replacing any that it has."""
         table, found = self._tables[sequence], self._prefix_blocks(sequence, prefix)
         for block in found:
             self.pool.share(block)
@@ -104,7 +104,7 @@ class BlockManager:
     def victims_needed(self, sequence: Sequence, prefix: int, candidates: list[Sequence]) -> int:
         """How many of the candidates, in order, must be preempted for a waiting sequence to fit.
 
-        It is more than their number if all of them are not enough.
+        The result exceeds `len(candidates)` if preempting them all would not be enough.
         """
         shared = set(filter(self.pool.ref_count, self._prefix_blocks(sequence, prefix)))
         first = self._first_block(prefix * self._block_size)
@@ -136,8 +136,8 @@ class BlockManager:
         if first <= table.first:
             return
         left = table.blocks[: first - table.first]
-        # A long prompt leaves blocks before it has logits to show that they are finite. Until
-        # `publish`, they wait in the pool under a hash that no other sequence looks for.
+        # A long prompt's window passes blocks before any logits have shown them to be finite.
+        # Until `publish`, they stay in the pool under a hash that no other sequence looks for.
         for index, block in enumerate(left, table.first) if sequence.use_prefix_cache else ():
             is_full = index < sequence.num_computed // self._block_size
             if is_full and index >= table.num_published and not self.pool.has_hash(block):

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 
 class BlockPool:
-    """On CPU a block takes memory once it is written, so used blocks are handed out first.
+    """Reuses freed blocks before untouched ones, as on CPU a block takes memory once written.
 
     A block with a hash and no references is idle: it keeps its contents for the prefix cache. When
     more than `idle_limit` are idle, the oldest is evicted before an untouched block is used.
@@ -51,7 +51,7 @@ class BlockPool:
         return block
 
     def set_hash(self, block: int, block_hash: bytes) -> None:
-        """Replaces the block's hash. If another block has this one already, it gets none."""
+        """Replaces the block's hash. If another block has that hash, this block gets none."""
         if block in self._hashes_by_block:
             del self._blocks_by_hash[self._hashes_by_block.pop(block)]
         if self._blocks_by_hash.setdefault(block_hash, block) == block:
@@ -61,7 +61,7 @@ class BlockPool:
             self._free.append(block)
 
     def release(self, blocks: Iterable[int]) -> None:
-        """Drops a reference to each block. Those given first are the first to be evicted."""
+        """Drops a reference to each block. Blocks are later evicted in the order given."""
         for block in blocks:
             self._ref_counts[block] -= 1
             if self._ref_counts[block] > 0:

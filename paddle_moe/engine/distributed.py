@@ -42,7 +42,7 @@ def _load(
 
 
 def _run(key: int, commands: list[list[_Command]], query: str) -> Any:
-    """Runs this replica's commands, then `query`. Only its first rank returns the result."""
+    """Runs this replica's commands, then `query`. Only its first rank returns a result."""
     engine, ranks = _engines[key]
     for method, arguments in commands[ranks.data.index]:
         getattr(engine, method)(*arguments)
@@ -55,7 +55,7 @@ def _unload(key: int) -> None:
 
 
 class DistributedEngine:
-    """Routes each request to the least loaded replica. Adds and aborts go with the next step."""
+    """Routes each request to the least loaded replica. Adds and aborts are sent with a step."""
 
     def __init__(
         self,

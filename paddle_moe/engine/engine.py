@@ -46,7 +46,7 @@ _NOT_FINITE = (
 class Limits:
     vocab_size: int
     max_length: int
-    """The most tokens of a prompt and its answer together."""
+    """The maximum number of tokens in a prompt plus its output."""
     max_length_reason: str
 
     def check(self, request: Request) -> None:
@@ -65,7 +65,7 @@ class Limits:
 
 @dataclass(slots=True)
 class _SamplingState:
-    """What sampling needs to know about a request. A request for logits has none."""
+    """The sampler's state for one request. A request for logits has no such state."""
 
     params: SamplingParams
     seed: int
@@ -77,7 +77,7 @@ class Engine:
     """One rank's engine. Tensor-parallel ranks get the same calls, and all ranks step together."""
 
     failure: Exception | None = None
-    """It stays None: only an engine that spans several processes can fail between calls."""
+    """Always None. Only a `DistributedEngine` can fail between calls."""
 
     def __init__(
         self, folder: Path, options: Options, eos_token_ids: Collection[int], ranks: Ranks
@@ -175,7 +175,7 @@ class Engine:
         return outputs
 
     def _fail_step(self, chunks: list[Chunk], cause: str) -> list[StepOutput]:
-        """Fails the step's requests. The others start over, in the memory that is already used."""
+        """Fails the step's requests, and preempts the others so that they reuse freed blocks."""
         for chunk in chunks:
             self.abort(chunk.sequence.id)
         self.scheduler.preempt_all()

@@ -17,7 +17,7 @@ from paddle_moe.text.tokenizer import Tokenizer
 
 
 class JobBuilder:
-    """Its methods run on the caller's thread, and raise ValueError for an invalid prompt."""
+    """Builds jobs on the caller's thread, and raises ValueError for an invalid prompt."""
 
     def __init__(
         self, folder: Path, tokenizer: Tokenizer | None, limits: Limits, defaults: dict[str, Any]
@@ -45,7 +45,7 @@ class JobBuilder:
         return self._samples(ids, params, n, ids if variables.get("continue_final_message") else [])
 
     def from_prompt_or_failed(self, prompt: Any, params: SamplingParams | None) -> GenerationJob:
-        """For a prompt of a batch: an invalid one gives a job that has already failed."""
+        """Like `from_prompt`, but an invalid prompt gives a failed job instead of raising."""
         try:
             return self.from_prompt(prompt, params)[0]
         except ValueError as error:
@@ -56,7 +56,7 @@ class JobBuilder:
     def for_logits(self, prompt: Any) -> LogitsJob:
         request = self._request(self._token_ids(prompt), None)
         num_tokens, vocab_size = len(request.prompt), self._limits.vocab_size
-        rows = num_tokens + 2 * min(num_tokens, MAX_LOGITS_CHUNK)  # with a step's own copies
+        rows = num_tokens + 2 * min(num_tokens, MAX_LOGITS_CHUNK)  # plus a step's buffers
         purpose = f"the logits of {num_tokens} tokens"
         host.require_memory(4 * rows * vocab_size, host.available_memory(), purpose)
         return LogitsJob(request, vocab_size)

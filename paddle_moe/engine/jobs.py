@@ -1,4 +1,4 @@
-"""A job is a request together with the result that the engine's outputs add up to."""
+"""A job holds a request, and accumulates the engine's outputs for it into a result."""
 
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ class Delta(NamedTuple):
 
 
 class Job:
-    """Once it is submitted, only the engine's thread may touch it until its last delta."""
+    """From `submit` until a job's last delta, only the engine's thread may touch the job."""
 
     def __init__(self, request: Request) -> None:
         self.request, self.num_prompt_tokens = request, len(request.prompt)

@@ -42,7 +42,7 @@ def _activation_bytes(decoder: Decoder, options: Options, step_tokens: int) -> i
 
 
 def _blocks_in_use(kind: CacheKind, options: Options, max_length: int, step_tokens: int) -> int:
-    """The most blocks that a full batch has a use for."""
+    """The maximum number of blocks that a full batch can hold."""
     unlimited = options.max_batch_size * blocks_for(max_length)
     if not kind.sliding_window:
         return unlimited

@@ -93,7 +93,7 @@ def make_processors(
 def changes_per_row(
     processors: list[LogitsProcessor], drafts: tuple[int, ...]
 ) -> list[LogitChanges]:
-    """The changes for the next token, and for the one after each draft token if it is accepted."""
+    """The changes for the next position, then for the position after each draft token."""
     changes = [LogitChanges() for _ in range(1 + len(drafts))]
     for processor in processors:
         processor.apply(changes[0])

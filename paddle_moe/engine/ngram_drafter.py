@@ -10,7 +10,7 @@ _EDIT_TOKENS = 4
 
 
 class NgramMatcher:
-    """One sequence's index. A draft is as long as its match, so a chance match costs one token."""
+    """One sequence's n-gram index. The longer the match, the more draft tokens it proposes."""
 
     def __init__(self, ngram_size: int, max_drafts: int) -> None:
         self._size, self._max_drafts = ngram_size, max_drafts
@@ -40,7 +40,7 @@ class NgramMatcher:
         return [tokens[i % distance - distance] for i in range(count)]
 
     def _match_length(self, tokens: list[int], distance: int) -> int:
-        """How many of the last tokens equal those `distance` earlier, up to a full draft's need."""
+        """Counts the last tokens that repeat `distance` earlier, as far as a full draft needs."""
         limit = min(len(tokens) - distance, self._size + self._max_drafts - 1) if distance else 0
         return next((n for n in range(limit) if tokens[-1 - n] != tokens[-1 - n - distance]), limit)
 

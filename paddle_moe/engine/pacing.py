@@ -5,14 +5,14 @@ from collections.abc import Collection
 
 from paddle_moe.engine.sequence import Chunk, Sequence
 
-# Pacing never leaves a step fewer tokens than these for prefill and for decode.
+# Pacing never leaves a step fewer than this many tokens for prefill and for decode.
 _MIN_PROMPT_TOKENS, _MIN_DECODE_TOKENS = 32, 8
 # Step times vary, and grow with the context, so the target is this fraction of the limit.
 _TARGET_FRACTION = 0.6
 
 
 class Pacer:
-    """Measures how many tokens fit a step of limited duration, for streams that wait on it."""
+    """Estimates how many tokens a step can compute within `max_pause_ms`."""
 
     def __init__(self, limit_seconds: float) -> None:
         self._seconds = _TARGET_FRACTION * limit_seconds
@@ -29,7 +29,7 @@ class Pacer:
 
 
 def _round_robin(decoding: list[Sequence], limit: int) -> list[Sequence]:
-    """Picks up to `limit` sequences, but at least one of each group, longest skipped first."""
+    """Picks up to `limit` sequences, at least one per group, preferring the most often skipped."""
     seen: Counter[int] = Counter()
     rank_in_group = {}
     for sequence in sorted(decoding, key=lambda sequence: -sequence.steps_skipped):

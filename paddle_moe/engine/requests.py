@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 FinishReason = Literal["stop", "length", "error"]
-# The largest chunk of a request for logits, which takes vocab_size floats for every token.
+# The maximum prefill chunk of a request for logits, as each token takes vocab_size floats.
 MAX_LOGITS_CHUNK = 512
 MAX_TOP_LOGPROBS = 20
 # The top logprobs at one position, as (token id, log-probability), most likely first.

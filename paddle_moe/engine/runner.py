@@ -50,7 +50,7 @@ class _PlanBuffers:
             query_starts[index + 1] = len(all_tokens)
             lengths[index] = end + len(drafts)
         token_ids[:], positions[:] = all_tokens, all_positions
-        # Entries before a sliding window may name any block, as the kernels do not read it.
+        # Entries before a sliding window may name any block, as the kernels do not read them.
         for table, manager in zip(tables, self._managers.values(), strict=True):
             for index, chunk in enumerate(chunks):
                 first, blocks = manager.block_table(chunk.sequence)

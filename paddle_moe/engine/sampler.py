@@ -16,13 +16,13 @@ class Row(NamedTuple):
     params: SamplingParams
     seed: int
     position: int
-    """With the seed it fixes the random number, whatever the batching, preemption and drafts."""
+    """Seed and position alone fix the random number, whatever the batching or preemption."""
     changes: LogitChanges
 
 
 class Sampled(NamedTuple):
     token: int
-    """It is -1 if the row's logits are not finite."""
+    """The token id, or -1 if the row's logits are not finite."""
     logprob: float
     logit: float
     top_logprobs: TopLogprobs
@@ -47,7 +47,7 @@ def _op_arguments(rows: Sequence[Row]) -> dict[str, np.ndarray]:
 
 
 def _biased(logits: paddle.Tensor, rows: Sequence[Row], device: Device) -> paddle.Tensor:
-    """A biased token gets its repetition penalty here, as the op's would rescale the bias too."""
+    """Adds the biases. Biased tokens are penalised here, as `ops.sample` would scale the bias."""
     row_indices = np.repeat(np.arange(len(rows)), [len(row.changes.bias) for row in rows])
     tokens = np.array([token for row in rows for token in row.changes.bias])
     indices = [device.tensor(row_indices), device.tensor(tokens)]
@@ -67,7 +67,7 @@ def _biased(logits: paddle.Tensor, rows: Sequence[Row], device: Device) -> paddl
 
 
 def sample(logits: paddle.Tensor, rows: Sequence[Row], device: Device) -> list[Sampled]:
-    """The log-probabilities that it reports are those of the unmodified logits."""
+    """The reported log-probabilities come from the logits before penalties and temperature."""
     has_bias = np.array([bool(row.changes.bias) for row in rows])
     arguments = {name: device.tensor(values) for name, values in _op_arguments(rows).items()}
     results = ops.sample(_biased(logits, rows, device) if has_bias.any() else logits, **arguments)

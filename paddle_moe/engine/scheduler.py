@@ -81,7 +81,7 @@ class Scheduler:
         return chunks
 
     def reserve_drafts(self, sequence: Sequence, wanted: int) -> int:
-        """Allocates for as many of `wanted` draft tokens as fit without preempting anything."""
+        """Allocates for up to `wanted` draft tokens without preempting. Returns how many fit."""
         return next((n for n in range(wanted, 0, -1) if self._allocate(sequence, n)), 0)
 
     def publish(self, sequence: Sequence) -> None:
@@ -119,8 +119,8 @@ class Scheduler:
     def _admit_waiting(self) -> None:
         """Admits at most a step's worth of prompt tokens from each group, so groups take turns.
 
-        If the next sequence does not fit, shorter ones may overtake it. It preempts those as soon
-        as that would make room for it, so they do not delay it.
+        If the next sequence does not fit, shorter sequences may overtake it. They are preempted as
+        soon as that makes room for it, so they do not delay it.
         """
         pending_tokens: Counter[int] = Counter()
         for sequence in self._running.values():
@@ -170,7 +170,7 @@ class Scheduler:
         return self._allocate(sequence)
 
     def _longest_cached_prefix(self, sequence: Sequence) -> int:
-        """In blocks. Every kind of layer must have what it needs to continue from there."""
+        """The longest prefix, in blocks, that is cached for every kind of layer."""
         if not sequence.use_prefix_cache:
             return 0
         prefixes = (manager.cached_prefixes(sequence) for manager in self.managers)

@@ -23,7 +23,7 @@ class Sequence:
     """Tokens of the prompt that were found in the prefix cache."""
     preempted: bool = False
     queued_behind: int = 0
-    """Prompt tokens of its own group that were already waiting when it was added."""
+    """The prompt tokens of its group that were waiting when this sequence was added."""
     overtakers: list[int] = field(default_factory=list)
     """The ids of later sequences that were admitted while it was first in line and did not fit."""
     steps_skipped: int = 0
@@ -54,7 +54,7 @@ class Chunk(NamedTuple):
     start: int
     end: int
     drafts: tuple[int, ...] = ()
-    """Draft tokens that the step verifies after them. They are not yet part of the sequence."""
+    """Draft tokens that follow `end`. The step verifies them before they join the sequence."""
 
     @property
     def rows(self) -> int:

@@ -14,7 +14,7 @@ _MAX_ROWS_WITH_DRAFTS = 16
 
 class Drafter(Protocol):
     def propose(self, limits: Mapping[Sequence, int]) -> dict[Sequence, list[int]]:
-        """Draft tokens to follow each of a step's sequences, at most its limit of them."""
+        """Returns up to `limits[sequence]` draft tokens to follow each sequence."""
 
     def rollback(self, sequence: Sequence, length: int) -> None:
         """Drops its state for tokens from `length` on. A request that ends is rolled back to 0."""

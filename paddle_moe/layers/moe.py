@@ -22,8 +22,8 @@ from paddle_moe.parallel.differentiable import (
 from paddle_moe.parallel.exchange import Exchange
 from paddle_moe.parallel.ranks import Ranks
 
-# Comparing replicated parameters synchronises the ranks, so it is done in each of this many first
-# passes, and then only once in this many.
+# Comparing replicated parameters synchronises the ranks, so after this many forward
+# passes it is done only periodically, with this period.
 _PASSES_PER_CHECK = 16
 
 
@@ -247,7 +247,7 @@ def _autocast(x: paddle.Tensor) -> paddle.Tensor:
 
 
 class _RandomWeight:
-    """A lazy tensor of normal values with variance 1 / fan-in, which every sharding sees alike.
+    """A lazy tensor of normal values with variance 1 / fan-in, the same under every sharding.
     Only the experts that a slice asks for are generated."""
 
     def __init__(self, shape: tuple[int, ...], seed: Sequence[int]) -> None:

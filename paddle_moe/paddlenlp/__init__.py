@@ -1,4 +1,4 @@
-"""The plug-in for PaddleNLP, and the only package here that imports it."""
+"""The plug-in that runs PaddleNLP's models and scripts on our ops and engine."""
 
 from typing import TYPE_CHECKING
 

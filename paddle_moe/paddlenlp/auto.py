@@ -31,7 +31,7 @@ class _NotOurs(Exception):
 
 
 def _zoo_folder(name: Any, options: dict[str, Any]) -> Path:
-    """A folder with the model's config and tokenizer. Pops the `options` on where to find it."""
+    """A folder with the model's config and tokenizer. Pops the download options."""
     try:
         folder = locate(name, weights=False) / (options.pop("subfolder", None) or "")
         model_type = Config.read(folder / "config.json").get("model_type")

@@ -19,7 +19,7 @@ _UNPLANNED_OPTIONS = ("alibi", "use_long_sequence_strategies", "use_flash_attent
 
 
 class Decoder(paddle.nn.Layer):
-    """Plans attention once for all layers. Without a plan, they take Paddle's path."""
+    """Plans attention once for all layers. Without a plan, they run PaddleNLP's code."""
 
     def forward(
         self,

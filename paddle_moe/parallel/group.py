@@ -50,7 +50,7 @@ class Group(NeverCopied):
 
 
 class ConnectedGroup(Group):
-    """A group of several ranks. Tensors are staged if the transport cannot reach their place."""
+    """A group of several ranks. Tensors that the transport cannot reach are copied to its place."""
 
     def __init__(
         self,

@@ -18,7 +18,7 @@ def split(count: int, parts: int, unit: int = 1) -> list[range]:
 
 
 def split_heads(heads: int, kv_heads: int, parts: int) -> list[tuple[range, range]]:
-    """Returns each part's query heads and KV heads. KV heads are replicated if too few."""
+    """Returns each part's query heads and KV heads. Parts may have to share a KV head."""
     ratio = heads // kv_heads
     if kv_heads >= parts:
         return [(range(kv.start * ratio, kv.stop * ratio), kv) for kv in split(kv_heads, parts)]

@@ -34,7 +34,7 @@ class _NcclCommunicator:
 
 class _GlooCommunicator:
     def __init__(self, group: Any, pairs: dict[int, Any]) -> None:
-        """`pairs` maps each other rank's index to a process group of that rank and this one."""
+        """`pairs` maps each other rank's index to the two-rank process group shared with it."""
         self._group, self._pairs = group, pairs
 
     def bind_all_reduce(self, x: paddle.Tensor) -> Callable[[], object]:

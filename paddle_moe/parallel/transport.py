@@ -7,7 +7,7 @@ from paddle_moe.ops.native import paddle
 
 
 class Supervisor(Protocol):
-    """All that collectives know of how the processes are supervised. `launch` implements it."""
+    """The failure detection that collectives rely on. `launch.worker.Worker` implements it."""
 
     def all_gather_object(self, value: Any) -> list[Any]: ...
 
@@ -41,7 +41,7 @@ class Transport(Protocol):
     place: paddle.base.core.Place
 
     def all_gather_object(self, value: Any) -> list[Any]:
-        """Is used only to find the coordinator, which does this job from then on."""
+        """Gathers a value from every rank. It is used only until the coordinator is connected."""
 
     def new_communicator(self, groups: Sequence[range], supervisor: Supervisor) -> Communicator:
         """Connects this rank's group. Every rank must call it with the same `groups`."""

@@ -21,7 +21,7 @@ def _check_size(data: bytes, count_numbers: bool) -> None:
         values = max(values, np.count_nonzero(syntax == ord(",")))
     if values > _MAX_VALUES:
         raise ValueError(f"it has more than {_MAX_VALUES} values")
-    # Valid JSON within that limit has no more brackets than these.
+    # Valid JSON within that limit has at most this many brackets.
     brackets = opens[opens | closes][: 2 * _MAX_VALUES]
     if np.cumsum(np.where(brackets, 1, -1)).max(initial=0) > _MAX_DEPTH:
         raise ValueError(f"it is nested more than {_MAX_DEPTH} deep")

@@ -19,7 +19,7 @@ from paddle_moe.server.errors import ApiError
 from paddle_moe.server.metrics import Metrics
 
 _LOG = logging.getLogger("uvicorn.error")
-# Larger bodies are parsed and tokenised on a thread of their own, so that they delay no small one.
+# Larger bodies are parsed and tokenised on a thread of their own, so small bodies do not wait.
 _LARGE_BODY_BYTES = 1 << 16
 # The large bodies being received or tokenised may together take this many times `max_body_bytes`.
 _MAX_ARRIVING_BODIES = 8

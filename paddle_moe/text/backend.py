@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from paddle_moe.text.config import Affixes, TokenSpec
 
-# An entry of the vocabulary. Those of a tiktoken vocabulary are bytes.
+# An entry of the vocabulary. A tiktoken vocabulary's entries are bytes.
 Piece = str | bytes
 
 
@@ -23,7 +23,7 @@ class TokenizerBackend(ABC):
 
     @abstractmethod
     def encode(self, text: str) -> list[int]:
-        """Adds no special tokens."""
+        """Encodes a text without adding BOS or EOS."""
 
     @abstractmethod
     def encode_parts(self, parts: Sequence[str], control_ids: Mapping[str, int]) -> list[int]:

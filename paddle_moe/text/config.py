@@ -67,7 +67,7 @@ def _implied_class(folder: Path, model_type: str) -> str:
 
 
 class TokenizerConfig:
-    """Makes every decision on which libraries differ, so that the backends make none."""
+    """Holds every rule on which tokenizer libraries differ, so the backends need none."""
 
     prefers_tokenizer_json = True
     """Whether tokenizer.json wins over the vocabulary files of the tokenizer class."""

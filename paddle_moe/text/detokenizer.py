@@ -29,7 +29,7 @@ class IncrementalDetokenizer:
         self._window, self._prefix_tokens = prefix + self._partial, len(prefix)
         self._read_chars = len(decode(prefix))
         self._held = ""
-        # Whether each held-back character is output. Those of a special token are not.
+        # Whether each held-back character is output. A special token's characters are not.
         self._shown: list[bool] = []
         self.stopped = False
 

@@ -15,7 +15,7 @@ from paddle_moe.text.loading import load_backend, load_chat_template, load_confi
 from paddle_moe.text.messages import Messages, normalize
 from paddle_moe.text.patterns import any_of
 
-# No real text averages nearly this many.
+# An upper bound on the average token length, far above that of any real text.
 MAX_CHARACTERS_PER_TOKEN = 32
 # Tokenising takes up to 350 bytes a token, so a text that may be too long is counted in slices.
 _SLICE_CHARACTERS = 1 << 16
@@ -91,7 +91,7 @@ class Tokenizer:
     def truncate_left(
         self, token_ids: Sequence[int], limit: int, *, has_special_tokens: bool
     ) -> list[int]:
-        """Keeps the last ids, and the special tokens that `encode` added, `limit` in all."""
+        """Drops ids from the start to fit `limit`, but keeps a BOS or EOS that `encode` added."""
         excess = len(token_ids) - limit
         if excess <= 0:
             return list(token_ids)

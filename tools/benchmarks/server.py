@@ -67,7 +67,7 @@ def endurance() -> None:
                 kinds, metrics = soak(server, range(first, first + 500)), server.metrics()
                 memory = metrics["process_resident_memory_bytes"] / 1e6
                 preempted = metrics["preemptions_total"]
-                print(f"{dict(kinds)}: {memory:.1f} MB, {preempted:.0f} pre-emptions")
+                print(f"{dict(kinds)}: {memory:.1f} MB, {preempted:.0f} preemptions")
 
 
 def isolation() -> None:

@@ -1,4 +1,4 @@
-"""The most tokens a second that this machine's memory and multipliers allow."""
+"""The maximum tokens a second that this machine's memory bandwidth and arithmetic allow."""
 
 import json
 import math
@@ -26,7 +26,7 @@ _SAMPLED_STEPS = 8
 
 @dataclass(frozen=True)
 class Machine:
-    """The bytes that it reads and the operations that it does in a second, by type."""
+    """Memory bandwidth in bytes a second, and operations a second for each data type."""
 
     bytes: float
     float32: float

@@ -66,7 +66,7 @@ DEEPSEEK_V3 = {
     "first_k_dense_replace": 3,
     "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
 }
-# A prime, so that tensors cut from it one after another never repeat a row.
+# The pool's size is prime, so that a tensor tiled from the pool never repeats a row.
 _POOL_VALUES = 16_777_259
 _TENSORS_IN_A_SHARD = 24
 
