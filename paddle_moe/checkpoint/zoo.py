@@ -22,6 +22,10 @@ def describe(config: Config) -> DecoderSpec:
     return family.describe(config)
 
 
-def read_spec(folder: Path) -> DecoderSpec:
+def read_config(folder: Path) -> Config:
     refuse_modelopt(folder)
-    return describe(Config.read(folder / "config.json"))
+    return Config.read(folder / "config.json")
+
+
+def read_spec(folder: Path) -> DecoderSpec:
+    return describe(read_config(folder))

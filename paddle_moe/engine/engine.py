@@ -83,11 +83,10 @@ class Engine:
         self, folder: Path, options: Options, eos_token_ids: Collection[int], ranks: Ranks
     ) -> None:
         spec = read_spec(folder)
-        options.check_model(spec)
         max_length = options.total_max_length or spec.max_positions
         reason = "total_max_length" if options.total_max_length else "the model"
         self.device = device = Device.named(options.device)
-        options.check_device(device.is_gpu)
+        options.check_model(spec, device.is_gpu)
         precision = Precision(device, options.quant_type, options.dtype)
         self._decoder = decoder = load_decoder(folder, spec, precision, options.progress, ranks)
         self.weight_bytes = decoder.nbytes

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from paddle_moe.engine import generation_config
+from paddle_moe.engine.engine import Engine
 from paddle_moe.engine.job_builder import JobBuilder
 from paddle_moe.engine.jobs import Delta, Job
 from paddle_moe.engine.options import Options
@@ -76,7 +77,8 @@ class LLM:
     @cached_property
     def device(self) -> Device:
         """This process's device. It is opened lazily, as spawned ranks need the GPU's memory."""
-        return Device.named(self.options.device)
+        engine = self.client.engine
+        return engine.device if isinstance(engine, Engine) else Device.named(self.options.device)
 
     def generate(
         self, prompts: Prompt | Iterable[Prompt], params: Params = None

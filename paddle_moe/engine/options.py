@@ -5,7 +5,7 @@ from typing import Any
 
 from paddle_moe.decoder.spec import DecoderSpec, LatentAttentionSpec
 from paddle_moe.engine.requests import check_integer
-from paddle_moe.formats import CPU_ONLY_QUANT_TYPES, KV_CACHE_TYPES, QUANT_TYPES
+from paddle_moe.formats import KV_CACHE_TYPES, QUANT_TYPES, check_gpu_format
 from paddle_moe.parallel.launch.launcher import launcher_world_size
 from paddle_moe.parallel.layout import rank_count
 
@@ -77,16 +77,9 @@ class Options:
                 check_integer(name, value, 1)
                 object.__setattr__(self, name, int(value))
 
-    def check_device(self, on_gpu: bool) -> None:
-        """Refuses a CPU-only quant_type early. The back end would refuse it only while loading."""
-        if on_gpu and (name := self.quant_type) in CPU_ONLY_QUANT_TYPES:
-            raise ValueError(
-                f"quant_type {name} is for CPU only; "
-                f"the nearest on a GPU is weight_only_int{name[-1]}"
-            )
-
-    def check_model(self, spec: DecoderSpec) -> None:
+    def check_model(self, spec: DecoderSpec, on_gpu: bool) -> None:
         """Refuses the options that this model cannot run with, before its weights are read."""
+        check_gpu_format(self.quant_type if on_gpu else None)
         has_mla = any(isinstance(mixer, LatentAttentionSpec) for mixer in spec.mixers)
         if has_mla and self.kv_cache_dtype == "fp8_hybrid":
             raise ValueError(

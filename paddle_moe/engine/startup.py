@@ -8,8 +8,7 @@ from pathlib import Path
 from paddle_moe import host
 from paddle_moe.checkpoint.footprint import Footprint
 from paddle_moe.checkpoint.locate import locate
-from paddle_moe.checkpoint.zoo import read_spec
-from paddle_moe.config import Config
+from paddle_moe.checkpoint.zoo import describe, read_config, read_spec
 from paddle_moe.engine.client import EngineClient
 from paddle_moe.engine.distributed import DistributedEngine
 from paddle_moe.engine.engine import Engine
@@ -24,17 +23,16 @@ from paddle_moe.parallel.ranks import Ranks
 def find_model(name: str | os.PathLike[str], options: Options) -> tuple[Path, Layout]:
     """The model's folder, downloaded if need be, and its layout over the ranks."""
     on_gpu, size = means_gpu(options.device), options.rank_count
-    options.check_device(on_gpu)
     spec = read_spec(locate(name, weights=False)) if size > 1 else None
     num_heads = spec.max_tensor_parallel_degree if spec else None
     layout = choose_layout(size, *options.degrees, num_heads)
 
     def check_config(folder: Path) -> None:
-        options.check_model(read_spec(folder))
+        config = read_config(folder)
+        options.check_model(describe(config), on_gpu)
         # How many of a launcher's ranks share this host is known only once they have connected.
         local_ranks = 1 if launcher_name() else layout.size
         available = card_bytes() if on_gpu else host.available_memory() // local_ranks
-        config = Config.read(folder / "config.json")
         footprint = Footprint(config, options.quant_type, options.dtype, layout)
         footprint.require(footprint.weight_bytes(), available, on_gpu)
 
