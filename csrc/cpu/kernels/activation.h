@@ -17,25 +17,7 @@ PM_INLINE Floats normal_cdf(Floats x) {
   return x < 0.f ? tail : 1.f - tail;
 }
 
-template <Nonlinearity kKind>
-PM_INLINE Floats activate(Floats x) {
-  const Floats positive = max(Floats{}, x);
-  switch (kKind) {
-    case Nonlinearity::kSilu:
-      return x * sigmoid(x);
-    case Nonlinearity::kGelu:
-      return x * normal_cdf(x);
-    case Nonlinearity::kGeluTanh:
-      return x * sigmoid(1.59576912f * fma(0.044715f * x * x, x, x));
-    case Nonlinearity::kRelu:
-      return positive;
-    case Nonlinearity::kRelu2:
-      return positive * positive;
-    default:
-      return x;
-  }
-}
-
+// The forward pass ignores `derivative`, and the compiler then drops the code for it.
 PM_INLINE Floats activate(Nonlinearity kind, Floats x, Floats* derivative) {
   const auto times_sigmoid = [&](Floats inner, Floats inner_derivative) {
     const Floats gate = sigmoid(inner);
@@ -47,16 +29,16 @@ PM_INLINE Floats activate(Nonlinearity kind, Floats x, Floats* derivative) {
       return times_sigmoid(x, splat(1));
     case Nonlinearity::kGelu:
       *derivative = normal_cdf(x) + x * 0.39894228f * exp2(x * x * (-0.5f * kLog2E));
-      return activate<Nonlinearity::kGelu>(x);
+      return x * normal_cdf(x);
     case Nonlinearity::kGeluTanh:
       return times_sigmoid(1.59576912f * fma(0.044715f * x * x, x, x),
                            1.59576912f * (1.f + 0.134145f * x * x));
     case Nonlinearity::kRelu:
       *derivative = x > 0.f ? splat(1) : Floats{};
-      return activate<Nonlinearity::kRelu>(x);
+      return max(Floats{}, x);
     case Nonlinearity::kRelu2:
       *derivative = 2.f * max(Floats{}, x);
-      return activate<Nonlinearity::kRelu2>(x);
+      return max(Floats{}, x) * max(Floats{}, x);
     default:
       *derivative = splat(1);
       return x;

@@ -131,7 +131,8 @@ void epilogue_as(const EpilogueArgs e) {
         const Floats v = load(sums + r * e.stride + c);
         return bias ? v + load_n(bias + c, e.columns - c) : v;
       };
-      Floats v = activate<kKind>(biased(e.gate, e.gate_bias));
+      Floats derivative;
+      Floats v = activate(kKind, biased(e.gate, e.gate_bias), &derivative);
       if (e.up) v *= biased(e.up, e.up_bias);
       store_n(e.out + r * e.out_stride + c, v, e.columns - c);
     }
