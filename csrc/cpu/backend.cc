@@ -8,8 +8,6 @@
 #include <atomic>
 #include <stdexcept>
 
-#include "cpu/runtime.h"
-
 namespace pm::cpu {
 
 namespace portable {

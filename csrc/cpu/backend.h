@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "cpu/runtime.h"
 #include "kernels.h"
 
 namespace pm::cpu {
@@ -17,7 +18,6 @@ std::vector<std::string> available_isas();
 std::string current_isa();
 void select_isa(const std::string& name);
 
-int thread_count();
 void set_thread_count(int threads);
 
 }  // namespace pm::cpu

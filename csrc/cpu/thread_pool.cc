@@ -11,13 +11,12 @@
 #include <cstdlib>
 #include <memory>
 #include <mutex>
-#include <stdexcept>
+#include <system_error>
 #include <thread>
 #include <vector>
 
 #include "common/errors.h"
 #include "cpu/backend.h"
-#include "cpu/runtime.h"
 
 namespace pm::cpu {
 namespace {

@@ -5,10 +5,8 @@
 namespace pm::gpu {
 namespace {
 
-using Dispatch = Checked<DispatchArgs>;
-
 // Returns a (token, expert) pair's local expert, or `experts` if the expert is not local.
-PM_DEVICE int32_t bucket_of(const Dispatch& d, int64_t pair) {
+PM_DEVICE int32_t bucket_of(const Checked<DispatchArgs>& d, int64_t pair) {
   const SelectedExperts& c = d.args.selected;
   const int32_t none = d.args.experts, id = c.expert_ids[pair];
   if (!d.faults.check(id >= 0 && id < (c.expert_map ? c.mapped_experts : none), Fault::kExpertIds))
@@ -19,7 +17,7 @@ PM_DEVICE int32_t bucket_of(const Dispatch& d, int64_t pair) {
 
 // A stable counting sort with one block per bucket. Every block reads every id, which needs no
 // atomics and costs less than the extra launches that sharing the counts would take.
-PM_KERNEL(kMaxThreads) void dispatch_kernel(const Dispatch d) {
+PM_KERNEL(kMaxThreads) void dispatch_kernel(const Checked<DispatchArgs> d) {
   const DispatchArgs& a = d.args;
   const int32_t bucket = block_index(), top_k = a.selected.top_k;
   const bool local = bucket < a.experts;
@@ -109,22 +107,21 @@ PM_KERNEL(kMaxThreads) void combine_kernel(const Combine c) {
 
 void run(const DispatchArgs& a, void*, void* stream) {
   launch(dispatch_kernel, a.experts + 1, kMaxThreads, kReduceBytes + kMaxWarps * sizeof(int32_t),
-         stream, Dispatch{a, fault_flag()});
+         stream, {a, fault_flag()});
 }
 
 void run(const TokenRanksArgs& a, void*, void* stream) {
   launch(token_ranks_kernel, ceil_div(a.tokens * a.ranks, kMaxThreads), kMaxThreads, 0, stream,
-         Checked<TokenRanksArgs>{a, fault_flag()});
+         {a, fault_flag()});
 }
 
 void run(const TallyArgs& a, void*, void* stream) {
-  launch(tally_kernel, a.experts, kMaxThreads, kReduceBytes, stream,
-         Checked<TallyArgs>{a, fault_flag()});
+  launch(tally_kernel, a.experts, kMaxThreads, kReduceBytes, stream, {a, fault_flag()});
 }
 
 void launch_combine(const CombineArgs& a, DType rows_dtype, void* stream) {
   launch(combine_kernel, ceil_div(a.tokens * ceil_div(a.width, kVec), kMaxThreads), kMaxThreads, 0,
-         stream, Combine{a, rows_dtype, fault_flag()});
+         stream, {a, rows_dtype, fault_flag()});
 }
 
 void run(const CombineArgs& a, void*, void* stream) { launch_combine(a, a.dtype, stream); }

@@ -4,6 +4,8 @@
 #include PM_GPU_PLATFORM_HEADER
 #include <math.h>
 
+#include <type_traits>
+
 #include "common/number_formats.h"
 
 namespace pm::gpu {
@@ -16,11 +18,9 @@ struct BFloat16 {
 };
 
 template <class T>
-inline constexpr DType kDType = DType::kFloat32;
-template <>
-inline constexpr DType kDType<Float16> = DType::kFloat16;
-template <>
-inline constexpr DType kDType<BFloat16> = DType::kBFloat16;
+inline constexpr DType kDType = std::is_same_v<T, Float16>    ? DType::kFloat16
+                                : std::is_same_v<T, BFloat16> ? DType::kBFloat16
+                                                              : DType::kFloat32;
 
 // kCount 32-bit words, aligned so that they load and store as vectors.
 template <int kCount>
@@ -53,6 +53,13 @@ PM_DEVICE float unpack(const uint32_t* words, int i, DType dtype) {
 
 PM_DEVICE uint32_t pack_pair(float low, float high, DType dtype) {
   return dtype == DType::kFloat16 ? to_float16_pair(low, high) : to_bfloat16_pair(low, high);
+}
+
+// Returns word i of `values` once they are converted to T.
+template <class T>
+PM_DEVICE uint32_t pack_word(const float* values, int i) {
+  return sizeof(T) == 4 ? reinterpret_bits<uint32_t>(values[i])
+                        : pack_pair(values[2 * i], values[2 * i + 1], kDType<T>);
 }
 
 PM_DEVICE float load_element(const void* array, int64_t index, DType dtype) {
@@ -98,13 +105,7 @@ template <class T>
 PM_DEVICE void store_aligned_vec(T* to, const Vec& vec) {
   Words<kVec * sizeof(T) / 4> words;
   PM_UNROLL
-  for (int i = 0; i < int(kVec * sizeof(T) / 4); ++i) {
-    if constexpr (sizeof(T) == 4) {
-      words.word[i] = reinterpret_bits<uint32_t>(vec.value[i]);
-    } else {
-      words.word[i] = pack_pair(vec.value[2 * i], vec.value[2 * i + 1], kDType<T>);
-    }
-  }
+  for (int i = 0; i < int(kVec * sizeof(T) / 4); ++i) words.word[i] = pack_word<T>(vec.value, i);
   *reinterpret_cast<decltype(words)*>(to) = words;
 }
 

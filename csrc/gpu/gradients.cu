@@ -220,13 +220,13 @@ PM_KERNEL(kMaxThreads) void activation_gradient_kernel(const ActivationGradientA
 void launch_transposed_matmul(const MatmulArgs& a, void* stream) {
   const size_t bytes = a.rows * a.weight.outputs * element_bytes(a.out_dtype);
   check(PM_RUNTIME(MemsetAsync)(a.out, 0, bytes, static_cast<Stream>(stream)), "clearing the rows");
-  with_arithmetic(
-      a.dtype == float_type(a.weight.format) ? a.dtype : DType::kFloat32, [&](auto math) {
-        using Math = decltype(math);
-        launch(transposed_matmul_kernel<Math>,
-               row_tile_bound(a, kSide) * ceil_div(a.weight.outputs, kSide), kThreads,
-               Layout<typename Math::T>::kBytes, stream, Checked<MatmulArgs>{a, fault_flag()});
-      });
+  with_arithmetic(a.dtype == float_type(a.weight.format) ? a.dtype : DType::kFloat32,
+                  [&](auto math) {
+                    using Math = decltype(math);
+                    launch(transposed_matmul_kernel<Math>,
+                           row_tile_bound(a, kSide) * ceil_div(a.weight.outputs, kSide), kThreads,
+                           Layout<typename Math::T>::kBytes, stream, {a, fault_flag()});
+                  });
 }
 
 void run(const WeightGradientArgs& a, void*, void* stream) {
@@ -234,7 +234,7 @@ void run(const WeightGradientArgs& a, void*, void* stream) {
     using Math = decltype(math);
     launch(weight_gradient_kernel<Math>,
            a.groups * ceil_div(a.left.width, kSide) * ceil_div(a.right.width, kSide), kThreads,
-           Layout<typename Math::T>::kBytes, stream, Checked<WeightGradientArgs>{a, fault_flag()});
+           Layout<typename Math::T>::kBytes, stream, {a, fault_flag()});
   });
 }
 

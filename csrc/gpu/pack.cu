@@ -20,10 +20,6 @@ PM_DEVICE void copy_fp8_row(const PackArgs& a, QuantizedRow layout, char* to) {
   }
 }
 
-struct ScalarRoot {
-  PM_HOST_DEVICE float operator()(float x) const { return sqrtf(x); }
-};
-
 // Each warp quantises one row, and each lane 32 weights at a time.
 PM_KERNEL(kLanes) void quantize_rows_kernel(const PackArgs a) {
   const QuantizedRow layout(a.format, a.inputs);
@@ -52,7 +48,7 @@ PM_KERNEL(kLanes) void quantize_rows_kernel(const PackArgs a) {
       for (int i = 0; i < kInt4GroupSize; ++i) to[first + i] = low_bits(w[i], 0xff);
       continue;
     }
-    const Int4Group<float> group(w, ScalarRoot{});
+    const Int4Group<float> group(w, [](float x) { return sqrtf(x); });
     Chunk nibbles{};
     PM_UNROLL
     for (int i = 0; i < kInt4GroupSize; ++i)

@@ -60,11 +60,10 @@ PM_DEVICE T warp_reduce(T value, Combine combine) {
 }
 
 // Returns the inclusive prefix sum over the lanes.
-template <class T>
-PM_DEVICE T warp_scan(T value) {
+PM_DEVICE int64_t warp_scan(int64_t value) {
   PM_UNROLL
   for (int distance = 1; distance < kLanes; distance *= 2) {
-    const T below = shuffle(value, maximum(lane_index() - distance, 0));
+    const int64_t below = shuffle(value, maximum(lane_index() - distance, 0));
     if (lane_index() >= distance) value += below;
   }
   return value;

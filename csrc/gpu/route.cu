@@ -6,14 +6,13 @@
 namespace pm::gpu {
 namespace {
 
-// Keys are finite or +inf, so every candidate ranks between these two.
+// Keys are finite or +inf, so every candidate ranks below this and above {-inf, 0}.
 PM_DEVICE Scored above_all() { return {kInfinity, -1}; }
-PM_DEVICE Scored below_all() { return {-kInfinity, 0}; }
 
 // Returns the best of key(begin), key(begin + step), ... that ranks below `last`.
 template <class Key>
 PM_DEVICE Scored next_best(Scored last, int begin, int end, int step, Key key) {
-  Scored best = below_all();
+  Scored best{-kInfinity, 0};
   for (int i = begin; i < end; i += step) {
     const Scored candidate{key(i), i};
     if (last.outranks(candidate) && candidate.outranks(best)) best = candidate;

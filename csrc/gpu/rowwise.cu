@@ -122,12 +122,11 @@ void run(const AddSharedArgs& a, void*, void* stream) {
 }
 
 void run(const EmbeddingArgs& a, void*, void* stream) {
-  launch(embedding_kernel, a.tokens, kMaxThreads, 0, stream,
-         Checked<EmbeddingArgs>{a, fault_flag()});
+  launch(embedding_kernel, a.tokens, kMaxThreads, 0, stream, {a, fault_flag()});
 }
 
 void run(const RopeTableArgs& a, void*, void* stream) {
-  launch(rope_table_kernel, a.tokens, kLanes, 0, stream, Checked<RopeTableArgs>{a, fault_flag()});
+  launch(rope_table_kernel, a.tokens, kLanes, 0, stream, {a, fault_flag()});
 }
 
 }  // namespace pm::gpu

@@ -29,8 +29,6 @@ struct SampleLaunch {
   FaultFlag faults;
 };
 
-constexpr int kSharedBytesNeeded = kReduceBytes + kMaxThreads * sizeof(double);
-
 // Calls visit(token) for this thread's share of a row.
 template <class Visit>
 PM_DEVICE void for_each_token(const float* logits, int count, Visit visit) {
@@ -217,8 +215,8 @@ PM_KERNEL(kMaxThreads) void sample_kernel(const SampleLaunch p) {
 size_t workspace_bytes(const SampleArgs& a) { return bytes_of<Workspace>(a); }
 
 void run(const SampleArgs& a, void* memory, void* stream) {
-  launch(sample_kernel, a.rows, kMaxThreads, kSharedBytesNeeded, stream,
-         SampleLaunch{a, lay_out<Workspace>(memory, a), fault_flag()});
+  launch(sample_kernel, a.rows, kMaxThreads, kReduceBytes + kMaxThreads * sizeof(double), stream,
+         {a, lay_out<Workspace>(memory, a), fault_flag()});
 }
 
 }  // namespace pm::gpu

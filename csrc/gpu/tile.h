@@ -9,8 +9,6 @@
 // A lane holds parts of kRowSlots rows. Its element i is at slot_row(slot(i)), column(i).
 #pragma once
 
-#include <type_traits>
-
 #include "gpu/reduce.h"
 
 namespace pm::gpu {
@@ -46,12 +44,7 @@ struct FmaTile : RowLayout {
     A a;
     PM_UNROLL
     for (int w = 0; w < kWordsPerLane; ++w) {
-      uint32_t word;
-      if constexpr (sizeof(T) == 4) {
-        word = reinterpret_bits<uint32_t>(acc[w]);
-      } else {
-        word = pack_pair(acc[2 * w], acc[2 * w + 1], kDType<T>);
-      }
+      const uint32_t word = pack_word<T>(acc, w);
       PM_UNROLL
       for (int part = 0; part < kLanes / kTileSize; ++part) {
         a.word[part * kWordsPerLane + w] = shuffle(word, part * kTileSize + slot_row(0));
@@ -125,7 +118,7 @@ struct MmaTile {
   static PM_DEVICE A acc_to_a(const Acc& acc) {
     A a;
     PM_UNROLL
-    for (int w = 0; w < 4; ++w) a.word[w] = pack_pair(acc[2 * w], acc[2 * w + 1], kDType<T>);
+    for (int w = 0; w < 4; ++w) a.word[w] = pack_word<T>(acc, w);
     return a;
   }
 
@@ -181,7 +174,7 @@ struct MmaTile : RowLayout {
   }
 
   static PM_DEVICE A acc_to_a(const Acc& acc) {
-    return {{pack_pair(acc[0], acc[1], kDType<T>), pack_pair(acc[2], acc[3], kDType<T>)}};
+    return {{pack_word<T>(acc, 0), pack_word<T>(acc, 1)}};
   }
 
   template <int kM>

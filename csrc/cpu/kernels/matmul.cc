@@ -172,14 +172,6 @@ struct MatmulWorkspace {
         blocks(arena, a.weight.groups, a.rows),
         head_offsets(arena.alloc<int32_t>(a.per_head ? a.weight.groups + 1 : 0)),
         head_rows(arena.alloc<int32_t>(a.per_head ? a.rows : 0)) {}
-
-  void sort_by_head(const MatmulArgs& a) const {
-    const int64_t tokens = a.rows / a.weight.groups;
-    for (int64_t head = 0; head <= a.weight.groups; ++head) head_offsets[head] = head * tokens;
-    for (int64_t row = 0; row < a.rows; ++row)
-      head_rows[row] = row % tokens * a.weight.groups + row / tokens;
-  }
-
   GemmInput x;
   RowBlocks blocks;
   int32_t *head_offsets, *head_rows;
@@ -312,7 +304,11 @@ size_t workspace_bytes(const MatmulArgs& a) { return bytes_of<MatmulWorkspace>(a
 void run(const MatmulArgs& a, void* memory, void*) {
   const int32_t all_rows[] = {0, static_cast<int32_t>(a.rows)};
   auto workspace = lay_out<MatmulWorkspace>(memory, a);
-  if (a.per_head) workspace.sort_by_head(a);
+  if (a.per_head) {  // runs as a grouped GEMM over the rows sorted by head
+    const int64_t heads = a.weight.groups, tokens = a.rows / heads;
+    for (int64_t head = 0; head <= heads; ++head) workspace.head_offsets[head] = head * tokens;
+    for (int64_t r = 0; r < a.rows; ++r) workspace.head_rows[r] = r % tokens * heads + r / tokens;
+  }
   const int32_t* offsets = a.per_head ? workspace.head_offsets : a.offsets ? a.offsets : all_rows;
   check_offsets("offsets", offsets, a.weight.groups, a.rows);
   const int64_t used_rows = offsets[a.weight.groups];

@@ -74,17 +74,6 @@ struct RowBatch {
   char* panel;
 };
 
-float* row_scales(const PackArgs& a, const RowBatch& batch) {
-  char* trailer = batch.panel + unit_count(a.format, a.inputs) * unit_bytes(a.format);
-  return reinterpret_cast<float*>(trailer) + batch.column;
-}
-
-int32_t sum_codes(const char* codes, int64_t count) {
-  int32_t sum = 0;
-  for (int64_t i = 0; i < count; ++i) sum += static_cast<int8_t>(codes[i]);
-  return sum;
-}
-
 void write_a8w8(const PackArgs& a, const RowBatch& batch, const QuantizeScratch& scratch) {
   const int64_t width = quantized_width(a.inputs);
   auto* trailer = reinterpret_cast<Trailer*>(batch.panel + width / 4 * kSlabBytes);
@@ -92,7 +81,9 @@ void write_a8w8(const PackArgs& a, const RowBatch& batch, const QuantizeScratch&
     char* codes = scratch.codes + i * width;
     trailer->scales[batch.column + i] = quantize_row(
         batch.source + i * batch.stride, a.source_dtype, a.inputs, 0, scratch.rows, codes);
-    trailer->code_sums[batch.column + i] = sum_codes(codes, width);
+    int32_t sum = 0;
+    for (int64_t j = 0; j < width; ++j) sum += static_cast<int8_t>(codes[j]);
+    trailer->code_sums[batch.column + i] = sum;
   }
   write_slabs(scratch.codes, width, batch.rows, width, a.format, batch.column, batch.panel);
 }
@@ -114,7 +105,9 @@ Floats stage_rows(const PackArgs& a, const RowBatch& batch, float max_value, flo
     const RowScale scale(
         hadamard ? hadamard_row(row, a.source_dtype, a.inputs, out) : abs_max_of(out, width),
         max_value);
-    row_scales(a, batch)[r] = scale.scale / (hadamard ? kHadamardNorm : 1);
+    char* trailer = batch.panel + unit_count(a.format, a.inputs) * unit_bytes(a.format);
+    float* scales = reinterpret_cast<float*>(trailer) + batch.column;
+    scales[r] = scale.scale / (hadamard ? kHadamardNorm : 1);
     inv_scale[r] = scale.inv_scale;
   }
   return inv_scale;

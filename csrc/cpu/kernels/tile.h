@@ -69,7 +69,7 @@ struct A8W8Traits : Float32Traits {
   using Sums = Ints;
   static constexpr int kRows = kInt8TileRows;
   static PM_INLINE Ints weights(const char* at, int) { return load<Ints>(at); }
-  static PM_INLINE Ints activation(const char* at) { return splat_int(load<int32_t>(at)); }
+  static PM_INLINE Ints activation(const char* at) { return load<int32_t>(at) - Ints{}; }
   static PM_INLINE Ints add(Ints sums, Ints x, Ints w) { return dot4(sums, x, w); }
 };
 

@@ -22,7 +22,6 @@ PM_INLINE void store(void* to, T value) {
 }
 
 PM_INLINE Floats splat(float value) { return value - Floats{}; }
-PM_INLINE Ints splat_int(int32_t value) { return value - Ints{}; }
 
 // Loads min(count, kLanes) floats and sets the other lanes to `fill`.
 PM_INLINE Floats load_n(const float* from, int64_t count, float fill = 0) {
@@ -91,9 +90,8 @@ PM_INLINE auto reduce(Vector v, Combine combine) {
   return +v[0];
 }
 
-template <class Vector>
-PM_INLINE auto sum_lanes(Vector v) {
-  return reduce(v, [](Vector a, Vector b) { return a + b; });
+PM_INLINE float sum_lanes(Floats v) {
+  return reduce(v, [](Floats a, Floats b) { return a + b; });
 }
 
 template <class Vector>
