@@ -1,5 +1,4 @@
 // The attention ops, and the kernels that apply RoPE and write the KV cache for the paged ones.
-#include "common/entry_points.h"
 #include "gpu/attention_problem.h"
 
 namespace pm::gpu {

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "gpu/launch.h"
-#include "gpu/pipeline.h"
 
 namespace pm::gpu {
 

@@ -1,5 +1,4 @@
 // MoE dispatch and combine, and the kernels that count tokens per expert and find their ranks.
-#include "common/entry_points.h"
 #include "gpu/launch.h"
 
 namespace pm::gpu {

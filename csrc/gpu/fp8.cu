@@ -1,5 +1,4 @@
 // Row-wise FP8 quantisation and dequantisation.
-#include "common/entry_points.h"
 #include "gpu/launch.h"
 
 namespace pm::gpu {

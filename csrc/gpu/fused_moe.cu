@@ -1,7 +1,5 @@
 // Fused MoE: dispatch, two grouped GEMMs and combine. The experts' outputs stay in float32 until
 // they are weighted and summed, because a single one can overflow float16.
-#include "common/entry_points.h"
-#include "gpu/launch.h"
 #include "gpu/matmul.h"
 
 namespace pm::gpu {

@@ -1,5 +1,4 @@
 // The backward pass's kernels. Both GEMMs read their right operand as [depth][column].
-#include "common/entry_points.h"
 #include "gpu/matmul.h"
 
 namespace pm::gpu {

@@ -1,6 +1,7 @@
 // Host-side helpers: checked launches, reports of bad indices, and the choice of arithmetic.
 #pragma once
 
+#include "common/entry_points.h"
 #include "gpu/dequantize.h"
 #include "gpu/tile.h"
 

@@ -1,7 +1,5 @@
 // The grouped GEMM, with the row gather fused into its loads and the activation into its epilogue.
 // A dense GEMM is the case of one group.
-#include "common/entry_points.h"
-#include "gpu/launch.h"
 #include "gpu/matmul.h"
 
 namespace pm::gpu {

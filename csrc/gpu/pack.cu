@@ -1,5 +1,4 @@
 // Weight packing. The GEMM reads row-major weights at full speed, so packing floats is a copy.
-#include "common/entry_points.h"
 #include "gpu/launch.h"
 
 namespace pm::gpu {

@@ -1,6 +1,5 @@
 // MoE routing, with one warp per token. Each round of top-k finds the best candidate that ranks
 // below the previous winner. Nothing is marked as taken, so no memory per expert is needed.
-#include "common/entry_points.h"
 #include "gpu/launch.h"
 
 namespace pm::gpu {

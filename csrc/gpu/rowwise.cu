@@ -1,5 +1,4 @@
 // Row-wise kernels: RMSNorm, QK norm, adding the shared expert, embedding and the RoPE table.
-#include "common/entry_points.h"
 #include "gpu/launch.h"
 
 namespace pm::gpu {

@@ -1,6 +1,5 @@
 // Sampling, with one block per row. No sum depends on the order in which threads run, so a seed
 // always gives the same token.
-#include "common/entry_points.h"
 #include "gpu/launch.h"
 
 namespace pm::gpu {

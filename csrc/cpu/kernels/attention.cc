@@ -1,5 +1,4 @@
 // The attention ops. Each checks its indices and passes a list of sequences to FlashAttention.
-#include "common/entry_points.h"
 #include "cpu/kernels/flash_attention.h"
 
 namespace pm::cpu::PM_ISA {

@@ -1,5 +1,4 @@
 // MoE dispatch and combine, and the kernels that count tokens per expert and find their ranks.
-#include "common/entry_points.h"
 #include "cpu/kernels/vector.h"
 
 namespace pm::cpu::PM_ISA {

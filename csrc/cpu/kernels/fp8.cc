@@ -1,5 +1,4 @@
 // Row-wise FP8 quantisation and dequantisation.
-#include "common/entry_points.h"
 #include "cpu/kernels/vector.h"
 
 namespace pm::cpu::PM_ISA {

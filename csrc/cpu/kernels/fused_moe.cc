@@ -1,6 +1,5 @@
 // Fused MoE: dispatch, both expert GEMMs and combine. Tokens are never copied. Each task owns a
 // strip of the result (some tokens by 64 columns), and adds the experts' outputs to it in id order.
-#include "common/entry_points.h"
 #include "cpu/kernels/matmul.h"
 
 namespace pm::cpu::PM_ISA {

@@ -1,6 +1,5 @@
 // The kernels that only the backward pass needs. The gradient of a GEMM's input is a GEMM with the
 // transposed weight, which is in matmul.cc.
-#include "common/entry_points.h"
 #include "cpu/kernels/activation.h"
 #include "cpu/kernels/panels.h"
 

@@ -1,7 +1,6 @@
 // The grouped GEMM: blocking, prefetching and the epilogue around the microkernel of tile.h.
 #include "cpu/kernels/matmul.h"
 
-#include "common/entry_points.h"
 #include "cpu/kernels/activation.h"
 
 namespace pm::cpu::PM_ISA {

@@ -1,5 +1,4 @@
 // Packs weights into the layout of panels.h, quantising them if the format requires it.
-#include "common/entry_points.h"
 #include "cpu/kernels/panels.h"
 
 namespace pm::cpu::PM_ISA {

@@ -1,5 +1,4 @@
 // MoE routing: softmax or sigmoid scores, then top-k, optionally limited to the best groups.
-#include "common/entry_points.h"
 #include "cpu/kernels/vector.h"
 
 namespace pm::cpu::PM_ISA {

@@ -1,7 +1,6 @@
 // Row-wise kernels: RMSNorm, QK norm, adding the shared expert, embedding and the RoPE table.
 #include <math.h>
 
-#include "common/entry_points.h"
 #include "cpu/kernels/panels.h"
 
 namespace pm::cpu::PM_ISA {

@@ -1,7 +1,6 @@
 // Sampling with repetition penalty, temperature, top-k and top-p.
 #include <math.h>
 
-#include "common/entry_points.h"
 #include "cpu/kernels/vector.h"
 
 namespace pm::cpu::PM_ISA {

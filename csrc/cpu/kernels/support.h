@@ -4,6 +4,7 @@
 // because the linker would merge their copies across instruction sets. A test checks the objects.
 #pragma once
 
+#include "common/entry_points.h"
 #include "common/number_formats.h"
 #include "cpu/runtime.h"
 
