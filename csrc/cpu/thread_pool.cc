@@ -21,7 +21,7 @@
 namespace pm::cpu {
 namespace {
 
-// An idle thread spins this long before it sleeps, which covers the Python between two steps.
+// An idle thread spins this long before it sleeps, to outlast the Python code between two steps.
 constexpr auto kSpinTime = std::chrono::microseconds(1000);
 constexpr int kSpinsBetweenYields = 256;
 

@@ -17,18 +17,18 @@ struct HeadCopy {
   Target target;
   int32_t to_channel;
 
-  // A head's work items are its RoPE Vecs, each with its partner Vec, and then the other Vecs.
-  PM_HOST_DEVICE int head_vecs() const {
+  // A thread handles either two Vecs that RoPE rotates together, or one Vec without RoPE.
+  PM_HOST_DEVICE int threads_per_head() const {
     return ceil_div(pairs, kVec) + ceil_div(dim - 2 * pairs, kVec);
   }
-  PM_HOST_DEVICE int vecs() const { return heads * head_vecs(); }
+  PM_HOST_DEVICE int threads() const { return heads * threads_per_head(); }
 };
 
 struct CacheWrite {
   AttentionProblem problem;
   const float* rope;
   HeadCopy copies[4];  // unused entries have zero heads
-  int32_t token_blocks;
+  int32_t blocks_per_token;
 };
 
 // Overflow is stored as NaN, because an infinite key could score -inf and vanish from the softmax.
@@ -36,24 +36,23 @@ PM_DEVICE float nan_on_overflow(float value, DType dtype) {
   return dtype == DType::kFloat16 && !(fabsf(value) < kFloat16Overflow) ? kNan : value;
 }
 
-// Each thread handles one Vec.
 PM_KERNEL(kMaxThreads) void rope_and_cache_kernel(const CacheWrite w) {
   const AttentionProblem& p = w.problem;
-  const int row = block_index() / w.token_blocks, s = p.sequence_of(row);
+  const int row = block_index() / w.blocks_per_token, s = p.sequence_of(row);
   const Sequence sequence = p.sequence(s);
   const int64_t query = row - sequence.first_query;
-  int index = block_index() % w.token_blocks * kMaxThreads + thread_index();
+  int index = block_index() % w.blocks_per_token * kMaxThreads + thread_index();
   HeadCopy copy = w.copies[0];
   PM_UNROLL
   for (int next = 1; next < 4; ++next) {
-    if (index < copy.vecs()) continue;
-    index -= copy.vecs();
+    if (index < copy.threads()) continue;
+    index -= copy.threads();
     copy = w.copies[next];
   }
-  if (index >= copy.vecs() || query < 0 || query >= sequence.queries) return;
+  if (index >= copy.threads() || query < 0 || query >= sequence.queries) return;
 
   const int dim = copy.dim, pairs = copy.pairs;
-  const int head = index / copy.head_vecs(), vec = index % copy.head_vecs();
+  const int head = index / copy.threads_per_head(), vec = index % copy.threads_per_head();
   const int64_t from = copy.first + row * copy.row_stride + head * dim;
   const KvCache to = copy.target.to;
   const int64_t to_row =
@@ -98,17 +97,17 @@ struct HeadTransform {
 struct HeadTransforms {
   AttentionProblem problem;
   HeadTransform parts[3];
-  int32_t row_heads;
+  int32_t heads_per_token;
 };
 
 // Each warp handles one head.
 PM_KERNEL(kLanes) void transform_heads_kernel(const HeadTransforms t) {
   const AttentionProblem& p = t.problem;
-  const int row = block_index() / t.row_heads, s = p.sequence_of(row);
+  const int row = block_index() / t.heads_per_token, s = p.sequence_of(row);
   const Sequence sequence = p.sequence(s);
   const int64_t query = row - sequence.first_query;
   if (query < 0 || query >= sequence.queries) return;
-  int head = block_index() % t.row_heads;
+  int head = block_index() % t.heads_per_token;
   HeadTransform part = t.parts[0];
   PM_UNROLL
   for (int next = 1; next < 3; ++next) {
@@ -149,14 +148,14 @@ PM_KERNEL(kLanes) void transform_heads_kernel(const HeadTransforms t) {
   const QuantizedKey key(part.to.data, dim, to_row);
   if (lane_index() == 0) *key.scale = scale.scale;
   for (int i = lane_index(); i < dim; i += kLanes) {
-    key.codes[i] = is_int8 ? low_bits(x[i] * scale.inv_scale, 0xff)
+    key.codes[i] = is_int8 ? to_code(x[i] * scale.inv_scale, 0xff)
                            : e4m3.encode<int32_t>(x[i] * scale.inv_scale);
   }
 }
 
 void transform_heads(HeadTransforms t, void* stream) {
-  for (const HeadTransform& part : t.parts) t.row_heads += part.heads;
-  launch(transform_heads_kernel, int64_t{t.problem.rows} * t.row_heads, kLanes,
+  for (const HeadTransform& part : t.parts) t.heads_per_token += part.heads;
+  launch(transform_heads_kernel, int64_t{t.problem.rows} * t.heads_per_token, kLanes,
          kMaxLatentKeyDim * sizeof(float), stream, t);
 }
 
@@ -170,8 +169,8 @@ DType operand_type(const AttentionProblem& p, const void* q) {
 }
 
 template <class Args>
-AttentionProblem common_fields(const Args& a, int64_t kv_heads, int64_t qk_head_dim,
-                               int64_t v_head_dim) {
+AttentionProblem base_problem(const Args& a, int64_t kv_heads, int64_t qk_head_dim,
+                              int64_t v_head_dim) {
   AttentionProblem p{};
   p.out = a.out;
   p.out_dtype = a.dtype;
@@ -185,9 +184,9 @@ AttentionProblem common_fields(const Args& a, int64_t kv_heads, int64_t qk_head_
 }
 
 template <class Args>
-AttentionProblem paged_fields(const Args& a, int64_t kv_heads, KvCache keys, KvCache values,
-                              int64_t window) {
-  AttentionProblem p = common_fields(a, kv_heads, keys.head_dim, values.head_dim);
+AttentionProblem paged_problem(const Args& a, int64_t kv_heads, KvCache keys, KvCache values,
+                               int64_t window) {
+  AttentionProblem p = base_problem(a, kv_heads, keys.head_dim, values.head_dim);
   const PagedBatch& b = a.batch;
   p.k = {keys.data, keys.dtype, keys.quant_mode};
   p.v = {values.data, values.dtype, values.quant_mode};
@@ -206,18 +205,18 @@ AttentionProblem paged_fields(const Args& a, int64_t kv_heads, KvCache keys, KvC
 }
 
 AttentionProblem problem_of(const PagedAttentionArgs& a) {
-  return paged_fields(a, a.kv_heads, a.keys, a.values, a.window);
+  return paged_problem(a, a.kv_heads, a.keys, a.values, a.window);
 }
 
 AttentionProblem problem_of(const LatentAttentionArgs& a) {
-  AttentionProblem p = paged_fields(
+  AttentionProblem p = paged_problem(
       a, 1, a.cache, {a.cache.data, a.cache.dtype, a.latent_dim, a.cache.quant_mode}, 0);
   p.latent = true;
   return p;
 }
 
 AttentionProblem problem_of(const AttentionArgs& a) {
-  AttentionProblem p = common_fields(a, a.kv_heads, a.qk_head_dim, a.v_head_dim);
+  AttentionProblem p = base_problem(a, a.kv_heads, a.qk_head_dim, a.v_head_dim);
   p.lengths = a.lengths;
   p.window = kMaxSeqLen;
   p.q = {a.q, a.dtype};
@@ -285,10 +284,10 @@ void attend_paged(const Args& a, KvCache keys, KvCache values, void* memory, voi
                      {workspace.staged[part], DType::kFloat32, to.head_dim, KvQuantMode::kNone}};
   }
   list_copies(w, targets[0], targets[1], targets[2]);
-  int64_t vecs = 0;
-  for (const HeadCopy& copy : w.copies) vecs += copy.vecs();
-  w.token_blocks = ceil_div(vecs, kMaxThreads);
-  launch(rope_and_cache_kernel, b.tokens * w.token_blocks, kMaxThreads, 0, stream, w);
+  int64_t threads = 0;
+  for (const HeadCopy& copy : w.copies) threads += copy.threads();
+  w.blocks_per_token = ceil_div(threads, kMaxThreads);
+  launch(rope_and_cache_kernel, b.tokens * w.blocks_per_token, kMaxThreads, 0, stream, w);
   transform_heads(transforms, stream);
   launch_attention(p, workspace.partial_states, stream);
   if (p.latent && is_quantized(keys)) {  // undoes the Hadamard transform of the cached latents

@@ -55,7 +55,7 @@ PM_DEVICE Vec dequantize(QuantizedVec codes, WeightFormat format) {
           step;
     }
   } else if (is_fp8(format)) {
-    // float16 reads these bits as 1/256 of their value. No NaN code is stored with a finite scale.
+    // Moving the bits into a float16 divides by 256. A NaN code always comes with a NaN scale.
     PM_UNROLL
     for (int i = 0; i < kVec; ++i) {
       const uint32_t code = words[i / 4] >> i % 4 * 8;
@@ -71,7 +71,7 @@ PM_DEVICE Vec dequantize(QuantizedVec codes, WeightFormat format) {
   return vec;
 }
 
-PM_DEVICE uint32_t low_bits(float integer, uint32_t mask) {
+PM_DEVICE uint32_t to_code(float integer, uint32_t mask) {
   return reinterpret_bits<uint32_t>(integer + kRoundingShift) & mask;
 }
 
@@ -95,21 +95,22 @@ class DequantizingCopy {
   PM_DEVICE void start(const char* weight, QuantizedRow layout, const int32_t (&rows)[kPasses],
                        int depth, int inputs) {
     format_ = layout.format;
-    wanted_ = 0;
+    valid_mask_ = 0;
     const bool inside = depth + column() < inputs;
     PM_UNROLL
     for (int pass = 0; pass < kPasses; ++pass) {
       // Masked rows are loaded too, because a branch would delay the next load.
-      held_[pass] = load_quantized(weight + int64_t{maximum(rows[pass], 0)} * layout.bytes, layout,
-                                   inside ? depth + column() : 0);
-      wanted_ |= (inside && rows[pass] >= 0) << pass;
+      staged_[pass] = load_quantized(weight + int64_t{maximum(rows[pass], 0)} * layout.bytes,
+                                     layout, inside ? depth + column() : 0);
+      valid_mask_ |= (inside && rows[pass] >= 0) << pass;
     }
   }
 
   PM_DEVICE void finish(T* tile) const {
     PM_UNROLL
     for (int pass = 0; pass < kPasses; ++pass) {
-      const QuantizedVec codes{held_[pass].bits, wanted_ >> pass & 1 ? held_[pass].scale : 0};
+      const QuantizedVec codes{staged_[pass].bits,
+                               valid_mask_ >> pass & 1 ? staged_[pass].scale : 0};
       store_aligned_vec(tile + row(pass) * kStride + column(), dequantize(codes, format_));
     }
   }
@@ -118,8 +119,8 @@ class DequantizingCopy {
   static PM_DEVICE int column() { return thread_index() % kRowVecs * kVec; }
 
   WeightFormat format_;
-  uint32_t wanted_ = 0;
-  QuantizedVec held_[kPasses];
+  uint32_t valid_mask_ = 0;
+  QuantizedVec staged_[kPasses];
 };
 
 // Locates a key or value of a quantised cache, given its AttentionProblem::key_index.

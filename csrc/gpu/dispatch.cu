@@ -6,11 +6,11 @@ namespace {
 
 // Returns a (token, expert) pair's local expert, or `experts` if the expert is not local.
 PM_DEVICE int32_t bucket_of(const Checked<DispatchArgs>& d, int64_t pair) {
-  const SelectedExperts& c = d.args.selected;
-  const int32_t none = d.args.experts, id = c.expert_ids[pair];
-  if (!d.faults.check(id >= 0 && id < (c.expert_map ? c.mapped_experts : none), Fault::kExpertIds))
+  const SelectedExperts& s = d.args.selected;
+  const int32_t none = d.args.experts, id = s.expert_ids[pair];
+  if (!d.faults.check(id >= 0 && id < (s.expert_map ? s.mapped_experts : none), Fault::kExpertIds))
     return none;
-  const int32_t local = c.expert_map ? c.expert_map[id] : id;
+  const int32_t local = s.expert_map ? s.expert_map[id] : id;
   return local >= 0 && local < none ? local : none;
 }
 
@@ -79,14 +79,14 @@ PM_KERNEL(kMaxThreads) void tally_kernel(const Checked<TallyArgs> p) {
   if (thread_index() == 0) a.counts[block_index()] += count;
 }
 
-struct Combine {
+struct CombineParams {
   CombineArgs args;
   DType rows_dtype;
   FaultFlag faults;
 };
 
 // Each thread computes one Vec of the output.
-PM_KERNEL(kMaxThreads) void combine_kernel(const Combine c) {
+PM_KERNEL(kMaxThreads) void combine_kernel(const CombineParams c) {
   const CombineArgs& a = c.args;
   const int64_t item = int64_t{block_index()} * kMaxThreads + thread_index();
   const int64_t vecs = ceil_div(a.width, kVec), token = item / vecs, column = item % vecs * kVec;

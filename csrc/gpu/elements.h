@@ -82,7 +82,7 @@ struct Vec {
   float value[kVec];
 };
 
-// Reads min(count, kRun) elements from `index` on; the rest are zero.
+// Reads min(count, kVec) elements from `index` on; the rest are zero.
 PM_DEVICE Vec load_vec(const void* array, int64_t index, DType dtype, int64_t count) {
   const char* from = static_cast<const char*>(array) + index * element_bytes(dtype);
   Vec vec;

@@ -13,7 +13,7 @@ namespace {
 constexpr int64_t kDecodeBlocks = 512;
 constexpr int64_t kMaxSplits = 64;
 
-// Picks the largest tiles of which two stages fit in shared memory, or one if rows are very wide.
+// Picks the largest tiles that leave room for two stages, or for one stage if head_dim is large.
 template <class T, int kHeadDim, bool kIsDecode>
 struct FlashShape {
   static constexpr bool kDecode = kIsDecode, kLatent = false;
@@ -31,9 +31,9 @@ struct FlashShape {
                        kThreads = kRowWarps * kKeyWarps * kLanes;
   // Prefill uses two stages so that a second block fits on the multiprocessor. A single warp has
   // too few registers to hold an incoming tile while it multiplies another.
-  static constexpr int kUsefulStages = !kAsyncCopies && kThreads == kLanes ? 1 : kDecode ? 3 : 2;
+  static constexpr int kMaxStages = !kAsyncCopies && kThreads == kLanes ? 1 : kDecode ? 3 : 2;
   static constexpr int kStages =
-      min64(stage_count(2 * kKeys * kRowBytes, kRows* kRowBytes), kUsefulStages);
+      min64(stage_count(2 * kKeys * kRowBytes, kRows* kRowBytes), kMaxStages);
   static constexpr int kBytes = (kRows + kStages * 2 * kKeys) * kRowBytes;
   static_assert(kCacheBlockTokens % kKeys == 0, "a tile of keys must lie in one cache block");
 };
@@ -54,12 +54,13 @@ struct LatentShape {
 };
 
 // A partial state is a head's unnormalised output, followed by its softmax max and sum.
-constexpr int kStateExtra = 2, kMaxKeyWarps = 4;
+constexpr int kSoftmaxStats = 2, kMaxKeyWarps = 4;
 
 struct FlashParams {
   AttentionProblem problem;
-  // A decode item is a row if rows are few, and otherwise a sequence that has exactly one query.
-  bool rows_are_items;
+  // With no more queries than sequences, the decode kernel handles them all, and each is one item.
+  // Otherwise each sequence is an item, which that kernel skips unless it has exactly one query.
+  bool decode_only;
   int32_t items, splits, key_warps;
   float* states;  // [items, heads, splits, key_warps]
   int32_t prefill_tiles;
@@ -78,9 +79,9 @@ PM_HOST_DEVICE int splits_for(const AttentionProblem& p, int64_t length, int64_t
 
 PM_DEVICE QueryRange decode_range(const FlashParams& f, int item) {
   const AttentionProblem& p = f.problem;
-  const int s = f.rows_are_items ? p.sequence_of(item) : item;
+  const int s = f.decode_only ? p.sequence_of(item) : item;
   Sequence sequence = p.sequence(s);
-  if (f.rows_are_items) {
+  if (f.decode_only) {
     const int64_t later_queries = sequence.first_query + sequence.queries - 1 - item;
     sequence.queries = item >= sequence.first_query && later_queries >= 0;
     sequence.first_query = item;
@@ -90,11 +91,11 @@ PM_DEVICE QueryRange decode_range(const FlashParams& f, int item) {
   return {s, sequence};
 }
 
-template <class Math, class Shape>
+template <class Mma, class Shape>
 PM_KERNEL(Shape::kThreads)
 void flash_kernel(const FlashParams f) {
-  using T = typename Math::T;
-  using Tile = typename Math::Tile;
+  using T = typename Mma::T;
+  using Tile = typename Mma::Tile;
   using QueryCopy = TileCopy<T, Shape::kRows, Shape::kDim, Shape::kThreads>;
   using KeyCopy = TileCopy<T, Shape::kKeys, Shape::kDim, Shape::kThreads>;
   constexpr int kM = Shape::kM, kN = Shape::kN;
@@ -157,7 +158,7 @@ void flash_kernel(const FlashParams f) {
     });
     copy.finish(queries);
   }
-  [[maybe_unused]] SplitKScorer<Math, Shape::kChannelWarps, Shape::kDim, kStride> scorer;
+  [[maybe_unused]] SplitKScorer<Mma, Shape::kChannelWarps, Shape::kDim, kStride> scorer;
   if constexpr (Shape::kLatent) {
     commit_copies();
     wait_for_copies<0>();
@@ -176,7 +177,7 @@ void flash_kernel(const FlashParams f) {
     return first_row + warp_row + m * kTileSize + Tile::slot_row(slot);
   };
 
-  using Attention = WarpAttention<Math, kM, kN, Shape::kWarpDim, kStride>;
+  using Attention = WarpAttention<Mma, kM, kN, Shape::kWarpDim, kStride>;
   Attention attention;
   KeyCopy key_copy, value_copy;
   run_pipeline<Shape::kStages>(
@@ -236,7 +237,7 @@ void flash_kernel(const FlashParams f) {
       if constexpr (Shape::kDecode) {
         const int64_t head = int64_t{item} * p.heads + kv_head * group + row;
         float* state = f.states + ((head * f.splits + split) * Shape::kKeyWarps + key_warp) *
-                                      (dim + kStateExtra);
+                                      (dim + kSoftmaxStats);
         if (Tile::column(0) == 0 && first_channel == 0) {
           state[dim] = attention.row_max[m][slot];
           state[dim + 1] = row_sum;
@@ -269,7 +270,7 @@ PM_KERNEL(kMaxThreads) void merge_states_kernel(const FlashParams f) {
   const AttentionProblem& p = f.problem;
   const Sequence sequence = decode_range(f, block_index() / p.heads).sequence;
   if (sequence.queries == 0) return;
-  const int dim = p.v_head_dim, size = dim + kStateExtra, thread = thread_index();
+  const int dim = p.v_head_dim, size = dim + kSoftmaxStats, thread = thread_index();
   const float* states = f.states + int64_t{block_index()} * f.splits * f.key_warps * size;
   const int count = splits_for(p, sequence.length, f.splits) * f.key_warps;
   float* factors = reinterpret_cast<float*>(shared_memory() + kReduceBytes);
@@ -298,57 +299,57 @@ PM_KERNEL(kMaxThreads) void merge_states_kernel(const FlashParams f) {
 FlashParams plan(const AttentionProblem& p) {
   FlashParams f{};
   f.problem = p;
-  f.rows_are_items = p.rows <= p.sequences;
+  f.decode_only = p.rows <= p.sequences;
   f.items = min64(p.rows, p.sequences);
   // A padded batch with several queries can have one-query sequences only if it has `lengths`.
-  if (!f.rows_are_items && !p.paged() && !p.lengths) f.items = 0;
+  if (!f.decode_only && !p.paged() && !p.lengths) f.items = 0;
   const int64_t wanted = ceil_div(kDecodeBlocks, max64(int64_t{f.items} * p.kv_heads, 1));
   f.splits = splits_for(p, p.max_length, min64(wanted, kMaxSplits));
   return f;
 }
 
-template <class Math, class Prefill, class Decode>
-void launch_shapes(FlashParams f, void* stream) {
+template <class Mma, class Prefill, class Decode>
+void launch_kernels(FlashParams f, void* stream) {
   const AttentionProblem& p = f.problem;
   f.key_warps = Decode::kKeyWarps;
   f.prefill_tiles =
-      f.rows_are_items ? 0 : int64_t{p.rows} * p.group_size() / Prefill::kRows + p.sequences;
-  launch(flash_kernel<Math, Prefill>, int64_t{f.prefill_tiles} * p.kv_heads, Prefill::kThreads,
+      f.decode_only ? 0 : int64_t{p.rows} * p.group_size() / Prefill::kRows + p.sequences;
+  launch(flash_kernel<Mma, Prefill>, int64_t{f.prefill_tiles} * p.kv_heads, Prefill::kThreads,
          Prefill::kBytes, stream, f);
-  launch(flash_kernel<Math, Decode>,
+  launch(flash_kernel<Mma, Decode>,
          ceil_div(p.group_size(), Decode::kRows) * f.items * f.splits * p.kv_heads,
          Decode::kThreads, Decode::kBytes, stream, f);
   launch(merge_states_kernel, int64_t{f.items} * p.heads, kMaxThreads,
          kReduceBytes + 2 * kMaxThreads * sizeof(float), stream, f);
 }
 
-template <class Math, int kDim, class T = typename Math::T>
+template <class Mma, int kDim, class T = typename Mma::T>
 void launch_as(const FlashParams& f, void* stream) {
-  launch_shapes<Math, FlashShape<T, kDim, false>, FlashShape<T, kDim, true>>(f, stream);
+  launch_kernels<Mma, FlashShape<T, kDim, false>, FlashShape<T, kDim, true>>(f, stream);
 }
 
 }  // namespace
 
 int64_t partial_state_floats(const AttentionProblem& p) {
   const FlashParams f = plan(p);
-  return int64_t{f.items} * p.heads * f.splits * kMaxKeyWarps * (p.v_head_dim + kStateExtra);
+  return int64_t{f.items} * p.heads * f.splits * kMaxKeyWarps * (p.v_head_dim + kSoftmaxStats);
 }
 
 void launch_attention(const AttentionProblem& p, float* partial_states, void* stream) {
   FlashParams f = plan(p);
   f.states = partial_states;
   const int dim = max64(p.qk_head_dim, p.v_head_dim);
-  with_arithmetic(p.operand_dtype, [&](auto math) {
-    using Math = decltype(math);
-    using T = typename Math::T;
+  with_mma_config(p.operand_dtype, [&](auto config) {
+    using Mma = decltype(config);
+    using T = typename Mma::T;
     if constexpr (kDType<T> != DType::kBFloat16) {  // caches are never bfloat16
       if (p.latent)
-        return launch_shapes<Math, LatentShape<T, false>, LatentShape<T, true>>(f, stream);
+        return launch_kernels<Mma, LatentShape<T, false>, LatentShape<T, true>>(f, stream);
     }
     if constexpr (sizeof(T) == 2) {
-      if (dim <= 64) return launch_as<Math, 64>(f, stream);
+      if (dim <= 64) return launch_as<Mma, 64>(f, stream);
     }
-    dim <= 128 ? launch_as<Math, 128>(f, stream) : launch_as<Math, kMaxHeadDim>(f, stream);
+    dim <= 128 ? launch_as<Mma, 128>(f, stream) : launch_as<Mma, kMaxHeadDim>(f, stream);
   });
 }
 

@@ -42,10 +42,10 @@ void run(const FusedMoeArgs& a, void* memory, void* stream) {
         stream);
     launch_matmul({a.dtype, x, selected.tokens, a.gate_up, nullptr, w.offsets, w.row_tokens,
                    a.activation, w.hidden_dtype, w.hidden, rows},
-                  /*zero_rest=*/false, stream);
+                  /*zero_tail=*/false, stream);
     launch_matmul({w.hidden_dtype, w.hidden, rows, a.down, nullptr, w.offsets, nullptr,
                    Activation{}, DType::kFloat32, w.outputs, rows},
-                  /*zero_rest=*/false, stream);
+                  /*zero_tail=*/false, stream);
     launch_combine({a.dtype, w.outputs, a.weights + first * selected.top_k, w.token_rows, rows,
                     selected.tokens, selected.top_k, a.down.outputs, out},
                    DType::kFloat32, stream);

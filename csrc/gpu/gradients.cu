@@ -9,7 +9,7 @@ constexpr int kPasses = kSide * kDepth / kVec / kThreads;
 
 // Two stages of a left tile [kSide][kDepth] and a right one [kDepth][kSide], with padded rows.
 template <class T>
-struct Layout {
+struct SmemLayout {
   static constexpr int kLeftStride = kDepth + sizeof(Chunk) / sizeof(T),
                        kRightStride = kSide + sizeof(Chunk) / sizeof(T);
   static constexpr int kStageElements = kSide * kLeftStride + kDepth * kRightStride;
@@ -27,11 +27,11 @@ PM_DEVICE Vec load_gathered(const GatheredRows& from, DType dtype, bool wanted, 
 
 // Computes one block's 64x64 result, and passes each element to store(m, n, value). right(k, n)
 // loads a Vec along n. left(k, m) loads one along m if kLeftTransposed, else left(m, k) along k.
-template <class Math, bool kLeftTransposed, class Left, class Right, class Store>
+template <class Mma, bool kLeftTransposed, class Left, class Right, class Store>
 PM_DEVICE void gemm_tile(int depth, Left left, Right right, Store store) {
-  using T = typename Math::T;
-  using Tile = typename Math::Tile;
-  using L = Layout<T>;
+  using T = typename Mma::T;
+  using Tile = typename Mma::Tile;
+  using L = SmemLayout<T>;
   constexpr int kRightVecs = kSide / kVec, kLeftVecs = kDepth / kVec;
   const auto left_tile = [](int stage) {
     return reinterpret_cast<T*>(shared_memory()) + stage * L::kStageElements;
@@ -101,7 +101,7 @@ PM_DEVICE void gemm_tile(int depth, Left left, Right right, Store store) {
   }
 }
 
-template <class Math>
+template <class Mma>
 PM_KERNEL(kThreads)
 void transposed_matmul_kernel(const Checked<MatmulArgs> p) {
   const MatmulArgs& a = p.args;
@@ -118,7 +118,7 @@ void transposed_matmul_kernel(const Checked<MatmulArgs> p) {
   const RowRange rows = rows_of(work.segment);
   const int64_t first = rows.begin + work.item * kSide;
   const GatheredRows x{a.x, a.gather, a.x_rows, w.inputs};
-  gemm_tile<Math, false>(
+  gemm_tile<Mma, false>(
       w.inputs,
       [&](int m, int k) {
         return load_gathered(x, a.dtype, first + m < rows.end, first + m, k, p.faults,
@@ -136,7 +136,7 @@ void transposed_matmul_kernel(const Checked<MatmulArgs> p) {
       });
 }
 
-template <class Math>
+template <class Mma>
 PM_KERNEL(kThreads)
 void weight_gradient_kernel(const Checked<WeightGradientArgs> p) {
   const WeightGradientArgs& a = p.args;
@@ -146,7 +146,7 @@ void weight_gradient_kernel(const Checked<WeightGradientArgs> p) {
             input = block_index() % n_tiles * kSide;
   const RowRange rows = checked_rows(a.offsets, group, a.groups, a.rows, p.faults);
   const int depth = rows.end - rows.begin;
-  gemm_tile<Math, true>(
+  gemm_tile<Mma, true>(
       depth,
       [&](int k, int m) {
         return load_gathered(a.left, a.dtype, k < depth, int64_t{rows.begin} + k, output + m,
@@ -219,21 +219,21 @@ PM_KERNEL(kMaxThreads) void activation_gradient_kernel(const ActivationGradientA
 void launch_transposed_matmul(const MatmulArgs& a, void* stream) {
   const size_t bytes = a.rows * a.weight.outputs * element_bytes(a.out_dtype);
   check(PM_RUNTIME(MemsetAsync)(a.out, 0, bytes, static_cast<Stream>(stream)), "clearing the rows");
-  with_arithmetic(a.dtype == float_type(a.weight.format) ? a.dtype : DType::kFloat32,
-                  [&](auto math) {
-                    using Math = decltype(math);
-                    launch(transposed_matmul_kernel<Math>,
+  with_mma_config(a.dtype == float_type(a.weight.format) ? a.dtype : DType::kFloat32,
+                  [&](auto config) {
+                    using Mma = decltype(config);
+                    launch(transposed_matmul_kernel<Mma>,
                            row_tile_bound(a, kSide) * ceil_div(a.weight.outputs, kSide), kThreads,
-                           Layout<typename Math::T>::kBytes, stream, {a, fault_flag()});
+                           SmemLayout<typename Mma::T>::kBytes, stream, {a, fault_flag()});
                   });
 }
 
 void run(const WeightGradientArgs& a, void*, void* stream) {
-  with_arithmetic(a.dtype, [&](auto math) {
-    using Math = decltype(math);
-    launch(weight_gradient_kernel<Math>,
+  with_mma_config(a.dtype, [&](auto config) {
+    using Mma = decltype(config);
+    launch(weight_gradient_kernel<Mma>,
            a.groups * ceil_div(a.left.width, kSide) * ceil_div(a.right.width, kSide), kThreads,
-           Layout<typename Math::T>::kBytes, stream, {a, fault_flag()});
+           SmemLayout<typename Mma::T>::kBytes, stream, {a, fault_flag()});
   });
 }
 

@@ -1,4 +1,4 @@
-// Host-side helpers: checked launches, reports of bad indices, and the choice of arithmetic.
+// Host-side helpers: checked launches, reports of bad indices, and the choice of MMA tile.
 #pragma once
 
 #include "common/entry_points.h"
@@ -50,7 +50,6 @@ struct Checked {
 };
 
 FaultFlag fault_flag();
-// Whether the current device's matrix instruction is to be used.
 bool use_matrix_instruction();
 
 struct MatrixCheck {
@@ -80,17 +79,17 @@ void launch(void (*kernel)(Args), int64_t blocks, int threads, int shared_bytes,
         "a kernel launch");
 }
 
-// Calls body(Arithmetic<...>{}) for the given operand type.
+// Calls body(MmaConfig<...>{}) for the given operand type.
 template <class Body>
-void with_arithmetic(DType dtype, Body body) {
-  if (dtype == DType::kFloat32) return body(Arithmetic<float, false>{});
+void with_mma_config(DType dtype, Body body) {
+  if (dtype == DType::kFloat32) return body(MmaConfig<float, false>{});
   const bool half = dtype == DType::kFloat16;
-  if constexpr (kMatrixNeedsCheck) {
+  if constexpr (kHasFmaFallback) {
     if (!use_matrix_instruction()) {
-      return half ? body(Arithmetic<Float16, false>{}) : body(Arithmetic<BFloat16, false>{});
+      return half ? body(MmaConfig<Float16, false>{}) : body(MmaConfig<BFloat16, false>{});
     }
   }
-  half ? body(Arithmetic<Float16, true>{}) : body(Arithmetic<BFloat16, true>{});
+  half ? body(MmaConfig<Float16, true>{}) : body(MmaConfig<BFloat16, true>{});
 }
 
 // The stride between a weight's groups. A packed group is padded to a size that the CPU's packed

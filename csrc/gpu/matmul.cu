@@ -30,12 +30,12 @@ struct GemmParams {
   int32_t width;       // columns of the output
   int32_t group_rows;  // average rows per group
   int32_t swizzle_tiles, column_tiles;
-  bool zero_rest;
+  bool zero_tail;
   FaultFlag faults;
 };
 
 template <class T, class Shape, bool kQuantized>
-struct Layout {
+struct SmemLayout {
   static constexpr int kDepth = Shape::kDepthBytes / sizeof(T);
   using XCopy = TileCopy<T, Shape::kRows, kDepth, kThreads>;
   using WeightCopy =
@@ -101,12 +101,12 @@ PM_DEVICE void write_slice(const GemmParams& p, int slice, int group, RowRange r
   }
 }
 
-template <class Math, class Shape, bool kQuantized>
+template <class Mma, class Shape, bool kQuantized>
 PM_KERNEL(kThreads)
 void matmul_kernel(const GemmParams p) {
-  using T = typename Math::T;
-  using Tile = typename Math::Tile;
-  using L = Layout<T, Shape, kQuantized>;
+  using T = typename Mma::T;
+  using Tile = typename Mma::Tile;
+  using L = SmemLayout<T, Shape, kQuantized>;
   using XCopy = typename L::XCopy;
   using WeightCopy = typename L::WeightCopy;
   constexpr int kM = Shape::kRows / Shape::kRowWarps / kTileSize;
@@ -117,14 +117,14 @@ void matmul_kernel(const GemmParams p) {
   const int band = block_index() / (p.swizzle_tiles * p.column_tiles);
   const int row_tile = band * p.swizzle_tiles + block_index() % p.swizzle_tiles;
   const int column_tile = block_index() / p.swizzle_tiles % p.column_tiles;
-  const WorkItem work = find_work_item(row_tile, a.weight.groups + p.zero_rest, [&](int group) {
+  const WorkItem work = find_work_item(row_tile, a.weight.groups + p.zero_tail, [&](int group) {
     const RowRange range = rows_of_group(p, group);
     return ceil_div(range.end - range.begin, Shape::kRows);
   });
   if (work.segment < 0) return;
   RowRange rows = rows_of_group(p, work.segment);
   rows.begin += work.item * Shape::kRows;
-  const bool zeros = work.segment == a.weight.groups;
+  const bool in_tail = work.segment == a.weight.groups;
   const int tile_outputs = Shape::kColumns / (a.activation.gated ? 2 : 1);
   const int first_output = column_tile * tile_outputs;
 
@@ -132,7 +132,7 @@ void matmul_kernel(const GemmParams p) {
   PM_UNROLL
   for (int pass = 0; pass < XCopy::kPasses; ++pass) {
     int32_t row =
-        XCopy::row(pass) < rows.end - rows.begin && !zeros ? rows.begin + XCopy::row(pass) : -1;
+        XCopy::row(pass) < rows.end - rows.begin && !in_tail ? rows.begin + XCopy::row(pass) : -1;
     if (a.gather && row >= 0) {
       row = a.gather[row];
       if (!p.faults.check(row >= 0 && row < a.x_rows, Fault::kRowTokens)) row = -1;
@@ -147,9 +147,9 @@ void matmul_kernel(const GemmParams p) {
   }
 
   const Source x{a.x, a.dtype};
-  const Source weight{
-      static_cast<const char*>(a.weight.data) + (zeros ? 0 : work.segment) * group_bytes(a.weight),
-      float_type(a.weight.format)};
+  const Source weight{static_cast<const char*>(a.weight.data) +
+                          (in_tail ? 0 : work.segment) * group_bytes(a.weight),
+                      float_type(a.weight.format)};
   const int32_t inputs = a.weight.inputs;
   const int row_warp = warp_index() % Shape::kRowWarps;
   const int column_warp = warp_index() / Shape::kRowWarps % Shape::kColumnWarps;
@@ -163,7 +163,7 @@ void matmul_kernel(const GemmParams p) {
   XCopy x_copy;
   WeightCopy weight_copy;
   run_pipeline<L::kStages>(
-      zeros ? 0 : ceil_div(inputs, L::kDepth),
+      in_tail ? 0 : ceil_div(inputs, L::kDepth),
       [&](int step, int stage) {
         const int depth = step * L::kDepth;
         const auto start = [&](int32_t row) {
@@ -201,9 +201,9 @@ void matmul_kernel(const GemmParams p) {
         }
       });
 
-  float* own = reinterpret_cast<float*>(shared_memory()) +
-               (depth_warp * L::kSliceRows + row_warp * kTileSize) * L::kSumStride +
-               column_warp * kN * kTileSize;
+  float* warp_sums = reinterpret_cast<float*>(shared_memory()) +
+                     (depth_warp * L::kSliceRows + row_warp * kTileSize) * L::kSumStride +
+                     column_warp * kN * kTileSize;
   PM_UNROLL
   for (int m = 0; m < kM; ++m) {
     if (m > 0) barrier();
@@ -211,7 +211,7 @@ void matmul_kernel(const GemmParams p) {
     for (int n = 0; n < kN; ++n) {
       PM_UNROLL
       for (int i = 0; i < Tile::kValues; ++i) {
-        own[Tile::slot_row(Tile::slot(i)) * L::kSumStride + n * kTileSize + Tile::column(i)] =
+        warp_sums[Tile::slot_row(Tile::slot(i)) * L::kSumStride + n * kTileSize + Tile::column(i)] =
             acc[n][m][i];
       }
     }
@@ -220,16 +220,17 @@ void matmul_kernel(const GemmParams p) {
   }
 }
 
-template <class Math, class Shape>
+template <class Mma, class Shape>
 void launch_as(GemmParams p, void* stream) {
   const int64_t row_tiles = row_tile_bound(p.args, Shape::kRows);
   p.swizzle_tiles = min64(row_tiles, kSwizzleTiles);
   p.column_tiles = ceil_div(p.args.weight.outputs, Shape::kColumns);
-  using T = typename Math::T;
+  using T = typename Mma::T;
   const bool quantized = is_quantized(p.args.weight.format);
-  launch(quantized ? matmul_kernel<Math, Shape, true> : matmul_kernel<Math, Shape, false>,
+  launch(quantized ? matmul_kernel<Mma, Shape, true> : matmul_kernel<Mma, Shape, false>,
          round_up(row_tiles, p.swizzle_tiles) * p.column_tiles, kThreads,
-         quantized ? Layout<T, Shape, true>::kBytes : Layout<T, Shape, false>::kBytes, stream, p);
+         quantized ? SmemLayout<T, Shape, true>::kBytes : SmemLayout<T, Shape, false>::kBytes,
+         stream, p);
 }
 
 }  // namespace
@@ -245,32 +246,32 @@ DType operand_type(const void* x, DType dtype, const Weight& weight) {
   return alike && whole_chunks ? dtype : DType::kFloat32;
 }
 
-void launch_matmul(const MatmulArgs& a, bool zero_rest, void* stream) {
+void launch_matmul(const MatmulArgs& a, bool zero_tail, void* stream) {
   if (a.rows == 0) return;
   if (a.weight.transposed) return launch_transposed_matmul(a, stream);
   const int32_t width = a.weight.outputs / (a.activation.gated ? 2 : 1);
   const int32_t group_rows = a.rows / max64(a.weight.groups, 1);
-  GemmParams p{a, width, group_rows, 0, 0, zero_rest && a.offsets, fault_flag()};
+  GemmParams p{a, width, group_rows, 0, 0, zero_tail && a.offsets, fault_flag()};
   if (a.x_rows == 0) p.args.x = a.weight.data;  // masked copies still load from x's start
   const auto fills_card = [&](int64_t side) {
     return ceil_div(a.rows, side) * ceil_div(a.weight.outputs, side) >= kBlocksToFill;
   };
-  with_arithmetic(operand_type(a.x, a.dtype, a.weight), [&](auto math) {
-    using Math = decltype(math);
+  with_mma_config(operand_type(a.x, a.dtype, a.weight), [&](auto config) {
+    using Mma = decltype(config);
     if (group_rows <= FewRows::kRows ||
         (group_rows <= 2 * SomeRows::kRows && !fills_card(SomeRows::kRows))) {
-      return launch_as<Math, FewRows>(p, stream);
+      return launch_as<Mma, FewRows>(p, stream);
     }
-    if constexpr (sizeof(typename Math::T) == 2) {
+    if constexpr (sizeof(typename Mma::T) == 2) {
       if (group_rows > SomeRows::kRows && fills_card(ManyRows::kRows))
-        return launch_as<Math, ManyRows>(p, stream);
+        return launch_as<Mma, ManyRows>(p, stream);
     }
-    launch_as<Math, SomeRows>(p, stream);
+    launch_as<Mma, SomeRows>(p, stream);
   });
 }
 
 size_t workspace_bytes(const MatmulArgs&) { return 0; }
 
-void run(const MatmulArgs& a, void*, void* stream) { launch_matmul(a, /*zero_rest=*/true, stream); }
+void run(const MatmulArgs& a, void*, void* stream) { launch_matmul(a, /*zero_tail=*/true, stream); }
 
 }  // namespace pm::gpu

@@ -27,7 +27,8 @@ struct RowRange {
   int32_t begin, end;
 };
 
-// Returns a group's rows, or none if the offsets are bad. Group `groups` is the unassigned rows.
+// Returns a group's rows, or none if its offsets are bad. Group number `groups` is the tail, which
+// is the rows past the last offset.
 PM_DEVICE RowRange checked_rows(const int32_t* offsets, int group, int64_t groups, int64_t rows,
                                 FaultFlag faults) {
   const int32_t begin = offsets[group], end = group < groups ? offsets[group + 1] : rows;
@@ -43,7 +44,7 @@ void launch_transposed_matmul(const MatmulArgs& args, void* stream);
 // Returns the GEMM's operand type, which is 16 bits only if the operands match and are aligned.
 DType operand_type(const void* x, DType dtype, const Weight& weight);
 
-// Rows past the last offset are zeroed only if `zero_rest`.
-void launch_matmul(const MatmulArgs& args, bool zero_rest, void* stream);
+// Rows past the last offset are zeroed only if `zero_tail`.
+void launch_matmul(const MatmulArgs& args, bool zero_tail, void* stream);
 
 }  // namespace pm::gpu

@@ -44,17 +44,17 @@ PM_KERNEL(kLanes) void quantize_rows_kernel(const PackArgs a) {
     }
     if (!is_int4(a.format)) {
       PM_UNROLL
-      for (int i = 0; i < kInt4GroupSize; ++i) to[first + i] = low_bits(w[i], 0xff);
+      for (int i = 0; i < kInt4GroupSize; ++i) to[first + i] = to_code(w[i], 0xff);
       continue;
     }
     const Int4Group<float> group(w, [](float x) { return sqrtf(x); });
     Chunk nibbles{};
     PM_UNROLL
     for (int i = 0; i < kInt4GroupSize; ++i)
-      nibbles.word[i / 8] |= low_bits(group.codes[i], 15) << i % 8 * 4;
+      nibbles.word[i / 8] |= to_code(group.codes[i], 15) << i % 8 * 4;
     reinterpret_cast<Chunk*>(to)[first / kInt4GroupSize] = nibbles;
     reinterpret_cast<uint16_t*>(to + layout.groups)[first / kInt4GroupSize] =
-        low_bits(group.sqrt_step, 0xff) | low_bits(group.zero_point, 0xff) << 8;
+        to_code(group.sqrt_step, 0xff) | to_code(group.zero_point, 0xff) << 8;
   }
 }
 

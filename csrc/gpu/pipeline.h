@@ -15,7 +15,7 @@ template <int>
 PM_DEVICE void wait_for_copies() {}
 #endif
 
-// Returns as many stages as fit, up to a limit: copies through registers run only one tile ahead.
+// Returns how many stages to use. Copies through registers run only one tile ahead, so 2 suffice.
 PM_HOST_DEVICE constexpr int stage_count(int stage_bytes, int other_bytes = 0) {
   return min64((kSharedBytes - other_bytes) / stage_bytes, kAsyncCopies ? 4 : 2);
 }
@@ -55,37 +55,37 @@ class TileCopy {
       const int count = start < 0 ? 0 : columns - column(pass);
       const int64_t at = count > 0 ? start + column(pass) : 0;
       const T* from = static_cast<const T*>(source.data) + (sizeof(T) == 2 ? at : 0);
-      if constexpr (kDirect) {
+      if constexpr (kAsync) {
         copy_async(destination(tile, pass), from, count > 0);
       } else if constexpr (sizeof(T) == 2) {
         // Masked chunks load from the source's start, because a branch would delay the next load.
         const Chunk chunk = *reinterpret_cast<const Chunk*>(from);
         PM_UNROLL
-        for (int i = 0; i < 4; ++i) held_[pass].word[i] = count > 0 ? chunk.word[i] : 0;
+        for (int i = 0; i < 4; ++i) staged_[pass].word[i] = count > 0 ? chunk.word[i] : 0;
       } else if (source.dtype == DType::kFloat32 && count >= kChunkElements &&
                  is_aligned(from + at)) {
-        held_[pass] = *reinterpret_cast<const Chunk*>(from + at);
+        staged_[pass] = *reinterpret_cast<const Chunk*>(from + at);
       } else {
         PM_UNROLL
         for (int i = 0; i < kChunkElements; ++i) {
           const float value = i < count ? load_element(source.data, at + i, source.dtype) : 0;
-          held_[pass].word[i] = reinterpret_bits<uint32_t>(value);
+          staged_[pass].word[i] = reinterpret_bits<uint32_t>(value);
         }
       }
     }
   }
 
   PM_DEVICE void finish(T* tile) const {
-    if constexpr (!kDirect) {
+    if constexpr (!kAsync) {
       PM_UNROLL
       for (int pass = 0; pass < kPasses; ++pass) {
-        if (has_chunk(pass)) *destination(tile, pass) = held_[pass];
+        if (has_chunk(pass)) *destination(tile, pass) = staged_[pass];
       }
     }
   }
 
  private:
-  static constexpr bool kDirect = kAsyncCopies && sizeof(T) == 2;
+  static constexpr bool kAsync = kAsyncCopies && sizeof(T) == 2;
 
   static PM_DEVICE bool has_chunk(int pass) { return kChunks % kThreads == 0 || row(pass) < kRows; }
   static PM_DEVICE int column(int pass) {
@@ -95,7 +95,7 @@ class TileCopy {
     return reinterpret_cast<Chunk*>(tile + row(pass) * kStride + column(pass));
   }
 
-  Chunk held_[kDirect ? 1 : kPasses];
+  Chunk staged_[kAsync ? 1 : kPasses];
 };
 
 // Calls compute(step, stage) for each step, once the copies of start(step, stage) and finish(stage)

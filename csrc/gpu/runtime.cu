@@ -17,13 +17,13 @@ struct DeviceState {
   bool matrix_disabled = false;
 };
 
-struct MappedWords {
+struct MappedMemory {
   Fault fault;
   MatrixCheck matrix;
 };
 
 DeviceState devices[kMaxDevices];
-MappedWords* mapped = nullptr;
+MappedMemory* mapped = nullptr;
 thread_local int current_device = 0;
 
 void report_fault() {
@@ -40,23 +40,23 @@ void report_fault() {
        kArguments[static_cast<int>(fault)]);
 }
 
-void prepare(DeviceState& state) {
+void initialize(DeviceState& state) {
   static std::mutex mutex;
   const std::lock_guard<std::mutex> lock(mutex);
   if (state.opened) return;
   if (!mapped) {
     void* memory = nullptr;
     check(allocate_mapped(&memory, sizeof *mapped), "allocating mapped memory");
-    mapped = static_cast<MappedWords*>(memory);
+    mapped = static_cast<MappedMemory*>(memory);
     mapped->fault = Fault::kNone;
   }
   const char* choice = std::getenv("PADDLE_MOE_MATRIX");
-  state.matrix_disabled = kMatrixNeedsCheck && choice && std::strcmp(choice, "0") == 0;
+  state.matrix_disabled = kHasFmaFallback && choice && std::strcmp(choice, "0") == 0;
   if (!state.matrix_disabled) {
     check_matrix_instruction(&mapped->matrix);
     state.matrix = mapped->matrix;
   }
-  if (state.matrix.wrong && !kMatrixNeedsCheck) fail("the matrix instruction gave a wrong result");
+  if (state.matrix.wrong && !kHasFmaFallback) fail("the matrix instruction gave a wrong result");
   state.opened = true;
 }
 
@@ -65,7 +65,7 @@ const char* open_device(int32_t device) {
     if (device < 0 || device >= kMaxDevices) fail("there is no GPU %d", device);
     check(PM_RUNTIME(SetDevice)(device), "selecting the GPU");
     current_device = device;
-    if (!devices[device].opened) prepare(devices[device]);
+    if (!devices[device].opened) initialize(devices[device]);
   });
 }
 
@@ -87,7 +87,7 @@ const char* free_bytes(size_t* bytes) {
   return catch_errors([&] { check(PM_RUNTIME(MemGetInfo)(bytes, &total), "reading free memory"); });
 }
 
-// From pageable memory, the runtime returns only once it has staged or sent the bytes.
+// `from` can be reused at once, because a copy from pageable memory is staged before it returns.
 const char* upload(void* to, const void* from, size_t bytes, void* stream) {
   return catch_errors([&] {
     check(PM_RUNTIME(MemcpyAsync)(to, from, bytes, PM_RUNTIME(MemcpyHostToDevice),
@@ -153,7 +153,7 @@ bool use_matrix_instruction() {
 
 }  // namespace pm::gpu
 
-// The tables are local to a host function, or HIP would build them for the device too.
+// The tables are local statics because HIP would compile global ones for the device too.
 const pm::Backend* paddle_moe_gpu_backend() {
   using namespace pm::gpu;
   static const pm::DeviceRuntime runtime{open_device, describe, free_bytes,   upload,

@@ -171,7 +171,7 @@ PM_DEVICE int sample_row(const SampleLaunch& p, int64_t row, const SamplingParam
   }
   if (params.greedy()) return best.index;
 
-  Scored last{-kInfinity, -1};
+  Scored last{-kInfinity, -1};  // the lowest-ranked token that top-k and top-p keep
   const auto weight = [&](Scored token) {
     return last.outranks(token) ? 0 : fast_exp2((token.value - best.value) * params.exp2_scale);
   };
@@ -183,7 +183,7 @@ PM_DEVICE int sample_row(const SampleLaunch& p, int64_t row, const SamplingParam
     last = cutoff(params.top_k, [](Scored token) { return token.value > -kInfinity ? 1.f : 0.f; });
   }
   if (params.top_p < 1) {
-    // Most tokens weigh less than this, and can be skipped: together they are under 1 - top_p.
+    // Tokens lighter than `negligible` are skipped, as their total share is under 1 - top_p.
     const double total = sum_of(logits, count, weight);
     const float negligible = (1 - params.top_p) * total / count / 2;
     last = ArgMax{}(last, cutoff(params.top_p * total, [&](Scored token) {

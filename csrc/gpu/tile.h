@@ -206,7 +206,7 @@ constexpr const char* kInstructionNames[] = {"plain multiply-add", "mma.sync", "
 // Selects a kernel's element type and tile. Kernels take this as their template argument, and not
 // the tile, because the compiler's host pass does not know which tile the device pass will use.
 template <class Element, bool kMatrix>
-struct Arithmetic {
+struct MmaConfig {
   using T = Element;
   using Tile = std::conditional_t<kMatrix, MmaTile<T>, FmaTile<T>>;
 };

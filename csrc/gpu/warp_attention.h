@@ -5,10 +5,10 @@
 
 namespace pm::gpu {
 
-template <class Math, int kM, int kN, int kDim, int kStride>
+template <class Mma, int kM, int kN, int kDim, int kStride>
 struct WarpAttention {
-  using T = typename Math::T;
-  using Tile = typename Math::Tile;
+  using T = typename Mma::T;
+  using Tile = typename Mma::Tile;
   using Scores = typename Tile::Acc[kN][kM];
   static constexpr int kDimTiles = kDim / kTileSize, kSlots = Tile::kRowSlots;
 
@@ -24,15 +24,13 @@ struct WarpAttention {
     }
   }
 
-  // One float kernel serves many head sizes, so it skips the tiles past the actual size.
-  static PM_DEVICE bool within(int depth, int dim) {
-    return sizeof(T) == 2 || depth * kTileSize < dim;
-  }
+  // A float32 kernel serves many values of head_dim, so it skips the tiles past the actual one.
+  static PM_DEVICE bool in_head(int d, int dim) { return sizeof(T) == 2 || d * kTileSize < dim; }
 
   static PM_DEVICE void score(Scores& scores, const T* queries, const T* keys, int dim) {
     PM_UNROLL
     for (int d = 0; d < kDimTiles; ++d) {
-      if (!within(d, dim)) continue;
+      if (!in_head(d, dim)) continue;
       typename Tile::A a[kM];
       PM_UNROLL
       for (int m = 0; m < kM; ++m)
@@ -88,15 +86,15 @@ struct WarpAttention {
     }
   }
 
-  PM_DEVICE void add_values(const Scores& weights, const T* values, int dim) {
+  PM_DEVICE void add_values(const Scores& probabilities, const T* values, int dim) {
     PM_UNROLL
     for (int n = 0; n < kN; ++n) {
       typename Tile::A a[kM];
       PM_UNROLL
-      for (int m = 0; m < kM; ++m) a[m] = Tile::acc_to_a(weights[n][m]);
+      for (int m = 0; m < kM; ++m) a[m] = Tile::acc_to_a(probabilities[n][m]);
       PM_UNROLL
       for (int d = 0; d < kDimTiles; ++d) {
-        if (within(d, dim))
+        if (in_head(d, dim))
           Tile::mma_row_major_b(out[d], a, values + (n * kStride + d) * kTileSize, kStride);
       }
     }
@@ -119,10 +117,10 @@ struct WarpAttention {
 
 // Computes one tile of scores with the channels split among a block's warps. Each warp keeps its
 // part of the queries in registers, as MLA's queries and keys do not fit shared memory together.
-template <class Math, int kWarps, int kDim, int kStride>
+template <class Mma, int kWarps, int kDim, int kStride>
 struct SplitKScorer {
-  using T = typename Math::T;
-  using Tile = typename Math::Tile;
+  using T = typename Mma::T;
+  using Tile = typename Mma::Tile;
   static constexpr int kDimTiles = kDim / kWarps / kTileSize;
   static_assert(kDimTiles * kWarps * kTileSize == kDim);
 
@@ -139,7 +137,7 @@ struct SplitKScorer {
   PM_DEVICE void score(typename Tile::Acc (&scores)[1], const T* keys, float* exchange) {
     PM_UNROLL
     for (int d = 0; d < kDimTiles; ++d) {
-      // Marks the queries as modified, or the compiler keeps them widened, in twice the registers.
+      // Stops the compiler from hoisting the conversion to float, which would double the registers.
       PM_UNROLL
       for (uint32_t& word : queries[d][0].word) {
         float bits = reinterpret_bits<float>(word);

@@ -14,7 +14,7 @@ namespace pm::gpu {
 
 constexpr int kLanes = EMULATED_LANES;
 constexpr int kSharedBytes = EMULATED_SHARED_KIB * 1024;
-constexpr bool kMatrixNeedsCheck = kLanes == 64;
+constexpr bool kHasFmaFallback = kLanes == 64;
 
 namespace emulated {
 

@@ -68,11 +68,11 @@ struct PaddedWorkspace {
                 rows(a.v, a.kv_heads * a.v_head_dim)},
         attention(arena, problem, a.batch, a.batch * a.queries, a.batch * a.keys, a.keys) {
     problem.causal = a.causal;
-    problem.uncached = a.queries <= job_queries(problem);
-    const int64_t heads =
+    problem.uncached = a.queries <= queries_per_job(problem);
+    const int64_t slots =
         problem.uncached ? 0 : a.batch * round_up(a.keys, kCacheBlockTokens) * a.kv_heads;
-    problem.keys.data = arena.alloc<float>(heads * a.qk_head_dim);
-    problem.values.data = arena.alloc<float>(heads * a.v_head_dim);
+    problem.keys.data = arena.alloc<float>(slots * a.qk_head_dim);
+    problem.values.data = arena.alloc<float>(slots * a.v_head_dim);
   }
 
   int64_t max_seq_blocks;

@@ -33,7 +33,7 @@ float write_quantized(const float* row, const KvCache& cache, char* to) {
 
 }  // namespace
 
-void write_row(const float* row, const KvCache& cache, char* to, char* block, int64_t slot) {
+void write_cache_row(const float* row, const KvCache& cache, char* to, char* block, int64_t slot) {
   if (is_quantized(cache)) {
     const_cast<float*>(scales_of(cache, block))[slot] = write_quantized(row, cache, to);
   } else if (cache.dtype == DType::kFloat16) {
@@ -48,7 +48,8 @@ void transpose_keys(const KvCache& keys, const char* rows, int64_t count, int64_
   if (!is_quantized(keys)) {
     const auto format =
         keys.dtype == DType::kFloat16 ? WeightFormat::kFloat16 : WeightFormat::kFloat32;
-    return write_slabs(rows, token_bytes(keys), count, token_bytes(keys), format, slot, block);
+    return transpose_to_slabs(rows, token_bytes(keys), count, token_bytes(keys), format, slot,
+                              block);
   }
   for (int64_t key = 0, width = keys.head_dim; key < count; ++key) {
     for (int64_t i = 0; i < width; ++i)

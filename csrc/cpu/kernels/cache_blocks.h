@@ -10,8 +10,8 @@ inline const float* scales_of(const KvCache& cache, const char* block) {
   return reinterpret_cast<const float*>(block + kCacheBlockTokens * cache.head_dim);
 }
 
-// Converts a row to the cache's format at `to`. Its scale, if any, goes to `slot` of `block`.
-void write_row(const float* row, const KvCache& cache, char* to, char* block, int64_t slot);
+// Writes a row to `to` in the cache's format, and its scale, if any, to `slot` of `block`.
+void write_cache_row(const float* row, const KvCache& cache, char* to, char* block, int64_t slot);
 
 // Transposes `count` rows of keys into the block's columns, starting at column `slot`.
 void transpose_keys(const KvCache& keys, const char* rows, int64_t count, int64_t slot,

@@ -4,12 +4,12 @@
 namespace pm::cpu::PM_ISA {
 
 void run(const DispatchArgs& a, void*, void*) {
-  const SelectedExperts& c = a.selected;
-  const int64_t pairs = c.tokens * c.top_k;
-  check_indices("expert_ids", c.expert_ids, pairs, 0, c.expert_map ? c.mapped_experts : a.experts);
-  if (c.expert_map) check_indices("expert_map", c.expert_map, c.mapped_experts, -1, a.experts);
+  const SelectedExperts& s = a.selected;
+  const int64_t pairs = s.tokens * s.top_k;
+  check_indices("expert_ids", s.expert_ids, pairs, 0, s.expert_map ? s.mapped_experts : a.experts);
+  if (s.expert_map) check_indices("expert_map", s.expert_map, s.mapped_experts, -1, a.experts);
   const auto local_expert = [&](int64_t pair) {
-    return c.expert_map ? c.expert_map[c.expert_ids[pair]] : c.expert_ids[pair];
+    return s.expert_map ? s.expert_map[s.expert_ids[pair]] : s.expert_ids[pair];
   };
 
   // A counting sort. Each offset starts at its expert's end and is walked back to its start.
@@ -18,8 +18,8 @@ void run(const DispatchArgs& a, void*, void*) {
     if (local_expert(pair) >= 0) ++a.offsets[local_expert(pair)];
   }
   for (int64_t expert = 0; expert < a.experts; ++expert) a.offsets[expert + 1] += a.offsets[expert];
-  for (int64_t token = c.tokens - 1; token >= 0; --token) {
-    for (int64_t pair = (token + 1) * c.top_k - 1; pair >= token * c.top_k; --pair) {
+  for (int64_t token = s.tokens - 1; token >= 0; --token) {
+    for (int64_t pair = (token + 1) * s.top_k - 1; pair >= token * s.top_k; --pair) {
       const int32_t expert = local_expert(pair);
       a.token_rows[pair] = expert < 0 ? -1 : --a.offsets[expert];
       if (expert >= 0) a.row_tokens[a.token_rows[pair]] = token;

@@ -11,9 +11,9 @@ namespace pm::cpu::PM_ISA {
 struct FlashAttention::Job {
   const Sequence* sequence;
   int64_t first, count;
-  int64_t span = -1;         // the one span to attend to, or -1 for all
-  float* states = nullptr;   // output of a single-span job: one state per query head
-  int64_t merged_spans = 0;  // the span count, in a split query's first job; otherwise 0
+  int64_t span = -1;           // the one span to attend to, or -1 for all
+  float* states = nullptr;     // output of a single-span job: one state per query head
+  int64_t spans_to_merge = 0;  // nonzero only in the first job of a split query
 };
 
 namespace {
@@ -59,18 +59,18 @@ struct StateLayout {
 
 struct Scratch {
   Scratch(Arena& arena, const AttentionProblem& p) {
-    const int64_t rows = job_queries(p) * group_size(p), state_size = StateLayout(p).size;
+    const int64_t rows = queries_per_job(p) * group_size(p), state_size = StateLayout(p).size;
     queries = arena.alloc<float>(rows * p.keys.head_dim);
     states = arena.alloc<float>(rows * state_size);
     span_states = arena.alloc<float>(kMaxTileRows * state_size);
     scores = arena.alloc<float>(kMaxTileRows * kSpanKeys);
-    block =
+    staging =
         arena.alloc<char>(kCacheBlockTokens * max64(p.keys.head_dim, state_size) * sizeof(float));
     span_keys = arena.alloc<char>(
         transposes_spans(p) ? kSpanKeys * p.keys.head_dim * element_bytes(p.keys.dtype) : 0);
   }
   float *queries, *states, *span_states, *scores;
-  char* block;      // keys before they are transposed, or values padded to whole vectors
+  char* staging;    // keys before they are transposed, or values padded to whole vectors
   char* span_keys;  // one span of transposed keys, if transposes_spans()
 };
 
@@ -122,17 +122,17 @@ void write_cache(const AttentionProblem& p, const Job& job, int64_t kv_head, con
   const int64_t position = sequence.length - sequence.new_keys + job.first;
   const int64_t slot = position % kCacheBlockTokens, first_row = sequence.first_key + job.first;
   char* keys = block_of(p, p.keys, sequence, position, kv_head);
-  char* key_rows = p.latent_dim ? keys + slot * token_bytes(p.keys) : s.block;
+  char* key_rows = p.latent_dim ? keys + slot * token_bytes(p.keys) : s.staging;
   for (int64_t i = 0; i < job.count; ++i) {
     prepare_head(p, p.k_latent, p.k, first_row + i, kv_head, 1, s.queries);
-    write_row(s.queries, p.keys, key_rows + i * token_bytes(p.keys), keys, slot + i);
+    write_cache_row(s.queries, p.keys, key_rows + i * token_bytes(p.keys), keys, slot + i);
   }
   if (p.latent_dim) return;
   transpose_keys(p.keys, key_rows, job.count, slot, keys);
   char* values = block_of(p, p.values, sequence, position, kv_head);
   for (int64_t i = 0; i < job.count; ++i) {
-    write_row(p.v.data + (first_row + i) * p.v.stride + kv_head * p.values.head_dim, p.values,
-              values + (slot + i) * token_bytes(p.values), values, slot + i);
+    write_cache_row(p.v.data + (first_row + i) * p.v.stride + kv_head * p.values.head_dim, p.values,
+                    values + (slot + i) * token_bytes(p.values), values, slot + i);
   }
 }
 
@@ -201,14 +201,14 @@ class HeadAttention {
   void transpose_span(int64_t start) const {
     for (int64_t key = 0; key < min64(kSpanKeys, end_ - start); key += kCacheBlockTokens) {
       if (p_.uncached) {
-        write_slabs(uncached_row(p_.k, p_.keys, start + key), p_.k.stride * sizeof(float),
-                    min64(kCacheBlockTokens, end_ - start - key), token_bytes(p_.keys),
-                    WeightFormat::kFloat32, 0, span_keys(key));
+        transpose_to_slabs(uncached_row(p_.k, p_.keys, start + key), p_.k.stride * sizeof(float),
+                           min64(kCacheBlockTokens, end_ - start - key), token_bytes(p_.keys),
+                           WeightFormat::kFloat32, 0, span_keys(key));
         continue;
       }
       // Whole vectors of keys transpose fastest. The scores of the extra keys are masked later.
       const int64_t count = round_up(min64(kCacheBlockTokens, end_ - start - key), kLanes);
-      transpose_latents(p_.keys, block(p_.keys, start + key), count, s_.block, span_keys(key));
+      transpose_latents(p_.keys, block(p_.keys, start + key), count, s_.staging, span_keys(key));
     }
   }
 
@@ -236,7 +236,7 @@ class HeadAttention {
     const char* starts[Prefetcher::kStreams];
     int64_t bytes;
 
-    // The GEMMs of the blocks in [skipped, keys) each prefetch an equal part of all four blocks.
+    // One GEMM runs per block of keys [skipped, keys), and each prefetches an equal part of these.
     Prefetcher prefetcher(int rows, int64_t key, int64_t skipped, int64_t keys) const {
       const int64_t part =
           round_up(bytes / ceil_div(keys - skipped, kCacheBlockTokens), kCacheLine);
@@ -326,14 +326,14 @@ class HeadAttention {
       gemm.accumulate = key > skipped;
       if (copied) {
         constexpr int64_t kRowsAhead = 8;
-        if (layout_.v_dim % kLanes) std::memset(s_.block, 0, gemm.words * gemm.step_bytes);
+        if (layout_.v_dim % kLanes) std::memset(s_.staging, 0, gemm.words * gemm.step_bytes);
         for (int64_t i = 0; i < gemm.words; ++i) {
           const char* row = gemm.panel + i * stride;
           if (key + i + kRowsAhead < keys)
             prefetch<2>(uintptr_t(row) + kRowsAhead * stride, token_bytes(cache));
-          std::memcpy(s_.block + i * gemm.step_bytes, row, layout_.v_dim * element);
+          std::memcpy(s_.staging + i * gemm.step_bytes, row, layout_.v_dim * element);
         }
-        gemm.panel = s_.block;
+        gemm.panel = s_.staging;
       }
       apply_scales(cache, rows, start, key, keys);
       gemm_cache_block(cache.quant_mode, cache.dtype, gemm,
@@ -355,7 +355,7 @@ void merge_split_spans(const AttentionProblem& p, const Job& first_span, int64_t
   const StateLayout layout(p);
   const Sequence& sequence = *first_span.sequence;
   float* state = first_span.states + head * layout.size;
-  for (int64_t span = 1; span < first_span.merged_spans; ++span) {
+  for (int64_t span = 1; span < first_span.spans_to_merge; ++span) {
     layout.merge(state, state + span * p.heads * layout.size);
   }
   write_output(p, state, p.out + (sequence.first_query * p.heads + head) * layout.v_dim);
@@ -363,7 +363,7 @@ void merge_split_spans(const AttentionProblem& p, const Job& first_span, int64_t
 
 }  // namespace
 
-int64_t job_queries(const AttentionProblem& p) { return ceil_div(kJobRows, group_size(p)); }
+int64_t queries_per_job(const AttentionProblem& p) { return ceil_div(kJobRows, group_size(p)); }
 
 FlashAttention::FlashAttention(Arena& arena, const AttentionProblem& p, int64_t sequences,
                                int64_t query_rows, int64_t key_rows, int64_t max_length)
@@ -371,7 +371,7 @@ FlashAttention::FlashAttention(Arena& arena, const AttentionProblem& p, int64_t 
       max_split_spans_(min64(kMaxSplitSpans, sequences * ceil_div(max_length, kSpanKeys))),
       sequences_(arena.alloc<Sequence>(sequences)),
       writes_(arena.alloc<Job>(2 * sequences + key_rows / kCacheBlockTokens)),
-      jobs_(arena.alloc<Job>(sequences + query_rows / job_queries(p) + max_split_spans_)),
+      jobs_(arena.alloc<Job>(sequences + query_rows / queries_per_job(p) + max_split_spans_)),
       span_states_(arena.alloc<float>(max_split_spans_ * p.heads * StateLayout(p).size)) {}
 
 void FlashAttention::run(const AttentionProblem& p) const {
@@ -393,8 +393,8 @@ void FlashAttention::run(const AttentionProblem& p) const {
       }
       continue;
     }
-    for (int64_t first = 0; first < s->queries; first += job_queries(p)) {
-      jobs_[jobs++] = {s, first, min64(job_queries(p), s->queries - first)};
+    for (int64_t first = 0; first < s->queries; first += queries_per_job(p)) {
+      jobs_[jobs++] = {s, first, min64(queries_per_job(p), s->queries - first)};
     }
   }
 
@@ -408,7 +408,7 @@ void FlashAttention::run(const AttentionProblem& p) const {
   if (split_spans == 0) return;
   parallel_rows(p.heads, split_spans * p.values.head_dim, 0, [&](int64_t head, char*) {
     for (const Job* job = jobs_; job < jobs_ + jobs; ++job) {
-      if (job->merged_spans) merge_split_spans(p, *job, head);
+      if (job->spans_to_merge) merge_split_spans(p, *job, head);
     }
   });
 }

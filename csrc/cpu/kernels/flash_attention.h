@@ -36,12 +36,12 @@ struct AttentionProblem {
   // latent is also the value, so `v` and values.data are unused.
   int64_t latent_dim = 0;
   Rows q_latent{}, k_latent{};
-  // If set, keys and values are read from `k` and `v` without RoPE. The caches give only head_dim.
+  // If set, `k` and `v` are read in place, without RoPE, and `keys` and `values` hold no data.
   bool uncached = false;
 };
 
 // The number of query tokens in one job, which share a single pass over the keys.
-int64_t job_queries(const AttentionProblem& problem);
+int64_t queries_per_job(const AttentionProblem& problem);
 
 class FlashAttention {
  public:
@@ -62,7 +62,7 @@ class FlashAttention {
  private:
   int64_t sequence_count_, max_split_spans_;
   Sequence* sequences_;
-  Job *writes_, *jobs_;  // cache writes, and attention over queries
+  Job *writes_, *jobs_;  // the cache-write jobs and the attention jobs
   float* span_states_;
 };
 

@@ -66,8 +66,8 @@ void project_down(const Workspace& w, const Weight& down, int64_t tokens, float*
     return project_down_by_expert(w, down, tokens, out);
   }
   const int64_t panels = panel_count(down.outputs);
-  const int64_t divisions = ceil_div(2 * thread_count(), panels);
-  const int64_t strip_tokens = max64(ceil_div(tokens, divisions), kMinStripTokens);
+  const int64_t token_splits = ceil_div(2 * thread_count(), panels);
+  const int64_t strip_tokens = max64(ceil_div(tokens, token_splits), kMinStripTokens);
   const int64_t tasks = ceil_div(tokens, strip_tokens) * panels;
   parallel_for(tasks, bytes_of<StripScratch>(down, strip_tokens), [&](int64_t task, char* memory) {
     const auto scratch = lay_out<StripScratch>(memory, down, strip_tokens);

@@ -18,8 +18,8 @@ struct Scratch {
   float *left, *right, *sums;
 };
 
-void write_panels(const GatheredRows& from, int64_t first_row, int64_t rows, int64_t first_column,
-                  int64_t columns, float* panels) {
+void gather_panels(const GatheredRows& from, int64_t first_row, int64_t rows, int64_t first_column,
+                   int64_t columns, float* panels) {
   const auto start = [&](int64_t r) {
     return static_cast<const float*>(from.data) +
            (from.gather ? from.gather[first_row + r] : first_row + r) * from.width + first_column;
@@ -28,8 +28,8 @@ void write_panels(const GatheredRows& from, int64_t first_row, int64_t rows, int
     const float *row = start(r), *ahead = start(min64(r + 4, rows - 1));
     for (int64_t c = 0; c < columns; c += kCacheLine / 4) __builtin_prefetch(ahead + c);
     for (int64_t c = 0; c < columns; c += kPanelColumns) {
-      write_step(reinterpret_cast<const char*>(row + c), DType::kFloat32,
-                 min64(kPanelColumns, columns - c), panels + c * kDepth + r * kPanelColumns);
+      write_panel_step(reinterpret_cast<const char*>(row + c), DType::kFloat32,
+                       min64(kPanelColumns, columns - c), panels + c * kDepth + r * kPanelColumns);
     }
   }
 }
@@ -79,8 +79,8 @@ void run(const WeightGradientArgs& a, void*, void*) {
     int64_t first = begin;
     do {  // an empty group runs one GEMM of depth 0, which writes zeros
       const int64_t depth = first < end ? ceil_div(end - first, ceil_div(end - first, kDepth)) : 0;
-      write_panels(a.left, first, depth, output, outputs, s.left);
-      write_panels(a.right, first, depth, input, inputs, s.right);
+      gather_panels(a.left, first, depth, output, outputs, s.left);
+      gather_panels(a.right, first, depth, input, inputs, s.right);
       accumulate_gemm(s, outputs, inputs, depth, first > begin);
       first += depth;
     } while (first < end);

@@ -6,11 +6,11 @@
 namespace pm::cpu::PM_ISA {
 namespace {
 
-// A panel is walked in passes of 128 KiB, so that this pass and the next fit the L2 cache.
+// A panel is read in passes of 128 KiB, so that this pass and the next fit the L2 cache.
 constexpr int64_t kPassSlabs = 512;
 // Float rows are four times the size of int8 rows, and compete with the panel for the cache.
 constexpr int64_t kFloatBlockRows = kMaxBlockRows / 2;
-// Blocks shrink to this many rows to give every thread work.
+// Blocks may shrink to this many rows, so that every thread has work.
 constexpr int64_t kMinBlockRows = 4 * kMaxTileRows;
 
 // Spreads the prefetching of the whole next panel over the computation of this one.
@@ -51,8 +51,8 @@ void copy_transposed(const Weight& w, int64_t first_row, int64_t rows, int64_t o
     // The last rows prefetch the first rows of the next panel.
     const int64_t wrap = row + kRowsAhead < rows ? 0 : bytes - rows * stride;
     prefetch(uintptr_t(from) + wrap + kRowsAhead * stride, bytes);
-    write_step(from, float_type(w.format), columns,
-               reinterpret_cast<float*>(panel + row * kSlabBytes));
+    write_panel_step(from, float_type(w.format), columns,
+                     reinterpret_cast<float*>(panel + row * kSlabBytes));
   }
 }
 
@@ -89,8 +89,8 @@ void gemm_panel_as(const GemmInput& x, const RowBlock& block, const Weight& w, i
     } else {
       const int64_t stride = row_bytes(kFormat, w.inputs);
       if (p.columns % kLanes) std::memset(panel_scratch, 0, bytes);
-      write_slabs(start + unit * 4, stride, p.columns, min64(pass_units * 4, stride - unit * 4),
-                  kFormat, 0, panel_scratch);
+      transpose_to_slabs(start + unit * 4, stride, p.columns,
+                         min64(pass_units * 4, stride - unit * 4), kFormat, 0, panel_scratch);
       p.panel = panel_scratch;
     }
     const char* trailer = last && trailer_bytes(kFormat) ? p.panel + bytes : nullptr;
@@ -181,18 +181,18 @@ struct MatmulWorkspace {
 GemmInput::GemmInput(Arena& arena, const Weight& weight, int64_t max_rows)
     : format_(weight.format),
       width_(weight.inputs),
-      groups_(is_int4(format_) ? unit_count(format_, width_) : 0),
+      int4_groups_(is_int4(format_) ? unit_count(format_, width_) : 0),
       stride_(uses_hadamard(format_) ? quantized_width(width_)
-                                     : 4 * (groups_ ? groups_ * kInt4GroupSize : width_)),
-      buffer_(arena.alloc<char>(uses_hadamard(format_) || groups_ ? max_rows * stride_ : 0)),
+                                     : 4 * (int4_groups_ ? int4_groups_ * kInt4GroupSize : width_)),
+      buffer_(arena.alloc<char>(uses_hadamard(format_) || int4_groups_ ? max_rows * stride_ : 0)),
       scales_(arena.alloc<float>(uses_hadamard(format_) ? max_rows : 0)),
-      group_sums_(arena.alloc<float>(max_rows * groups_)) {}
+      group_sums_(arena.alloc<float>(max_rows * int4_groups_)) {}
 
-void GemmInput::prepare_groups(const float* x, int64_t row) const {
+void GemmInput::prepare_int4(const float* x, int64_t row) const {
   char* codes = buffer_ + row * stride_;
   float factors[kInt4GroupSize];
   for (int i = 0; i < kInt4GroupSize; ++i) factors[i] = 1.f / nibble_place_value(i % 8);
-  for (int64_t group = 0; group < groups_; ++group) {
+  for (int64_t group = 0; group < int4_groups_; ++group) {
     Floats sum{};
     for (int64_t i = group * kInt4GroupSize; i < (group + 1) * kInt4GroupSize; i += kLanes) {
       if (uses_hadamard(format_)) {
@@ -203,12 +203,12 @@ void GemmInput::prepare_groups(const float* x, int64_t row) const {
         sum += values;
       }
     }
-    group_sums_[row * groups_ + group] = sum_lanes(sum) / kInt4ZeroSteps;
+    group_sums_[row * int4_groups_ + group] = sum_lanes(sum) / kInt4ZeroSteps;
   }
 }
 
 void GemmInput::prepare(const float* x, int64_t rows, const int32_t* gather) {
-  const bool int8_x = uses_hadamard(format_), unchanged = !int8_x && groups_ == 0;
+  const bool int8_x = uses_hadamard(format_), unchanged = !int8_x && int4_groups_ == 0;
   gather_ = gather;
   data_ = unchanged ? reinterpret_cast<const char*>(x) : buffer_;
   if (unchanged) return;
@@ -219,7 +219,7 @@ void GemmInput::prepare(const float* x, int64_t rows, const int32_t* gather) {
           quantize_row(reinterpret_cast<const char*>(x + r * width_), DType::kFloat32, width_,
                        offset, reinterpret_cast<float*>(scratch), buffer_ + r * stride_);
     }
-    prepare_groups(x + r * width_, r);
+    prepare_int4(x + r * width_, r);
   });
 }
 
@@ -293,7 +293,7 @@ void gemm_row_blocks(const GemmInput& x, const RowBlocks& blocks, const Weight& 
     epilogue(activation.nonlinearity,
              {scratch.sums, activation.gated ? up_sums : nullptr, bias ? bias + gate : nullptr,
               bias && activation.gated ? bias + up : nullptr, stride, block.rows, columns,
-              out + (per_head ? x.source(block.first) : block.first) * width + gate,
+              out + (per_head ? x.source_row(block.first) : block.first) * width + gate,
               per_head ? weight.groups * width : width});
   });
 }

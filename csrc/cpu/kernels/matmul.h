@@ -21,18 +21,18 @@ class GemmInput {
   // Output row r will read x[gather[r]], or x[r] if `gather` is null.
   void prepare(const float* x, int64_t rows, const int32_t* gather);
 
-  const char* row(int64_t r) const { return data_ + source(r) * stride_; }
-  float scale(int64_t r) const { return scales_[source(r)]; }
+  const char* row(int64_t r) const { return data_ + source_row(r) * stride_; }
+  float scale(int64_t r) const { return scales_[source_row(r)]; }
   // See TileGemm::x_sums.
-  const float* group_sums(int64_t r) const { return group_sums_ + source(r) * groups_; }
-  int64_t source(int64_t r) const { return gather_ ? gather_[r] : r; }
+  const float* group_sums(int64_t r) const { return group_sums_ + source_row(r) * int4_groups_; }
+  int64_t source_row(int64_t r) const { return gather_ ? gather_[r] : r; }
 
  private:
-  // For 4-bit weights, sums each group and divides float32 activations by nibble_place_value.
-  void prepare_groups(const float* x, int64_t row) const;
+  // Sums each quantisation group of a row, and divides float32 activations by nibble_place_value.
+  void prepare_int4(const float* x, int64_t row) const;
 
   WeightFormat format_;
-  int64_t width_, groups_, stride_;
+  int64_t width_, int4_groups_, stride_;
   char* buffer_;
   float *scales_, *group_sums_;
   const char* data_ = nullptr;

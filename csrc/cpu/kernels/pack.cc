@@ -22,7 +22,8 @@ PM_INLINE void transpose(Ints (&square)[kLanes]) {
 
 // Transposes kLanes rows into slabs. `bytes` must be a multiple of the vector size.
 template <bool kSplitHalves>
-void write_squares(const char* source, int64_t stride, int64_t bytes, int64_t column, char* slab) {
+void transpose_squares(const char* source, int64_t stride, int64_t bytes, int64_t column,
+                       char* slab) {
   for (int64_t at = 0; at < bytes; at += kVectorBytes) {
     Ints square[kLanes];
     PM_UNROLL
@@ -43,8 +44,8 @@ void write_squares(const char* source, int64_t stride, int64_t bytes, int64_t co
   }
 }
 
-void write_words(const char* row, int64_t first_byte, int64_t bytes, bool split_halves,
-                 int64_t column, char* slabs) {
+void transpose_words(const char* row, int64_t first_byte, int64_t bytes, bool split_halves,
+                     int64_t column, char* slabs) {
   for (int64_t at = first_byte; at < bytes; at += 4) {
     const uint32_t word = at + 4 <= bytes ? load<uint32_t>(row + at) : load<uint16_t>(row + at);
     char* slab = slabs + at / 4 * kSlabBytes;
@@ -73,7 +74,7 @@ struct RowBatch {
   char* panel;
 };
 
-void write_a8w8(const PackArgs& a, const RowBatch& batch, const QuantizeScratch& scratch) {
+void pack_a8w8(const PackArgs& a, const RowBatch& batch, const QuantizeScratch& scratch) {
   const int64_t width = quantized_width(a.inputs);
   auto* trailer = reinterpret_cast<Trailer*>(batch.panel + width / 4 * kSlabBytes);
   for (int64_t i = 0; i < batch.rows; ++i) {
@@ -84,7 +85,7 @@ void write_a8w8(const PackArgs& a, const RowBatch& batch, const QuantizeScratch&
     for (int64_t j = 0; j < width; ++j) sum += static_cast<int8_t>(codes[j]);
     trailer->code_sums[batch.column + i] = sum;
   }
-  write_slabs(scratch.codes, width, batch.rows, width, a.format, batch.column, batch.panel);
+  transpose_to_slabs(scratch.codes, width, batch.rows, width, a.format, batch.column, batch.panel);
 }
 
 // Converts the rows to padded floats in `out` and writes their scales to the panel. Returns the
@@ -122,7 +123,7 @@ PM_INLINE void load_inputs(const float* rows, int64_t width, Floats inv_scale, F
   for (int i = 0; i < kLanes; ++i) out[i] = Floats(square[i]) * inv_scale;
 }
 
-void write_int8(const PackArgs& a, const RowBatch& batch, const QuantizeScratch& scratch) {
+void pack_int8(const PackArgs& a, const RowBatch& batch, const QuantizeScratch& scratch) {
   const Floats inv_scale = stage_rows(a, batch, 127, scratch.rows);
   for (int64_t first = 0; first < a.inputs; first += kLanes) {
     Floats w[kLanes];
@@ -134,7 +135,7 @@ void write_int8(const PackArgs& a, const RowBatch& batch, const QuantizeScratch&
   }
 }
 
-void write_int4(const PackArgs& a, const RowBatch& batch, const QuantizeScratch& scratch) {
+void pack_int4(const PackArgs& a, const RowBatch& batch, const QuantizeScratch& scratch) {
   const Floats inv_scale = stage_rows(a, batch, kInt4RowMax, scratch.rows);
   const int64_t units = unit_count(a.format, a.inputs);
   for (int64_t unit = 0; unit < units; ++unit) {
@@ -160,7 +161,7 @@ void write_int4(const PackArgs& a, const RowBatch& batch, const QuantizeScratch&
   }
 }
 
-void write_fp8(const PackArgs& a, const RowBatch& batch, const QuantizeScratch&) {
+void pack_fp8(const PackArgs& a, const RowBatch& batch, const QuantizeScratch&) {
   const int64_t group = fp8_group_size(a.format), units = unit_count(a.format, a.inputs);
   for (int64_t unit = 0; unit < units; ++unit) {
     char* header = batch.panel + unit * unit_bytes(a.format);
@@ -180,18 +181,18 @@ void write_fp8(const PackArgs& a, const RowBatch& batch, const QuantizeScratch&)
 
 }  // namespace
 
-void write_slabs(const char* source, int64_t stride, int64_t rows, int64_t bytes,
-                 WeightFormat format, int64_t column, char* slabs) {
+void transpose_to_slabs(const char* source, int64_t stride, int64_t rows, int64_t bytes,
+                        WeightFormat format, int64_t column, char* slabs) {
   const bool split_halves = format == WeightFormat::kFloat16;
   const int64_t square_rows = rows / kLanes * kLanes;
   const int64_t square_bytes = bytes / kVectorBytes * kVectorBytes;
-  const auto write = split_halves ? write_squares<true> : write_squares<false>;
+  const auto write = split_halves ? transpose_squares<true> : transpose_squares<false>;
   for (int64_t row = 0; row < square_rows; row += kLanes) {
     write(source + row * stride, stride, square_bytes, column + row, slabs);
   }
   for (int64_t row = 0; row < rows; ++row) {
-    write_words(source + row * stride, row < square_rows ? square_bytes : 0, bytes, split_halves,
-                column + row, slabs);
+    transpose_words(source + row * stride, row < square_rows ? square_bytes : 0, bytes,
+                    split_halves, column + row, slabs);
   }
 }
 
@@ -207,10 +208,10 @@ void run(const PackArgs& a, void*, void*) {
   };
   const int64_t first_panel = panel_of(a.first_row);
   const int64_t stride = a.inputs * (is_fp8(a.format) ? 1 : element_bytes(a.source_dtype));
-  const auto write_batch = is_fp8(a.format)          ? write_fp8
-                           : is_int4(a.format)       ? write_int4
-                           : uses_hadamard(a.format) ? write_a8w8
-                                                     : write_int8;
+  const auto pack_batch = is_fp8(a.format)          ? pack_fp8
+                          : is_int4(a.format)       ? pack_int4
+                          : uses_hadamard(a.format) ? pack_a8w8
+                                                    : pack_int8;
   const size_t scratch_bytes = is_quantized(a.format) ? bytes_of<QuantizeScratch>(a) : 0;
   parallel_for(
       panel_of(end_row - 1) - first_panel + 1, scratch_bytes, [&](int64_t task, char* scratch) {
@@ -222,14 +223,14 @@ void run(const PackArgs& a, void*, void*) {
         const char* source = static_cast<const char*>(a.source) + (begin - a.first_row) * stride;
         char* panel = static_cast<char*>(a.packed) + index * panel_bytes(a.format, a.inputs);
         if (!is_quantized(a.format)) {
-          return write_slabs(source, stride, end - begin, stride, a.format, begin - panel_row,
-                             panel);
+          return transpose_to_slabs(source, stride, end - begin, stride, a.format,
+                                    begin - panel_row, panel);
         }
         for (int64_t row = begin; row < end; row += kLanes, source += kLanes * stride) {
           const float* scales =
               a.scales ? a.scales + (row - a.first_row) * unit_count(a.format, a.inputs) : nullptr;
-          write_batch(a, {source, scales, stride, min64(kLanes, end - row), row - panel_row, panel},
-                      lay_out<QuantizeScratch>(scratch, a));
+          pack_batch(a, {source, scales, stride, min64(kLanes, end - row), row - panel_row, panel},
+                     lay_out<QuantizeScratch>(scratch, a));
         }
       });
 }

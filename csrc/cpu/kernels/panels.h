@@ -69,13 +69,13 @@ inline const char* panel_start(const Weight& w, int64_t group, int64_t output) {
 }
 
 // Converts at most 64 values into one step of a float32 panel, zero-padded to whole vectors.
-PM_INLINE void write_step(const char* values, DType dtype, int64_t count, float* step) {
+PM_INLINE void write_panel_step(const char* values, DType dtype, int64_t count, float* step) {
   for (int64_t c = 0; c < count; c += kLanes)
     store(step + c, widen_n(values + c * element_bytes(dtype), dtype, count - c));
 }
 
 // Transposes `rows` rows of `bytes` bytes into columns [column, column + rows) of `slabs`.
-void write_slabs(const char* source, int64_t stride, int64_t rows, int64_t bytes,
-                 WeightFormat format, int64_t column, char* slabs);
+void transpose_to_slabs(const char* source, int64_t stride, int64_t rows, int64_t bytes,
+                        WeightFormat format, int64_t column, char* slabs);
 
 }  // namespace pm::cpu::PM_ISA

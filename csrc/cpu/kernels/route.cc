@@ -22,7 +22,7 @@ int64_t pop_argmax(float* keys, int64_t count) {
   return best;
 }
 
-void score(const RouteArgs& a, const float* logits, const Scratch& s) {
+void compute_scores(const RouteArgs& a, const float* logits, const Scratch& s) {
   const bool softmax = a.scoring == Scoring::kSoftmax;
   const float sum =
       softmax ? exp2_and_sum(logits, a.experts, max_of(logits, a.experts), kLog2E, s.scores) : 1;
@@ -35,7 +35,7 @@ void score(const RouteArgs& a, const float* logits, const Scratch& s) {
   }
 }
 
-void drop_losing_groups(const RouteArgs& a, const Scratch& s) {
+void mask_losing_groups(const RouteArgs& a, const Scratch& s) {
   const int64_t size = a.experts / a.groups;
   std::memcpy(s.candidates, s.keys, a.experts * sizeof(float));
   for (int64_t group = 0; group < a.groups; ++group) {
@@ -58,8 +58,8 @@ void run(const RouteArgs& a, void*, void*) {
   parallel_rows(a.tokens, a.experts * a.top_k, bytes_of<Scratch>(a),
                 [&](int64_t token, char* memory) {
                   const auto s = lay_out<Scratch>(memory, a);
-                  score(a, a.logits + token * a.experts, s);
-                  if (a.top_groups < a.groups) drop_losing_groups(a, s);
+                  compute_scores(a, a.logits + token * a.experts, s);
+                  if (a.top_groups < a.groups) mask_losing_groups(a, s);
                   int32_t* ids = a.expert_ids + token * a.top_k;
                   float sum = 0;
                   for (int64_t k = 0; k < a.top_k; ++k) {

@@ -17,10 +17,11 @@ struct Scratch {
   float *logits, *weights, *chunk_sums;
 };
 
-// Ranks number all floats in increasing order, from 0 for -inf to kInfinityRank for +inf.
-constexpr int64_t kZeroRank = 0x7f800000, kInfinityRank = 2 * kZeroRank;
-float float_of_rank(int64_t rank) {
-  const uint32_t bits = rank >= kZeroRank ? rank - kZeroRank : 0x80000000 + (kZeroRank - rank);
+// A float's ordinal is its position among all floats in increasing order, starting at 0 for -inf.
+constexpr int64_t kZeroOrdinal = 0x7f800000, kInfinityOrdinal = 2 * kZeroOrdinal;
+float float_at(int64_t ordinal) {
+  const uint32_t bits =
+      ordinal >= kZeroOrdinal ? ordinal - kZeroOrdinal : 0x80000000 + (kZeroOrdinal - ordinal);
   return reinterpret_bits<float>(bits);
 }
 
@@ -46,16 +47,16 @@ double mass_above(const Scratch& s, int64_t padded, float threshold) {
 // Bisecting on the cutoff takes 32 vector passes, whereas a sort is far slower on flat rows.
 template <bool kWeighted>
 void keep_top(const Scratch& s, int64_t padded, double target) {
-  int64_t low = 0, high = kInfinityRank;  // finds the lowest cutoff with mass_above < target
+  int64_t low = 0, high = kInfinityOrdinal;  // finds the lowest cutoff with mass_above < target
   while (low < high) {
     const int64_t middle = (low + high) / 2;
-    if (mass_above<kWeighted>(s, padded, float_of_rank(middle)) < target) {
+    if (mass_above<kWeighted>(s, padded, float_at(middle)) < target) {
       high = middle;
     } else {
       low = middle + 1;
     }
   }
-  const float cutoff = float_of_rank(low);
+  const float cutoff = float_at(low);
   double kept = mass_above<kWeighted>(s, padded, cutoff);
   for (int64_t i = 0; i < padded; i += kLanes) {
     const Floats logits = load(s.logits + i);

@@ -21,7 +21,7 @@ void parallel_for(int64_t tasks, size_t scratch_bytes, const Body& body) {
   run_tasks(tasks, scratch_bytes, call, &body);
 }
 
-// Calls body(row, scratch) for each row, batched into tasks large enough to pay for a thread.
+// Calls body(row, scratch) for each row, in tasks large enough to be worth scheduling.
 template <class Body>
 void parallel_rows(int64_t rows, int64_t work_per_row, size_t scratch_bytes, const Body& body) {
   constexpr int64_t kWorkPerTask = 8192;

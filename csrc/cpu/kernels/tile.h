@@ -16,7 +16,7 @@ constexpr int kTileUnroll = 4;
 
 struct TileGemm {
   const char* x[kMaxTileRows];
-  const float* x_sums[kMaxTileRows];  // 4-bit weights only: each group's sum / kInt4ZeroSteps
+  const float* x_sums[kMaxTileRows];  // for 4-bit weights: each group's sum of x / kInt4ZeroSteps
   int rows;
   const char *panel, *headers;
   int64_t step_bytes;
@@ -28,20 +28,20 @@ struct TileGemm {
 };
 
 // Traits describe a weight format. A panel is read in steps along the depth. A step has
-// kColumnBytes per column and consumes kParts four-byte words of each activation row. If
+// kColumnBytes per column, and multiplies kStepWords four-byte words of each row of x. If
 // kGroupWords > 0, the steps form quantisation groups, and each group has a header of scales.
 struct Float32Traits {
   using Sums = Floats;
-  static constexpr int kRows = kMaxTileRows, kColumnBytes = 4, kParts = 1, kGroupWords = 0;
+  static constexpr int kRows = kMaxTileRows, kColumnBytes = 4, kStepWords = 1, kGroupWords = 0;
   static constexpr int kWordStride = 4;
   static constexpr bool kFourStreams = false;
-  static PM_INLINE Floats weights(const char* at, int) { return load(at); }
-  static PM_INLINE Floats activation(const char* at) { return splat(load<float>(at)); }
-  static PM_INLINE Floats add(Floats sums, Floats x, Floats w) { return fma(x, w, sums); }
+  static PM_INLINE Floats load_w(const char* at, int) { return load(at); }
+  static PM_INLINE Floats load_x(const char* at) { return splat(load<float>(at)); }
+  static PM_INLINE Floats madd(Floats sums, Floats x, Floats w) { return fma(x, w, sums); }
 };
 
 // Interleaves the four quarters of the depth, because a core reads four streams from memory up to
-// 50% faster than one. Attention cannot use it: its depth, and so the order of sums, would vary.
+// 50% faster than one. Attention cannot: the order of its sums would depend on the key count.
 template <class Traits>
 struct FourStreams : Traits {
   static constexpr bool kFourStreams = true;
@@ -54,13 +54,13 @@ struct TransposedXTraits : Float32Traits {
 
 struct Float16Traits : Float32Traits {
   static constexpr int kColumnBytes = 2;
-  static PM_INLINE Floats weights(const char* at, int) { return load_float16(at); }
+  static PM_INLINE Floats load_w(const char* at, int) { return load_float16(at); }
 };
 
 // Each lane holds two consecutive inputs, so that widening is one shift or one mask.
 struct BFloat16Traits : Float32Traits {
-  static constexpr int kParts = 2;
-  static PM_INLINE Floats weights(const char* at, int part) {
+  static constexpr int kStepWords = 2;
+  static PM_INLINE Floats load_w(const char* at, int part) {
     return Floats(part == 0 ? load<Bits>(at) << 16 : load<Bits>(at) & 0xffff0000);
   }
 };
@@ -68,20 +68,20 @@ struct BFloat16Traits : Float32Traits {
 struct A8W8Traits : Float32Traits {
   using Sums = Ints;
   static constexpr int kRows = kInt8TileRows;
-  static PM_INLINE Ints weights(const char* at, int) { return load<Ints>(at); }
-  static PM_INLINE Ints activation(const char* at) { return load<int32_t>(at) - Ints{}; }
-  static PM_INLINE Ints add(Ints sums, Ints x, Ints w) { return dot4(sums, x, w); }
+  static PM_INLINE Ints load_w(const char* at, int) { return load<Ints>(at); }
+  static PM_INLINE Ints load_x(const char* at) { return load<int32_t>(at) - Ints{}; }
+  static PM_INLINE Ints madd(Ints sums, Ints x, Ints w) { return dot4(sums, x, w); }
 };
 
 struct Int8Traits : Float32Traits {
   static constexpr int kColumnBytes = 1;
-  static PM_INLINE Floats weights(const char* at, int) { return to_floats(load_int8(at)); }
+  static PM_INLINE Floats load_w(const char* at, int) { return to_floats(load_int8(at)); }
 };
 
-// E4M3Traits gives sums that are divided by this, so the scales are stored multiplied by it.
+// E4M3Traits loads each weight divided by this, so the stored scales are multiplied by it.
 constexpr float kE4M3Divisor = 256;
 struct E4M3Traits : Int8Traits {
-  static PM_INLINE Floats weights(const char* at, int) { return load_e4m3_div256(at); }
+  static PM_INLINE Floats load_w(const char* at, int) { return load_e4m3_div256(at); }
 };
 
 // Each group's header holds one float32 scale per column.
@@ -114,7 +114,7 @@ struct Int4Header {
   Floats step, zero_point;
 };
 
-// A lane packs eight inputs: the first four in the low nibbles of its bytes, the rest in the high.
+// A lane packs eight weights: four in the low nibbles of its bytes, then four in the high nibbles.
 constexpr int nibble_shift(int input) { return input % 4 * 8 + input / 4 * 4; }
 
 // To save a shift, a nibble is masked in place and its activation is divided by this beforehand.
@@ -125,9 +125,9 @@ constexpr uint32_t nibble_place_value(int input) {
 
 struct Int4Traits : Float32Traits {
   using Header = Int4Header;
-  static constexpr int kParts = 8, kGroupWords = kInt4GroupSize, kHeaderStride = 2 * kPanelColumns,
-                       kGroupStride = 4 * kPanelColumns;
-  static PM_INLINE Floats weights(const char* at, int part) {
+  static constexpr int kStepWords = 8, kGroupWords = kInt4GroupSize,
+                       kHeaderStride = 2 * kPanelColumns, kGroupStride = 4 * kPanelColumns;
+  static PM_INLINE Floats load_w(const char* at, int part) {
     const Bits word = load<Bits>(at);
     return to_floats(Ints(part == 7 ? word >> 28 : word & 15 * nibble_place_value(part)));
   }
@@ -135,12 +135,12 @@ struct Int4Traits : Float32Traits {
 
 struct A8W4Traits : A8W8Traits {
   using Header = Int4Header;
-  static constexpr int kParts = 2, kGroupWords = kInt4GroupSize / 4,
+  static constexpr int kStepWords = 2, kGroupWords = kInt4GroupSize / 4,
                        kHeaderStride = 2 * kPanelColumns, kGroupStride = 4 * kPanelColumns;
-  static PM_INLINE Ints weights(const char* at, int part) {
+  static PM_INLINE Ints load_w(const char* at, int part) {
     return Ints(load<Bits>(at) >> 4 * part & 0x0f0f0f0f);
   }
-  static PM_INLINE Ints add(Ints sums, Ints x, Ints w) { return dot4_nibbles(sums, x, w); }
+  static PM_INLINE Ints madd(Ints sums, Ints x, Ints w) { return dot4_nibbles(sums, x, w); }
 };
 
 // Prefetches bytes [at, end) of four streams, in bursts spread over a tile's computation.
@@ -168,7 +168,7 @@ struct Prefetcher {
   }
 };
 
-// The widest tile whose sums, weights and two temporaries stay in registers.
+// Returns the widest tile, in vectors, whose sums, weights and two temporaries fit in registers.
 constexpr int tile_vectors(int rows) {
   int vectors = min64(kPanelColumns / kLanes, 8);
   while (rows > 1 && (rows + 1) * vectors + 2 > kRegisters) vectors /= 2;
@@ -178,7 +178,8 @@ constexpr int tile_vectors(int rows) {
 // The number of prefetch bursts that a tile GEMM of this size issues.
 template <class Traits>
 constexpr int64_t tile_bursts(int rows, int64_t columns, int64_t words) {
-  return ceil_div(columns, tile_vectors(rows) * kLanes) * (words / (kTileUnroll * Traits::kParts));
+  return ceil_div(columns, tile_vectors(rows) * kLanes) *
+         (words / (kTileUnroll * Traits::kStepWords));
 }
 
 // Hides a value from the optimiser, which would otherwise keep addresses and earlier loads in
@@ -190,41 +191,41 @@ PM_INLINE T opaque(T value) {
 }
 
 template <class Traits, int kRows, int kVectors>
-PM_INLINE void add_word(typename Traits::Sums (&sums)[kRows][kVectors],
-                        const char* const (&x)[kRows], int64_t word, const char* step, int part) {
+PM_INLINE void madd_word(typename Traits::Sums (&sums)[kRows][kVectors],
+                         const char* const (&x)[kRows], int64_t word, const char* step, int part) {
   step = opaque(step);
   typename Traits::Sums weights[kVectors];
   PM_UNROLL
   for (int v = 0; v < kVectors; ++v) {
-    weights[v] = Traits::weights(step + v * kLanes * Traits::kColumnBytes, part);
+    weights[v] = Traits::load_w(step + v * kLanes * Traits::kColumnBytes, part);
   }
   PM_UNROLL
   for (int r = 0; r < kRows; ++r) {
-    const auto activation = Traits::activation(x[r] + word * Traits::kWordStride);
+    const auto activation = Traits::load_x(x[r] + word * Traits::kWordStride);
     PM_UNROLL
     for (int v = 0; v < kVectors; ++v) {
-      sums[r][v] = Traits::add(sums[r][v], activation, weights[v]);
+      sums[r][v] = Traits::madd(sums[r][v], activation, weights[v]);
     }
   }
 }
 
 template <class Traits, int kRows, int kVectors>
-PM_INLINE void add_words(typename Traits::Sums (&sums)[kRows][kVectors],
-                         const char* const (&x)[kRows], int64_t word, int64_t end, const char* step,
-                         int64_t step_bytes, Prefetcher& prefetcher) {
-  constexpr int kBurstWords = kTileUnroll * Traits::kParts;
+PM_INLINE void madd_words(typename Traits::Sums (&sums)[kRows][kVectors],
+                          const char* const (&x)[kRows], int64_t word, int64_t end,
+                          const char* step, int64_t step_bytes, Prefetcher& prefetcher) {
+  constexpr int kBurstWords = kTileUnroll * Traits::kStepWords;
   if constexpr (Traits::kFourStreams) {
-    const int64_t steps = end / kBurstWords, quarter_words = steps * Traits::kParts,
+    const int64_t steps = end / kBurstWords, quarter_words = steps * Traits::kStepWords,
                   quarter_bytes = steps * step_bytes;
-    for (; word < quarter_words; word += Traits::kParts, step += step_bytes) {
+    for (; word < quarter_words; word += Traits::kStepWords, step += step_bytes) {
       prefetcher.burst();
       int64_t at = word;
       const char* from = step;
       PM_UNROLL
       for (int quarter = 0; quarter < kTileUnroll; ++quarter) {
         PM_UNROLL
-        for (int part = 0; part < Traits::kParts; ++part)
-          add_word<Traits>(sums, x, at + part, from, part);
+        for (int part = 0; part < Traits::kStepWords; ++part)
+          madd_word<Traits>(sums, x, at + part, from, part);
         at = opaque(at + quarter_words);
         from = opaque(from + quarter_bytes);
       }
@@ -235,15 +236,15 @@ PM_INLINE void add_words(typename Traits::Sums (&sums)[kRows][kVectors],
   for (; !Traits::kFourStreams && word + kBurstWords <= end; word += kBurstWords) {
     prefetcher.burst();
     PM_UNROLL
-    for (int i = 0; i < kBurstWords; i += Traits::kParts, step += step_bytes) {
+    for (int i = 0; i < kBurstWords; i += Traits::kStepWords, step += step_bytes) {
       PM_UNROLL
-      for (int part = 0; part < Traits::kParts; ++part)
-        add_word<Traits>(sums, x, word + i + part, step, part);
+      for (int part = 0; part < Traits::kStepWords; ++part)
+        madd_word<Traits>(sums, x, word + i + part, step, part);
     }
   }
   for (; word < end; ++word) {
-    add_word<Traits>(sums, x, word, step, word % Traits::kParts);
-    if ((word + 1) % Traits::kParts == 0) step += step_bytes;
+    madd_word<Traits>(sums, x, word, step, word % Traits::kStepWords);
+    if ((word + 1) % Traits::kStepWords == 0) step += step_bytes;
   }
 }
 
@@ -267,8 +268,8 @@ __attribute__((noinline)) void microkernel(const TileGemm& p, int64_t column,
       for (int v = 0; v < kVectors; ++v) sums[r][v] = load<Sums>(out + v * kLanes);
     }
   }
-  add_words<Traits>(sums, x, 0, p.words, p.panel + column * Traits::kColumnBytes, p.step_bytes,
-                    prefetcher);
+  madd_words<Traits>(sums, x, 0, p.words, p.panel + column * Traits::kColumnBytes, p.step_bytes,
+                     prefetcher);
   PM_UNROLL
   for (int r = 0; r < kRows; ++r) {
     float* out = opaque(p.out + r * p.out_stride + column);
@@ -307,7 +308,7 @@ __attribute__((noinline)) void group_scaled_microkernel(const TileGemm& p, int64
     const int64_t count = Traits::kGroupWords <= kInt4GroupSize
                               ? Traits::kGroupWords
                               : min64(Traits::kGroupWords, words - word);
-    add_words<Traits>(sums, x, word, word + count, group, step_bytes, local);
+    madd_words<Traits>(sums, x, word, word + count, group, step_bytes, local);
     auto* const total = opaque(&totals[0]);
     PM_UNROLL
     for (int v = 0; v < kVectors; ++v) {

@@ -68,11 +68,12 @@ inline Ints load_int8(const void* from) {
          24;
 }
 
-// Loads E4M3 values divided by 256, which is how float16 reads their bits. None may be NaN.
+// Loads E4M3 values by moving their bits into float16, which divides them by 256. None may be NaN.
 inline Floats load_e4m3_div256(const void* from) {
-  const Ints codes = load_int8(from), size = (codes & 0x7f) << 20;
-  const Ints subnormal = Ints(Floats(size + (113 << 23)) - 0x1p-14f);
-  return Floats((size < (1 << 23) ? subnormal : size + (112 << 23)) | (codes & INT32_MIN));
+  const Ints codes = load_int8(from), magnitude = (codes & 0x7f) << 20;
+  const Ints subnormal = Ints(Floats(magnitude + (113 << 23)) - 0x1p-14f);
+  return Floats((magnitude < (1 << 23) ? subnormal : magnitude + (112 << 23)) |
+                (codes & INT32_MIN));
 }
 
 inline void store_low_16_bits(void* to, Ints v) {

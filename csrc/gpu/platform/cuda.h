@@ -24,8 +24,8 @@ namespace pm::gpu {
 constexpr int kLanes = 32;  // the warp size
 // The shared memory per block that every architecture of the build allows.
 constexpr int kSharedBytes = (PM_CUDA_OLDEST_ARCH >= 80 ? 99 : 64) * 1024;
-// Whether the matrix instruction is used only after it has matched plain FMA on the user's card.
-constexpr bool kMatrixNeedsCheck = false;
+// Whether 16-bit FMA kernels are built too, for a card whose matrix instruction fails its check.
+constexpr bool kHasFmaFallback = false;
 
 PM_DEVICE int thread_index() { return threadIdx.x; }
 PM_DEVICE int block_index() { return blockIdx.x; }

@@ -35,7 +35,7 @@ namespace pm::gpu {
 
 constexpr int kLanes = 64;
 constexpr int kSharedBytes = 64 * 1024;
-constexpr bool kMatrixNeedsCheck = true;
+constexpr bool kHasFmaFallback = true;
 
 PM_DEVICE int thread_index() { return threadIdx.x; }
 PM_DEVICE int block_index() { return blockIdx.x; }
