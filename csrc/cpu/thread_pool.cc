@@ -76,21 +76,18 @@ class TaskRange {
   std::atomic<uint64_t> bounds_{0};
 };
 
-class Scratch {
- public:
-  char* data() const { return memory_.get(); }
-
-  void reserve(size_t bytes) {
-    if (bytes <= bytes_) return;
+struct alignas(128) ThreadState {
+  void reserve_scratch(size_t bytes) {
+    if (bytes <= scratch_bytes) return;
     void* memory = nullptr;
     if (posix_memalign(&memory, 64, bytes) != 0) throw std::bad_alloc();
-    memory_.reset(static_cast<char*>(memory));
-    bytes_ = bytes;
+    scratch.reset(static_cast<char*>(memory));
+    scratch_bytes = bytes;
   }
 
- private:
-  std::unique_ptr<char, void (*)(void*)> memory_{nullptr, std::free};
-  size_t bytes_ = 0;
+  TaskRange tasks;
+  std::unique_ptr<char, void (*)(void*)> scratch{nullptr, std::free};
+  size_t scratch_bytes = 0;
 };
 
 class Pool {
@@ -117,10 +114,10 @@ class Pool {
 
   void run(int64_t count, size_t scratch_bytes, TaskFunction function, const void* context) {
     if (count == 1) {
-      states_[0].scratch.reserve(scratch_bytes);
-      return function(context, 0, states_[0].scratch.data());
+      states_[0].reserve_scratch(scratch_bytes);
+      return function(context, 0, states_[0].scratch.get());
     }
-    for (ThreadState& state : states_) state.scratch.reserve(scratch_bytes);
+    for (ThreadState& state : states_) state.reserve_scratch(scratch_bytes);
     const int64_t threads = states_.size();
     for (int64_t thread = 0; thread < threads; ++thread) {
       states_[thread].tasks.assign(count * thread / threads, count * (thread + 1) / threads);
@@ -135,11 +132,6 @@ class Pool {
   }
 
  private:
-  struct alignas(128) ThreadState {
-    TaskRange tasks;
-    Scratch scratch;
-  };
-
   void open_job() {
     ++job_;
     if (sleepers_ == 0) return;
@@ -150,8 +142,7 @@ class Pool {
   void work(size_t thread) {
     ThreadState& own = states_[thread];
     for (bool found = true; found;) {
-      for (int64_t task; own.tasks.take_front(&task);)
-        function_(context_, task, own.scratch.data());
+      for (int64_t task; own.tasks.take_front(&task);) function_(context_, task, own.scratch.get());
       found = false;
       for (size_t step = 1; step < states_.size() && !found; ++step) {
         found = states_[(thread + step) % states_.size()].tasks.move_half_to(&own.tasks);
