@@ -41,10 +41,10 @@ void run(const FusedMoeArgs& a, void* memory, void* stream) {
     run(DispatchArgs{selected, a.down.groups, w.offsets, w.row_tokens, w.token_rows}, nullptr,
         stream);
     launch_matmul({a.dtype, x, selected.tokens, a.gate_up, nullptr, w.offsets, w.row_tokens,
-                   a.activation, w.hidden_dtype, w.hidden, rows},
+                   a.activation, w.hidden_dtype, w.hidden, rows, /*per_head=*/false},
                   /*zero_tail=*/false, stream);
     launch_matmul({w.hidden_dtype, w.hidden, rows, a.down, nullptr, w.offsets, nullptr,
-                   Activation{}, DType::kFloat32, w.outputs, rows},
+                   Activation{}, DType::kFloat32, w.outputs, rows, /*per_head=*/false},
                   /*zero_tail=*/false, stream);
     launch_combine({a.dtype, w.outputs, a.weights + first * selected.top_k, w.token_rows, rows,
                     selected.tokens, selected.top_k, a.down.outputs, out},
