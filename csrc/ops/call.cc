@@ -61,6 +61,12 @@ const TensorView& Call::expect_shape(std::string_view name, const char* meaning,
   return tensor;
 }
 
+int64_t Call::integer_in(std::string_view name, int64_t min, int64_t max) const {
+  const int64_t value = integer(name);
+  require(value >= min && value <= max, name, " must be ", min, " to ", max, ", got ", value);
+  return value;
+}
+
 ScalarType Call::kernel_type(ScalarType dtype) const {
   return !backend_->runtime && dtype <= kBFloat16 ? kFloat32 : dtype;
 }

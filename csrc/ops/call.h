@@ -32,14 +32,17 @@ class Call : public Arguments {
   // Runs the op, and puts its name in front of any error.
   void run();
 
-  // Returns the tensor. An optional one that was not given passes. `meaning` spells the pattern
-  // out for the error message, as in "[tokens, top_k]".
+  // Checks a tensor's shape and returns the tensor; an absent optional tensor passes. `meaning`
+  // names the axes for the error message, as in "[tokens, top_k]".
   const TensorView& expect_shape(std::string_view name, const char* meaning,
                                  std::initializer_list<int64_t> pattern) const;
 
+  // Returns an integer option, after checking that it is in [min, max].
+  int64_t integer_in(std::string_view name, int64_t min, int64_t max) const;
+
   DType float_type(std::string_view name) const;
-  // The type in which the kernel sees activations: the first tensor's, or the one that a "dtype"
-  // option names.
+  // The type of the kernel's activations, taken from the first tensor or from the "dtype" option.
+  // The CPU's kernels always work in float32.
   DType dtype() const;
   DType named_dtype() const;
 
@@ -76,11 +79,11 @@ class Call : public Arguments {
   explicit Call(Arguments arguments) : Arguments(std::move(arguments)) {}
   ~Call() = default;
 
-  // Finds the back end and the stream, and fills in the tensors' views, unless that is done.
+  // Sets the back end, the stream and the tensors' views, if the constructor could not.
   virtual void prepare() {}
   // Returns a dense copy of a tensor in `dtype`.
   virtual void* convert(std::string_view name, const TensorView& tensor, ScalarType dtype) = 0;
-  // The kernel writes the output as `written`, and the host converts it if the spec differs.
+  // The kernel writes values of type `written`. The host converts them if the spec's type differs.
   virtual void* allocate_output(const OutputSpec& spec, ScalarType written) = 0;
   virtual void* allocate_workspace(int64_t bytes) = 0;
   virtual void record(std::function<const char*(void* stream)>) {}
@@ -88,13 +91,13 @@ class Call : public Arguments {
   const Backend* backend_ = nullptr;
   void* stream_ = nullptr;
   bool is_recorded_ = false;
+  OutputSpecs outputs_;
 
  private:
   ScalarType kernel_type(ScalarType dtype) const;
   void* data_as(std::string_view name, const TensorView& tensor, ScalarType dtype);
   void* aligned_workspace(size_t bytes);
 
-  OutputSpecs outputs_;
   size_t output_count_ = 0;
 };
 

@@ -89,9 +89,7 @@ void qk_norm(Call& call) {
   const auto next_heads = [&](const char* weight_name, const char* count_name) {
     const int64_t head_dim = call.expect_shape(weight_name, "[head_dim]", {kAnySize}).size(0);
     require(head_dim > 0, weight_name, " must not be empty");
-    const int64_t heads = call.integer(count_name), max_heads = channels_left / head_dim;
-    require(heads >= 1 && heads <= max_heads, count_name, " must be 1 to ", max_heads,
-            " for qkv to hold them, got ", heads);
+    const int64_t heads = call.integer_in(count_name, 1, channels_left / head_dim);
     channels_left -= heads * head_dim;
     return HeadNorm{call.floats(weight_name), heads, head_dim};
   };
@@ -116,11 +114,8 @@ void embedding(Call& call) {
   const Weight table = call.weight("table", 2);
   require(table.format <= WeightFormat::kA8W8 || table.format == WeightFormat::kWeightOnlyInt8,
           "table must be floats, a8w8 or weight_only_int8, got ", call.text("table_format"));
-  const int64_t first_id = call.integer("first_id"), vocab_size = call.integer("vocabulary");
-  require(first_id >= 0 && first_id <= INT32_MAX, "first_id must be 0 to ", INT32_MAX, ", got ",
-          first_id);
-  require(vocab_size >= 0 && vocab_size <= INT32_MAX, "vocabulary must be 1 to ", INT32_MAX,
-          ", got ", vocab_size);
+  const int64_t first_id = call.integer_in("first_id", 0, INT32_MAX),
+                vocab_size = call.integer_in("vocabulary", 0, INT32_MAX);
   // A size of 0 means that the vocabulary ends where this shard does.
   call.launch(
       &Backend::embedding,

@@ -1,5 +1,5 @@
-// The ops that backward passes are made of. Paddle takes any op with "_grad" in its name for the
-// backward op of another, so these names avoid it.
+// The gradients of weights and of activations. The names avoid "_grad", because Paddle assumes that
+// an op with it in its name is another op's backward op.
 #include "ops/call.h"
 
 namespace pm::binding {
@@ -12,37 +12,6 @@ GatheredRows gathered_rows(Call& call, const char* name, const char* tokens_name
   call.expect_shape(tokens_name, "[rows]", {kAnySize});
   return {call.activations(name), call.indices(tokens_name), rows.size(0), rows.size(1)};
 }
-
-// The number of rows that the GEMM sees after the gather.
-int64_t gathered_count(const Arguments& in, const char* name, const char* tokens_name) {
-  return in[in[tokens_name] ? tokens_name : name].size(0);
-}
-
-OutputSpecs transposed_matmul_outputs(const Arguments& in) {
-  return {{{gathered_count(in, "x", "row_tokens"), in["weight"].size(2)}, in["x"].dtype}};
-}
-
-void transposed_matmul(Call& call) {
-  MatmulArgs a{};
-  a.dtype = a.out_dtype = call.dtype();
-  a.weight = call.weight("weight", 3);
-  std::swap(a.weight.outputs, a.weight.inputs);
-  a.weight.transposed = true;
-  const GatheredRows rows = gathered_rows(call, "x", "row_tokens");
-  call.expect_shape("x", "[rows, the weight's outputs]", {kAnySize, a.weight.inputs});
-  call.expect_shape("offsets", "[experts + 1]", {a.weight.groups + 1});
-  a.x = rows.data;
-  a.x_rows = rows.count;
-  a.gather = rows.gather;
-  a.rows = gathered_count(call, "x", "row_tokens");
-  a.offsets = call.indices("offsets");
-  a.out = call.output();
-  call.launch(&Backend::matmul, a);
-}
-
-const Op transposed_matmul_op("transposed_matmul",
-                              {"x", "weight", "offsets", optional("row_tokens")},
-                              transposed_matmul_outputs, transposed_matmul);
 
 OutputSpecs grouped_outer_outputs(const Arguments& in) {
   const int64_t groups = std::max(in["offsets"].size(0) - 1, kAnySize);

@@ -17,20 +17,17 @@ void route(Call& call) {
   require(groups >= 1 && experts % groups == 0, "groups must divide the ", experts,
           " experts, got ", groups);
   require(groups <= kMaxExpertGroups, "groups must be at most ", kMaxExpertGroups);
-  const auto count = [&](const char* name, int64_t max) {
-    const int64_t value = call.integer(name);
-    require(value >= 1 && value <= max, name, " must be 1 to ", max, ", got ", value);
-    return value;
-  };
-  const int64_t top_groups = count("top_groups", groups), group_size = experts / groups;
+  const int64_t top_groups = call.integer_in("top_groups", 1, groups),
+                group_size = experts / groups;
   call.expect_shape("bias", "[experts]", {experts});
-  call.launch(&Backend::route,
-              {call.floats("logits"), call.floats("bias"), logits.size(0), experts,
-               count("top_k", top_groups * group_size),
-               choose<Scoring>("scoring", call.text("scoring"),
-                               {{"softmax", Scoring::kSoftmax}, {"sigmoid", Scoring::kSigmoid}}),
-               call.flag("renormalize"), call.number("scale"), groups, top_groups,
-               count("group_top", group_size), call.output<float>(), call.output<int32_t>()});
+  call.launch(
+      &Backend::route,
+      {call.floats("logits"), call.floats("bias"), logits.size(0), experts,
+       call.integer_in("top_k", 1, top_groups * group_size),
+       choose<Scoring>("scoring", call.text("scoring"),
+                       {{"softmax", Scoring::kSoftmax}, {"sigmoid", Scoring::kSigmoid}}),
+       call.flag("renormalize"), call.number("scale"), groups, top_groups,
+       call.integer_in("group_top", 1, group_size), call.output<float>(), call.output<int32_t>()});
 }
 
 const Op route_op("route",
@@ -39,7 +36,7 @@ const Op route_op("route",
                    option("top_groups", 1), option("group_top", 1)},
                   route_outputs, route);
 
-// Returns the experts that `expert_ids` names, without a map.
+// Reads `expert_ids` alone. mapped_experts also reads `expert_map`.
 SelectedExperts unmapped_experts(Call& call, int64_t tokens) {
   const auto& ids = call.expect_shape("expert_ids", "[tokens, top_k]", {tokens, kAnySize});
   require(ids.size(1) > 0, "expert_ids must name at least one expert for each token");
@@ -64,9 +61,7 @@ OutputSpecs dispatch_outputs(const Arguments& in) {
 }
 
 void dispatch(Call& call) {
-  const int64_t experts = call.integer("num_experts");
-  require(experts >= 0 && experts <= kMaxExperts, "num_experts must be 0 to ", kMaxExperts,
-          ", got ", experts);
+  const int64_t experts = call.integer_in("num_experts", 0, kMaxExperts);
   call.launch(&Backend::dispatch, {mapped_experts(call, kAnySize), experts, call.output<int32_t>(),
                                    call.output<int32_t>(), call.output<int32_t>()});
 }
@@ -100,32 +95,52 @@ void tally(Call& call) {
 
 const Op tally_op("tally", {"expert_ids", in_place("counts")}, no_outputs, tally);
 
-OutputSpecs grouped_matmul_outputs(const Arguments& in) {
-  const int64_t rows = in[in["row_tokens"] ? "row_tokens" : "x"].size(0);
-  return {{{rows, activated_size(in, in.weight_layout("weight").outputs)}, in["x"].dtype}};
-}
-
-void grouped_matmul(Call& call) {
+void launch_grouped_gemm(Call& call, const Weight& weight, Activation activation) {
   MatmulArgs a{};
   a.dtype = a.out_dtype = call.dtype();
-  a.weight = call.weight("weight", 3);
-  a.x_rows =
-      call.expect_shape("x", "[rows, the weight's inputs]", {kAnySize, a.weight.inputs}).size(0);
-  call.expect_shape("offsets", "[experts + 1]", {a.weight.groups + 1});
-  const TensorView& row_tokens = call.expect_shape("row_tokens", "[rows]", {kAnySize});
-  a.rows = row_tokens ? row_tokens.size(0) : a.x_rows;
+  a.weight = weight;
+  a.x_rows = call.expect_shape("x", "[rows, the GEMM's inputs]", {kAnySize, weight.inputs}).size(0);
+  require(a.x_rows < INT32_MAX, "x must have fewer than 2^31 rows");
+  call.expect_shape("offsets", "[experts + 1]", {weight.groups + 1});
+  call.expect_shape("row_tokens", "[rows]", {kAnySize});
+  a.rows = gathered_count(call, "x", "row_tokens");
   a.x = call.activations("x");
   a.offsets = call.indices("offsets");
   a.gather = call.indices("row_tokens");
-  a.activation = call.activation("weight", a.weight.outputs);
+  a.activation = activation;
   a.out = call.output();
   call.launch(&Backend::matmul, a);
+}
+
+OutputSpecs grouped_matmul_outputs(const Arguments& in) {
+  const int64_t width = activated_size(in, in.weight_layout("weight").outputs);
+  return {{{gathered_count(in, "x", "row_tokens"), width}, in["x"].dtype}};
+}
+
+void grouped_matmul(Call& call) {
+  const Weight weight = call.weight("weight", 3);
+  launch_grouped_gemm(call, weight, call.activation("weight", weight.outputs));
 }
 
 const Op grouped_matmul_op("grouped_matmul",
                            {"x", weight("weight"), "offsets", optional("row_tokens"),
                             option("activation", "none"), option("gated", false)},
                            grouped_matmul_outputs, grouped_matmul);
+
+OutputSpecs transposed_matmul_outputs(const Arguments& in) {
+  return {{{gathered_count(in, "x", "row_tokens"), in["weight"].size(2)}, in["x"].dtype}};
+}
+
+void transposed_matmul(Call& call) {
+  Weight weight = call.weight("weight", 3);
+  std::swap(weight.outputs, weight.inputs);
+  weight.transposed = true;
+  launch_grouped_gemm(call, weight, {});
+}
+
+const Op transposed_matmul_op("transposed_matmul",
+                              {"x", "weight", "offsets", optional("row_tokens")},
+                              transposed_matmul_outputs, transposed_matmul);
 
 OutputSpecs combine_outputs(const Arguments& in) {
   return {{{in["weights"].size(0), in["rows"].size(1)}, in["rows"].dtype}};

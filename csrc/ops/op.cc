@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <clocale>
 #include <cstdlib>
+#include <limits>
 
 namespace pm::binding {
 namespace {
@@ -15,14 +16,25 @@ std::vector<const Op*>& registered_ops() {
   return ops;
 }
 
-void parse(const char* text, bool* value) { *value = std::string_view(text) == "True"; }
-void parse(const char* text, int64_t* value) { *value = std::strtoll(text, nullptr, 10); }
-void parse(const char* text, std::string_view* value) { *value = text; }
-void parse(const char* text, TensorView*) { require(false, "expected a tensor, got ", text); }
-void parse(const char* text, float* value) {
+void parse(std::string_view text, bool* value) { *value = text == "True"; }
+void parse(std::string_view text, int64_t* value) {
+  *value = std::strtoll(text.data(), nullptr, 10);
+}
+void parse(std::string_view text, std::string_view* value) { *value = text; }
+void parse(std::string_view text, TensorView*) { require(false, "expected a tensor, got ", text); }
+void parse(std::string_view text, float* value) {
   // The process's own locale may have a decimal comma.
   static const locale_t c_locale = newlocale(LC_ALL_MASK, "C", nullptr);
-  *value = strtod_l(text, nullptr, c_locale);
+  *value = strtod_l(text.data(), nullptr, c_locale);
+}
+
+std::string format(const Value& value) {
+  if (const bool* flag = std::get_if<bool>(&value)) return *flag ? "True" : "False";
+  std::ostringstream text;
+  text.imbue(std::locale::classic());
+  text.precision(std::numeric_limits<float>::max_digits10);
+  std::visit([&](const auto& scalar) { text << scalar; }, value);
+  return text.str();
 }
 
 }  // namespace
@@ -108,11 +120,22 @@ DescribedCall parse_call(const std::vector<std::string>& words) {
     if (equals == std::string::npos) {
       call.inputs.push_back(index);
     } else {
-      std::visit([&](auto& value) { parse(word->c_str() + equals + 1, &value); },
+      std::visit([&](auto& value) { parse(std::string_view(*word).substr(equals + 1), &value); },
                  call.arguments.values[index]);
     }
   }
   return call;
+}
+
+std::vector<std::string> format_call(const DescribedCall& call) {
+  const Op& op = *call.arguments.op;
+  std::vector<std::string> words{op.name};
+  for (size_t index : call.inputs) words.push_back(op.parameters[index].name);
+  for (size_t i = 0; i < op.parameters.size(); ++i) {
+    if (call.arguments.values[i] == op.parameters[i].default_value) continue;
+    words.push_back(op.parameters[i].name + "=" + format(call.arguments.values[i]));
+  }
+  return words;
 }
 
 }  // namespace pm::binding

@@ -41,6 +41,7 @@ struct TensorView {
   bool contiguous = true;
 
   explicit operator bool() const { return handle; }
+  bool operator==(const TensorView& other) const { return handle == other.handle; }
   Shape shape() const { return Shape(dims, dims + rank); }
   int64_t numel() const;
   // Returns kAnySize if there is no such axis. A negative axis counts from the end.
@@ -140,15 +141,17 @@ class Arguments {
   }
 };
 
-// A call whose tensors are passed beside it, as in a graph.
+// A call without its tensors, which a graph passes separately as the op's inputs.
 struct DescribedCall {
   Arguments arguments;
-  std::vector<size_t> inputs;  // the parameter that each of those tensors is for
+  std::vector<size_t> inputs;  // the index of the parameter for each input
 };
 
 // Reads the op's name, the name of each tensor given, and "name=value" for each option that is set:
 // {"linear", "x", "weight", "bias", "activation=silu"}. The words must outlive the result.
 DescribedCall parse_call(const std::vector<std::string>& words);
+// The inverse of parse_call. It leaves out the options that have their default values.
+std::vector<std::string> format_call(const DescribedCall& call);
 
 inline OutputSpecs no_outputs(const Arguments&) { return {}; }
 inline OutputSpecs like_first_input(const Arguments& in) {
@@ -156,6 +159,10 @@ inline OutputSpecs like_first_input(const Arguments& in) {
 }
 // Multiplies two sizes, either of which may be unknown.
 inline int64_t size_product(int64_t a, int64_t b) { return a < 0 || b < 0 ? kAnySize : a * b; }
+// The number of rows that a GEMM reads from `name`, through the gather `indices` if that is given.
+inline int64_t gathered_count(const Arguments& in, const char* name, const char* indices) {
+  return in[in[indices] ? indices : name].size(0);
+}
 // A gated activation halves the number of outputs.
 inline int64_t activated_size(const Arguments& in, int64_t size) {
   return size > 0 && in.flag("gated") ? size / 2 : size;

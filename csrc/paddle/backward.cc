@@ -102,15 +102,16 @@ Tensors fused_moe_backward(const Arguments& in, const Tensors& gradients) {
   const Shape column{weights.numel(), 1};
   const Tensor row_weights =
       scatter_add(column[0], token_rows, api::reshape(dense(weights), column));
-  const Tensors at_hidden = through_activation(
+  const Tensors activation_results = through_activation(
       in, {run_op("grouped_matmul", {x, gate_up, offsets, row_tokens})[0],
            run_op("transposed_matmul", {y_gradient, down, offsets, row_tokens})[0],
            api::reshape(row_weights, {column[0]})});
-  const Tensor &d_sums = at_hidden[0], &hidden = at_hidden[1], ones = filled(column, 1, x);
+  const Tensor &d_sums = activation_results[0], &hidden = activation_results[1],
+               ones = filled(column, 1, x);
   const Tensor dx = run_op("combine", {run_op("transposed_matmul", {d_sums, gate_up, offsets})[0],
                                        api::reshape(ones, weights.shape()), token_rows})[0];
-  const Tensor d_weights = run_op(
-      "combine", {api::reshape(at_hidden[2], column), ones, api::reshape(token_rows, column)})[0];
+  const Tensor d_weights = run_op("combine", {api::reshape(activation_results[2], column), ones,
+                                              api::reshape(token_rows, column)})[0];
   return {
       dx, as_type(api::reshape(d_weights, weights.shape()), weights.dtype()),
       as_type(run_op("grouped_outer", {d_sums, x, offsets, kAbsent, row_tokens})[0],
@@ -196,19 +197,19 @@ Tensors attention_backward(const Arguments& in, const Tensors& gradients) {
   const Tensor key = indices(keys, {1, 1, 1, keys}), query = indices(queries, {1, 1, queries, 1});
   const Tensor length = lengths.defined() ? api::reshape(as_float32(lengths), {batch, 1, 1, 1})
                                           : filled({1, 1, 1, 1}, keys, q);
-  const Tensor real_key =
+  const Tensor is_valid_key =
       left ? api::greater_equal(key, affine(length, -1, keys)) : api::less_than(key, length);
   const Tensor position = left ? affine(query, 1, keys - queries)
                                : plus(query, api::clip(affine(length, 1, -queries), 0, keys));
-  Tensor seen = real_key;
-  if (causal) seen = api::logical_and(real_key, api::less_equal(key, position));
+  Tensor seen = is_valid_key;
+  if (causal) seen = api::logical_and(is_valid_key, api::less_equal(key, position));
   if (causal && !left) seen = api::logical_and(seen, api::less_than(position, length));
-  const Tensor real_query = api::any(seen, {3}, true),
-               real_row = api::transpose(real_key, {0, 1, 3, 2});
+  const Tensor is_valid_query = api::any(seen, {3}, true),
+               is_valid_kv_row = api::transpose(is_valid_key, {0, 1, 3, 2});
 
   // Gives [batch, kv_heads, group heads * tokens, head_dim], with zeros for the padding.
-  const auto by_head = [&](const Tensor& x, const Tensor& real) {
-    const Tensor rows = where(real, dense(api::transpose(as_float32(x), {0, 2, 1, 3})), 0);
+  const auto by_head = [&](const Tensor& x, const Tensor& is_valid) {
+    const Tensor rows = where(is_valid, dense(api::transpose(as_float32(x), {0, 2, 1, 3})), 0);
     return api::reshape(rows, {batch, kv_heads, -1, x.shape()[3]});
   };
   const auto by_token = [](const Tensor& rows, const Tensor& like) {
@@ -218,8 +219,9 @@ Tensors attention_backward(const Arguments& in, const Tensors& gradients) {
         like.dtype());
   };
   const double factor = scale == 0 ? 1 / std::sqrt(double(q.shape()[3])) : scale;
-  const Tensor qs = affine(by_head(q, real_query), factor), dy = by_head(gradient, real_query);
-  const Tensor ks = by_head(k, real_row), vs = by_head(v, real_row),
+  const Tensor qs = affine(by_head(q, is_valid_query), factor),
+               dy = by_head(gradient, is_valid_query);
+  const Tensor ks = by_head(k, is_valid_kv_row), vs = by_head(v, is_valid_kv_row),
                scores = api::matmul(qs, ks, false, true);
   const Tensor masked = where(seen, api::reshape(scores, {batch, heads, queries, keys}), -1e30);
   const Tensor p = api::reshape(api::softmax(masked, -1), scores.shape());

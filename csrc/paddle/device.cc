@@ -3,8 +3,6 @@
 #include <dlfcn.h>
 
 #include <atomic>
-#include <sstream>
-#include <stdexcept>
 
 #include "cpu/backend.h"
 
@@ -15,10 +13,6 @@ std::atomic<const Backend*> cpu_override{nullptr};
 
 }  // namespace
 
-void Device::check(const char* error) {
-  if (error) throw std::invalid_argument(error);
-}
-
 Device open_device(const Tensor& tensor) {
   const phi::Place place = tensor.place();
   if (place.GetType() == phi::AllocationType::CPU) {
@@ -26,18 +20,15 @@ Device open_device(const Tensor& tensor) {
     if (backend) Device::check(backend->runtime->open(0));
     return {backend ? backend : &cpu::backend(), nullptr};
   }
-  if (place.GetType() == phi::AllocationType::GPU) {
+  require(place.GetType() == phi::AllocationType::GPU, "there are no kernels for ", place);
 #ifdef PM_HAS_GPU
-    const Backend* backend = paddle_moe_gpu_backend();
-    Device::check(backend->runtime->open(place.GetDeviceId()));
-    return {backend, gpu_stream(tensor)};
+  const Backend* backend = paddle_moe_gpu_backend();
+  // The current device is per thread, and decides which stream Paddle returns.
+  Device::check(backend->runtime->open(place.GetDeviceId()));
+  return {backend, gpu_stream(tensor)};
 #else
-    throw std::invalid_argument(kNoGpuKernels);
+  throw std::invalid_argument(kNoGpuKernels);
 #endif
-  }
-  std::ostringstream message;
-  message << "there are no kernels for " << place;
-  throw std::invalid_argument(message.str());
 }
 
 void override_cpu_backend(const std::string& library_path) {

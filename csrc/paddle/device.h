@@ -10,16 +10,15 @@ namespace pm::binding {
 
 constexpr const char* kNoGpuKernels =
     "paddle_moe was built without GPU kernels. Rebuild it beside this Paddle, from its source "
-    "folder: "
-    "pip install --no-build-isolation --force-reinstall --no-deps . (NVIDIA), or "
+    "folder: pip install --no-build-isolation --force-reinstall --no-deps . (NVIDIA), or "
     "python setup_hip.py install (DCU)";
 
 struct Device {
   const Backend* backend;
   void* stream;
 
-  // Throws a back end's message, if there is one.
-  static void check(const char* error);
+  // Throws the error message that a back end returned, unless it is null.
+  static void check(const char* error) { require(!error, error); }
 };
 
 // Makes the tensor's device current. Throws if this build has no back end for it.

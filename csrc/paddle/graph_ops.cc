@@ -42,7 +42,7 @@ DescribedCall decode(int released, const Attributes& attributes) {
   return call;
 }
 
-// Infers a call's outputs from nothing but the tensors that it names.
+// Infers a call's outputs without shapes or types, from which of its tensors are given.
 OutputSpecs placeholder_outputs(DescribedCall call) {
   for (size_t index : call.inputs) call.arguments.values[index] = TensorView{&call};
   return call.arguments.op->infer(call.arguments);
@@ -84,8 +84,9 @@ std::vector<T> infer(int released, const std::vector<T>& inputs, const Attribute
   return results;
 }
 
-// Paddle fixes which inputs get a gradient without knowing which optional tensors a call has. So if
-// one optional tensor is differentiable, the others get zeros.
+// A signature fixes which inputs get a gradient, but not which optional tensor each input is. So if
+// one of an op's optional tensors is differentiable, all get a gradient, which is zero for the
+// rest.
 bool gets_gradient(const Op& op, size_t index) {
   const Names& names = find_gradient(op)->inputs;
   return std::any_of(names.begin(), names.end(), [&](const std::string& name) {
@@ -121,7 +122,7 @@ void run_kernel(DescribedCall call, Context* context, bool backward) {
                : run_op(std::move(call.arguments));
   const std::vector<Tensor*>& outputs = *context->AllMutablePlainOutput();
   require(results.size() == outputs.size(), op.name,
-          ": this program has no place for one of the results; export it again");
+          ": this program lacks one of the op's outputs or gradients; export it again");
   for (size_t i = 0; i < results.size(); ++i) paddle::AssignTensorImpl(results[i], outputs[i]);
 }
 
@@ -216,12 +217,11 @@ std::string graph_op_name(const Op& op, size_t inputs, size_t outputs) {
 // A call's inputs are the op's required tensors, followed by the optional ones that it was given.
 void declare_current(const Op& op, const std::string& wanted) {
   static std::set<std::string> declared;
-  Signature signature{{Arguments(op), {}}, {}, {"call: std::vector<std::string>"}, {}};
-  std::vector<size_t> optional_tensors;
-  for (size_t i = 0; i < op.parameters.size(); ++i) {
-    if (!op.parameters[i].is_tensor()) continue;
-    (op.parameters[i].is_optional ? optional_tensors : signature.call.inputs).push_back(i);
-  }
+  Signature signature{{Arguments(op), tensor_parameters(op, /*optional=*/false)},
+                      {},
+                      {"call: std::vector<std::string>"},
+                      {}};
+  const std::vector<size_t> optional_tensors = tensor_parameters(op, /*optional=*/true);
   for (size_t i : signature.call.inputs) signature.inputs.push_back(op.parameters[i].name);
   DescribedCall full = signature.call;
   full.inputs.insert(full.inputs.end(), optional_tensors.begin(), optional_tensors.end());
@@ -280,9 +280,17 @@ void declare_released_ops() {
   declare_released(std::make_integer_sequence<int, std::size(kReleasedOps)>{});
 }
 
-std::string graph_op_name(const Names& words) {
-  const DescribedCall call = parse_call(words);
+std::string graph_op_name(const DescribedCall& call) {
   return graph_op_name(*call.arguments.op, call.inputs.size(), placeholder_outputs(call).size());
+}
+
+std::vector<size_t> tensor_parameters(const Op& op, bool optional) {
+  std::vector<size_t> indices;
+  for (size_t i = 0; i < op.parameters.size(); ++i) {
+    if (op.parameters[i].is_tensor() && op.parameters[i].is_optional == optional)
+      indices.push_back(i);
+  }
+  return indices;
 }
 
 }  // namespace pm::binding

@@ -9,13 +9,15 @@
 
 namespace pm::binding {
 
-// Paddle sees what these declare when it next loads this library's custom ops.
+// Paddle registers the ops that these declare when it next loads this library's custom ops.
 void declare_released_ops();
 // Declares the signature with this name, or all of them if the name is empty.
 void declare_graph_ops(const std::string& name);
 
 // The name of the Paddle op that takes a call, such as "paddle_moe_linear_3in_1out".
-std::string graph_op_name(const std::vector<std::string>& call);
+std::string graph_op_name(const DescribedCall& call);
+// The indices of an op's required tensors, or of its optional ones.
+std::vector<size_t> tensor_parameters(const Op& op, bool optional);
 
 struct Gradient {
   // Takes the gradients of the op's first `outputs` outputs, and returns those of `inputs`.

@@ -17,11 +17,22 @@ bool convert(py::handle given, Scalar* value) {
 
 bool convert(py::handle given, TensorView*) { return paddle::pybind::PyCheckTensor(given.ptr()); }
 
-template <class Scalar>
-py::object to_python(Scalar value) {
-  return py::cast(value);
+// Stores an option's value. For a tensor it only checks that the value is an eager tensor.
+void read_argument(Arguments& arguments, size_t index, py::handle given) {
+  if (std::visit([&](auto& slot) { return convert(given, &slot); }, arguments.values[index]))
+    return;
+  constexpr const char* kTypes[] = {"a paddle.Tensor", "a bool", "an integer", "a number",
+                                    "a string"};
+  const Parameter& parameter = arguments.op->parameters[index];
+  throw py::type_error(arguments.op->name + ": " + parameter.name + " must be " +
+                       kTypes[parameter.default_value.index()] + ", got " +
+                       Py_TYPE(given.ptr())->tp_name);
 }
-py::object to_python(TensorView) { return py::none(); }
+
+Arguments default_arguments(const Op& op, const py::args& given) {
+  require(given.size() == op.parameters.size(), op.name, ": wrong argument count");
+  return Arguments(op);
+}
 
 bool needs_gradient(py::handle given) {
   static const py::handle name = PyUnicode_InternFromString("stop_gradient");
@@ -33,19 +44,10 @@ bool is_grad_enabled() {
   return py::module_::import("paddle").attr("is_grad_enabled")().cast<bool>();
 }
 
-const char* describe_type(const Parameter& parameter) {
-  constexpr const char* kNames[] = {"a paddle.Tensor", "a bool", "an integer", "a number",
-                                    "a string"};
-  return parameter.is_optional ? "a paddle.Tensor or None"
-                               : kNames[parameter.default_value.index()];
-}
-
-// Returns the outputs, or None without running if an input needs a gradient: only the registered op
-// takes part in autograd.
+// Returns the outputs. If an input needs a gradient it runs nothing and returns None, because only
+// the op that is registered with Paddle takes part in autograd.
 py::object call_eagerly(const Op& op, const py::args& given) {
-  if (given.size() != op.parameters.size())
-    throw py::type_error(op.name + ": wrong argument count");
-  Arguments arguments(op);
+  Arguments arguments = default_arguments(op, given);
   // The tensors are copied, as another thread may change them once the GIL is released.
   Tensors tensors;
   tensors.reserve(given.size());
@@ -54,10 +56,7 @@ py::object call_eagerly(const Op& op, const py::args& given) {
     const Parameter& parameter = op.parameters[i];
     const py::handle value = PyTuple_GET_ITEM(given.ptr(), i);
     if (parameter.is_optional && value.is_none()) continue;
-    if (!std::visit([&](auto& slot) { return convert(value, &slot); }, arguments.values[i])) {
-      throw py::type_error(op.name + ": " + parameter.name + " must be " +
-                           describe_type(parameter) + ", got " + Py_TYPE(value.ptr())->tp_name);
-    }
+    read_argument(arguments, i, value);
     if (!parameter.is_tensor()) continue;
     arguments.values[i] =
         handle_of(tensors.emplace_back(paddle::pybind::CastPyArg2Tensor(value.ptr(), 0)));
@@ -71,6 +70,18 @@ py::object call_eagerly(const Op& op, const py::args& given) {
     PyList_SET_ITEM(list.ptr(), i, paddle::pybind::ToPyObject(outputs[i]));
   }
   return std::move(list);
+}
+
+// Returns the name of the Paddle op that takes a call, the call's attribute, and the index in
+// `given` of each of its inputs. The caller checks those inputs, which may belong to a graph.
+py::tuple describe_call(const std::string& op_name, const py::args& given) {
+  const Op& op = Op::named(op_name);
+  DescribedCall call{default_arguments(op, given), tensor_parameters(op, /*optional=*/false)};
+  for (size_t i = 0; i < given.size(); ++i) {
+    if (!op.parameters[i].is_tensor()) read_argument(call.arguments, i, given[i]);
+    if (op.parameters[i].is_optional && !given[i].is_none()) call.inputs.push_back(i);
+  }
+  return py::make_tuple(graph_op_name(call), format_call(call), call.inputs);
 }
 
 // This is in C++ because Ctrl-C could stop a Python `finally` from restoring the active recording.
@@ -96,20 +107,16 @@ void interrupt(Recording& recording, const py::function& function) {
 
 PYBIND11_MODULE(_native, module) {
   declare_released_ops();
-  py::dict parameters;
+  const py::dict parameters;
   module.attr("PARAMETERS") = parameters;
   for (const Op* op : Op::all()) {
-    py::list list;
-    for (const Parameter& parameter : op->parameters) {
-      const py::object default_value =
-          std::visit([](auto value) { return to_python(value); }, parameter.default_value);
-      list.append(py::make_tuple(parameter.name, describe_type(parameter), default_value));
-    }
-    parameters[op->name.c_str()] = list;
+    py::list names;
+    for (const Parameter& parameter : op->parameters) names.append(parameter.name);
+    parameters[op->name.c_str()] = names;
     module.def(op->name.c_str(), [op](const py::args& given) { return call_eagerly(*op, given); });
   }
   module.def("declare_graph_ops", declare_graph_ops);
-  module.def("graph_op_name", graph_op_name);
+  module.def("describe_call", describe_call);
   module.attr("CACHE_BLOCK_TOKENS") = kCacheBlockTokens;
   define_device_functions(module);
   py::class_<Recording>(module, "Recording", py::module_local(), py::dynamic_attr())

@@ -2,6 +2,7 @@
 // and triple the compile time of every file.
 #pragma once
 
+#include "ops/op.h"
 #include "paddle/common/ddim.h"
 #include "paddle/phi/api/ext/op_meta_info.h"
 #include "paddle/phi/api/include/api.h"
@@ -12,6 +13,5 @@ namespace pm::binding {
 using paddle::DataType;
 using paddle::Tensor;
 using Tensors = std::vector<Tensor>;
-using Shape = std::vector<int64_t>;
 
 }  // namespace pm::binding

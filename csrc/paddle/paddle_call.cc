@@ -4,6 +4,7 @@
 
 #include "paddle/phi/core/dense_tensor.h"
 #include "recording.h"
+#include "tensor_math.h"
 
 namespace pm::binding {
 namespace {
@@ -21,14 +22,14 @@ class PaddleCall final : public Call {
  public:
   explicit PaddleCall(Arguments arguments) : Call(std::move(arguments)) {}
 
-  Tensors results;
-
-  // The CPU's kernels write float32, which is narrowed here.
-  void narrow_results() {
-    for (const auto& [index, dtype] : to_narrow_) {
-      results[index] = paddle::experimental::cast(results[index], dtype);
-    }
+  // The CPU's kernels write float32, which is converted here to each output's declared type.
+  Tensors finish() {
+    for (size_t i = 0; i < outputs_.size(); ++i)
+      results[i] = as_type(results[i], paddle_type(outputs_[i].dtype));
+    return std::move(results);
   }
+
+  Tensors results;
 
  private:
   static const Tensor& source(const TensorView& view) {
@@ -65,18 +66,14 @@ class PaddleCall final : public Call {
     require(!recording_, name, " would need a conversion, which a replay could not repeat");
     Tensor tensor = tensor_of(view).contiguous();
     // Clipped first, so that an index past 2^31 stays out of range instead of wrapping into it.
-    if (dtype == kInt32 && view.dtype == kInt64) {
-      tensor = paddle::experimental::clip(tensor, int64_t{INT32_MIN}, int64_t{INT32_MAX});
-    }
-    if (view.dtype != dtype) tensor = paddle::experimental::cast(tensor, paddle_type(dtype));
-    return data_of(temporaries_.emplace_back(std::move(tensor)));
+    if (dtype == kInt32 && view.dtype == kInt64)
+      tensor = api::clip(tensor, int64_t{INT32_MIN}, int64_t{INT32_MAX});
+    return data_of(temporaries_.emplace_back(as_type(tensor, paddle_type(dtype))));
   }
 
   void* allocate_output(const OutputSpec& spec, ScalarType written) override {
-    if (written != spec.dtype) {
-      require(!recording_, "a 16-bit result needs a conversion that cannot be replayed");
-      to_narrow_.emplace_back(results.size(), paddle_type(spec.dtype));
-    }
+    require(written == spec.dtype || !recording_,
+            "a 16-bit result needs a conversion that cannot be replayed");
     return data_of(results.emplace_back(allocate(spec.shape, paddle_type(written))));
   }
 
@@ -96,7 +93,6 @@ class PaddleCall final : public Call {
   phi::Place place_;
   Recording* recording_ = Recording::active();
   Tensors temporaries_;
-  std::vector<std::pair<size_t, DataType>> to_narrow_;
 };
 
 }  // namespace
@@ -120,8 +116,7 @@ TensorView view_of(std::string_view name, const Tensor& tensor) {
 Tensors run_op(Arguments arguments) {
   PaddleCall call(std::move(arguments));
   call.run();
-  call.narrow_results();
-  return std::move(call.results);
+  return call.finish();
 }
 
 Tensors run_op(const char* name, const Tensors& tensors,

@@ -9,7 +9,7 @@ namespace pm::binding {
 ScalarType scalar_type(DataType dtype);
 DataType paddle_type(ScalarType dtype);
 
-// In the Arguments of a Paddle call, a view starts out as nothing but a pointer to its tensor. An
+// In a Paddle call's Arguments, a view holds only a pointer to its tensor until the call runs. An
 // undefined tensor stands for an optional one that was not given.
 inline TensorView handle_of(const Tensor& tensor) { return {&tensor}; }
 inline Tensor tensor_of(const TensorView& view) {

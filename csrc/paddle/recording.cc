@@ -1,7 +1,5 @@
 #include "recording.h"
 
-#include <stdexcept>
-
 namespace pm::binding {
 
 Recording*& Recording::active() {
@@ -27,8 +25,7 @@ void Recording::add(const char* op, const Tensor& on_device, const Backend& back
     on_device_ = on_device;
     runtime_ = backend.runtime;
   }
-  if (on_device.place() != on_device_.place())
-    throw std::invalid_argument("a recording is for one device");
+  require(on_device.place() == on_device_.place(), "a recording's ops must all be on one device");
   segments_.back().launches.push_back({op, std::move(launch)});
 }
 

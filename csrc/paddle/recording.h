@@ -34,7 +34,7 @@ class Recording {
   void add(const char* op, const Tensor& on_device, const Backend& backend,
            std::function<const char*(void*)> launch);
 
-  // The caller must itself repeat whatever happens between two segments.
+  // Work between two segments is not recorded, so the caller must repeat it on each replay.
   void end_segment() { segments_.emplace_back(); }
 
   // On a GPU, captures each segment as a CUDA graph, which later replays launch.

@@ -3,13 +3,10 @@
 import importlib
 import json
 import logging
-import numbers
 import os
 from functools import cache
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from paddle_moe import host
 
@@ -71,7 +68,7 @@ library = _load()
 
 
 @cache
-def _register(name: str) -> str:
+def _register(name: str) -> None:
     """Registers one of the ops' Paddle signatures, or all of them for an empty name.
 
     They are registered on demand because Paddle copies its whole table of custom ops on each eager
@@ -79,20 +76,11 @@ def _register(name: str) -> str:
     """
     library.declare_graph_ops(name)
     paddle.utils.cpp_extension.load_op_meta_info_and_register_op(library.__file__)
-    return name
 
 
 def register() -> None:
     """Registers every op with Paddle. Call it before loading a saved program."""
     _register("")
-
-
-_SCALARS: dict[str, tuple[Any, type]] = {
-    "a bool": ((bool, np.bool_), bool),
-    "an integer": (numbers.Integral, int),
-    "a number": (numbers.Real, float),
-    "a string": (str, str),
-}
 
 
 def is_tensor(value: object) -> bool:
@@ -109,39 +97,14 @@ def without_gradient(value: Any) -> Any:
     return value.detach() if is_tensor(value) and not value.stop_gradient else value
 
 
-def _checked(op: str, name: str, kind: str, value: Any) -> Any:
-    """Paddle aborts the process if an argument of a graph's custom op has the wrong type."""
-    is_eager = type(value) is not paddle.pir.Value and isinstance(value, paddle.Tensor)
-    if kind in _SCALARS:
-        accepted, convert = _SCALARS[kind]
-        if isinstance(value, accepted):
-            return convert(value)
-    elif is_eager and not (
-        paddle.in_dynamic_mode() or paddle.base.dygraph.base.in_to_static_mode()
-    ):
+def _checked_input(op: str, name: str, value: Any) -> Any:
+    """Paddle aborts the process if an input of a graph's custom op is not a tensor."""
+    if not is_tensor(value):
+        raise TypeError(f"{op}: {name} must be a paddle.Tensor, got {type(value).__name__}")
+    accepts_eager = paddle.in_dynamic_mode() or paddle.base.dygraph.base.in_to_static_mode()
+    if type(value) is not paddle.pir.Value and not accepts_eager:
         raise TypeError(f"{op}: {name} is an eager tensor, but paddle.enable_static() is in force")
-    elif is_eager or type(value) is paddle.pir.Value:
-        return without_gradient(value) if value.dtype in (paddle.int32, paddle.int64) else value
-    raise TypeError(f"{op}: {name} must be {kind}, got {type(value).__name__}")
-
-
-def _call_registered(op: str, arguments: tuple[Any, ...]) -> list[paddle.Tensor]:
-    """Runs an op as a Paddle custom op, in the form that csrc/paddle/graph_ops.h describes."""
-    required: dict[str, Any] = {}
-    optional: dict[str, Any] = {}
-    options = []
-    for (name, kind, default), value in zip(library.PARAMETERS[op], arguments, strict=True):
-        if type(value) is type(default) and value == default and kind != "a paddle.Tensor":
-            continue
-        value = _checked(op, name, kind, value)
-        if kind in _SCALARS:
-            options.append(f"{name}={value}")
-        else:
-            (required if kind == "a paddle.Tensor" else optional)[name] = value
-    tensors = required | optional
-    words = [op, *tensors, *options]
-    registered_name = _register(library.graph_op_name(words))
-    return paddle._C_ops._run_custom_op(registered_name, *tensors.values(), words)
+    return without_gradient(value) if value.dtype in (paddle.int32, paddle.int64) else value
 
 
 # `unified` makes to_static put the call into its graph instead of tracing through it.
@@ -156,4 +119,7 @@ def call(op: str, *arguments: Any) -> list[paddle.Tensor]:
         outputs = getattr(library, op)(*arguments)
         if outputs is not None:
             return outputs
-    return _call_registered(op, arguments)
+    paddle_op, words, indices = library.describe_call(op, *arguments)
+    inputs = [_checked_input(op, library.PARAMETERS[op][i], arguments[i]) for i in indices]
+    _register(paddle_op)
+    return paddle._C_ops._run_custom_op(paddle_op, *inputs, words)

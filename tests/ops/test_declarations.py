@@ -39,7 +39,7 @@ def test_an_op_has_a_function_a_reference_a_test_call_and_docs(op):
 @pytest.mark.parametrize("op", PUBLIC_OPS)
 def test_an_argument_has_one_name_and_one_default(op):
     """tools/gpu_check.py passes a reference's arguments to the native op by name."""
-    native = {name for name, _, _ in library.PARAMETERS[op]}
+    native = set(library.PARAMETERS[op])
     public = inspect.signature(getattr(ops, op)).parameters
     assert set(public) <= native
     for name, parameter in inspect.signature(getattr(reference, op)).parameters.items():
