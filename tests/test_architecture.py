@@ -66,8 +66,8 @@ def test_no_import_hides_from_that_rule():
     assert by_name == {"_lazy.py", "native.py", "zoo.py"}
 
 
-@pytest.mark.parametrize("folder", ["cpu", "gpu", "common"])
-def test_kernels_include_nothing_of_paddle_or_of_another_back_end(folder):
+@pytest.mark.parametrize("folder", ["cpu", "gpu", "common", "ops"])
+def test_kernels_and_ops_include_nothing_of_paddle_or_of_another_back_end(folder):
     for path in [ROOT / "csrc/kernels.h", *(ROOT / "csrc" / folder).rglob("*.*")]:
         for quote, name in re.findall(r'#include (["<])(.*)[">]', path.read_text()):
             assert not re.search("paddle|pybind|Python", name), path
