@@ -13,12 +13,10 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 from native_build import gpu, units
-from paddle_moe.ops.reference.cases import all_cases
-from tools.gpu.targets import NumpyTarget, TorchTarget
+from paddle_moe.ops.reference.cases import Target, all_cases
 
 STAGES = ("cases", "sanitize", "time")
 SANITIZER_TOOLS = ("memcheck", "racecheck", "synccheck")
@@ -55,12 +53,12 @@ def build_kernels(architecture: str) -> Path:
 
 
 def binding_units() -> list[units.Unit]:
-    """The ops' checks and launches, with the raw-pointer host in place of Paddle's."""
+    """Returns the units of csrc/ops, with the raw-pointer binding in place of Paddle's."""
     host = units.host_units("tools/gpu/*.cc", "raw", units.BINDING_FLAGS, units.ROOT)
     return host + units.host_units("ops/*.cc", "ops", units.BINDING_FLAGS)
 
 
-def check_cases(target: Any, only: str) -> bool:
+def check_cases(target: Target, only: str) -> bool:
     cases, failures = [case for case in all_cases() if only in str(case)], 0
     for case in cases:
         try:
@@ -104,20 +102,19 @@ def main() -> int:
     parser.add_argument("--emulated", action="store_true", help="the library is the emulator's")
     parser.add_argument("--only", default="", help="run only the cases whose names contain this")
     arguments = parser.parse_args()
-    stages, library, start = arguments.stages or STAGES, arguments.library, time.monotonic()
+    stages, start = arguments.stages or STAGES, time.monotonic()
     if unknown := set(stages) - set(STAGES):
         parser.error(f"there is no stage {unknown.pop()}")
 
-    if library is None:
-        import torch
+    import torch  # not at the top, as tests use this module's build functions without PyTorch
 
-        library = build_kernels("sm_{}{}".format(*torch.cuda.get_device_capability()))
-    binding = arguments.binding or _build("binding", binding_units(), [])
-    device = "cpu" if arguments.emulated else "cuda"
-    needs_torch = "time" in stages or not arguments.emulated
-    target: Any = (
-        TorchTarget(binding, library, device) if needs_torch else NumpyTarget(binding, library)
+    from tools.gpu.torch_target import TorchTarget
+
+    library = arguments.library or build_kernels(
+        "sm_{}{}".format(*torch.cuda.get_device_capability())
     )
+    binding = arguments.binding or _build("binding", binding_units(), [])
+    target = TorchTarget(binding, library, "cpu" if arguments.emulated else "cuda")
     print(target.ops.open(), flush=True)
 
     passed = "cases" not in stages or check_cases(target, arguments.only)

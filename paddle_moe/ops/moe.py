@@ -63,8 +63,7 @@ def dispatch(
 
     `expert_map` turns each id into one of the `num_experts` local experts, or -1 to skip it.
     """
-    offsets, row_tokens, token_rows = call("dispatch", expert_ids, expert_map, num_experts)
-    return Dispatch(offsets, row_tokens, token_rows)
+    return Dispatch(*call("dispatch", expert_ids, expert_map, num_experts))
 
 
 def token_ranks(expert_ids: paddle.Tensor, expert_ranges: paddle.Tensor) -> paddle.Tensor:

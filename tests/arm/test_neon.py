@@ -3,6 +3,7 @@
 import ctypes
 import subprocess
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -14,21 +15,29 @@ from paddle_moe.ops.reference.cases import all_cases
 from tests.support.processes import execute
 from tests.support.raw_binding import raw_binding
 from tests.support.tensors import assert_close, away_from_ties, normal
-from tools.gpu.raw_ops import Array, RawOps
+from tools.gpu.raw_ops import RawOps
 
 pytestmark = pytest.mark.slow
 
 COMPILER = "aarch64-linux-gnu-g++"
 
 
-# More than csrc/kernels.h has: of kernels, and of bytes in a kernel's arguments.
+# Upper bounds on the number of kernels in csrc/kernels.h, and on the size of their arguments.
 KERNELS, ARGS_BYTES = 64, 256
+
+
+class SharedArray(NamedTuple):
+    """`address` is where the server sees `values`."""
+
+    address: int
+    shape: tuple
+    values: np.ndarray
 
 
 class ArmTarget:
     """The ops run in this process, on a table of kernels that forwards to the server."""
 
-    is_gpu = False
+    Tensor, is_gpu = SharedArray, False
 
     def __init__(self, program, processor, file):
         self._shared, self._used = np.memmap(file, np.uint8, "w+", shape=1 << 30), 0
@@ -54,16 +63,19 @@ class ArmTarget:
         start, size = self._used, int(np.prod(shape)) * np.dtype(dtype).itemsize
         self._used += size // 64 * 64 + 64
         values = self._shared[start : start + size].view(dtype).reshape(shape)
-        return Array(self._base + start, tuple(shape), dtype, values)
+        return SharedArray(self._base + start, tuple(shape), values)
+
+    def address_and_dtype(self, array):
+        return array.address, array.values.dtype.name
 
     def upload(self, array, dtype):
         shared = self.empty(array.shape, dtype)
-        shared.owner[...] = array
+        shared.values[...] = array
         return shared
 
     def download(self, array):
         assert self._errors == []
-        return np.array(array.owner), array.dtype
+        return np.array(array.values), array.values.dtype.name
 
     def _ask(self, *words):
         print(*words, file=self.server.stdin)

@@ -12,6 +12,7 @@ from tests.support.raw_binding import raw_binding
 
 # `make test-full` installs PyTorch here, in an environment that has no Paddle.
 TORCH_PYTHON = os.environ.get("PADDLE_MOE_TORCH_PYTHON", ROOT / ".venv/with-torch/bin/python")
+NUMPY_TORCH = str(ROOT / "tests/gpu/numpy_torch")
 
 
 def gpu_check(*arguments, python=sys.executable, prebuilt=True, **options):
@@ -23,7 +24,7 @@ def gpu_check(*arguments, python=sys.executable, prebuilt=True, **options):
 
 def test_every_case_without_paddle(tmp_path):
     (tmp_path / "paddle.py").write_text("raise ImportError")
-    output = gpu_check("cases", env={"PYTHONPATH": str(tmp_path)}).stdout
+    output = gpu_check("cases", env={"PYTHONPATH": f"{tmp_path}:{NUMPY_TORCH}"}).stdout
     assert "mma.sync" in output and f"{len(all_cases())} passed, 0 failed" in output
 
 
@@ -35,9 +36,8 @@ def test_each_sanitizer_tool_runs_the_cases(tmp_path, racecheck_status):
         f"[ $tool != racecheck ] || exit {racecheck_status}\n"
     )
     stand_in.chmod(0o755)
-    done = gpu_check(
-        "sanitize", "--only", "route", env={"PATH": f"{tmp_path}:{os.environ['PATH']}"}, check=False
-    )
+    env = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "PYTHONPATH": NUMPY_TORCH}
+    done = gpu_check("sanitize", "--only", "route", env=env, check=False)
     assert done.returncode == racecheck_status
     assert "memcheck: clean" in done.stdout
     assert ("racecheck: FAILED" in done.stdout) == bool(racecheck_status)

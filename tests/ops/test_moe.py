@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -66,7 +68,7 @@ def test_each_step_apart(rng, shape):
 
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.cpu_only
-def test_a8w8_experts(rng, shape):
+def test_a8w8_experts(rng, shape, monkeypatch):
     tokens, experts, top_k, hidden_size, intermediate_size = shape
     x = away_from_ties(rng, tokens, hidden_size)
     gate_up = away_from_ties(
@@ -78,11 +80,12 @@ def test_a8w8_experts(rng, shape):
     weights, ids = skewed_routing(rng, tokens, experts, top_k)
     packed_gate_up, packed_down = ops.pack(tensor(gate_up), "a8w8"), ops.pack(tensor(down), "a8w8")
     offsets, row_tokens, token_rows = run("dispatch", ids, experts)
+    monkeypatch.setattr(reference.moe, "linear", partial(reference.linear, quant_type="a8w8"))
     gating = {"activation": "silu", "gated": True}
     inner = run("grouped_matmul", x, packed_gate_up, offsets, row_tokens, **gating)
     assert_close(
         inner,
-        reference.grouped_matmul(x, gate_up, offsets, row_tokens, quant_type="a8w8", **gating),
+        reference.grouped_matmul(x, gate_up, offsets, row_tokens, **gating),
     )
 
     fused = run("fused_moe", x, weights, ids, packed_gate_up, packed_down)
@@ -92,9 +95,7 @@ def test_a8w8_experts(rng, shape):
     near_tie = (np.abs(reference.quantize_a8w8(inner)[0] % 1 - 0.5) < 1e-4).any(-1)
     clear = ~near_tie[token_rows].any(-1)
     assert clear.sum() >= tokens // 2
-    assert_close(
-        fused[clear], reference.fused_moe(x, weights, ids, gate_up, down, quant_type="a8w8")[clear]
-    )
+    assert_close(fused[clear], reference.fused_moe(x, weights, ids, gate_up, down)[clear])
 
 
 def test_every_token_to_the_same_two_experts_after_a_call_full_of_nan(rng):

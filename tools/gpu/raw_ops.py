@@ -26,33 +26,22 @@ class _RawTensor(ctypes.Structure):
     )
 
 
-class Array(NamedTuple):
-    """A contiguous tensor. `owner` is the object that keeps its memory alive."""
-
-    address: int
-    shape: tuple[int, ...]
-    dtype: str
-    owner: Any
-
-
 class PackedMatrix(NamedTuple):
-    data: Array
+    data: Any
     format: str
     outputs: int
     inputs: int
 
 
 class Memory(Protocol):
-    def empty(self, shape: tuple[int, ...], dtype: str) -> Array: ...
-    def upload(self, array: np.ndarray, dtype: str) -> Array: ...
+    """Allocates contiguous tensors of the class `Tensor`, each of which has a `shape`."""
+
+    Tensor: Any
+
+    def empty(self, shape: tuple[int, ...], dtype: str) -> Any: ...
+    def upload(self, array: np.ndarray, dtype: str) -> Any: ...
+    def address_and_dtype(self, tensor: Any) -> tuple[int, str]: ...
     def stream(self) -> int | None: ...
-
-
-def gpu_backend(library: Path) -> int:
-    """Returns the address of a library's table of GPU kernels."""
-    entry = ctypes.CDLL(str(library)).paddle_moe_gpu_backend
-    entry.restype = ctypes.c_void_p
-    return entry()
 
 
 class RawOps:
@@ -75,26 +64,27 @@ class RawOps:
     def synchronize(self) -> None:
         self._invoke("raw_synchronize", ctypes.c_void_p(self._memory.stream()))
 
-    def _call(self, op: str, arguments: dict[str, Any]) -> list[Array]:
-        """An argument that is None keeps the op's default."""
+    def _call(self, op: str, arguments: dict[str, Any]) -> list[Any]:
+        """Runs an op and returns its outputs. An argument that is None keeps its default."""
         words, tensors = [op], []
         for name, value in arguments.items():
             if isinstance(value, PackedMatrix):
                 words += [f"{name}_{field}={getattr(value, field)}" for field in value._fields[1:]]
                 value = value.data
-            if isinstance(value, Array):
+            if isinstance(value, self._memory.Tensor):
                 words.append(name)
                 dims = (ctypes.c_int64 * len(value.shape))(*value.shape)
-                tensors.append(_RawTensor(value.address, dims, len(dims), value.dtype.encode()))
+                address, dtype = self._memory.address_and_dtype(value)
+                tensors.append(_RawTensor(address, dims, len(dims), dtype.encode()))
             elif value is not None:
                 words.append(f"{name}={value}")
-        outputs: list[Array] = []
-        workspaces: list[Array] = []
+        outputs: list[Any] = []
+        workspaces: list[Any] = []
 
         def allocate(dims: Any, rank: int, dtype: bytes, is_output: bool) -> int:
             array = self._memory.empty(tuple(dims[:rank]), dtype.decode())
             (outputs if is_output else workspaces).append(array)
-            return array.address
+            return self._memory.address_and_dtype(array)[0]
 
         self._invoke(
             "raw_call",
@@ -106,7 +96,7 @@ class RawOps:
         )
         return outputs
 
-    def pack(self, weight: Array, quant_type: str) -> PackedMatrix:
+    def pack(self, weight: Any, quant_type: str) -> PackedMatrix:
         size = ctypes.c_size_t()
         self._invoke("raw_packed_bytes", quant_type.encode(), *weight.shape, ctypes.byref(size))
         data = self._memory.upload(np.zeros((1, size.value), np.uint8), "uint8")

@@ -2,15 +2,17 @@
 
 import time
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from tools.gpu.targets import TorchTarget
+from tools.gpu.torch_target import TorchTarget
 
-Work = Callable[[], Any]
+# A workload takes the index of a variant of its inputs.
+Work = Callable[[int], torch.Tensor]
 
 
 class Model(NamedTuple):
@@ -38,159 +40,118 @@ _VARIANTS = 8
 
 
 class Comparison(NamedTuple):
-    """One workload. Each of its functions takes the index of a variant of the inputs."""
-
     name: str
-    ours: Callable[[int], Any]
-    baselines: dict[str, Callable[[int], Any]]
+    ours: Work
+    baselines: dict[str, Work]
     bytes_read: float
     operations: float
 
 
-class Timer:
-    def __init__(self, target: TorchTarget) -> None:
-        self.target, self.ops, self.wrap = target, target.ops, target.wrap
-        self.on_gpu = target.device == "cuda"
+def _seconds(work: Work, *, on_gpu: bool, graph: bool) -> float:
+    """Returns a call's best time. With `graph` it runs as a CUDA graph, without Python."""
 
-    def normal(self, *shape: int, scale: float = 1.0, dtype: Any = torch.bfloat16) -> Any:
-        return torch.randn(shape, dtype=dtype, device=self.target.device).mul_(scale)
+    def all_variants() -> None:
+        for variant in range(_VARIANTS):
+            work(variant)
 
-    def weight(self, *shape: int) -> Any:
-        return self.normal(*shape, scale=shape[-1] ** -0.5)
-
-    def _wait(self) -> float:
-        if self.on_gpu:
-            torch.cuda.synchronize()
-        return time.perf_counter()
-
-    def seconds(self, work: Callable[[int], Any], *, graph: bool) -> float:
-        """Returns a call's best time. With `graph` it runs as a CUDA graph, without Python."""
-
-        def all_variants() -> None:
-            for variant in range(_VARIANTS):
-                work(variant)
-
-        run: Work = all_variants
+    run, times = all_variants, []
+    run()
+    if graph and on_gpu:
+        with torch.cuda.graph(captured := torch.cuda.CUDAGraph()):
+            all_variants()
+        run = captured.replay
+    wait = torch.cuda.synchronize if on_gpu else torch.cpu.synchronize
+    for _ in range(5 if on_gpu else 1):
+        wait()
+        start = time.perf_counter()
         run()
-        if graph and self.on_gpu:
-            captured = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(captured):
-                all_variants()
-            run = captured.replay
-        times = []
-        for _ in range(5 if self.on_gpu else 1):
-            start = self._wait()
-            run()
-            times.append(self._wait() - start)
-        return min(times) / _VARIANTS
+        wait()
+        times.append(time.perf_counter() - start)
+    return min(times) / _VARIANTS
 
-    def bandwidth(self) -> float:
-        source = self.normal(1 << (29 if self.on_gpu else 16))
-        copy = torch.empty_like(source)
-        return 2 * source.nbytes / self.seconds(lambda _: copy.copy_(source), graph=False)
 
-    def experts(self, model: Model, token_counts: list[int]) -> Iterator[Comparison]:
-        gate_up = self.weight(model.experts, 2 * model.intermediate_size, model.hidden_size)
-        down = self.weight(model.experts, model.hidden_size, model.intermediate_size)
-        for tokens in token_counts:
-            yield self._experts_comparison(model, tokens, gate_up, down)
+def _weight(device: str, *shape: int) -> torch.Tensor:
+    return torch.randn(shape, dtype=torch.bfloat16, device=device).mul_(shape[-1] ** -0.5)
 
-    def _experts_comparison(self, model: Model, tokens: int, gate_up: Any, down: Any) -> Comparison:
-        x = self.normal(tokens, model.hidden_size)
-        best, ids = self.normal(_VARIANTS, tokens, model.experts, dtype=torch.float32).topk(
-            model.top_k
-        )
-        weights, ids32 = best.softmax(-1), ids.int()
-        baselines = {
-            "grouped_mm": lambda v: _grouped_mm_experts(x, weights[v], ids[v], gate_up, down)
-        }
-        for kind in (
-            ("grouped_mm", "batched_mm", "eager") if tokens <= 8 else ("grouped_mm", "eager")
-        ):
-            baselines[f"transformers {kind}"] = partial(
-                _transformers_experts, {}, kind, x, weights, ids, gate_up, down
-            )
-        expert_size = 3 * model.hidden_size * model.intermediate_size
-        return Comparison(
-            f"experts, {tokens} tokens",
-            lambda v: (
-                self.ops.fused_moe(*map(self.wrap, (x, weights[v], ids32[v], gate_up, down))).owner
-            ),
-            baselines,
-            2 * expert_size * sum(len(variant.unique()) for variant in ids) / _VARIANTS,
-            2 * expert_size * tokens * model.top_k,
-        )
 
-    def gated_linear(self, model: Model, tokens: int) -> Comparison:
-        x = self.normal(tokens, model.hidden_size)
-        weight = self.weight(2 * model.intermediate_size, model.hidden_size)
-        return Comparison(
-            f"gate and up, {tokens} tokens",
-            lambda _: (
-                self.ops.linear(
-                    self.wrap(x), self.wrap(weight), activation="silu", gated=True
-                ).owner
-            ),
-            {"linear": lambda _: _swiglu(functional.linear(x, weight))},
-            weight.nbytes,
-            2 * tokens * weight.numel(),
-        )
+def _experts(ops: Any, top_k: int, x: Any, gate_up: Any, down: Any) -> Comparison:
+    best, ids = torch.randn(_VARIANTS, len(x), len(down), device=x.device).topk(top_k)
+    weights, ids32 = best.softmax(-1), ids.int()
+    block = cache(partial(_transformers_experts, gate_up, down))
+    baselines: dict[str, Any] = {
+        "grouped_mm": lambda v: _grouped_mm_experts(x, weights[v], ids[v], gate_up, down)
+    }
+    for kind in ["grouped_mm", "eager"] + ["batched_mm"] * (len(x) <= 8):
+        baselines[f"transformers {kind}"] = lambda v, kind=kind: block(kind)(x, ids[v], weights[v])
+    expert_size = gate_up[0].numel() + down[0].numel()
+    return Comparison(
+        f"experts, {len(x)} tokens",
+        lambda v: ops.fused_moe(x, weights[v], ids32[v], gate_up, down),
+        baselines,
+        2 * expert_size * sum(len(variant.unique()) for variant in ids) / _VARIANTS,
+        2 * expert_size * len(x) * top_k,
+    )
 
-    def attention(self, model: Model, sequences: int, queries: int, length: int) -> Comparison:
-        """Our time includes RoPE (by a zero angle) and the cache write; the baseline's does not."""
-        heads, kv_heads, head_dim = model.heads, model.kv_heads, model.head_dim
-        normal = partial(self.normal, dtype=torch.float16)
-        q = normal(sequences, heads, queries, head_dim)
-        k, v = normal(2, sequences, kv_heads, length, head_dim)
-        new = torch.cat([q, k[:, :, -queries:], v[:, :, -queries:]], 1).transpose(1, 2)
-        qkv = new.reshape(sequences * queries, -1).contiguous()
-        caches = [
-            x.unflatten(2, (-1, 64))
-            .transpose(1, 2)
-            .flatten(0, 1)
-            .clone(memory_format=torch.contiguous_format)
-            for x in (k, v)
-        ]
-        count = partial(torch.arange, dtype=torch.int32, device=self.target.device)
-        plan = (
-            count(len(caches[0])).view(sequences, -1),
-            count(sequences + 1) * queries,
-            count(sequences) * 0 + length,
-        )
-        rope = (count(head_dim) < head_dim // 2).float().repeat(len(qkv), 1)
 
-        def ours(_: int) -> Any:
-            out = self.ops.paged_attention(
-                *map(self.wrap, (qkv, *caches, *plan)), rope=self.wrap(rope)
-            )
-            return out.owner.view(sequences, queries, heads, head_dim).transpose(1, 2)
+def _gated_linear(ops: Any, x: Any, weight: Any) -> Comparison:
+    return Comparison(
+        f"gate and up, {len(x)} tokens",
+        lambda _: ops.linear(x, weight, activation="silu", gated=True),
+        {"linear": lambda _: _swiglu(functional.linear(x, weight))},
+        weight.nbytes,
+        2 * len(x) * weight.numel(),
+    )
 
-        def baseline(backend: Any, _: int) -> Any:
-            with torch.nn.attention.sdpa_kernel(backend):
-                return functional.scaled_dot_product_attention(
-                    q, k, v, is_causal=queries > 1, enable_gqa=heads != kv_heads
-                )
 
-        backends = torch.nn.attention.SDPBackend
-        return Comparison(
-            f"attention, {sequences} x {queries} queries, {length} keys",
-            ours,
-            {
-                f"sdpa {b.name.lower()}": partial(baseline, b)
-                for b in (backends.FLASH_ATTENTION, backends.CUDNN_ATTENTION)
-            },
-            k.nbytes + v.nbytes,
-            4 * sequences * heads * head_dim * queries * (length - (queries - 1) / 2),
+def _attention(
+    target: TorchTarget, model: Model, sequences: int, queries: int, length: int
+) -> Comparison:
+    """Our time includes RoPE (by a zero angle) and the cache write; the baseline's does not."""
+    heads, kv_heads, head_dim = model.heads, model.kv_heads, model.head_dim
+    normal = partial(torch.randn, dtype=torch.float16, device=target.device)
+    arange = partial(torch.arange, dtype=torch.int32, device=target.device)
+    q = normal(sequences, heads, queries, head_dim)
+    k, v = kv = normal(2, sequences, kv_heads, length, head_dim)
+    new = torch.cat([q, k[:, :, -queries:], v[:, :, -queries:]], 1).transpose(1, 2)
+    qkv = new.reshape(sequences * queries, -1).contiguous()
+    blocks = kv.unflatten(3, (-1, 64)).transpose(2, 3).flatten(1, 2)
+    caches = blocks.clone(memory_format=torch.contiguous_format)
+    tables, lengths = arange(len(caches[0])).view(sequences, -1), arange(sequences).fill_(length)
+    plan = tables, arange(sequences + 1) * queries, lengths
+    rope = (arange(head_dim) < head_dim // 2).float().repeat(len(qkv), 1)
+
+    def ours(_: int) -> torch.Tensor:
+        out = target.ops.paged_attention(qkv, *caches, *plan, rope=rope)
+        return out.view(sequences, queries, heads, head_dim).transpose(1, 2)
+
+    def sdpa(_: int) -> torch.Tensor:
+        return functional.scaled_dot_product_attention(
+            q, k, v, is_causal=queries > 1, enable_gqa=heads != kv_heads
         )
 
-    def comparisons(self, model: Model) -> Iterator[Comparison]:
-        token_counts, length = ([1, 16, 64, 4096], 4096) if self.on_gpu else ([1, 40], 128)
+    backends = SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION
+    return Comparison(
+        f"attention, {sequences} x {queries} queries, {length} keys",
+        ours,
+        {f"sdpa {backend.name.lower()}": sdpa_kernel(backend)(sdpa) for backend in backends},
+        kv.nbytes,
+        4 * sequences * heads * head_dim * queries * (length - (queries - 1) / 2),
+    )
+
+
+def _comparisons(target: TorchTarget, model: Model) -> Iterator[Comparison]:
+    device, on_gpu = target.device, target.device == "cuda"
+    gate_up = _weight(device, model.experts or 1, 2 * model.intermediate_size, model.hidden_size)
+    down = _weight(device, model.experts, model.hidden_size, model.intermediate_size)
+    for tokens in [1, 16, 64, 4096] if on_gpu else [1, 40]:
+        x = torch.randn(tokens, model.hidden_size, dtype=torch.bfloat16, device=device)
         if model.experts:
-            yield from self.experts(model, token_counts)
+            yield _experts(target.ops, model.top_k, x, gate_up, down)
         else:
-            yield from (self.gated_linear(model, tokens) for tokens in token_counts)
-        yield self.attention(model, 64 if self.on_gpu else 2, 1, length)
-        yield self.attention(model, 1, length, length)
+            yield _gated_linear(target.ops, x, gate_up[0])
+    batch, length = (64, 4096) if on_gpu else (2, 128)
+    yield _attention(target, model, batch, 1, length)
+    yield _attention(target, model, 1, length, length)
 
 
 def _swiglu(both: Any) -> Any:
@@ -208,37 +169,22 @@ def _grouped_mm_experts(x: Any, weights: Any, ids: Any, gate_up: Any, down: Any)
     return torch.bmm(weights[:, None].to(x.dtype), rows.view(*ids.shape, -1))[:, 0]
 
 
-def _transformers_experts(
-    built: dict[str, Any],
-    kind: str,
-    x: Any,
-    weights: Any,
-    ids: Any,
-    gate_up: Any,
-    down: Any,
-    variant: int,
-) -> Any:
-    if not built:
-        from transformers.models.mixtral.modeling_mixtral import MixtralConfig, MixtralExperts
+def _transformers_experts(gate_up: Any, down: Any, kind: str) -> Any:
+    from transformers.models.mixtral.modeling_mixtral import MixtralConfig, MixtralExperts
 
-        experts, hidden_size, intermediate_size = down.shape
-        config = MixtralConfig(
-            hidden_size=hidden_size,
-            intermediate_size=intermediate_size,
-            num_local_experts=experts,
-            experts_implementation=kind,
-        )
-        with torch.device("meta"):
-            built["block"] = MixtralExperts(config)
-        built["block"].load_state_dict({"gate_up_proj": gate_up, "down_proj": down}, assign=True)
-    return built["block"](x, ids[variant], weights[variant])
+    config = MixtralConfig(num_local_experts=len(down), experts_implementation=kind)
+    _, config.hidden_size, config.intermediate_size = down.shape
+    with torch.device("meta"):
+        block = MixtralExperts(config)
+    block.load_state_dict({"gate_up_proj": gate_up, "down_proj": down}, assign=True)
+    return block
 
 
 def _can_be_captured(work: Work) -> bool:
     """Checks that the work never synchronises, as a failed capture can break the device."""
     torch.cuda.set_sync_debug_mode("error")
     try:
-        work()
+        work(0)
     except RuntimeError:
         return False
     finally:
@@ -249,26 +195,28 @@ def _can_be_captured(work: Work) -> bool:
 @torch.no_grad()
 def report(target: TorchTarget) -> Iterator[str]:
     """Yields a Markdown table. Raises AssertionError if a result differs from a baseline's."""
-    timer = Timer(target)
-    bandwidth = timer.bandwidth()
+    on_gpu = target.device == "cuda"
+    seconds = partial(_seconds, on_gpu=on_gpu)
+    source, copy = _weight(target.device, 2, 1 << (29 if on_gpu else 16))
+    bandwidth = 2 * source.nbytes / seconds(lambda _: copy.copy_(source), graph=False)
     yield f"Copy bandwidth: {bandwidth / 1e9:.0f} GB/s\n"
     yield "| Model | Work | µs | Of bandwidth | TFLOP/s | Fastest baseline | Its µs | Ratio |"
     yield "| --- | --- | ---: | ---: | ---: | --- | ---: | ---: |"
     failures = {}
-    for model in MODELS if timer.on_gpu else TINY_MODELS:
-        for comparison in timer.comparisons(model):
+    for model in MODELS if on_gpu else TINY_MODELS:
+        for comparison in _comparisons(target, model):
             result, baseline_times = comparison.ours(0), {}
             for name, baseline in comparison.baselines.items():
                 try:
                     expected = baseline(0)
-                    graph = timer.on_gpu and _can_be_captured(partial(baseline, 0))
-                    baseline_times[name] = timer.seconds(baseline, graph=graph)
+                    graph = on_gpu and _can_be_captured(baseline)
+                    baseline_times[name] = seconds(baseline, graph=graph)
                 except (ImportError, RuntimeError) as error:
                     failures[name] = str(error).partition("\n")[0]
                     continue
                 # Both sides round intermediates to 16 bits, so this catches only gross errors.
                 torch.testing.assert_close(result.float(), expected.float(), atol=0.08, rtol=0.05)
-            ours = timer.seconds(comparison.ours, graph=True)
+            ours = seconds(comparison.ours, graph=True)
             name, theirs = min(
                 baseline_times.items(), key=lambda pair: pair[1], default=("none", float("nan"))
             )

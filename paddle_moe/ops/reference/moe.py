@@ -76,14 +76,11 @@ def grouped_matmul(
     *,
     activation: str | None = None,
     gated: bool = False,
-    quant_type: str | None = None,
 ) -> Array:
     rows = x if row_tokens is None else x[row_tokens]
     out = np.zeros((len(rows), weight.shape[1] // (2 if gated else 1)))
     for matrix, start, end in zip(weight, offsets, offsets[1:], strict=False):
-        out[start:end] = linear(
-            rows[start:end], matrix, activation=activation, gated=gated, quant_type=quant_type
-        )
+        out[start:end] = linear(rows[start:end], matrix, activation=activation, gated=gated)
     return out
 
 
@@ -139,16 +136,13 @@ def fused_moe(
     *,
     activation: str | None = "silu",
     gated: bool = True,
-    quant_type: str | None = None,
 ) -> Array:
     local = expert_ids if expert_map is None else expert_map[expert_ids]
     out = np.zeros((len(x), down.shape[1]))
     for expert in np.unique(local[local >= 0]):
         tokens, choices = np.nonzero(local == expert)
-        hidden = linear(
-            x[tokens], gate_up[expert], activation=activation, gated=gated, quant_type=quant_type
-        )
-        rows = linear(hidden, down[expert], quant_type=quant_type)
+        hidden = linear(x[tokens], gate_up[expert], activation=activation, gated=gated)
+        rows = linear(hidden, down[expert])
         np.add.at(out, tokens, rows * as_float64(weights[tokens, choices, None]))
     return out
 
