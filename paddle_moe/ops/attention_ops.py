@@ -61,7 +61,8 @@ def paged_attention(
     query_starts[s] to query_starts[s + 1]. The caches are [blocks, kv_heads, CACHE_BLOCK_TOKENS,
     head_dim], and only this op knows the order within a block. An 8-bit cache (int8, or for values
     uint8, which is E4M3) is 4 wider, for its scales. Attention is causal, and with a sliding
-    `window` a query sees at most that many keys, its own included.
+    `window` a query sees at most that many keys, its own included. Blocks that lie wholly before
+    the window of a sequence's first query do not affect the result, so they may be freed.
 
     Returns [tokens, heads * the values' head_dim].
     """

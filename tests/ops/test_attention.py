@@ -73,6 +73,14 @@ def expected(op, *arguments, **options):
     return getattr(reference, op)(*arguments, **options)
 
 
+def use_quantized_caches(paged, types):
+    """Fills the caches with bytes that are NaN both as E4M3 and as scales."""
+    for index, dtype in enumerate(types):
+        if dtype.endswith("int8"):
+            *shape, width = paged.caches[index].shape
+            paged.caches[index] = tensor(np.full((*shape, width + 4), -1).astype(dtype))
+
+
 def ragged_steps(paged, **options):
     paged.step([63, 64, 1, 255, 0, 130], **options)
     paged.step([1, 1, 1, 1, 0, 400], **options)
@@ -98,6 +106,32 @@ def test_float16_cache(rng, heads):
 @pytest.mark.parametrize("heads", [(1, 1, 16, 16), (3, 1, 22, 9)])
 def test_sliding_windows(rng, heads, window):
     ragged_steps(Paged(rng, heads, RAGGED_LENGTHS), window=window)
+
+
+@pytest.mark.parametrize("window", [1, 70])
+@pytest.mark.parametrize(
+    ("cache_types", "dtype"),
+    [(["float32"] * 2, "float32"), (["float16"] * 2, "float16"), (["int8", "uint8"], "float16")],
+    ids=["float32", "float16", "8 bits"],
+)
+def test_blocks_before_a_sliding_window_are_never_used(cache_types, dtype, window):
+    """The engine frees such blocks, so they may hold anything. Here they are NaN."""
+
+    def outputs(free_blocks):
+        paged = Paged(np.random.default_rng(0), (2, 1, 32, 32), [271, 200, 1], dtype)
+        use_quantized_caches(paged, cache_types)
+        paged.qkv = [rows.astype(dtype) for rows in paged.qkv]
+        unwritten_block, steps = paged.tables[2, 0], []
+        for counts in ([191, 127, 0], [1, 1, 0], [1, 70, 0], [77, 1, 0], [1, 1, 0]):
+            for table, length in zip(paged.tables, paged.lengths * free_blocks, strict=True):
+                table[: max(length + 1 - window, 0) // BLOCK] = unwritten_block
+            steps.append(paged.step(counts, compare=False, window=window))
+        assert (paged.tables[:2, 1] == unwritten_block).all() == free_blocks
+        return np.concatenate(steps)
+
+    expected = outputs(free_blocks=False)
+    assert np.isfinite(expected).all()
+    assert outputs(free_blocks=True).tobytes() == expected.tobytes()
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])

@@ -7,7 +7,13 @@ import pytest
 from paddle_moe import ops
 from paddle_moe.ops import reference
 from paddle_moe.ops.device import Device
-from tests.ops.test_attention import RAGGED_LENGTHS, Latent, Paged, ragged_steps
+from tests.ops.test_attention import (
+    RAGGED_LENGTHS,
+    Latent,
+    Paged,
+    ragged_steps,
+    use_quantized_caches,
+)
 from tests.support.tensors import assert_close, away_from_ties, matrices, normal, run, tensor
 
 pytestmark = pytest.mark.usefixtures("backend")
@@ -138,14 +144,6 @@ def test_fp8_scales_by_row_or_by_one_number(rng):
     )
     codes, scales = run("quantize_fp8", np.float32([[3, -6]]), 0.5, "e5m2")
     assert run("dequantize_fp8", codes, 0.5, "e5m2", dtype="bfloat16").tolist() == [[3, -6]]
-
-
-def use_quantized_caches(paged, types):
-    """Fills the caches with bytes that are NaN both as E4M3 and as scales."""
-    for index, dtype in enumerate(types):
-        if dtype.endswith("int8"):
-            *shape, width = paged.caches[index].shape
-            paged.caches[index] = tensor(np.full((*shape, width + 4), -1).astype(dtype))
 
 
 def make_exactly_cacheable(keys, head_dim, frequencies, latent_dim=0):
