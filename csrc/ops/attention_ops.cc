@@ -46,7 +46,7 @@ KvCache kv_cache(Call& call, std::string_view name, int64_t blocks, int64_t kv_h
     require(reinterpret_cast<uintptr_t>(cache.data) % 16 == 0, name, " is not aligned");
     return cache;
   }
-  const DType dtype = call.float_type(name);
+  const DType dtype = DType(call.float_type(name));
   require(dtype != DType::kBFloat16, name, " must be float16, float32 or 8 bits, got bfloat16");
   return {call.in_place(name), dtype, tensor.size(3), KvQuantMode::kNone};
 }

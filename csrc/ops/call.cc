@@ -21,12 +21,6 @@ WeightFormat weight_format(std::string_view name) {
                                {"fp8_by_64", WeightFormat::kFp8By64}});
 }
 
-ScalarType checked_float_type(std::string_view name, const TensorView& tensor) {
-  require(tensor.dtype <= kBFloat16, name, " must be float32, float16 or bfloat16, got ",
-          tensor.dtype);
-  return tensor.dtype;
-}
-
 }  // namespace
 
 size_t packed_matrix_bytes(const Backend& backend, std::string_view format, int64_t outputs,
@@ -71,13 +65,13 @@ ScalarType Call::kernel_type(ScalarType dtype) const {
   return !backend_->runtime && dtype <= kBFloat16 ? kFloat32 : dtype;
 }
 
-DType Call::float_type(std::string_view name) const {
-  return DType(checked_float_type(name, (*this)[name]));
+ScalarType Call::float_type(std::string_view name) const {
+  const ScalarType dtype = (*this)[name].dtype;
+  require(dtype <= kBFloat16, name, " must be float32, float16 or bfloat16, got ", dtype);
+  return dtype;
 }
 
-DType Call::dtype() const {
-  return DType(kernel_type(checked_float_type(op->parameters[0].name, first())));
-}
+DType Call::dtype() const { return DType(kernel_type(float_type(op->parameters[0].name))); }
 
 DType Call::named_dtype() const {
   return DType(kernel_type(
@@ -93,14 +87,14 @@ void* Call::data_as(std::string_view name, const TensorView& tensor, ScalarType 
 const void* Call::activations(std::string_view name) {
   const TensorView& tensor = (*this)[name];
   if (!tensor) return nullptr;
-  require(checked_float_type(name, tensor) == first().dtype, name, " is ", tensor.dtype, " but ",
+  require(float_type(name) == first().dtype, name, " is ", tensor.dtype, " but ",
           op->parameters[0].name, " is ", first().dtype);
   return data_as(name, tensor, kernel_type(tensor.dtype));
 }
 
 const float* Call::floats(std::string_view name) {
   const TensorView& tensor = (*this)[name];
-  if (tensor) checked_float_type(name, tensor);
+  if (tensor) float_type(name);
   return static_cast<const float*>(data_as(name, tensor, kFloat32));
 }
 
@@ -138,8 +132,7 @@ Weight Call::weight(std::string_view name, int plain_rank) {
         expect_shape(name, "[experts, outputs, inputs]", {kAnySize, kAnySize, kAnySize}).size(0);
   }
   // WeightFormat starts with the three float types, in the same order.
-  w.format =
-      w.packed ? weight_format(layout.format) : WeightFormat(checked_float_type(name, tensor));
+  w.format = w.packed ? weight_format(layout.format) : WeightFormat(float_type(name));
   require(w.outputs > 0 && w.inputs > 0, name, " must not have empty matrices");
   require(w.outputs <= kMaxDim && w.inputs <= kMaxDim, name, " is wider than ", kMaxDim);
   require(w.groups <= kMaxExperts, name, " has more than ", kMaxExperts, " experts");

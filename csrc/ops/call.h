@@ -40,7 +40,8 @@ class Call : public Arguments {
   // Returns an integer option, after checking that it is in [min, max].
   int64_t integer_in(std::string_view name, int64_t min, int64_t max) const;
 
-  DType float_type(std::string_view name) const;
+  // Returns a tensor's type, after checking that it is float32, float16 or bfloat16.
+  ScalarType float_type(std::string_view name) const;
   // The type of the kernel's activations, taken from the first tensor or from the "dtype" option.
   // The CPU's kernels always work in float32.
   DType dtype() const;

@@ -18,7 +18,7 @@ void pack(Call& call) {
   require(fp8 == bool(call["scales"]), "scales must be given for an FP8 weight, and for no other");
   call.expect_shape("scales", "[rows, groups of inputs]",
                     {rows, ceil_div(w.inputs, fp8_group_size(w.format))});
-  const DType source_dtype = fp8 ? DType::kFloat32 : call.float_type("weight");
+  const DType source_dtype = fp8 ? DType::kFloat32 : DType(call.float_type("weight"));
   require(is_quantized(w.format) || scalar_type(format) == source.dtype, "the rows of a ", format,
           " weight must be ", format);
   call.launch(&Backend::pack, {call.exact("weight", fp8 ? kUint8 : source.dtype), source_dtype,

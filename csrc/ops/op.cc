@@ -11,11 +11,6 @@ namespace {
 constexpr std::string_view kTypeNames[] = {"float32", "float16", "bfloat16", "float64",     "int8",
                                            "uint8",   "int32",   "int64",    "another type"};
 
-std::vector<const Op*>& registered_ops() {
-  static std::vector<const Op*> ops;
-  return ops;
-}
-
 void parse(std::string_view text, bool* value) { *value = text == "True"; }
 void parse(std::string_view text, int64_t* value) {
   *value = std::strtoll(text.data(), nullptr, 10);
@@ -59,35 +54,25 @@ std::ostream& operator<<(std::ostream& stream, const TensorView& tensor) {
   return stream << "]";
 }
 
-Parameter optional(Parameter tensor) {
-  tensor.is_optional = true;
-  return tensor;
-}
-
-Parameter in_place(Parameter tensor) {
-  tensor.is_in_place = true;
-  return tensor;
-}
-
-Parameter weight(Parameter tensor) {
-  tensor.is_weight = true;
-  return tensor;
-}
-
 Op::Op(const char* name, const std::vector<Parameter>& declared,
        OutputSpecs (*infer)(const Arguments&), void (*run)(Call&))
     : name(name), infer(infer), run(run) {
   for (const Parameter& parameter : declared) {
+    auto& tensors = parameter.is_optional ? optional_tensors : required_tensors;
+    if (parameter.is_tensor()) tensors.push_back(parameters.size());
     parameters.push_back(parameter);
     if (!parameter.is_weight) continue;
     parameters.push_back(option((parameter.name + "_format").c_str(), "plain"));
     parameters.push_back(option((parameter.name + "_outputs").c_str(), 0));
     parameters.push_back(option((parameter.name + "_inputs").c_str(), 0));
   }
-  registered_ops().push_back(this);
+  all().push_back(this);
 }
 
-const std::vector<const Op*>& Op::all() { return registered_ops(); }
+std::vector<const Op*>& Op::all() {
+  static std::vector<const Op*> ops;
+  return ops;
+}
 
 const Op& Op::named(std::string_view name) {
   const auto found =

@@ -63,11 +63,15 @@ struct Parameter {
   bool is_optional = false, is_in_place = false, is_weight = false;
 };
 
-Parameter optional(Parameter tensor);
-Parameter in_place(Parameter tensor);
+inline Parameter with_flag(Parameter tensor, bool Parameter::* flag) {
+  tensor.*flag = true;
+  return tensor;
+}
+inline Parameter optional(Parameter tensor) { return with_flag(tensor, &Parameter::is_optional); }
+inline Parameter in_place(Parameter tensor) { return with_flag(tensor, &Parameter::is_in_place); }
 // A weight that may be packed. It adds three options: NAME_format, which is "plain" or the format
 // of a packed uint8 [groups, bytes] tensor, and NAME_outputs and NAME_inputs for its matrices.
-Parameter weight(Parameter tensor);
+inline Parameter weight(Parameter tensor) { return with_flag(tensor, &Parameter::is_weight); }
 
 // A saved program stores only the options that differ from their defaults, so an option's name,
 // type and default must never change.
@@ -94,7 +98,7 @@ struct Op {
   Op(const char* name, const std::vector<Parameter>& parameters,
      OutputSpecs (*infer)(const Arguments&), void (*run)(Call&));
 
-  static const std::vector<const Op*>& all();
+  static std::vector<const Op*>& all();
   static const Op& named(std::string_view name);
 
   size_t index_of(std::string_view parameter) const {
@@ -107,6 +111,7 @@ struct Op {
   std::string name;
   // The first is a tensor, which decides the device and the type of the activations.
   std::vector<Parameter> parameters;
+  std::vector<size_t> required_tensors, optional_tensors;  // indices into `parameters`
   OutputSpecs (*infer)(const Arguments&);
   void (*run)(Call&);
 };

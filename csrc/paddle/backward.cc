@@ -8,13 +8,6 @@
 namespace pm::binding {
 namespace {
 
-const Tensor kAbsent;
-
-void require_plain(const Arguments& in, const char* weight) {
-  require(in.weight_layout(weight).format == "plain", in.op->name,
-          ": a packed weight has no gradient and passes none on; train with a plain one");
-}
-
 bool has_activation(const Arguments& in) {
   return in.text("activation") != "none" || in.flag("gated");
 }
@@ -35,11 +28,8 @@ Tensor scatter_add(int64_t count, const Tensor& indices, const Tensor& rows) {
 }
 
 Tensors linear_backward(const Arguments& in, const Tensors& gradients) {
-  require_plain(in, "weight");
   const Tensor x = tensor_of(in["x"]), weight = tensor_of(in["weight"]),
                bias = tensor_of(in["bias"]);
-  if (x.numel() == 0)
-    return {zeros_like(x), zeros_like(weight), bias.defined() ? zeros_like(bias) : kAbsent};
   const Tensor rows = as_rows(dense(x));
   Tensor dy = as_type(as_rows(dense(gradients[0])), x.dtype());
   if (has_activation(in))
@@ -54,11 +44,9 @@ Tensors linear_backward(const Arguments& in, const Tensors& gradients) {
 }
 
 Tensors grouped_matmul_backward(const Arguments& in, const Tensors& gradients) {
-  require_plain(in, "weight");
   const Tensor x = tensor_of(in["x"]), weight = tensor_of(in["weight"]),
                offsets = tensor_of(in["offsets"]), row_tokens = tensor_of(in["row_tokens"]);
   Tensor dy = gradients[0];
-  if (dy.numel() == 0) return {zeros_like(x), zeros_like(weight)};
   if (has_activation(in)) {
     dy = through_activation(in,
                             {run_op("grouped_matmul", {x, weight, offsets, row_tokens})[0], dy})[0];
@@ -72,7 +60,6 @@ Tensors grouped_matmul_backward(const Arguments& in, const Tensors& gradients) {
 Tensors combine_backward(const Arguments& in, const Tensors& gradients) {
   const Tensor rows = tensor_of(in["rows"]), weights = tensor_of(in["weights"]),
                token_rows = tensor_of(in["token_rows"]), &gradient = gradients[0];
-  if (rows.numel() == 0 || weights.numel() == 0) return {zeros_like(rows), zeros_like(weights)};
   const int64_t tokens = weights.shape()[0], top_k = weights.shape()[1], width = rows.shape()[1];
   const Tensor dy = api::unsqueeze(as_float32(dense(gradient)), {1}),
                pairs = api::reshape(dense(token_rows), {tokens * top_k, 1});
@@ -87,8 +74,6 @@ Tensors combine_backward(const Arguments& in, const Tensors& gradients) {
 // The experts' outputs are not recomputed: each routing weight's gradient comes from the
 // intermediate activations instead.
 Tensors fused_moe_backward(const Arguments& in, const Tensors& gradients) {
-  require_plain(in, "gate_up");
-  require_plain(in, "down");
   const Tensor x = tensor_of(in["x"]), weights = tensor_of(in["weights"]),
                expert_ids = tensor_of(in["expert_ids"]), gate_up = tensor_of(in["gate_up"]),
                down = tensor_of(in["down"]), &y_gradient = gradients[0];
@@ -138,7 +123,6 @@ const Op fused_moe_backward_op("fused_moe_backward",
 
 Tensors route_backward(const Arguments& in, const Tensors& gradients) {
   const Tensor logits = tensor_of(in["logits"]);
-  if (logits.numel() == 0) return {zeros_like(logits)};
   const bool renormalize = in.flag("renormalize");
   const std::string_view scoring = in.text("scoring");
   Arguments unscaled = in;
@@ -159,7 +143,6 @@ Tensors route_backward(const Arguments& in, const Tensors& gradients) {
 // Returns the gradients of the norm's input, in float32, and of its weight.
 Tensors norm_gradients(const Tensor& sum, const Tensor& weight, const Tensor& gradient,
                        float epsilon) {
-  if (sum.numel() == 0) return {zeros_like(sum), zeros_like(weight)};
   const double inv_width = 1.0 / weight.numel();
   const Tensor factor = api::rsqrt(affine(row_sums(times(sum, sum)), inv_width, epsilon));
   const Tensor normed = times(sum, factor), dy = as_float32(gradient),
@@ -188,7 +171,6 @@ Tensors attention_backward(const Arguments& in, const Tensors& gradients) {
                lengths = tensor_of(in["lengths"]), &gradient = gradients[0];
   const bool causal = in.flag("causal"), left = in.text("padding_side") == "left";
   const float scale = in.number("scale");
-  if (q.numel() == 0 || k.numel() == 0) return {zeros_like(q), zeros_like(k), zeros_like(v)};
   const int64_t batch = q.shape()[0], queries = q.shape()[1], heads = q.shape()[2],
                 keys = k.shape()[1], kv_heads = k.shape()[2];
   const auto indices = [&](int64_t count, const Shape& shape) {

@@ -98,13 +98,23 @@ bool gets_gradient(const Op& op, size_t index) {
 Tensors run_backward(const DescribedCall& call, const Tensors& output_gradients) {
   const Op& op = *call.arguments.op;
   const Gradient& gradient = *find_gradient(op);
-  const Tensors gradients = gradient.backward(call.arguments, output_gradients);
+  bool has_empty_input = false;
+  for (size_t index : call.inputs) {
+    const Parameter& input = op.parameters[index];
+    require(!input.is_weight || call.arguments.weight_layout(input.name).format == "plain", op.name,
+            ": a packed weight has no gradient and passes none on; train with a plain one");
+    const Tensor tensor = tensor_of(call.arguments[input.name]);
+    has_empty_input |= tensor.defined() && tensor.numel() == 0;
+  }
+  // With an empty input every gradient is zero, and many of Paddle's ops would refuse to run.
+  const Tensors gradients =
+      has_empty_input ? Tensors() : gradient.backward(call.arguments, output_gradients);
   Tensors results;
   for (size_t index : call.inputs) {
     const std::string& name = op.parameters[index].name;
     if (!call.arguments[name] || !gets_gradient(op, index)) continue;
     const auto found = std::find(gradient.inputs.begin(), gradient.inputs.end(), name);
-    results.push_back(found != gradient.inputs.end()
+    results.push_back(found != gradient.inputs.end() && !has_empty_input
                           ? gradients[found - gradient.inputs.begin()]
                           : paddle::experimental::zeros_like(tensor_of(call.arguments[name])));
   }
@@ -126,8 +136,9 @@ void run_kernel(DescribedCall call, Context* context, bool backward) {
   for (size_t i = 0; i < results.size(); ++i) paddle::AssignTensorImpl(results[i], outputs[i]);
 }
 
-void kernel(int released, Context* context, bool backward) {
-  with_paddle_errors([&] { run_kernel(decode(released, context->Attrs()), context, backward); });
+template <int kReleased, bool kBackward>
+void kernel(Context* context) {
+  with_paddle_errors([&] { run_kernel(decode(kReleased, context->Attrs()), context, kBackward); });
 }
 
 struct Callbacks {
@@ -138,14 +149,10 @@ struct Callbacks {
 
 template <int kReleased>
 Callbacks callbacks() {
-  return {[](Context* context) { kernel(kReleased, context, false); },
-          [](Context* context) { kernel(kReleased, context, true); },
-          [](const auto& inputs, const auto&, const auto& attributes) {
-            return infer(kReleased, inputs, attributes);
-          },
-          [](const auto& inputs, const auto&, const auto& attributes) {
-            return infer(kReleased, inputs, attributes);
-          }};
+  const auto infer_either = [](const auto& inputs, const auto&, const auto& attributes) {
+    return infer(kReleased, inputs, attributes);
+  };
+  return {kernel<kReleased, false>, kernel<kReleased, true>, infer_either, infer_either};
 }
 
 void refuse_gradient(Context*) {
@@ -217,14 +224,11 @@ std::string graph_op_name(const Op& op, size_t inputs, size_t outputs) {
 // A call's inputs are the op's required tensors, followed by the optional ones that it was given.
 void declare_current(const Op& op, const std::string& wanted) {
   static std::set<std::string> declared;
-  Signature signature{{Arguments(op), tensor_parameters(op, /*optional=*/false)},
-                      {},
-                      {"call: std::vector<std::string>"},
-                      {}};
-  const std::vector<size_t> optional_tensors = tensor_parameters(op, /*optional=*/true);
+  Signature signature{
+      {Arguments(op), op.required_tensors}, {}, {"call: std::vector<std::string>"}, {}};
   for (size_t i : signature.call.inputs) signature.inputs.push_back(op.parameters[i].name);
   DescribedCall full = signature.call;
-  full.inputs.insert(full.inputs.end(), optional_tensors.begin(), optional_tensors.end());
+  full.inputs.insert(full.inputs.end(), op.optional_tensors.begin(), op.optional_tensors.end());
   const size_t min_outputs = placeholder_outputs(signature.call).size(),
                max_outputs = placeholder_outputs(full).size();
   for (size_t given = 0;; ++given) {
@@ -234,8 +238,8 @@ void declare_current(const Op& op, const std::string& wanted) {
         declare_op(name, signature, outputs, callbacks<kCurrent>());
       }
     }
-    if (given == optional_tensors.size()) return;
-    signature.call.inputs.push_back(optional_tensors[given]);
+    if (given == op.optional_tensors.size()) return;
+    signature.call.inputs.push_back(op.optional_tensors[given]);
     signature.inputs.push_back("optional_" + std::to_string(given));
   }
 }
@@ -282,15 +286,6 @@ void declare_released_ops() {
 
 std::string graph_op_name(const DescribedCall& call) {
   return graph_op_name(*call.arguments.op, call.inputs.size(), placeholder_outputs(call).size());
-}
-
-std::vector<size_t> tensor_parameters(const Op& op, bool optional) {
-  std::vector<size_t> indices;
-  for (size_t i = 0; i < op.parameters.size(); ++i) {
-    if (op.parameters[i].is_tensor() && op.parameters[i].is_optional == optional)
-      indices.push_back(i);
-  }
-  return indices;
 }
 
 }  // namespace pm::binding

@@ -16,8 +16,6 @@ void declare_graph_ops(const std::string& name);
 
 // The name of the Paddle op that takes a call, such as "paddle_moe_linear_3in_1out".
 std::string graph_op_name(const DescribedCall& call);
-// The indices of an op's required tensors, or of its optional ones.
-std::vector<size_t> tensor_parameters(const Op& op, bool optional);
 
 struct Gradient {
   // Takes the gradients of the op's first `outputs` outputs, and returns those of `inputs`.

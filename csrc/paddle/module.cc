@@ -15,23 +15,20 @@ bool convert(py::handle given, Scalar* value) {
   return true;
 }
 
-bool convert(py::handle given, TensorView*) { return paddle::pybind::PyCheckTensor(given.ptr()); }
+bool convert(py::handle, TensorView*) { return true; }
 
-// Stores an option's value. For a tensor it only checks that the value is an eager tensor.
+// Checks an argument's type, and stores it if it is an option. An option must not be a tensor, even
+// one that converts to a number: it would silently get no gradient.
 void read_argument(Arguments& arguments, size_t index, py::handle given) {
-  if (std::visit([&](auto& slot) { return convert(given, &slot); }, arguments.values[index]))
-    return;
   constexpr const char* kTypes[] = {"a paddle.Tensor", "a bool", "an integer", "a number",
                                     "a string"};
   const Parameter& parameter = arguments.op->parameters[index];
-  throw py::type_error(arguments.op->name + ": " + parameter.name + " must be " +
-                       kTypes[parameter.default_value.index()] + ", got " +
-                       Py_TYPE(given.ptr())->tp_name);
-}
-
-Arguments default_arguments(const Op& op, const py::args& given) {
-  require(given.size() == op.parameters.size(), op.name, ": wrong argument count");
-  return Arguments(op);
+  if (paddle::pybind::PyCheckTensor(given.ptr()) != parameter.is_tensor() ||
+      !std::visit([&](auto& slot) { return convert(given, &slot); }, arguments.values[index])) {
+    throw py::type_error(arguments.op->name + ": " + parameter.name + " must be " +
+                         kTypes[parameter.default_value.index()] + ", got " +
+                         Py_TYPE(given.ptr())->tp_name);
+  }
 }
 
 bool needs_gradient(py::handle given) {
@@ -47,7 +44,8 @@ bool is_grad_enabled() {
 // Returns the outputs. If an input needs a gradient it runs nothing and returns None, because only
 // the op that is registered with Paddle takes part in autograd.
 py::object call_eagerly(const Op& op, const py::args& given) {
-  Arguments arguments = default_arguments(op, given);
+  require(given.size() == op.parameters.size(), op.name, ": wrong argument count");
+  Arguments arguments(op);
   // The tensors are copied, as another thread may change them once the GIL is released.
   Tensors tensors;
   tensors.reserve(given.size());
@@ -76,7 +74,8 @@ py::object call_eagerly(const Op& op, const py::args& given) {
 // `given` of each of its inputs. The caller checks those inputs, which may belong to a graph.
 py::tuple describe_call(const std::string& op_name, const py::args& given) {
   const Op& op = Op::named(op_name);
-  DescribedCall call{default_arguments(op, given), tensor_parameters(op, /*optional=*/false)};
+  require(given.size() == op.parameters.size(), op.name, ": wrong argument count");
+  DescribedCall call{Arguments(op), op.required_tensors};
   for (size_t i = 0; i < given.size(); ++i) {
     if (!op.parameters[i].is_tensor()) read_argument(call.arguments, i, given[i]);
     if (op.parameters[i].is_optional && !given[i].is_none()) call.inputs.push_back(i);
@@ -107,12 +106,7 @@ void interrupt(Recording& recording, const py::function& function) {
 
 PYBIND11_MODULE(_native, module) {
   declare_released_ops();
-  const py::dict parameters;
-  module.attr("PARAMETERS") = parameters;
   for (const Op* op : Op::all()) {
-    py::list names;
-    for (const Parameter& parameter : op->parameters) names.append(parameter.name);
-    parameters[op->name.c_str()] = names;
     module.def(op->name.c_str(), [op](const py::args& given) { return call_eagerly(*op, given); });
   }
   module.def("declare_graph_ops", declare_graph_ops);

@@ -32,10 +32,6 @@ class PaddleCall final : public Call {
   Tensors results;
 
  private:
-  static const Tensor& source(const TensorView& view) {
-    return *static_cast<const Tensor*>(view.handle);
-  }
-
   void prepare() override {
     const std::string& first_name = op->parameters[0].name;
     for (size_t i = 0; i < values.size(); ++i) {
@@ -44,7 +40,7 @@ class PaddleCall final : public Call {
       const std::string& name = op->parameters[i].name;
       require(*view || op->parameters[i].is_optional, name, " must be given");
       if (!*view) continue;
-      const Tensor& tensor = source(*view);
+      const Tensor& tensor = tensor_of(*view);
       *view = view_of(name, tensor);
       if (i == 0) place_ = tensor.place();
       if (!view->data) continue;
@@ -53,7 +49,7 @@ class PaddleCall final : public Call {
       if (recording_) recording_->retain(tensor);
     }
     try {
-      const Device device = open_device(source(first()));
+      const Device device = open_device(tensor_of(first()));
       backend_ = device.backend;
       stream_ = device.stream;
     } catch (const std::invalid_argument& error) {
@@ -64,7 +60,7 @@ class PaddleCall final : public Call {
 
   void* convert(std::string_view name, const TensorView& view, ScalarType dtype) override {
     require(!recording_, name, " would need a conversion, which a replay could not repeat");
-    Tensor tensor = tensor_of(view).contiguous();
+    Tensor tensor = dense(tensor_of(view));
     // Clipped first, so that an index past 2^31 stays out of range instead of wrapping into it.
     if (dtype == kInt32 && view.dtype == kInt64)
       tensor = api::clip(tensor, int64_t{INT32_MIN}, int64_t{INT32_MAX});
@@ -82,7 +78,7 @@ class PaddleCall final : public Call {
   }
 
   void record(std::function<const char*(void*)> launch) override {
-    recording_->add(op->name.c_str(), source(first()), *backend_, std::move(launch));
+    recording_->add(op->name.c_str(), tensor_of(first()), *backend_, std::move(launch));
   }
 
   Tensor allocate(const Shape& shape, DataType dtype) const {

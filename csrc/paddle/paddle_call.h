@@ -9,11 +9,12 @@ namespace pm::binding {
 ScalarType scalar_type(DataType dtype);
 DataType paddle_type(ScalarType dtype);
 
-// In a Paddle call's Arguments, a view holds only a pointer to its tensor until the call runs. An
-// undefined tensor stands for an optional one that was not given.
+// In a Paddle call's Arguments, a view holds only a pointer to its tensor until the call runs.
+// kAbsent, an undefined tensor, stands for an optional one that was not given.
 inline TensorView handle_of(const Tensor& tensor) { return {&tensor}; }
-inline Tensor tensor_of(const TensorView& view) {
-  return view ? *static_cast<const Tensor*>(view.handle) : Tensor();
+inline const Tensor kAbsent;
+inline const Tensor& tensor_of(const TensorView& view) {
+  return view ? *static_cast<const Tensor*>(view.handle) : kAbsent;
 }
 
 // Checks that a tensor is dense and holds data, and returns its full view.

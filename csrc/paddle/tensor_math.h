@@ -1,4 +1,5 @@
-// Short names for Paddle's own ops, for the backward passes that are not worth a kernel.
+// Short names for Paddle's own ops, for conversions and backward passes that are not worth a
+// kernel.
 #pragma once
 
 #include "paddle_api.h"

@@ -5,12 +5,13 @@ import json
 import logging
 import os
 from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from paddle_moe import host
 
-# Importing Paddle sets the root logger to print INFO, and with it every request of a download.
+# Importing Paddle sets the root logger to INFO, which would log every HTTP request of a download.
 _root_logger = logging.getLogger()
 _root_state = _root_logger.level, _root_logger.handlers[:]
 try:
@@ -65,6 +66,21 @@ def _load() -> Any:
 
 
 library = _load()
+_paddles_prune = paddle.static.pir_io.pir_prune_with_input
+
+
+def _writes_in_place(op: Any) -> bool:
+    """Whether a graph's op is `tally` or `write_rows`, or is an `if` or a loop that holds one."""
+    is_write = op.name().startswith(("custom_op.paddle_moe_tally", "custom_op.paddle_moe_pack"))
+    return is_write or any(_writes_in_place(each) for block in op.blocks() for each in block.ops)
+
+
+def _prune_keeping_writes(program: Any, inputs: list[Any], outputs: list[Any]) -> None:
+    """Saving a program prunes each op whose results are unused, even one that writes in place."""
+    results = [op.results() for op in program.global_block().ops if _writes_in_place(op)]
+    if not all(results):
+        raise ValueError("cannot save tally or write_rows under an `if` that yields no value")
+    _paddles_prune(program, inputs, list(chain(outputs, *results)))
 
 
 @cache
@@ -74,6 +90,7 @@ def _register(name: str) -> None:
     They are registered on demand because Paddle copies its whole table of custom ops on each eager
     call of one, so every entry slows training down.
     """
+    paddle.static.pir_io.pir_prune_with_input = _prune_keeping_writes
     library.declare_graph_ops(name)
     paddle.utils.cpp_extension.load_op_meta_info_and_register_op(library.__file__)
 
@@ -120,6 +137,6 @@ def call(op: str, *arguments: Any) -> list[paddle.Tensor]:
         if outputs is not None:
             return outputs
     paddle_op, words, indices = library.describe_call(op, *arguments)
-    inputs = [_checked_input(op, library.PARAMETERS[op][i], arguments[i]) for i in indices]
+    tensors = [_checked_input(op, words[1 + n], arguments[i]) for n, i in enumerate(indices)]
     _register(paddle_op)
-    return paddle._C_ops._run_custom_op(paddle_op, *inputs, words)
+    return paddle._C_ops._run_custom_op(paddle_op, *tensors, words)

@@ -51,7 +51,7 @@ class Dense(paddle.nn.Layer):
 
     def forward(self, x, bias, ids):
         codes, scales = ops.quantize_fp8(x)
-        # Saving drops an in-place op unless its result is used, and only `call` returns that.
+        # Only `call` returns the tensor that an in-place op wrote.
         [floats] = call("pack", x, *weight_arguments(self.floats), None, 1)
         [fp8] = call("pack", codes, *weight_arguments(self.codes), scales[:, None], 2)
         return [

@@ -7,12 +7,13 @@ import pytest
 
 from paddle_moe import ops
 from paddle_moe.ops import reference
-from paddle_moe.ops.native import library
 from tests.support.op_calls import valid_calls
 from tests.support.processes import ROOT
 
-# `pack` has no NumPy counterpart, and only the MoE layer calls `fused_moe_backward`.
-PUBLIC_OPS = sorted(set(library.PARAMETERS) - {"pack", "fused_moe_backward"})
+SOURCE = "".join(path.read_text() for path in (ROOT / "csrc/ops").glob("*.cc"))
+PARAMETERS = dict(re.findall(r'const Op \w+\(\s*"(\w+)",\s*\{(.*?)\}', SOURCE, re.S))
+PUBLIC_OPS = sorted(set(PARAMETERS) - {"pack"})  # which has no NumPy counterpart
+assert len(PARAMETERS) == SOURCE.count("\nconst Op ") > 0
 
 
 def test_an_op_is_named_in_at_most_eight_files():
@@ -39,7 +40,7 @@ def test_an_op_has_a_function_a_reference_a_test_call_and_docs(op):
 @pytest.mark.parametrize("op", PUBLIC_OPS)
 def test_an_argument_has_one_name_and_one_default(op):
     """tools/gpu_check.py passes a reference's arguments to the native op by name."""
-    native = set(library.PARAMETERS[op])
+    native = set(re.findall(r'"(\w+)"', PARAMETERS[op]))
     public = inspect.signature(getattr(ops, op)).parameters
     assert set(public) <= native
     for name, parameter in inspect.signature(getattr(reference, op)).parameters.items():

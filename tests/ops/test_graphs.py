@@ -98,6 +98,49 @@ def test_an_exported_program_runs_in_another_process(rng, tmp_path):
         assert_close(np.load(tmp_path / f"{name}.npy"), block.expected(x))
 
 
+class Writer(paddle.nn.Layer):
+    """No output depends on the results of its in-place ops."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("counts", paddle.zeros([4], "int64"))
+        self.weight = ops.PackedWeight([2, 4], "float32")
+
+    def forward(self, x, ids):
+        ops.tally(ids, self.counts)
+        self.weight.write_rows(x)
+        return ops.linear(x, self.weight), self.counts + 0
+
+
+@pytest.mark.parametrize("traced_first", [False, True])
+def test_a_saved_program_keeps_its_in_place_ops(rng, tmp_path, traced_first):
+    x, layer, path = normal(rng, 2, 4), Writer(), str(tmp_path / "program")
+    inputs = [tensor(x), tensor(np.int32([1, 1, 3]))]
+    specs = [paddle.static.InputSpec(each.shape, each.dtype) for each in inputs]
+    if traced_first:
+        layer = paddle.jit.to_static(layer, input_spec=specs, full_graph=True)
+        assert layer.forward.concrete_program
+    paddle.jit.save(layer, path, specs)
+    config = paddle.inference.Config(f"{path}.json", f"{path}.pdiparams")
+    loaded, predictor = paddle.jit.load(path), paddle.inference.create_predictor(config)
+    for calls in (1, 2):
+        for y, counts in (loaded(*inputs), predictor.run(inputs)):
+            assert_close(y.numpy(), x @ x.T)
+            assert counts.tolist() == [0, 2 * calls, 0, calls]
+
+
+def test_saving_refuses_an_in_place_op_that_it_cannot_keep(tmp_path):
+    class ConditionalWriter(Writer):
+        def forward(self, ids):
+            if ids.sum() > 0:
+                ops.tally(ids, self.counts)
+            return self.counts + 0
+
+    specs = [paddle.static.InputSpec([3], "int32")]
+    with pytest.raises(ValueError, match="cannot save tally"):
+        paddle.jit.save(ConditionalWriter(), str(tmp_path / "program"), specs)
+
+
 @pytest.mark.parametrize("full_graph", [True, False])
 def test_a_graph_writes_the_callers_cache(full_graph):
     call = valid_calls(5)["paged_attention"]
@@ -123,7 +166,13 @@ def test_a_graph_names_the_wrong_argument():
 
 
 @pytest.mark.parametrize(
-    ("options", "name"), [({"top_k": 2.0}, "top_k"), ({"bias": [1.0]}, "bias"), ({}, "renormalize")]
+    ("options", "name"),
+    [
+        ({"top_k": 2.0}, "top_k"),
+        ({"top_k": 2**64}, "top_k"),
+        ({"bias": [1.0]}, "bias"),
+        ({}, "renormalize"),
+    ],
 )
 def test_a_graph_names_an_argument_of_the_wrong_type(options, name):
     options = {"top_k": 2} | options
@@ -138,13 +187,26 @@ def test_a_graph_names_an_argument_of_the_wrong_type(options, name):
         static(paddle.ones([3, 4]))
 
 
-@pytest.mark.parametrize("scale", [0.1, 1e-30, -3, np.float32(1 / 3), float("inf")])
+@pytest.mark.parametrize(
+    "scale",
+    [0.1, 1e-30, 1e-45, -3, -0.0, 1 + 2**-23, np.float32(1 / 3), 3.4028234e38, -np.inf, np.nan],
+)
 def test_a_float_option_reaches_a_graph_with_the_same_bits(scale):
     def forward(ids, table):
         return ops.embedding(ids, table, scale=scale)
 
     inputs = tensor(np.int32([0])), paddle.ones([1, 1])
-    assert paddle.jit.to_static(forward, full_graph=True)(*inputs).item() == np.float32(scale)
+    actual = paddle.jit.to_static(forward, full_graph=True)(*inputs).numpy()
+    assert actual.tobytes() == forward(*inputs).numpy().tobytes()
+    np.testing.assert_array_equal(actual, np.float32(scale))
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_an_option_cannot_be_a_tensor(trains):
+    """It would be read as a number, and silently get no gradient."""
+    logits = paddle.to_tensor([[1.0, 2.0]], stop_gradient=not trains)
+    with pytest.raises(TypeError, match="route: scale must be a number"):
+        ops.route(logits, 1, scale=paddle.to_tensor(2.0, stop_gradient=False))
 
 
 def test_static_mode_refuses_eager_tensors():
@@ -197,3 +259,16 @@ def test_a_graph_infers_the_output_shape_with_8_bit_caches():
 
     np.testing.assert_array_equal(static(call).numpy(), ops.paged_attention(**call).numpy())
     assert static.outputs[0].shape == [5, 24]
+
+
+@pytest.mark.parametrize("op", ["linear", "grouped_matmul", "combine", "route", "rms_norm"])
+def test_without_tokens_every_gradient_is_zero(op):
+    call = {name: tensor(value) for name, value in valid_calls(0)[op].items()}
+    floats = [x for x in call.values() if isinstance(x, paddle.Tensor) and x.is_floating_point()]
+    trained = floats[:1] if op == "route" else floats  # whose bias gets no gradient
+    for x in trained:
+        x.stop_gradient = False
+    result = getattr(ops, op)(**call)
+    (result[0] if isinstance(result, tuple) else result).sum().backward()
+    for x in trained:
+        assert x.grad.shape == x.shape and not x.grad.numpy().any()

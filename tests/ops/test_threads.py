@@ -86,3 +86,31 @@ def test_defaults_follow_the_affinity_mask_and_the_environment():
     assert python(code, env=unset).stdout.split() == ["1", ops.available_isas()[-1]]
     chosen = {"PADDLE_MOE_ISA": "portable", "PADDLE_MOE_NUM_THREADS": "5"}
     assert python(code, env=chosen).stdout.split() == ["5", "portable"]
+
+
+def test_threads_can_register_ops_while_others_train():
+    """An op is registered with Paddle on its first use with a gradient, so this needs a process."""
+    python(
+        """
+        from concurrent.futures import ThreadPoolExecutor
+        import numpy as np, paddle
+        from paddle_moe import ops
+
+        functions = [
+            lambda x: ops.linear(x, x),
+            lambda x: ops.linear(x, x, x[0]),
+            lambda x: ops.rms_norm(x, x[0]),
+            lambda x: ops.rms_norm(x, x[0], residual=x)[0],
+            lambda x: ops.route(x, 2, renormalize=False)[0],
+        ]
+
+        def gradient(function):
+            x = paddle.to_tensor(np.eye(4, dtype="f4") + 1, stop_gradient=False)
+            function(x).sum().backward()
+            return x.grad.numpy()
+
+        with ThreadPoolExecutor(8) as pool:
+            actual = list(pool.map(gradient, functions * 8))
+        np.testing.assert_array_equal(actual, [gradient(each) for each in functions] * 8)
+        """
+    )
