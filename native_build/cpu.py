@@ -1,4 +1,4 @@
-"""The CPU back end, once for each instruction set that the compiler has."""
+"""Compiles the CPU back end once for each instruction set that the compiler supports."""
 
 import os
 import subprocess

@@ -1,4 +1,4 @@
-"""The GPU back end: the same sources, through nvcc or hipcc."""
+"""Compiles the GPU back end's one set of sources with either nvcc or hipcc."""
 
 import os
 import re
@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from native_build.units import SOURCES, BuildError, Unit, host_compiler
+
+_COMMON_FLAGS = ["-std=c++17", "-O3", f"-I{SOURCES}"]
 
 
 def platform_flags(header: str) -> list[str]:
@@ -74,9 +76,7 @@ def cuda(architectures: str | None = None) -> Toolkit:
     targets.append(f"-gencode=arch=compute_{numbers[-1]},code=compute_{numbers[-1]}")  # newer cards
     command = [
         nvcc,
-        "-std=c++17",
-        "-O3",
-        f"-I{SOURCES}",
+        *_COMMON_FLAGS,
         f"-ccbin={host_compiler()[-1]}",
         "-Xcompiler=-fPIC,-fvisibility=hidden",
         "-Xptxas=-v",
@@ -105,9 +105,7 @@ def hip(architectures: str | None = None) -> Toolkit:
         "env",
         "HIP_PLATFORM=amd",
         hipcc,
-        "-std=c++17",
-        "-O3",
-        f"-I{SOURCES}",
+        *_COMMON_FLAGS,
         "-fPIC",
         "-fvisibility=hidden",
         "-fno-strict-aliasing",
@@ -118,20 +116,12 @@ def hip(architectures: str | None = None) -> Toolkit:
     ]
     if os.environ.get("PADDLE_MOE_MATRIX") == "0":
         command.append("-DPM_NO_MATRIX_INSTRUCTION")
+    defines = ["-DPADDLE_WITH_HIP", "-D__HIP_PLATFORM_AMD__", "-D__HIP_PLATFORM_HCC__"]
     # Paddle's headers include rocThrust's, which under g++ would look for CUDA.
-    thrust = "-DTHRUST_DEVICE_SYSTEM=THRUST_DEVICE_SYSTEM_HIP"
+    defines.append("-DTHRUST_DEVICE_SYSTEM=THRUST_DEVICE_SYSTEM_HIP")
     includes = [f"-I{home}/include", f"-I{home}/hip/include"]
-    return Toolkit(
-        command,
-        [
-            "-DPADDLE_WITH_HIP",
-            "-D__HIP_PLATFORM_AMD__",
-            "-D__HIP_PLATFORM_HCC__",
-            thrust,
-            *includes,
-        ],
-        [f"-L{home}/lib", f"-L{home}/hip/lib", "-lamdhip64"],
-    )
+    link_flags = [f"-L{home}/lib", f"-L{home}/hip/lib", "-lamdhip64"]
+    return Toolkit(command, defines + includes, link_flags)
 
 
 TOOLKITS = {"cuda": cuda, "hip": hip}

@@ -34,7 +34,7 @@ class BuildError(Exception):
 
 @dataclass(frozen=True)
 class Unit:
-    """One run of a compiler: `command` lacks only the source and the output."""
+    """One file to compile. The source and the output are appended to `command`."""
 
     source: Path
     output: str

@@ -1,6 +1,6 @@
 """The names of the low-precision formats. It needs no Paddle."""
 
-# Ordered from the most accurate to the smallest. At each bit width the faster format is first.
+# The 8-bit formats come before the 4-bit ones. At each bit width the faster format is first.
 QUANT_TYPES = ("a8w8", "weight_only_int8", "a8w4", "weight_only_int4")
 CPU_ONLY_QUANT_TYPES = ("a8w8", "a8w4")
 # A 4-bit model's embedding and LM head are too sensitive for 4 bits, and get these formats.

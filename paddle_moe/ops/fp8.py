@@ -33,5 +33,5 @@ def dequantize_fp8(
     *,
     dtype: str = "float32",
 ) -> paddle.Tensor:
-    """Decodes the codes, and multiplies each row by its scale."""
+    """Converts FP8 codes to `dtype`, multiplying each row by its scale."""
     return call("dequantize_fp8", codes, _per_row(scales, codes), format, dtype)[0]

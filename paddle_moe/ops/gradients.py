@@ -22,7 +22,7 @@ def grouped_outer(
     left_tokens: paddle.Tensor | None = None,
     right_tokens: paddle.Tensor | None = None,
 ) -> paddle.Tensor:
-    """Returns float32 `left.T @ right` over each expert's rows. The tokens gather those rows."""
+    """Returns float32 `left.T @ right` over each expert's rows, gathered by `*_tokens`."""
     return call("grouped_outer", left, right, offsets, left_tokens, right_tokens)[0]
 
 

@@ -13,7 +13,7 @@ _MAP_NORESERVE = 0x4000
 
 
 def from_numpy(array: np.ndarray) -> paddle.Tensor:
-    """A CPU tensor that shares the memory of a contiguous array."""
+    """Returns a CPU tensor that shares the memory of a contiguous array."""
     if not paddle.in_dynamic_mode():  # Paddle would crash
         raise RuntimeError("this needs Paddle's eager mode; call paddle.disable_static() first")
     if not array.flags.c_contiguous:
@@ -27,7 +27,7 @@ def byte_count(x: paddle.Tensor) -> int:
 
 
 def reserve(shape: tuple[int, ...], dtype: str) -> paddle.Tensor:
-    """A zeroed CPU tensor that takes memory only as it is written.
+    """Returns a zeroed CPU tensor that takes memory only as it is written.
 
     It asks for huge pages, which stream about 5% faster and fault 512 times less often.
     """

@@ -31,7 +31,7 @@ class PackedWeight(paddle.nn.Layer):
 
     @staticmethod
     def size(shape: Sequence[int], format: str, device: Device) -> int:
-        """The bytes that a weight of this shape and format takes."""
+        """Returns the bytes that a packed weight of this shape and format takes."""
         if len(shape) not in (2, 3):
             raise ValueError(f"pack: weight must have 2 or 3 axes, got shape {list(shape)}")
         if device.is_gpu:

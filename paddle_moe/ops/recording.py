@@ -48,7 +48,7 @@ class Recording:
 
 
 def run_unrecorded(prepare: Callable[..., Callable[[], None]], *tensors: paddle.Tensor) -> None:
-    """Calls `prepare(*tensors)()`. A replay repeats only the second call."""
+    """Calls `work = prepare(*tensors)` and then `work()`. A replay calls only `work()` again."""
     launches = library.Recording.active()
     if launches is None:
         prepare(*tensors)()
@@ -63,7 +63,7 @@ def run_unrecorded(prepare: Callable[..., Callable[[], None]], *tensors: paddle.
 def unrecorded(
     function: Callable[..., paddle.Tensor], x: paddle.Tensor, *others: paddle.Tensor
 ) -> paddle.Tensor:
-    """`function(x, *others)`, for work that a replay has to call again, such as a collective.
+    """Returns `function(x, *others)`, and has each replay call it again, as a collective needs.
 
     The result must have the shape and type of `x`, and may overwrite it.
     """

@@ -40,14 +40,14 @@ def attention(
     lengths: Array | None = None,
     padding_side: str = "right",
 ) -> Array:
-    def real(count: int) -> slice:
+    def unpadded(count: int) -> slice:
         return slice(-count, None) if padding_side == "left" else slice(count)
 
     out = np.zeros((*q.shape[:3], v.shape[3]))
     for b, length in enumerate([k.shape[1]] * len(q) if lengths is None else lengths):
         if length > 0:
-            queries = real(min(length, q.shape[1])) if causal else slice(None)
-            keys = real(length)
+            queries = unpadded(min(length, q.shape[1])) if causal else slice(None)
+            keys = unpadded(length)
             out[b, queries] = _attend(q[b, queries], k[b, keys], v[b, keys], causal, scale)
     return out
 
@@ -63,7 +63,7 @@ def _check_attention(check: Check, heads: int, head_dim: int) -> None:
 
 
 def rope_table(positions: Array, frequencies: Array, scale: float = 1.0) -> Array:
-    # The angle is a float32 product, as in the code that the models were trained with.
+    # The angle is rounded to float32, as in the code that the models were trained with.
     angles = as_float64(np.outer(positions.astype(np.float32), frequencies.astype(np.float32)))
     return np.concatenate([np.cos(angles), np.sin(angles)], axis=-1) * scale
 

@@ -33,7 +33,7 @@ class Target(Protocol):
 
 
 class Typed(NamedTuple):
-    """An array and the type that it gets on the device, which NumPy may lack."""
+    """An array and its type on the device, which may be one that NumPy lacks, such as bfloat16."""
 
     values: np.ndarray
     dtype: str

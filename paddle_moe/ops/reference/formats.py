@@ -84,7 +84,7 @@ def _nearest_fp8(x: Array, format: str) -> Array:
 def quantize_fp8(
     x: Array, scales: Array | None = None, format: str = "e4m3"
 ) -> tuple[Array, Array]:
-    """This one works in float32, because the last bit of the quotient can decide a code."""
+    """This works in float32, not float64, because the quotient's last bit can decide a code."""
     x, max_value = x.astype(np.float32), np.float32(448 if format == "e4m3" else 57344)
     if scales is None:
         abs_max = np.where(np.isfinite(x), np.abs(x), 0).max(-1)

@@ -15,7 +15,7 @@ def sample_probabilities(
     repetition_penalty: float = 1.0,
     history: Array | None = None,
 ) -> Array:
-    """The distribution that `sample` draws from, for one row."""
+    """Returns the distribution that `sample` draws from, for one row."""
     logits = as_float64(logits)
     if history is not None:
         seen = np.unique(history[history >= 0])
