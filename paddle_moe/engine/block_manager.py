@@ -7,6 +7,9 @@ from dataclasses import dataclass, field
 from paddle_moe.engine.block_pool import BlockPool
 from paddle_moe.engine.sequence import Sequence
 
+# This many of a sequence's first blocks cover most system prompts.
+_PROTECTED_BLOCKS = 64
+
 
 @dataclass(slots=True)
 class _BlockTable:
@@ -77,22 +80,17 @@ class BlockManager:
                 self.pool.set_hash(block, self._hash(sequence, index))
         table.num_published = end
 
-    def cached_prefixes(self, sequence: Sequence) -> set[int]:
-        """The prefixes, beyond what it has computed, from which the sequence could continue."""
-        prefixes, last_miss = set(), -1
-        # The last token is always computed, as it must give logits.
-        last = (len(sequence.tokens) - 1) // self._block_size
-        for index in range(sequence.num_computed // self._block_size, last):
-            if self.pool.find(self._hash(sequence, index)) is None:
-                if not self._window:
-                    break
-                last_miss = index
-            elif last_miss < self._first_block((index + 1) * self._block_size):
-                prefixes.add(index + 1)
-        return prefixes
+    def longest_prefix(self, sequence: Sequence, limit: int) -> int:
+        """The longest prefix, up to `limit`, from which the sequence could continue."""
+        while True:
+            needed = self._indices_to_share(sequence, limit)
+            missing = (i for i in needed if self.pool.find(self._hash(sequence, i)) is None)
+            if (index := next(missing, None)) is None:
+                return limit
+            limit = index  # every prefix between the two would need that block too
 
     def take_prefix(self, sequence: Sequence, prefix: int) -> None:
-        """Gives the sequence the blocks of one of `cached_prefixes`, replacing any that it has."""
+        """Gives the sequence the blocks of a cached prefix, replacing any that it has."""
         table, found = self._tables[sequence], self._prefix_blocks(sequence, prefix)
         for block in found:
             self.pool.share(block)
@@ -125,9 +123,12 @@ class BlockManager:
         needed = -(-(len(sequence.tokens) + draft_tokens) // self._block_size)
         return min(needed, first + self._max_held)
 
+    def _indices_to_share(self, sequence: Sequence, prefix: int) -> range:
+        first = self._first_block(prefix * self._block_size)
+        return range(max(first, sequence.num_computed // self._block_size), prefix)
+
     def _prefix_blocks(self, sequence: Sequence, prefix: int) -> list[int]:
-        start = sequence.num_computed // self._block_size
-        indices = range(max(start, self._first_block(prefix * self._block_size)), prefix)
+        indices = self._indices_to_share(sequence, prefix)
         found = (self.pool.find(self._hash(sequence, index)) for index in indices)
         return [block for block in found if block is not None]
 
@@ -144,6 +145,11 @@ class BlockManager:
                 self.pool.set_hash(block, self._private_hash(sequence, index))
         self.pool.release(left)
         table.first, table.blocks = first, table.blocks[len(left) :]
+        # Other prompts are likeliest to share the start, so a long one must not evict its own.
+        protected = min(first, _PROTECTED_BLOCKS, self.pool.idle_limit // 2)
+        for index in reversed(range(protected if sequence.use_prefix_cache else 0)):
+            self.pool.evict_last(self._private_hash(sequence, index))
+            self.pool.evict_last(self._hash(sequence, index))
 
     def _hash(self, sequence: Sequence, index: int) -> bytes:
         return sequence.block_hash(index, self._block_size)

@@ -60,6 +60,10 @@ class BlockPool:
             del self._idle[block]
             self._free.append(block)
 
+    def evict_last(self, block_hash: bytes) -> None:
+        if (block := self.find(block_hash)) is not None and block in self._idle:
+            self._idle.move_to_end(block)
+
     def release(self, blocks: Iterable[int]) -> None:
         """Drops a reference to each block. Blocks are later evicted in the order given."""
         for block in blocks:

@@ -152,11 +152,11 @@ class Scheduler:
         overtakers = (self._running[each] for each in reversed(sequence.overtakers))
         # A group that has only one more sequence would just swap places with this one.
         candidates = list(dict.fromkeys([*overtakers, *self._above_share(group_size + 1)]))
+        if (victims := len(self._running) + 1 - self._slots) > len(candidates):
+            return False
         prefix = self._longest_cached_prefix(sequence)
-        victims = max(
-            len(self._running) + 1 - self._slots,
-            *(manager.victims_needed(sequence, prefix, candidates) for manager in self.managers),
-        )
+        for manager in self.managers:
+            victims = max(victims, manager.victims_needed(sequence, prefix, candidates))
         if victims > len(candidates):
             return False
         for victim in candidates[:victims]:
@@ -171,13 +171,14 @@ class Scheduler:
 
     def _longest_cached_prefix(self, sequence: Sequence) -> int:
         """The longest prefix, in blocks, that is cached for every kind of layer."""
-        if not sequence.use_prefix_cache:
-            return 0
-        prefixes = (manager.cached_prefixes(sequence) for manager in self.managers)
-        return max(set.intersection(*prefixes), default=0)
+        # The last token is always computed, as it must give logits.
+        prefix = (len(sequence.tokens) - 1) // self._block_size if sequence.use_prefix_cache else 0
+        while (found := min(m.longest_prefix(sequence, prefix) for m in self.managers)) < prefix:
+            prefix = found
+        return prefix
 
     def _take_prefix(self, sequence: Sequence, prefix: int) -> None:
-        if not prefix:
+        if prefix * self._block_size <= sequence.num_computed:
             return
         for manager in self.managers:
             manager.take_prefix(sequence, prefix)

@@ -297,3 +297,22 @@ def test_blocks_that_a_window_has_left_are_shared_only_once_the_logits_are_finit
     while first not in step(scheduler):
         pass
     assert cached_tokens(2) == 40
+
+
+@pytest.mark.parametrize("windows", [[40], [None, 40]], ids=str)
+def test_a_prompt_longer_than_the_idle_limit_keeps_its_start_and_its_end(windows):
+    managers = [BlockManager(BlockPool(10**6, 60), BLOCK, window, 20) for window in windows]
+    scheduler, ids = Scheduler(managers, BLOCK, 4, 20), itertools.count()
+
+    def cached_tokens(prompt):
+        scheduler.add(sequence := Sequence(next(ids), list(prompt)))
+        while len(sequence.tokens) < len(prompt) + 30:
+            step(scheduler)
+        scheduler.remove(sequence)
+        return sequence.cached_tokens
+
+    system_prompt = [1] * 100
+    assert cached_tokens(system_prompt + [2] * 2001) == 0
+    assert cached_tokens(system_prompt + [2] * 2001) == 2100
+    assert cached_tokens(system_prompt + [3] * 2001) == 100
+    assert managers[-1].pool.touched <= 60 + 2 * (40 + 20) // BLOCK
