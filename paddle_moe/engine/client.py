@@ -46,6 +46,7 @@ class Handle:
                 yield from delivery
         finally:
             self.cancel()
+            delivery = None  # an exception would keep this frame, and so the engine, in a cycle
 
     def cancel(self) -> None:
         """Aborts the unfinished jobs before the next step. It never blocks."""
@@ -71,6 +72,10 @@ class EngineClient:
         self._jobs: dict[int, tuple[Handle, int, Job]] = {}
         self._start_thread()
         _open_clients.add(self)
+        atexit.unregister(
+            _close_at_exit
+        )  # the latest hook runs first, before the ranks are stopped
+        atexit.register(_close_at_exit)
 
     def submit(
         self, jobs: Sequence[Job], *, streaming: bool = False, listener: Listener | None = None
@@ -78,7 +83,11 @@ class EngineClient:
         """The handle gives each job's last delta, or with `streaming` every delta. A `listener`
         takes the deliveries instead. It is called on the engine's thread, and must not block."""
         handle = Handle(self, streaming, listener)
-        self._send(partial(self._admit, handle, jobs))
+        try:
+            self._send(partial(self._admit, handle, jobs))
+        except BaseException:  # after Ctrl-C nobody would have the handle to cancel
+            handle.cancel()
+            raise
         return handle
 
     def status(self) -> Status:
@@ -130,14 +139,18 @@ class EngineClient:
         paddle.in_dynamic_mode()  # pins this thread to eager mode, despite a later enable_static
         while not (self._closed_error and self._commands.empty()):
             try:
-                if self._commands.empty() and any(handle._credit > 0 for handle in self._handles):
-                    self._step()
-                else:
+                # Only the commands queued so far run first, so that they cannot starve the steps.
+                for _ in range(max(self._commands.qsize(), not self._has_work())):
                     self._commands.get()()
+                if self._has_work():
+                    self._step()
             except BaseException as error:
                 self._fail_all(error)
         self._fail_all(RuntimeError(_CLOSED))
         del self.engine
+
+    def _has_work(self) -> bool:
+        return not self._closed_error and any(handle._credit > 0 for handle in self._handles)
 
     def _admit(self, handle: Handle, jobs: Sequence[Job]) -> None:
         self._handles.add(handle)
@@ -210,4 +223,3 @@ def _close_at_exit() -> None:
 
 _open_clients: set[EngineClient] = set()
 os.register_at_fork(after_in_child=_restart_after_fork)
-atexit.register(_close_at_exit)

@@ -1,5 +1,7 @@
 """`EngineClient`: when it steps, whom it wakes, and how it ends."""
 
+import contextlib
+import gc
 import itertools
 import threading
 import weakref
@@ -141,6 +143,32 @@ def test_an_exception_in_a_step_reaches_every_caller_and_the_engine_restarts(cli
     assert len(list(client.submit(jobs_of(3)))) == 1
 
 
+def test_a_closed_engine_is_freed_at_once_after_a_step_has_raised():
+    client = EngineClient(FakeEngine())
+    engine, client.engine.before_step = weakref.ref(client.engine), lambda: 1 / 0
+    gc.disable()
+    try:
+        with contextlib.suppress(ZeroDivisionError):
+            list(client.submit(jobs_of(1)))
+        client.close()
+        assert engine() is None
+    finally:
+        gc.enable()
+
+
+def test_a_stream_of_commands_does_not_starve_the_steps(client):
+    def again():
+        client._commands.put(again if polling else lambda: None)
+
+    polling, deliveries = True, SimpleQueue()
+    again()
+    client.submit(jobs_of(3), listener=deliveries.put)
+    try:
+        assert len(deliveries.get(timeout=60)) == 1
+    finally:
+        polling = False
+
+
 def test_closing_interrupts_a_step_and_tells_every_caller(client, engine):
     stepping = threading.Event()
 
@@ -183,11 +211,13 @@ def test_a_closed_or_dropped_llm_frees_its_engine_and_its_thread(model_folder, i
     assert engine() is None and not thread.is_alive()
 
 
-def test_the_interpreter_exits_silently_with_requests_in_flight(model_folder):
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_the_interpreter_exits_silently_with_requests_in_flight(model_folder, ranks):
     code = """
         import sys, threading
         from paddle_moe import LLM, SamplingParams
-        llm, params = LLM(sys.argv[1]), SamplingParams(None, ignore_eos=True)
+        llm = LLM(sys.argv[1], tensor_parallel_degree=int(sys.argv[2]))
+        params = SamplingParams(None, ignore_eos=True)
         stream = llm.stream([1], params)
         next(stream)
         threading.Thread(target=llm.generate, args=[[[2]] * 999, params], daemon=True).start()
@@ -195,7 +225,7 @@ def test_the_interpreter_exits_silently_with_requests_in_flight(model_folder):
             pass
         print("exiting", file=sys.stderr)
         """
-    assert python(code, model_folder("granite"), timeout=120).stderr.endswith("exiting\n")
+    assert python(code, model_folder("granite"), ranks, timeout=120).stderr.endswith("exiting\n")
 
 
 def test_a_forked_child_fails_inherited_requests_and_the_parent_goes_on(model_folder):
