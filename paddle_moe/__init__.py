@@ -17,13 +17,5 @@ __version__ = "0.1.0"
 # Importing Paddle warns about a compiler cache that only its own extension builder would use.
 warnings.filterwarnings("ignore", message="No ccache found")
 
-__all__, __getattr__ = lazy_names(
-    __name__,
-    {
-        "engine.llm": ["LLM"],
-        "engine.requests": ["Completion", "SamplingParams"],
-        "ops": [],
-        "paddlenlp": [],
-    },
-)
+__all__, __getattr__ = lazy_names(__name__)
 __all__.remove("paddlenlp")  # a star import would hide PaddleNLP itself

@@ -16,15 +16,13 @@ def _exported_names(statement: ast.ImportFrom, folder: Path) -> list[str]:
     return re.findall(r"\w+", source.partition("__all__ = [")[2].partition("]")[0])
 
 
-def lazy_names(
-    package: str, modules: dict[str, list[str]] | None = None
-) -> tuple[list[str], Callable[[str], Any]]:
+def lazy_names(package: str) -> tuple[list[str], Callable[[str], Any]]:
     """Returns `__all__` and `__getattr__` for a package, by reading its imports for type checkers.
 
     It exports each `name as name`, and for a star import the names in that module's `__all__`.
     """
     path = Path(str(sys.modules[package].__file__))
-    homes = {name: f"{package}.{home}" for home, names in (modules or {}).items() for name in names}
+    homes: dict[str, str] = {}
     for node in ast.walk(ast.parse(path.read_bytes())):
         if isinstance(node, ast.ImportFrom):
             homes |= dict.fromkeys(_exported_names(node, path.parent), str(node.module))

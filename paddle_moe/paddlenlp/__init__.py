@@ -9,6 +9,4 @@ if TYPE_CHECKING:
     from paddle_moe.paddlenlp.auto import disable as disable
     from paddle_moe.paddlenlp.auto import enable as enable
 
-__all__, __getattr__ = lazy_names(
-    __name__, {"acceleration": ["accelerate"], "auto": ["disable", "enable"]}
-)
+__all__, __getattr__ = lazy_names(__name__)

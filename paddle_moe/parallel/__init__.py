@@ -11,13 +11,4 @@ if TYPE_CHECKING:
     from paddle_moe.parallel.layout import Layout as Layout
     from paddle_moe.parallel.ranks import Ranks as Ranks
 
-__all__, __getattr__ = lazy_names(
-    __name__,
-    {
-        "launch.context": ["join"],
-        "launch.errors": ["RankError"],
-        "group": ["Group"],
-        "layout": ["Layout"],
-        "ranks": ["Ranks"],
-    },
-)
+__all__, __getattr__ = lazy_names(__name__)
