@@ -13,8 +13,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
-from paddle_moe.ops import reference
-from tests.support import real_models, tiny_models
+from tests.support import a8w8, real_models, tiny_models
 
 
 def load_oracle(name_or_folder: str | Path, dtype: str = "float32") -> Any:
@@ -28,7 +27,7 @@ def load_oracle(name_or_folder: str | Path, dtype: str = "float32") -> Any:
 
 def simulate_a8w8(model: Any) -> Any:
     def quantized(layer: Any, inputs: Any, _: Any) -> Any:
-        output = reference.linear(inputs[0].numpy(), layer.weight.numpy(), quant_type="a8w8")
+        output = a8w8.linear(inputs[0].numpy(), layer.weight.numpy())
         return torch.tensor(output, dtype=torch.float32)
 
     for layer in model.modules():

@@ -12,6 +12,7 @@ from native_build import cpu, units
 from native_build.graph import build_library
 from paddle_moe.ops import reference
 from paddle_moe.ops.reference.cases import all_cases
+from tests.support import a8w8
 from tests.support.processes import execute
 from tests.support.raw_binding import raw_binding
 from tests.support.tensors import assert_close, away_from_ties, normal
@@ -134,10 +135,10 @@ def test_integer_gemms_and_16_bit_weights(start, rng, processor, isa):
     packed = {
         name: target.ops.pack(target.upload(weight, "float32"), name) for name in ("a8w8", "a8w4")
     }
-    assert_close(gemm(x, packed["a8w8"]), reference.linear(x, weight, quant_type="a8w8"))
+    assert_close(gemm(x, packed["a8w8"]), a8w8.linear(x, weight))
     dequantized = gemm(reference.hadamard_rotation(np.eye(128)), packed["a8w4"]).T
     assert np.std(dequantized - reference.hadamard_rotation(weight)) < 0.0075
-    codes, scales = reference.quantize_a8w8(x)
+    codes, scales = a8w8.quantize(x)
     assert_close(gemm(x, packed["a8w4"]), reference.linear(np.rint(codes) * scales, dequantized))
     for dtype in ("float16", "bfloat16"):
         narrow = normal(rng, 70, 128, dtype=dtype, scale=0.1)

@@ -44,5 +44,5 @@ def test_an_argument_has_one_name_and_one_default(op):
     public = inspect.signature(getattr(ops, op)).parameters
     assert set(public) <= native
     for name, parameter in inspect.signature(getattr(reference, op)).parameters.items():
-        if name != "quant_type" and parameter.kind != parameter.VAR_KEYWORD:
+        if parameter.kind != parameter.VAR_KEYWORD:
             assert parameter.default == public[name].default

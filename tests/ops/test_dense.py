@@ -7,6 +7,7 @@ from paddle_moe import ops
 from paddle_moe.formats import QUANT_TYPES
 from paddle_moe.ops import reference
 from paddle_moe.ops.device import Device
+from tests.support import a8w8
 from tests.support.tensors import (
     FLOAT_TYPES,
     assert_close,
@@ -49,7 +50,7 @@ def test_a8w8_linear(rng, rows, outputs, inputs, dtype):
     x = away_from_ties(rng, rows, inputs)
     weight = away_from_ties(rng, outputs, inputs, dtype=dtype, scale=inputs**-0.5)
     actual = run("linear", x, ops.pack(tensor(weight), "a8w8"))
-    assert_close(actual, reference.linear(x, weight, quant_type="a8w8"))
+    assert_close(actual, a8w8.linear(x, weight))
 
 
 @pytest.mark.cpu_only

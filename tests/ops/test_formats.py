@@ -14,6 +14,7 @@ from tests.ops.test_attention import (
     ragged_steps,
     use_quantized_caches,
 )
+from tests.support import a8w8
 from tests.support.tensors import assert_close, away_from_ties, matrices, normal, run, tensor
 
 pytestmark = pytest.mark.usefixtures("backend")
@@ -51,7 +52,7 @@ def test_weight_only_int8(rng, rows, outputs, inputs):
 @pytest.mark.cpu_only
 def test_an_a8w8_table_gives_its_rows_unrotated(rng):
     table = away_from_ties(rng, 70, 100)
-    codes, scales = reference.quantize_a8w8(table)
+    codes, scales = a8w8.quantize(table)
     expected = reference.hadamard_rotation(np.rint(codes) * scales)[:, :100]
     assert_close(run("embedding", np.arange(70), ops.pack(tensor(table), "a8w8")), expected)
 
@@ -73,7 +74,7 @@ def test_4_bits_on_cpu_with_up_to_several_passes_over_the_inputs(rng, quant_type
     weight, x = matrices(rng, 70, inputs), away_from_ties(rng, rows, inputs)
     packed, seen = ops.pack(tensor(weight), quant_type), x
     if quant_type == "a8w4":
-        codes, scales = reference.quantize_a8w8(x)
+        codes, scales = a8w8.quantize(x)
         weight, seen = reference.hadamard_rotation(weight), np.rint(codes) * scales
     assert np.std(unpacked(packed) - weight) < 0.075 * inputs**-0.5
     assert_close(run("linear", x, packed), reference.linear(seen, unpacked(packed)))

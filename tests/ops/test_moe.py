@@ -1,11 +1,10 @@
-from functools import partial
-
 import numpy as np
 import pytest
 
 from paddle_moe import ops
 from paddle_moe.formats import QUANT_TYPES
 from paddle_moe.ops import reference
+from tests.support import a8w8
 from tests.support.tensors import (
     FLOAT_TYPES,
     assert_close,
@@ -80,7 +79,7 @@ def test_a8w8_experts(rng, shape, monkeypatch):
     weights, ids = skewed_routing(rng, tokens, experts, top_k)
     packed_gate_up, packed_down = ops.pack(tensor(gate_up), "a8w8"), ops.pack(tensor(down), "a8w8")
     offsets, row_tokens, token_rows = run("dispatch", ids, experts)
-    monkeypatch.setattr(reference.moe, "linear", partial(reference.linear, quant_type="a8w8"))
+    monkeypatch.setattr(reference.moe, "linear", a8w8.linear)
     gating = {"activation": "silu", "gated": True}
     inner = run("grouped_matmul", x, packed_gate_up, offsets, row_tokens, **gating)
     assert_close(
@@ -92,7 +91,7 @@ def test_a8w8_experts(rng, shape, monkeypatch):
     rows = run("grouped_matmul", inner, packed_down, offsets)
     assert_close(fused, reference.combine(rows, weights, token_rows))
     # A hidden value near a tie may round either way, so those tokens have only the check above.
-    near_tie = (np.abs(reference.quantize_a8w8(inner)[0] % 1 - 0.5) < 1e-4).any(-1)
+    near_tie = (np.abs(a8w8.quantize(inner)[0] % 1 - 0.5) < 1e-4).any(-1)
     clear = ~near_tie[token_rows].any(-1)
     assert clear.sum() >= tokens // 2
     assert_close(fused[clear], reference.fused_moe(x, weights, ids, gate_up, down)[clear])

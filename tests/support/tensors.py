@@ -8,6 +8,7 @@ from paddle_moe.ops import reference
 from paddle_moe.ops.device import Device
 from paddle_moe.ops.native import paddle
 from paddle_moe.ops.reference.cases import ROUNDS_INSIDE, tolerances
+from tests.support import a8w8
 
 FLOAT_TYPES = ["float32", "float16", "bfloat16"]
 
@@ -68,7 +69,7 @@ def away_from_ties(rng, *shape, dtype="float32", scale=1.0):
     """Random rows whose a8w8 codes are the same in float32 as in float64."""
     rows = normal(rng, int(np.prod(shape[:-1])), shape[-1], dtype=dtype, scale=scale)
     while True:
-        codes, _ = reference.quantize_a8w8(rows)
+        codes, _ = a8w8.quantize(rows)
         near = (np.abs(codes % 1 - 0.5) < 1e-4).any(-1)
         if not near.any():
             return rows.reshape(shape)

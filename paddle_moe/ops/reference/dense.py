@@ -3,7 +3,7 @@
 import numpy as np
 
 from paddle_moe.ops.reference.cases import Check, case
-from paddle_moe.ops.reference.formats import quantize_a8w8, unpack_int4
+from paddle_moe.ops.reference.formats import unpack_int4
 from paddle_moe.ops.reference.numerics import ACTIVATIONS, Array, as_float64
 
 
@@ -14,12 +14,8 @@ def linear(
     *,
     activation: str | None = None,
     gated: bool = False,
-    quant_type: str | None = None,
 ) -> Array:
-    x, weight = as_float64(x), as_float64(weight)
-    if quant_type == "a8w8":
-        x, weight = (np.rint(codes) * scales for codes, scales in map(quantize_a8w8, (x, weight)))
-    out = x @ weight.T + (0 if bias is None else as_float64(bias))
+    out = as_float64(x) @ as_float64(weight).T + (0 if bias is None else as_float64(bias))
     if not gated:
         return ACTIVATIONS[activation](out)
     gate, up = np.split(out, 2, axis=-1)

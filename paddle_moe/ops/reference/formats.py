@@ -16,20 +16,6 @@ def hadamard_rotation(rows: Array, block: int = 64) -> Array:
     return (as_float64(rows).reshape(-1, block) @ matrix / math.sqrt(block)).reshape(rows.shape)
 
 
-def _scaled_to(max_value: float, rows: Array) -> tuple[Array, Array]:
-    scales = np.abs(rows).max(-1, keepdims=True) / max_value
-    return rows / np.where(scales > 0, scales, 1), scales
-
-
-def quantize_a8w8(rows: Array) -> tuple[Array, Array]:
-    """Pads rows to a multiple of 64, applies the Hadamard rotation, and returns (codes, scales).
-
-    The codes are left unrounded, so that a test can tell which of them lie near a tie.
-    """
-    padded = np.pad(as_float64(rows), [(0, 0)] * (rows.ndim - 1) + [(0, -rows.shape[-1] % 64)])
-    return _scaled_to(127, hadamard_rotation(padded))
-
-
 def _int4_fields_on_cpu(data: Array, outputs: int, groups: int) -> tuple[Array, ...]:
     """A panel of 64 rows has its group headers, then four slabs of codes, then its row scales."""
     panels = data[: -(-outputs // 64) * 64 * (18 * groups + 4)].reshape(-1, 64 * (18 * groups + 4))
@@ -108,9 +94,9 @@ def as_cached(heads: Array, dtype: str, hadamard_size: int = 1) -> Array:
 
     `hadamard_size` is the size of the Hadamard matrix that the cache applies first.
     """
-    codes, scales = _scaled_to(
-        127 if dtype == "int8" else 448, hadamard_rotation(heads, hadamard_size)
-    )
+    rotated = hadamard_rotation(heads, hadamard_size)
+    scales = np.abs(rotated).max(-1, keepdims=True) / (127 if dtype == "int8" else 448)
+    codes = rotated / np.where(scales > 0, scales, 1)
     codes = (
         np.rint(codes)
         if dtype == "int8"
