@@ -72,9 +72,8 @@ class EngineClient:
         self._jobs: dict[int, tuple[Handle, int, Job]] = {}
         self._start_thread()
         _open_clients.add(self)
-        atexit.unregister(
-            _close_at_exit
-        )  # the latest hook runs first, before the ranks are stopped
+        # The latest hook runs first, and this one must run before the ranks are stopped.
+        atexit.unregister(_close_at_exit)
         atexit.register(_close_at_exit)
 
     def submit(

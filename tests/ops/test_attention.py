@@ -189,9 +189,8 @@ def test_the_bits_do_not_depend_on_chunks_neighbours_or_threads(set_threads, dty
         return np.concatenate(steps)
 
     whole = outputs(1, [800], 0)
-    np.testing.assert_array_equal(
-        outputs(8, [255, 1, 1, 300, 3, 238, 1, 1], 0), whole
-    )  # split decode
+    # With eight threads, a decode step's keys are split among them.
+    np.testing.assert_array_equal(outputs(8, [255, 1, 1, 300, 3, 238, 1, 1], 0), whole)
     np.testing.assert_array_equal(outputs(2, [700, 1, 98, 1], 3), whole)
 
 
