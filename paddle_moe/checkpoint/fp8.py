@@ -1,10 +1,12 @@
 """Block-scaled FP8 checkpoints, as DeepSeek-V3 and Qwen3 ship them."""
 
-from dataclasses import replace
 from pathlib import Path
 
-from paddle_moe.checkpoint.stored import BlockScales, StoredTensor
+import numpy as np
+
+from paddle_moe.checkpoint.stored import StoredTensor, quantized_tensor
 from paddle_moe.config import CheckpointError, Config
+from paddle_moe.ops.quantized_rows import Encoding, QuantizedRows
 
 MODELOPT_FILE = "hf_quant_config.json"
 _METHOD_KEYS = (
@@ -57,8 +59,20 @@ def fp8_block(config: Config) -> tuple[int, int] | None:
     return block[0], block[1]
 
 
+def _scaled(codes: StoredTensor, table: StoredTensor, block: tuple[int, int]) -> StoredTensor:
+    encoding = Encoding("e4m3", block[1], "float32", rows_per_scale=block[0])
+
+    def read_rows(rows: range) -> QuantizedRows:
+        matrices, own_rows = np.divmod(rows, codes.shape[-2])
+        scales = table.select(matrices * table.shape[-2] + own_rows // block[0]).read()
+        stored = codes.read_block(rows, range(codes.shape[-1]))
+        return QuantizedRows(encoding, stored.view(np.uint8), scales)
+
+    return quantized_tensor(codes.name, codes.path, codes.shape, encoding, read_rows)
+
+
 def attach_scales(tensors: dict[str, StoredTensor], config: Config) -> dict[str, StoredTensor]:
-    """Moves each FP8 tensor's scales from an entry of their own into its `block_scales`."""
+    """Joins each FP8 tensor with its scales, which are an entry of their own."""
     block, joined = fp8_block(config), dict(tensors)
     for name, tensor in tensors.items():
         if tensor.dtype != "float8_e4m3fn":
@@ -70,5 +84,5 @@ def attach_scales(tensors: dict[str, StoredTensor], config: Config) -> dict[str,
             raise CheckpointError(f"{where}, and must be a matrix with a {name}{_SCALES}")
         *stack, rows, columns = tensor.shape
         table.expect_shape((*stack, -(-rows // block[0]), -(-columns // block[1])))
-        joined[name] = replace(tensor, block_scales=BlockScales(table, block, rows))
+        joined[name] = _scaled(tensor, table, block)
     return joined

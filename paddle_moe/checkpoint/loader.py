@@ -9,14 +9,15 @@ from tqdm import tqdm
 
 from paddle_moe.checkpoint.footprint import Footprint
 from paddle_moe.checkpoint.fp8 import attach_scales
-from paddle_moe.checkpoint.stored import StoredTensor
+from paddle_moe.checkpoint.stored import StoredTensor, quantized_tensor
 from paddle_moe.checkpoint.tensor_names import TensorNames
 from paddle_moe.checkpoint.tensors import open_tensors
 from paddle_moe.config import CheckpointError, Config
 from paddle_moe.decoder.spec import DecoderSpec
 from paddle_moe.decoder.stack import EMBEDDING_NAME, Decoder
-from paddle_moe.decoder.weights import Fp8Rows, Matrix, Precision, WeightSource, inputs_per_scale
+from paddle_moe.decoder.weights import Matrix, Precision, WeightSource, inputs_per_scale
 from paddle_moe.formats import FP8_FORMATS
+from paddle_moe.ops.quantized_rows import QuantizedRows
 from paddle_moe.parallel.ranks import Ranks
 
 
@@ -45,32 +46,46 @@ def _match(
 def _shard(tensor: StoredTensor, source: WeightSource) -> StoredTensor:
     if source.rows is not None:
         tensor = tensor.select(source.rows)
-    return tensor if source.columns is None else tensor.select_columns(source.columns)
+    if source.columns is not None:
+        tensor = tensor.select_columns(source.columns)
+    return _transposed(tensor) if source.transposed else tensor
+
+
+def _transposed(tensor: StoredTensor) -> StoredTensor:
+    """The transpose of a small view. It stays quantised if its scales cover square blocks."""
+    encoding, shape = tensor.encoding, tensor.shape[::-1]
+    if not encoding or encoding.rows_per_scale == 1:
+
+        def read_block(rows: range, _: range) -> np.ndarray:
+            return tensor.read().T[rows.start : rows.stop]
+
+        dtype = "float32" if encoding else tensor.dtype
+        return StoredTensor(tensor.name, tensor.path, shape, dtype, read_block)
+    blocks = np.asarray(tensor.rows) // encoding.rows_per_scale
+    _, first_rows, groups = np.unique(blocks, return_index=True, return_inverse=True)
+
+    def read_rows(rows: range) -> QuantizedRows:
+        pieces = [piece for _, piece in tensor.pieces()]
+        codes = np.concatenate([piece.codes for piece in pieces])
+        scales = np.concatenate([piece.scales for piece in pieces])[first_rows]
+        whole = QuantizedRows(encoding, codes.T, scales.T[tensor.column_groups()])
+        return whole[rows.start : rows.stop]
+
+    return quantized_tensor(tensor.name, tensor.path, shape, encoding, read_rows, lambda: groups)
 
 
 def _stored_type(source: WeightSource, tensor: StoredTensor) -> str:
     """The tensor's dtype, or for FP8 the packed format that holds it exactly, or else float32."""
-    if not tensor.block_scales:
+    if not tensor.encoding:
         return tensor.dtype
-    group = inputs_per_scale(tensor.scale_indices()[not source.transposed])
-    return "float32" if source.name == EMBEDDING_NAME else FP8_FORMATS.get(group, "float32")
+    if tensor.encoding.levels != "e4m3" or source.name == EMBEDDING_NAME:
+        return "float32"
+    return FP8_FORMATS.get(inputs_per_scale(tensor.column_groups()), "float32")
 
 
 def _load(source: WeightSource, tensor: StoredTensor, advance: Callable[[int], object]) -> None:
-    pieces = [(0, tensor.read().T)] if source.transposed else tensor.pieces()
-    if not tensor.block_scales:
-        for start, piece in pieces:
-            source.parameter.write_rows(piece, source.start + start)
-            advance(piece.nbytes)
-        return
-    assert isinstance(source.parameter, Matrix)
-    table, (rows, columns) = tensor.block_scales.table.read(), tensor.scale_indices()
-    table = table.reshape(-1, table.shape[-1]).astype(np.float32)
-    if source.transposed:
-        table, rows, columns = table.T, columns, rows
-    for start, piece in pieces:
-        scaled = Fp8Rows(piece.view(np.uint8), table[rows[start : start + len(piece)]], columns)
-        source.parameter.write_fp8_rows(scaled, source.start + start)
+    for start, piece in tensor.pieces():
+        source.parameter.write_rows(piece, source.start + start)
         advance(piece.nbytes)
 
 

@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from io import BufferedReader
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
 import numpy as np
 
 from paddle_moe.config import CheckpointError
+from paddle_moe.ops.quantized_rows import Encoding, QuantizedRows
 
 # Small enough that a piece is still in the processor's cache when it is packed.
 _PIECE_BYTES = 4 << 20
@@ -36,27 +37,22 @@ def as_matrix(shape: tuple[int, ...]) -> tuple[int, int]:
     return (math.prod(shape[:-1]), shape[-1]) if len(shape) > 1 else (math.prod(shape), 1)
 
 
-class BlockScales(NamedTuple):
-    """The scales of a block-scaled FP8 tensor."""
-
-    table: "StoredTensor"
-    block: tuple[int, int]
-    matrix_rows: int
-
-
 @dataclass(frozen=True, eq=False)
 class StoredTensor:
     name: str
     path: Path
     shape: tuple[int, ...]
     dtype: str
-    read_block: Callable[[range, range], np.ndarray]
-    """Reads a range of rows and of columns of the stored tensor, in its `as_matrix` shape."""
+    read_block: Callable[[range, range], Any]
+    """Reads a range of rows and of columns of the stored tensor, in its `as_matrix` shape. It
+    returns `QuantizedRows` if there is an encoding, and otherwise an array."""
     transposed: bool = False
     rows: np.ndarray | range | None = None
     """The rows that this view keeps, or None for all."""
     first_column: int = 0
-    block_scales: "BlockScales | None" = None
+    encoding: Encoding | None = None
+    read_groups: Callable[[], np.ndarray] | None = None
+    """Reads each stored column's group, if the groups are not runs of columns."""
 
     @property
     def nbytes(self) -> int:
@@ -81,17 +77,13 @@ class StoredTensor:
         first = self.first_column + columns.start
         return replace(self, shape=(*self.shape[:-1], len(columns)), first_column=first)
 
-    def scale_indices(self) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's and each column's index into the table of scales, in its `as_matrix` shape."""
-        assert self.block_scales
-        table, (height, width), matrix_rows = self.block_scales
-        num_rows, num_columns = as_matrix(self.shape)
-        kept_rows = np.arange(num_rows) if self.rows is None else self.rows
-        matrices, rows = np.divmod(kept_rows, matrix_rows)
-        columns = self.first_column + np.arange(num_columns)
-        return matrices * table.shape[-2] + rows // height, columns // width
+    def column_groups(self) -> np.ndarray:
+        """The quantisation group of each column of this view."""
+        assert self.encoding
+        columns = self.first_column + np.arange(self.shape[-1])
+        return self.read_groups()[columns] if self.read_groups else columns // self.encoding.group
 
-    def pieces(self) -> Iterator[tuple[int, np.ndarray]]:
+    def pieces(self) -> Iterator[tuple[int, Any]]:
         """Reads the tensor in pieces of bounded size, each with the index of its first row."""
         count, width = as_matrix(self.shape)
         rows = np.arange(count) if self.rows is None else np.asarray(self.rows)
@@ -109,7 +101,33 @@ class StoredTensor:
             start += len(part)
 
     def read(self) -> np.ndarray:
-        return np.concatenate([piece for _, piece in self.pieces()]).reshape(self.shape)
+        """Reads the whole view. Quantised values come as float32."""
+        pieces = [piece.dequantize() if self.encoding else piece for _, piece in self.pieces()]
+        return np.concatenate(pieces).reshape(self.shape)
+
+
+def quantized_tensor(
+    name: str,
+    path: Path,
+    shape: tuple[int, ...],
+    encoding: Encoding,
+    read_rows: Callable[[range], QuantizedRows],
+    read_groups: Callable[[], np.ndarray] | None = None,
+) -> StoredTensor:
+    """A matrix [outputs, inputs] or a stack of them. `read_rows` reads whole rows, numbered through
+    the stack. With act-order, `read_groups` reads each column's group."""
+
+    def read_block(rows: range, columns: range) -> QuantizedRows:
+        block = read_rows(rows)
+        if not block.has_finite_scales():
+            raise CheckpointError(f"{path}: {name} has a scale that is not finite")
+        if read_groups:
+            block = replace(block, given_groups=read_groups())
+        return block.select_columns(columns)
+
+    return StoredTensor(
+        name, path, shape, "uint8", read_block, encoding=encoding, read_groups=read_groups
+    )
 
 
 def tensor_in_file(

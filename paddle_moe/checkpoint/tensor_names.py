@@ -112,8 +112,11 @@ class TensorNames:
             name = self._decoder_name(stored_name)
             if _ROTARY_TABLES in name or name.startswith((*spec.skipped_prefixes, *_VALUE_HEADS)):
                 continue
-            if layout.transposed and tensor.block_scales:
-                raise CheckpointError(f"{tensor.path}: FP8 is read in Hugging Face's layout only")
+            if layout.transposed and tensor.encoding:
+                raise CheckpointError(
+                    f"{tensor.path}: {tensor.name} is quantised, which is read in Hugging Face's "
+                    "layout only"
+                )
             is_linear = len(tensor.shape) == 2 and name.endswith(".weight")
             if layout.transposed and is_linear and name != EMBEDDING_NAME:
                 # A tied head is the embedding, and PaddleFormers keeps any head in that shape.

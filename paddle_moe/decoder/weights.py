@@ -1,9 +1,7 @@
 """Parameters that know their shape before they have memory, and are loaded piece by piece."""
 
-import math
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import numpy as np
 
@@ -11,6 +9,7 @@ from paddle_moe import ops
 from paddle_moe.formats import EIGHT_BIT_TWINS, FP8_FORMATS
 from paddle_moe.ops.device import Device
 from paddle_moe.ops.native import paddle
+from paddle_moe.ops.quantized_rows import QuantizedRows
 
 
 @dataclass(frozen=True)
@@ -43,25 +42,6 @@ def inputs_per_scale(column_blocks: np.ndarray) -> int:
     return next((group for group in FP8_FORMATS if not (edges % group).any()), 1)
 
 
-class Fp8Rows(NamedTuple):
-    """Rows of a block-scaled FP8 matrix."""
-
-    codes: np.ndarray
-    block_scales: np.ndarray
-    """The scales, with shape [rows, column blocks]."""
-    column_blocks: np.ndarray
-    """For each column, its index into the last axis of `block_scales`."""
-
-    def scales(self, group: int) -> np.ndarray:
-        return self.block_scales[:, self.column_blocks[::group]]
-
-    def dequantize(self, device: Device, dtype: str) -> paddle.Tensor:
-        group = math.gcd(inputs_per_scale(self.column_blocks), len(self.column_blocks))
-        codes, scales = self.codes.reshape(len(self.codes), -1, group), self.scales(group)
-        values = ops.dequantize_fp8(device.tensor(codes), device.tensor(scales), dtype=dtype)
-        return values.reshape(self.codes.shape)
-
-
 class Matrix:
     """A packed matrix [outputs, inputs], or a stack of them.
 
@@ -86,20 +66,19 @@ class Matrix:
     def allocate(self) -> None:
         self.value = ops.PackedWeight(self.shape, self.format, self.precision.device)
 
-    def write_rows(self, rows: np.ndarray, start: int) -> None:
+    def write_rows(self, rows: np.ndarray | QuantizedRows, start: int) -> None:
         """In a stack, `start` counts rows as if the matrices were concatenated."""
+        device = self.precision.device
+        if isinstance(rows, QuantizedRows):
+            for group, name in FP8_FORMATS.items():
+                if self.value.format == name:
+                    scales = rows.scales[:, rows.column_groups[::group]].astype(np.float32)
+                    codes = device.tensor(rows.codes)
+                    return self.value.write_rows(codes, start, device.tensor(scales))
+            rows = rows.dequantize()
         if not self.precision.quant_type:
             rows = rows.astype(self.value.format, copy=False)
-        self.value.write_rows(self.precision.device.tensor(rows), start)
-
-    def write_fp8_rows(self, rows: Fp8Rows, start: int) -> None:
-        device, format = self.precision.device, self.value.format
-        for group, name in FP8_FORMATS.items():
-            if format == name:
-                scales = device.tensor(rows.scales(group))
-                return self.value.write_rows(device.tensor(rows.codes), start, scales)
-        dtype = "float32" if self.precision.quant_type else format
-        self.value.write_rows(rows.dequantize(device, dtype), start)
+        self.value.write_rows(device.tensor(rows), start)
 
 
 class Vector:

@@ -1,0 +1,105 @@
+"""The one description of quantised weights, whichever tool made them. It needs no Paddle.
+
+    weight = scale * multiplier * (level - zero_point) - minimum * minimum_multiplier
+
+A code selects the level. Each *group* of columns has a multiplier, a zero point and a minimum
+multiplier, of one byte each. Each *block*, which is one group or several, has a floating-point
+scale and minimum. Only the codes and the scales are required.
+"""
+
+from dataclasses import dataclass, fields, replace
+from typing import Literal
+
+import ml_dtypes
+import numpy as np
+
+_E2M1_DOUBLED = np.array([0, 1, 2, 3, 4, 6, 8, 12])
+_TABLES = {
+    # FP4's values are doubled to make them integers, so an adapter halves the scales.
+    "e2m1": np.concatenate([_E2M1_DOUBLED, -_E2M1_DOUBLED]),
+    "iq4_nl": np.array([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113]),
+    "e4m3": np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn),
+}
+Levels = range | Literal["e2m1", "iq4_nl", "e4m3"]
+
+
+def level_values(levels: Levels) -> np.ndarray:
+    """The float32 value of each code."""
+    return np.array(_TABLES[levels] if isinstance(levels, str) else levels, np.float32)
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """What is known of a quantised tensor before it is read."""
+
+    levels: Levels
+    """The values of the codes 0, 1, 2 and so on: consecutive integers, or a table's name."""
+    group: int
+    scale_dtype: str
+    """The narrowest of float16, bfloat16 and float32 that holds every scale and minimum."""
+    groups_per_block: int = 1
+    multipliers: Literal["int8", "e4m3"] | None = None
+    offsets: Literal["zero_points", "minimums"] | None = None
+    rows_per_scale: int = 1
+    """How many consecutive rows have the same scales, as in block-scaled FP8."""
+
+
+@dataclass(frozen=True)
+class QuantizedRows:
+    encoding: Encoding
+    codes: np.ndarray
+    """uint8 [rows, columns], one code in each byte."""
+    scales: np.ndarray
+    """[rows, blocks], in any floating-point type."""
+    multipliers: np.ndarray | None = None
+    """[rows, groups], in int8 or float8_e4m3fn."""
+    zero_points: np.ndarray | None = None
+    """int8 [rows, groups]."""
+    minimums: np.ndarray | None = None
+    """[rows, blocks], in any floating-point type."""
+    minimum_multipliers: np.ndarray | None = None
+    """int8 [rows, groups]. They are required with `minimums`."""
+    given_groups: np.ndarray | None = None
+    """Each column's group, if that is not its index divided by the group size, as in act-order."""
+
+    def __len__(self) -> int:
+        return len(self.codes)
+
+    def __getitem__(self, rows: np.ndarray | slice) -> "QuantizedRows":
+        arrays = {field.name: getattr(self, field.name) for field in fields(self)[1:-1]}
+        return replace(self, **{name: a[rows] for name, a in arrays.items() if a is not None})
+
+    @property
+    def nbytes(self) -> int:
+        return self.codes.nbytes
+
+    @property
+    def column_groups(self) -> np.ndarray:
+        if self.given_groups is not None:
+            return self.given_groups
+        return np.arange(self.codes.shape[1]) // self.encoding.group
+
+    def select_columns(self, columns: range) -> "QuantizedRows":
+        kept = slice(columns.start, columns.stop)
+        return replace(self, codes=self.codes[:, kept], given_groups=self.column_groups[kept])
+
+    def has_finite_scales(self) -> bool:
+        arrays = self.scales, self.multipliers, self.minimums
+        return all(np.isfinite(array).all() for array in arrays if array is not None)
+
+    def dequantize(self) -> np.ndarray:
+        groups = self.column_groups
+        blocks = groups // self.encoding.groups_per_block
+
+        def expand(array: np.ndarray, index: np.ndarray) -> np.ndarray:
+            return array.astype(np.float32).take(index, axis=1)
+
+        values, scales = level_values(self.encoding.levels)[self.codes], expand(self.scales, blocks)
+        if self.multipliers is not None:
+            scales *= expand(self.multipliers, groups)
+        if self.zero_points is not None:
+            values -= expand(self.zero_points, groups)
+        values *= scales
+        if self.minimums is not None and self.minimum_multipliers is not None:
+            values -= expand(self.minimums, blocks) * expand(self.minimum_multipliers, groups)
+        return values
