@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from paddle_moe import host
-from paddle_moe.checkpoint.fp8 import fp8_block
+from paddle_moe.checkpoint.quantized.fp8 import fp8_block
 from paddle_moe.checkpoint.zoo import describe
 from paddle_moe.config import Config
 from paddle_moe.decoder.stack import Decoder

@@ -8,7 +8,7 @@ import numpy as np
 from tqdm import tqdm
 
 from paddle_moe.checkpoint.footprint import Footprint
-from paddle_moe.checkpoint.fp8 import attach_scales
+from paddle_moe.checkpoint.quantized.fp8 import attach_scales
 from paddle_moe.checkpoint.stored import StoredTensor, quantized_tensor
 from paddle_moe.checkpoint.tensor_names import TensorNames
 from paddle_moe.checkpoint.tensors import open_tensors

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
-from paddle_moe.checkpoint.fp8 import MODELOPT_FILE
+from paddle_moe.checkpoint.quantized.fp8 import MODELOPT_FILE
 from paddle_moe.checkpoint.tensors import SINGLE_FILES, index_file, weight_files
 from paddle_moe.checkpoint.zoo import read_spec
 from paddle_moe.config import GENERATION_FILE, CheckpointError

@@ -4,7 +4,7 @@ import importlib
 import pkgutil
 from pathlib import Path
 
-from paddle_moe.checkpoint.fp8 import fp8_block, refuse_modelopt
+from paddle_moe.checkpoint.quantized.fp8 import fp8_block, refuse_modelopt
 from paddle_moe.config import Config
 from paddle_moe.decoder.spec import DecoderSpec
 

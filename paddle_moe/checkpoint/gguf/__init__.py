@@ -1,0 +1,1 @@
+"""GGUF files: their container, block types, config, tensor names and tokenizer."""

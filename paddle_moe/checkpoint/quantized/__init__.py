@@ -1,0 +1,1 @@
+"""An adapter for each tool that saves quantised weights in safetensors files."""
