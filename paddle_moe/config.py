@@ -3,8 +3,7 @@
 import json
 import math
 from collections.abc import Collection
-from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 GENERATION_FILE = "generation_config.json"
 
@@ -13,7 +12,27 @@ class CheckpointError(ValueError):
     """The model's files are missing, damaged, or ask for something that is not implemented."""
 
 
-def read_bytes(path: Path) -> bytes:
+class ModelFile(Protocol):
+    """The part of `Path` that reads one of a model's small files. `str` names it in messages."""
+
+    def exists(self) -> bool: ...
+
+    def read_bytes(self) -> bytes: ...
+
+    def read_text(self, encoding: str) -> str: ...
+
+
+class ModelFolder(Protocol):
+    """A model's files: a folder's `Path`, or a GGUF file that presents itself as such a folder."""
+
+    def __truediv__(self, name: str, /) -> ModelFile: ...
+
+    def exists(self) -> bool: ...
+
+    def absolute(self) -> "ModelFolder": ...
+
+
+def read_bytes(path: ModelFile) -> bytes:
     try:
         return path.read_bytes()
     except OSError as error:
@@ -31,7 +50,7 @@ class Config:
         self.origin = origin
 
     @classmethod
-    def read(cls, path: Path, *, optional: bool = False) -> "Config":
+    def read(cls, path: ModelFile, *, optional: bool = False) -> "Config":
         if optional and not path.exists():
             return cls({}, str(path))
         data = read_bytes(path)

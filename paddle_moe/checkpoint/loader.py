@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from pathlib import Path
 
 import numpy as np
 from tqdm import tqdm
@@ -12,7 +11,7 @@ from paddle_moe.checkpoint.quantized.fp8 import attach_scales
 from paddle_moe.checkpoint.stored import StoredTensor, quantized_tensor
 from paddle_moe.checkpoint.tensor_names import TensorNames
 from paddle_moe.checkpoint.tensors import open_tensors
-from paddle_moe.config import CheckpointError, Config
+from paddle_moe.config import CheckpointError, Config, ModelFolder
 from paddle_moe.decoder.spec import DecoderSpec
 from paddle_moe.decoder.stack import EMBEDDING_NAME, Decoder
 from paddle_moe.decoder.weights import Matrix, Precision, WeightSource, inputs_per_scale
@@ -22,7 +21,7 @@ from paddle_moe.parallel.ranks import Ranks
 
 
 def _match(
-    decoder: Decoder, names: TensorNames, folder: Path
+    decoder: Decoder, names: TensorNames, folder: ModelFolder
 ) -> list[tuple[WeightSource, StoredTensor]]:
     """Pairs each source with its tensor, in file order. A missing or extra tensor is refused."""
     sources = defaultdict(list)
@@ -90,7 +89,7 @@ def _load(source: WeightSource, tensor: StoredTensor, advance: Callable[[int], o
 
 
 def load_decoder(
-    folder: Path, spec: DecoderSpec, precision: Precision, progress: bool, ranks: Ranks
+    folder: ModelFolder, spec: DecoderSpec, precision: Precision, progress: bool, ranks: Ranks
 ) -> Decoder:
     with open_tensors(folder) as stored:
         config = Config.read(folder / "config.json")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from paddle_moe.checkpoint import pdparams_file, safetensors_file, torch_file
 from paddle_moe.checkpoint.stored import StoredTensor
-from paddle_moe.config import CheckpointError, Config
+from paddle_moe.config import CheckpointError, Config, ModelFolder
 
 # In order of preference.
 SINGLE_FILES = ("model.safetensors", "model_state.pdparams", "pytorch_model.bin")
@@ -38,8 +38,9 @@ def weight_files(folder: Path) -> list[str]:
 
 
 @contextmanager
-def open_tensors(folder: Path) -> Iterator[dict[str, StoredTensor]]:
+def open_tensors(folder: ModelFolder) -> Iterator[dict[str, StoredTensor]]:
     """Every tensor by name, in file order."""
+    assert isinstance(folder, Path)
     names, weight_map_files = _find_weights(folder)
     paths = [folder / name for name in names]
     if not paths:

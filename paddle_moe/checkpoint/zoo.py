@@ -2,10 +2,9 @@
 
 import importlib
 import pkgutil
-from pathlib import Path
 
 from paddle_moe.checkpoint.quantized.fp8 import fp8_block, refuse_modelopt
-from paddle_moe.config import Config
+from paddle_moe.config import Config, ModelFolder
 from paddle_moe.decoder.spec import DecoderSpec
 
 _ZOO = "paddle_moe.models"
@@ -22,10 +21,10 @@ def describe(config: Config) -> DecoderSpec:
     return family.describe(config)
 
 
-def read_config(folder: Path) -> Config:
+def read_config(folder: ModelFolder) -> Config:
     refuse_modelopt(folder)
     return Config.read(folder / "config.json")
 
 
-def read_spec(folder: Path) -> DecoderSpec:
+def read_spec(folder: ModelFolder) -> DecoderSpec:
     return describe(read_config(folder))

@@ -5,10 +5,10 @@ import weakref
 from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from paddle_moe.checkpoint.locate import locate
+from paddle_moe.config import ModelFolder
 from paddle_moe.engine.engine import Engine, Limits
 from paddle_moe.engine.options import Options
 from paddle_moe.engine.requests import Request, Status, StepOutput
@@ -26,7 +26,7 @@ _keys = itertools.count()
 
 def _load(
     name: str,
-    folder: Path,
+    folder: ModelFolder,
     progress: bool,
     key: int,
     options: Options,
@@ -62,7 +62,7 @@ class DistributedEngine:
         executor: Executor,
         layout: Layout,
         name: str,
-        folder: Path,
+        folder: ModelFolder,
         options: Options,
         eos_token_ids: Collection[int],
     ) -> None:

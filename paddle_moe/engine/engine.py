@@ -5,10 +5,10 @@ import random
 import time
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
+from paddle_moe.config import ModelFolder
 from paddle_moe.checkpoint.loader import load_decoder
 from paddle_moe.checkpoint.zoo import read_spec
 from paddle_moe.decoder.weights import Precision
@@ -80,7 +80,7 @@ class Engine:
     """Always None. Only a `DistributedEngine` can fail between calls."""
 
     def __init__(
-        self, folder: Path, options: Options, eos_token_ids: Collection[int], ranks: Ranks
+        self, folder: ModelFolder, options: Options, eos_token_ids: Collection[int], ranks: Ranks
     ) -> None:
         spec = read_spec(folder)
         max_length = options.total_max_length or spec.max_positions

@@ -1,23 +1,22 @@
 """Reads a model's EOS tokens and default sampling parameters from generation_config.json."""
 
 import warnings
-from pathlib import Path
 from typing import Any
 
-from paddle_moe.config import GENERATION_FILE, Config
+from paddle_moe.config import GENERATION_FILE, Config, ModelFolder
 from paddle_moe.engine.requests import SamplingParams
 
 _PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
 _SAMPLING = ("temperature", "top_k", "top_p")
 
 
-def eos_token_ids(folder: Path) -> list[int]:
+def eos_token_ids(folder: ModelFolder) -> list[int]:
     generation = Config.read(folder / GENERATION_FILE, optional=True)
     config = generation if "eos_token_id" in generation else Config.read(folder / "config.json")
     return config.token_ids("eos_token_id")
 
 
-def sampling_defaults(folder: Path) -> dict[str, Any]:
+def sampling_defaults(folder: ModelFolder) -> dict[str, Any]:
     """The fields of `SamplingParams` that the model sets."""
     config = Config.read(folder / GENERATION_FILE, optional=True)
     values: dict[str, Any] = {}

@@ -4,10 +4,10 @@ import itertools
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from paddle_moe import host, ops
+from paddle_moe.config import ModelFolder
 from paddle_moe.engine.engine import Limits
 from paddle_moe.engine.jobs import GenerationJob, LogitsJob
 from paddle_moe.engine.requests import MAX_LOGITS_CHUNK, Request, SamplingParams, derive_seed
@@ -20,7 +20,11 @@ class JobBuilder:
     """Builds jobs on the caller's thread, and raises ValueError for an invalid prompt."""
 
     def __init__(
-        self, folder: Path, tokenizer: Tokenizer | None, limits: Limits, defaults: dict[str, Any]
+        self,
+        folder: ModelFolder,
+        tokenizer: Tokenizer | None,
+        limits: Limits,
+        defaults: dict[str, Any],
     ) -> None:
         self._folder, self._tokenizer, self._limits = folder, tokenizer, limits
         self._sampling_defaults, self._request_ids = defaults, itertools.count()

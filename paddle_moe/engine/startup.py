@@ -3,8 +3,8 @@
 import os
 import sys
 from dataclasses import replace
-from pathlib import Path
 
+from paddle_moe.config import ModelFolder
 from paddle_moe import host
 from paddle_moe.checkpoint.footprint import Footprint
 from paddle_moe.checkpoint.locate import locate
@@ -20,14 +20,14 @@ from paddle_moe.parallel.layout import Layout, choose_layout
 from paddle_moe.parallel.ranks import Ranks
 
 
-def find_model(name: str | os.PathLike[str], options: Options) -> tuple[Path, Layout]:
+def find_model(name: str | os.PathLike[str], options: Options) -> tuple[ModelFolder, Layout]:
     """The model's folder, downloaded if need be, and its layout over the ranks."""
     on_gpu, size = means_gpu(options.device), options.rank_count
     spec = read_spec(locate(name, weights=False)) if size > 1 else None
     num_heads = spec.max_tensor_parallel_degree if spec else None
     layout = choose_layout(size, *options.degrees, num_heads)
 
-    def check_config(folder: Path) -> None:
+    def check_config(folder: ModelFolder) -> None:
         config = read_config(folder)
         options.check_model(describe(config), on_gpu)
         # How many of a launcher's ranks share this host is known only once they have connected.
@@ -40,7 +40,7 @@ def find_model(name: str | os.PathLike[str], options: Options) -> tuple[Path, La
 
 
 def start_engine(
-    name: str, folder: Path, layout: Layout, options: Options, eos_token_ids: set[int]
+    name: str, folder: ModelFolder, layout: Layout, options: Options, eos_token_ids: set[int]
 ) -> EngineClient:
     has_terminal = sys.stderr is not None and sys.stderr.isatty()
     options = replace(options, progress=options.progress and has_terminal)

@@ -1,13 +1,12 @@
 """A zoo model's config.json as one of PaddleNLP's config objects."""
 
 from functools import cache
-from pathlib import Path
 
 from paddlenlp.transformers import PretrainedConfig
 from paddlenlp.transformers.auto.configuration import CONFIG_MAPPING
 
 from paddle_moe.checkpoint.zoo import describe
-from paddle_moe.config import Config
+from paddle_moe.config import Config, ModelFolder
 
 
 class ZooConfig(PretrainedConfig):
@@ -21,14 +20,14 @@ def _config_class(model_type: str) -> type[ZooConfig]:
     return type(ZooConfig.__name__, (ZooConfig, *bases), {"model_type": model_type})
 
 
-def read_config(folder: Path) -> ZooConfig:
+def read_config(folder: ModelFolder) -> ZooConfig:
     stored = Config.read(folder / "config.json")
     defaults = {"tie_word_embeddings": describe(stored).tied_embeddings, "quantization_config": {}}
     values = stored.given | {key: stored.get(key, value) for key, value in defaults.items()}
     return _config_class(stored.get("model_type"))(**values)
 
 
-def require_same_model(config: PretrainedConfig, folder: Path) -> None:
+def require_same_model(config: PretrainedConfig, folder: ModelFolder) -> None:
     """The engine reads the folder's config, so it cannot follow a change that alters the model."""
     stored, unchanged = Config.read(folder / "config.json"), read_config(folder).to_dict()
     for key, value in config.to_dict().items():

@@ -2,14 +2,13 @@
 
 import copy
 from contextlib import closing
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from paddlenlp.generation import GenerationConfig
 from paddlenlp.transformers.model_outputs import CausalLMOutputWithPast
 
-from paddle_moe.config import GENERATION_FILE, Config
+from paddle_moe.config import GENERATION_FILE, Config, ModelFolder
 from paddle_moe.engine.llm import LLM
 from paddle_moe.ops.native import paddle
 from paddle_moe.paddlenlp.generation import GenerateOptions, as_array, by_step, real_tokens, refuse
@@ -28,7 +27,7 @@ class ZooModelForCausalLM:
 
     training = False
 
-    def __init__(self, llm: LLM, config: Any, folder: Path) -> None:
+    def __init__(self, llm: LLM, config: Any, folder: ModelFolder) -> None:
         self.llm, self.config = llm, config
         stored = Config.read(folder / GENERATION_FILE, optional=True)
         self.generation_config = GenerationConfig(**dict(stored.items()))

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 from paddlenlp.transformers.tokenizer_utils import ChatTemplate as StockChatTemplate
 from paddlenlp.transformers.tokenizer_utils import PretrainedTokenizer
 
-from paddle_moe.config import Config
+from paddle_moe.config import Config, ModelFolder
 from paddle_moe.paddlenlp.saving import save_tokenizer
 from paddle_moe.text.backend import Piece
 from paddle_moe.text.chat_template import ChatTemplate
@@ -76,7 +76,7 @@ class ZooTokenizer(PretrainedTokenizer):
     model_input_names = ["input_ids", "attention_mask", "position_ids"]  # noqa: RUF012
     padding_side = "left"
 
-    def __init__(self, folder: Path, **kwargs: Any) -> None:
+    def __init__(self, folder: ModelFolder, **kwargs: Any) -> None:
         self._tokenizer = Tokenizer(folder)
         self._backend, config = self._tokenizer.backend, self._tokenizer.config
         self.chat_template = kwargs.pop("chat_template", self._tokenizer.template)

@@ -1,16 +1,15 @@
 """The backend for Qwen2's byte-level BPE files, vocab.json and merges.txt."""
 
-from pathlib import Path
-
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
+from paddle_moe.config import ModelFile
 from paddle_moe.text.config import TokenizerConfig
 from paddle_moe.text.files import damaged, read_lines, read_token_ids
 from paddle_moe.text.patterns import pre_tokenizer_pattern
 from paddle_moe.text.splitting_backend import SplittingBackend
 
 
-def _read_vocabulary(path: Path) -> dict[str, int]:
+def _read_vocabulary(path: ModelFile) -> dict[str, int]:
     ids = read_token_ids(path)
     if set(ids.values()) != set(range(len(ids))):
         raise damaged(path, "the ids must be consecutive from 0")
@@ -19,7 +18,7 @@ def _read_vocabulary(path: Path) -> dict[str, int]:
     return ids
 
 
-def _read_merges(path: Path, ids: dict[str, int]) -> list[tuple[str, str]]:
+def _read_merges(path: ModelFile, ids: dict[str, int]) -> list[tuple[str, str]]:
     merges: list[tuple[str, str]] = []
     for number, fields in read_lines(path):
         if not merges and fields[0].startswith("#version:"):
@@ -34,7 +33,9 @@ class BpeBackend(SplittingBackend):
     default_tokens = dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endoftext|>")
     applies_nfc = True
 
-    def __init__(self, config: TokenizerConfig, vocabulary_path: Path, merges_path: Path) -> None:
+    def __init__(
+        self, config: TokenizerConfig, vocabulary_path: ModelFile, merges_path: ModelFile
+    ) -> None:
         ids = _read_vocabulary(vocabulary_path)
         merges = _read_merges(merges_path, ids)
         try:

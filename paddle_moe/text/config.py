@@ -2,10 +2,9 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from paddle_moe.config import Config
+from paddle_moe.config import Config, ModelFolder
 from paddle_moe.text.chat_template import ChatTemplate
 from paddle_moe.text.files import read_text, read_token_ids
 
@@ -55,7 +54,7 @@ def _required_token(value: Any, source: Config, key: str) -> TokenSpec:
     return token
 
 
-def _implied_class(folder: Path, model_type: str) -> str:
+def _implied_class(folder: ModelFolder, model_type: str) -> str:
     if model_type.startswith("qwen"):
         return "Qwen2Tokenizer"
     if model_type.startswith("ernie4_5"):
@@ -81,7 +80,7 @@ class TokenizerConfig:
     llama3_applies_nfc = False
     llama3_reads_added_tokens = True
 
-    def __init__(self, folder: Path, values: Config, model_config: Config) -> None:
+    def __init__(self, folder: ModelFolder, values: Config, model_config: Config) -> None:
         self.folder, self.values = folder, values
         self.tokenizer_class = str(
             values.get("tokenizer_class", model_config.get("tokenizer_class"))

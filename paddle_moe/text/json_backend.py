@@ -2,10 +2,10 @@
 
 import secrets
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 import tokenizers
 
+from paddle_moe.config import ModelFile
 from paddle_moe.text.backend import AddedToken, Piece, TokenizerBackend
 from paddle_moe.text.config import Affixes, TokenizerConfig
 from paddle_moe.text.files import damaged, read_text
@@ -14,7 +14,7 @@ _ID_LIMIT = 1 << 32
 
 
 class JsonBackend(TokenizerBackend):
-    def __init__(self, config: TokenizerConfig, path: Path) -> None:
+    def __init__(self, config: TokenizerConfig, path: ModelFile) -> None:
         serialized = read_text(path)
         try:
             self._tokenizer = tokenizers.Tokenizer.from_str(serialized)

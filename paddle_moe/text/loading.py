@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from paddle_moe.config import CheckpointError, Config, read_bytes
+from paddle_moe.config import CheckpointError, Config, ModelFolder, read_bytes
 from paddle_moe.text import config as names
 from paddle_moe.text.backend import TokenizerBackend
 from paddle_moe.text.chat_template import ChatTemplate
@@ -30,7 +30,7 @@ TOKENIZER_FILES = (
 _TIKTOKEN_START = re.compile(rb"(\xef\xbb\xbf)?\s*[A-Za-z0-9+/]+=* +\d+\s")
 
 
-def load_config(folder: Path) -> TokenizerConfig:
+def load_config(folder: ModelFolder) -> TokenizerConfig:
     values = Config.read(folder / names.CONFIG_FILE, optional=True)
     inputs = folder, values, Config.read(folder / "config.json", optional=True)
     return (PaddleNlpTokenizerConfig if follows_paddlenlp(*inputs) else TokenizerConfig)(*inputs)

@@ -1,10 +1,8 @@
 """The backends for the SentencePiece models of Llama 2, Mistral, Mixtral and ERNIE 4.5."""
 
-from pathlib import Path
-
 import sentencepiece
 
-from paddle_moe.config import read_bytes
+from paddle_moe.config import ModelFile, read_bytes
 from paddle_moe.text.config import LLAMA_TOKENS, TokenizerConfig
 from paddle_moe.text.files import damaged
 from paddle_moe.text.splitting_backend import SplittingBackend
@@ -14,7 +12,7 @@ _DUMMY_PREFIX = "\0"
 
 
 class _SentencePieceBackend(SplittingBackend):
-    def __init__(self, config: TokenizerConfig, path: Path) -> None:
+    def __init__(self, config: TokenizerConfig, path: ModelFile) -> None:
         self._model = sentencepiece.SentencePieceProcessor()
         serialized = read_bytes(path)
         try:
@@ -42,7 +40,7 @@ class LlamaBackend(_SentencePieceBackend):
     # Restores the space that SentencePiece drops from the start of each run of ordinary tokens.
     added_token_separator = " "
 
-    def __init__(self, config: TokenizerConfig, path: Path) -> None:
+    def __init__(self, config: TokenizerConfig, path: ModelFile) -> None:
         super().__init__(config, path)
         ids = {"bos_token": self._model.bos_id(), "eos_token": self._model.eos_id()}
         self._fixed_ids = ids if config.uses_sentencepiece_bos_eos else {}

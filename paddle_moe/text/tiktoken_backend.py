@@ -2,10 +2,10 @@
 
 import base64
 import re
-from pathlib import Path
 
 import tiktoken
 
+from paddle_moe.config import ModelFile
 from paddle_moe.text.config import TokenizerConfig, TokenSpec
 from paddle_moe.text.files import damaged, read_lines
 from paddle_moe.text.patterns import kimi_pre_tokenizer_pattern, pre_tokenizer_pattern
@@ -25,7 +25,7 @@ _WHITESPACE_PER_CUT = 500_000
 _LONG_WHITESPACE = re.compile(rf"(?<!\s)\s{{{_WHITESPACE_PER_CUT},}}")
 
 
-def _read_pieces(path: Path) -> list[bytes]:
+def _read_pieces(path: ModelFile) -> list[bytes]:
     by_rank = {}
     for number, fields in read_lines(path):
         try:
@@ -46,11 +46,11 @@ class _TiktokenBackend(SplittingBackend):
     pattern: str
     matches_all_added_tokens = True
 
-    def __init__(self, config: TokenizerConfig, path: Path) -> None:
+    def __init__(self, config: TokenizerConfig, path: ModelFile) -> None:
         pieces = _read_pieces(path)
         ranks = {piece: rank for rank, piece in enumerate(pieces)}
         self._encoding = tiktoken.Encoding(
-            path.name, pat_str=self.pattern, mergeable_ranks=ranks, special_tokens={}
+            str(path), pat_str=self.pattern, mergeable_ranks=ranks, special_tokens={}
         )
         super().__init__(config, pieces)
 
@@ -73,7 +73,7 @@ class Llama3Backend(_TiktokenBackend):
     pattern = pre_tokenizer_pattern(max_digits=3)
     default_tokens = {"bos_token": _BOS, "eos_token": _EOS, "pad_token": _EOS}  # noqa: RUF012
 
-    def __init__(self, config: TokenizerConfig, path: Path) -> None:
+    def __init__(self, config: TokenizerConfig, path: ModelFile) -> None:
         super().__init__(config, path)
         self.applies_nfc = config.llama3_applies_nfc
         self._special_ids = set(self._added_texts)

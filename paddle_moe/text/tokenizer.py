@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from paddle_moe.config import ModelFolder
 from paddle_moe.text.chat_template import ChatTemplate, boolean_variable
 from paddle_moe.text.config import ADDED_TOKENS_FILE, JINJA_FILE, SPECIAL_TOKENS_FILE
 from paddle_moe.text.control_tokens import ControlTokens
@@ -23,11 +24,11 @@ _SLICE_CHARACTERS = 1 << 16
 _TOKENS_PER_CUT = 64
 
 
-def has_tokenizer(folder: Path) -> bool:
+def has_tokenizer(folder: ModelFolder) -> bool:
     return bool(vocabulary_files(load_config(folder)))
 
 
-def optional_tokenizer_files(folder: Path, *, important_only: bool = False) -> list[str]:
+def optional_tokenizer_files(folder: ModelFolder, *, important_only: bool = False) -> list[str]:
     """The files that a model need not have, but that would change this folder's tokenizer.
 
     The only important one is the chat template, and only if the folder has no other.
@@ -49,7 +50,7 @@ def _require_unicode(text: str) -> None:
 
 
 class Tokenizer:
-    def __init__(self, folder: Path, chat_template: Path | None = None) -> None:
+    def __init__(self, folder: ModelFolder, chat_template: Path | None = None) -> None:
         """`chat_template` is a template's file, or its folder, to use instead of the model's."""
         self.config = load_config(folder)
         self.backend = load_backend(self.config)

@@ -1,11 +1,9 @@
 """Block-scaled FP8 checkpoints, as DeepSeek-V3 and Qwen3 ship them."""
 
-from pathlib import Path
-
 import numpy as np
 
 from paddle_moe.checkpoint.stored import StoredTensor, quantized_tensor
-from paddle_moe.config import CheckpointError, Config
+from paddle_moe.config import CheckpointError, Config, ModelFolder
 from paddle_moe.ops.quantized_rows import Encoding, QuantizedRows
 
 MODELOPT_FILE = "hf_quant_config.json"
@@ -36,7 +34,7 @@ def _refuse_any_method(config: Config, key: str) -> None:
         )
 
 
-def refuse_modelopt(folder: Path) -> None:
+def refuse_modelopt(folder: ModelFolder) -> None:
     """ModelOpt announces its checkpoints in a file of its own."""
     _refuse_any_method(Config.read(folder / MODELOPT_FILE, optional=True), "quantization")
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import jinja2.meta
 
-from paddle_moe.config import Config
+from paddle_moe.config import Config, ModelFolder
 from paddle_moe.text.chat_template import (
     SANDBOX,
     ChatTemplate,
@@ -30,7 +30,7 @@ def jinja_template(source: str, special_tokens: Mapping[str, str]) -> ChatTempla
     return ChatTemplate(source + _SPARE_NEWLINE, special_tokens)
 
 
-def find_template(folder: Path) -> ChatTemplate | None:
+def find_template(folder: ModelFolder) -> ChatTemplate | None:
     if not (folder / TEMPLATE_FILE).exists():
         return None
     parts = Config.read(folder / TEMPLATE_FILE)

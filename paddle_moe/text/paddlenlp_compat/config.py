@@ -1,9 +1,8 @@
 """Every way in which PaddleNLP reads a tokenizer's config differently from transformers."""
 
 from collections.abc import Mapping
-from pathlib import Path
 
-from paddle_moe.config import Config
+from paddle_moe.config import Config, ModelFolder
 from paddle_moe.text.chat_template import ChatTemplate
 from paddle_moe.text.config import (
     JINJA_FILE,
@@ -22,7 +21,7 @@ from paddle_moe.text.paddlenlp_compat.chat_template import PaddleNlpChatTemplate
 FOLLOWS_PADDLENLP = "follows_paddlenlp"
 
 
-def follows_paddlenlp(folder: Path, values: Config, model_config: Config) -> bool:
+def follows_paddlenlp(folder: ModelFolder, values: Config, model_config: Config) -> bool:
     return values.flag(
         FOLLOWS_PADDLENLP,
         "paddlenlp_version" in model_config.given
@@ -37,7 +36,7 @@ class PaddleNlpTokenizerConfig(TokenizerConfig):
     llama3_applies_nfc = True
     llama3_reads_added_tokens = False
 
-    def __init__(self, folder: Path, values: Config, model_config: Config) -> None:
+    def __init__(self, folder: ModelFolder, values: Config, model_config: Config) -> None:
         super().__init__(folder, values, model_config)
         # PaddleNLP does not read these two keys, and takes a null add_bos_token as false.
         given = values.given | {"legacy": True, "extra_special_tokens": None}
