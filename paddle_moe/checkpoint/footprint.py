@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from paddle_moe import host
-from paddle_moe.checkpoint.quantized.fp8 import fp8_block
+from paddle_moe.checkpoint.quantized.methods import read_method
 from paddle_moe.checkpoint.zoo import describe
 from paddle_moe.config import Config
 from paddle_moe.decoder.stack import Decoder
@@ -32,7 +32,7 @@ class Footprint:
         decoder = Decoder(describe(self.config), precision, Ranks.unconnected(self.layout))
         is_float32 = self.config.get("dtype", self.config.get("torch_dtype")) == "float32"
         floats = "float32" if is_float32 else "bfloat16"
-        in_layers = FP8_FORMATS[128] if fp8_block(self.config) else floats
+        in_layers = FP8_FORMATS[128] if read_method(self.config) else floats
         for matrix in decoder.parameters():
             if isinstance(matrix, Matrix):
                 is_in_layer = matrix not in (decoder.embedding, decoder.head)

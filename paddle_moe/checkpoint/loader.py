@@ -7,11 +7,12 @@ import numpy as np
 from tqdm import tqdm
 
 from paddle_moe.checkpoint.footprint import Footprint
-from paddle_moe.checkpoint.quantized.fp8 import attach_scales
+from paddle_moe.checkpoint.quantized.methods import is_zero_bias, join_quantized
 from paddle_moe.checkpoint.stored import StoredTensor, quantized_tensor
 from paddle_moe.checkpoint.tensor_names import TensorNames
 from paddle_moe.checkpoint.tensors import open_tensors
-from paddle_moe.config import CheckpointError, Config, ModelFolder
+from paddle_moe.checkpoint.zoo import read_config
+from paddle_moe.config import CheckpointError, ModelFolder
 from paddle_moe.decoder.spec import DecoderSpec
 from paddle_moe.decoder.stack import EMBEDDING_NAME, Decoder
 from paddle_moe.decoder.weights import Matrix, Precision, WeightSource, inputs_per_scale
@@ -31,7 +32,7 @@ def _match(
         names.tensors[source.name].expect_shape(source.shape)
         sources[source.name].append(source)
     for name, tensor in names.tensors.items():
-        if name not in sources:
+        if name not in sources and not is_zero_bias(tensor):
             raise CheckpointError(
                 f"{tensor.path}: {tensor.name} has no place in the model of config.json"
             )
@@ -92,8 +93,8 @@ def load_decoder(
     folder: ModelFolder, spec: DecoderSpec, precision: Precision, progress: bool, ranks: Ranks
 ) -> Decoder:
     with open_tensors(folder) as stored:
-        config = Config.read(folder / "config.json")
-        names = TensorNames(attach_scales(stored, config), spec, config)
+        config = read_config(folder)
+        names = TensorNames(join_quantized(stored, config), spec, config)
         decoder = Decoder(names.stored_spec(), precision, ranks)
         reads = _match(decoder, names, folder)
 

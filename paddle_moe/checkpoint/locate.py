@@ -9,13 +9,13 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
-from paddle_moe.checkpoint.quantized.fp8 import MODELOPT_FILE
+from paddle_moe.checkpoint.quantized.methods import SIDE_FILES
 from paddle_moe.checkpoint.tensors import SINGLE_FILES, index_file, weight_files
 from paddle_moe.checkpoint.zoo import read_spec
 from paddle_moe.config import GENERATION_FILE, CheckpointError, ModelFolder
 from paddle_moe.text.tokenizer import TOKENIZER_FILES, has_tokenizer, optional_tokenizer_files
 
-_SMALL_FILES = ["config.json", GENERATION_FILE, MODELOPT_FILE, *TOKENIZER_FILES]
+_SMALL_FILES = ["config.json", GENERATION_FILE, *SIDE_FILES, *TOKENIZER_FILES]
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES)
 _LISTING_SECONDS = 10
 Check = Callable[[ModelFolder], object]

@@ -3,7 +3,7 @@
 import importlib
 import pkgutil
 
-from paddle_moe.checkpoint.quantized.fp8 import fp8_block, refuse_modelopt
+from paddle_moe.checkpoint.quantized.methods import read_method, with_side_files
 from paddle_moe.config import Config, ModelFolder
 from paddle_moe.decoder.spec import DecoderSpec
 
@@ -17,13 +17,12 @@ def families() -> list[str]:
 
 def describe(config: Config) -> DecoderSpec:
     family = importlib.import_module(f"{_ZOO}.{config.choice('model_type', families())}")
-    fp8_block(config)  # refuses unsupported quantisation methods
+    read_method(config)  # refuses unsupported quantisation methods
     return family.describe(config)
 
 
 def read_config(folder: ModelFolder) -> Config:
-    refuse_modelopt(folder)
-    return Config.read(folder / "config.json")
+    return with_side_files(Config.read(folder / "config.json"), folder)
 
 
 def read_spec(folder: ModelFolder) -> DecoderSpec:

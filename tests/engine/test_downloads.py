@@ -68,9 +68,9 @@ def test_pytorch_files_are_fetched_only_without_safetensors(tmp_path, folder):
 
 
 def test_modelopts_checkpoint_is_refused_before_its_weights(tmp_path, folder):
-    (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
+    (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "W4A8_AWQ"}}')
     with hubs.serve(tmp_path, hugging_face={"acme/a": folder}) as (environment, fetched):
-        assert "'NVFP4') is not supported" in look_up(environment, "acme/a")
+        assert "'W4A8_AWQ' is not supported" in look_up(environment, "acme/a")
         assert "model.safetensors" not in fetched
 
 

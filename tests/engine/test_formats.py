@@ -92,10 +92,10 @@ def test_quant_type_applies_to_an_fp8_checkpoint(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("scales", "section", "message"),
     [
-        (None, {}, "must be a matrix with a .*_scale_inv"),
+        (None, {}, "lacks its .*_scale_inv"),
         ((2, 2), {}, r"scale_inv has shape \[2, 2\]"),
         ((1, 1), {"quant_method": None}, "no quantization_config"),
-        ((1, 1), {"weight_block_size": None}, "weight_block_size"),
+        ((1, 1), {"weight_block_size": [128]}, "weight_block_size"),
         ((1, 1), {"fmt": "e5m2"}, "e5m2"),
     ],
 )

@@ -126,7 +126,8 @@ def test_overwriting_the_checkpoint_changes_nothing(tmp_path):
     [
         ({ROUTER: None}, f"lacks the tensor {ROUTER}"),
         ({ROUTER: np.zeros((72, 7), np.float32)}, rf"{ROUTER} has shape \[72, 7\].*\[7, 72\]"),
-        ({ROUTER: np.zeros((7, 72), np.int8)}, f"{ROUTER} is I8"),
+        ({ROUTER: np.zeros((7, 72), np.int8)}, f"{ROUTER} is int8"),
+        ({ROUTER: np.zeros((7, 72), np.int16)}, f"{ROUTER} is I16"),
         ({"model.extra.weight": np.zeros(3, np.float32)}, "model.extra.weight has no place"),
         (
             {ROUTER.replace("layer.weight", "weight"): np.zeros((7, 72), np.float32)},
@@ -149,8 +150,8 @@ def test_a_wrong_tensor_is_named(tmp_path, change, message):
     [
         ({"model_type": "mamba"}, "'mamba' is not supported.*granitemoe, kimi_k2, llama"),
         ({"model_type": "os.path"}, "'os.path' is not supported"),
-        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
-        ({"quantization_config": {"quant_algo": "NVFP4", "producer": {}}}, "NVFP4"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "hqq"),
+        ({"quantization_config": {"quant_algo": "W4A8_AWQ", "producer": {}}}, "W4A8_AWQ"),
         ({"quantization_config": {"quantization": "wint2"}}, "wint2"),
         ({"quantization_config": {"moe_quant_type": "w4a8", "is_quantized": True}}, "w4a8"),
         ({"quantization": {"bits": 4, "group_size": 64}}, "bits 4"),
