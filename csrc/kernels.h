@@ -33,6 +33,7 @@ enum class WeightFormat : int32_t {
   kWeightOnlyInt4,
   kFp8,
   kFp8By64,
+  kGroupwise,
 };
 enum class Fp8Format : int32_t { kE4M3, kE5M2 };
 // How a KV cache is quantised. Both quantised modes store one byte per channel.
@@ -47,6 +48,28 @@ struct Activation {
   bool gated;
 };
 
+// The first four are integers. kE2M1 (FP4, doubled to be integers) and kIq4Nl index 16 levels.
+enum class CodeType : int8_t { kUint4, kUint5, kUint6, kUint8, kE2M1, kIq4Nl };
+enum class GroupMultipliers : int8_t { kNone, kInt8, kE4M3 };
+enum class GroupOffsets : int8_t { kNone, kZeroPoints, kMinimums };
+
+// The parameters of kGroupwise, which holds other tools' quantised weights exactly:
+//   weight = scale * multiplier * (level - zero_point) - minimum * minimum_multiplier
+// Scales and minimums are floats, for each `block` codes. The other three are bytes, for each
+// `group` codes. Both sizes are multiples of 16.
+struct Groupwise {
+  CodeType codes;
+  GroupMultipliers multipliers;
+  GroupOffsets offsets;
+  bool int8_activations;  // on the CPU
+  DType scale_dtype;      // 16 bits if there are minimums
+  int32_t bias;           // an integer code's level is code - bias
+  int32_t group, block;
+  // If positive, a row has this many codes, and each matrix stores the input that each one
+  // multiplies (act-order). A slot that only pads a group has -1.
+  int32_t slots;
+};
+
 // `groups` matrices of [outputs, inputs]: row-major, or in the layout of the back end's `pack`.
 struct Weight {
   const void* data;
@@ -54,18 +77,25 @@ struct Weight {
   bool packed;
   int64_t groups, outputs, inputs;
   bool transposed;  // unpacked and stored as [inputs, outputs]; allows no activation
+  Groupwise groupwise;
 };
 
 // Packs rows [first_row, first_row + rows) of a weight, so that a checkpoint can be loaded in
 // pieces. Rows are numbered through all the groups. The packed memory must start out as zeros.
 struct PackArgs {
-  const void* source;  // [rows, inputs]; has the weight's dtype unless the weight is quantised
+  // Either floats [rows, inputs], in the weight's dtype unless the weight is quantised, or if there
+  // are scales, one code in each byte. common/weight_formats.h has the sizes of such rows.
+  const void* source;
   DType source_dtype;
-  const float* scales;  // [rows, input groups]; only for FP8, whose source is already FP8
+  const float* scales;         // [rows, blocks, block_floats], or null
+  const uint8_t* group_bytes;  // [rows, groups, group_bytes], or null
+  const int32_t* order;        // [slots], for each matrix that the rows belong to, or null
+  // [inputs, inputs] padded to multiples of 64, or null. Before input i is rounded to 4 bits,
+  // feedback[i, j] times the error of each input j < i is added to it. Only the CPU has this.
+  const float* feedback;
   int64_t first_row, rows;
-  void* packed;
-  WeightFormat format;
-  int64_t groups, outputs, inputs;
+  Weight weight;
+  void* packed;  // weight.data, to write to
 };
 
 // codes = x / scale, rounded to nearest even and saturated.
@@ -178,7 +208,7 @@ struct EmbeddingArgs {
   DType dtype;
   const int32_t* ids;
   int64_t tokens;
-  Weight table;  // a single group, in a float format, kA8W8 or kWeightOnlyInt8
+  Weight table;  // a single group, in floats, kA8W8, kWeightOnlyInt8 or kGroupwise in order
   int64_t first_id, vocab_size;
   float scale;
   void* out;  // [tokens, table.inputs]
@@ -398,7 +428,7 @@ struct Backend {
   const DeviceRuntime* runtime;
   // The size of one packed group, or 0 if the back end lacks the format. No two back ends return
   // the same size, which is how a weight packed for another back end is detected.
-  size_t (*packed_bytes)(WeightFormat format, int64_t outputs, int64_t inputs);
+  size_t (*packed_bytes)(const Weight* weight);
 #define PM_TABLE_ENTRY(Args, name) Kernel<Args> name;
   PM_FOR_EACH_KERNEL(PM_TABLE_ENTRY, PM_TABLE_ENTRY)
 #undef PM_TABLE_ENTRY

@@ -5,7 +5,7 @@
 
 namespace PM_SCOPE {
 
-size_t packed_bytes(WeightFormat format, int64_t outputs, int64_t inputs);
+size_t packed_bytes(const Weight* weight);
 
 template <class Args>
 size_t workspace_bytes(const Args&) {

@@ -2,7 +2,7 @@
 // type, so that all back ends share this code and round identically.
 #pragma once
 
-#include "common/support.h"
+#include "common/weight_formats.h"
 
 namespace PM_SCOPE {
 
@@ -10,21 +10,6 @@ namespace PM_SCOPE {
 constexpr float kRoundingShift = 0x1.8p23f;
 // An abs max below this counts as zero, because its inverse scale could overflow.
 constexpr float kMinAbsMax = 1e-30f;
-
-PM_HOST_DEVICE constexpr bool is_quantized(WeightFormat format) {
-  return format >= WeightFormat::kA8W8;
-}
-// These formats quantise the activations to int8 too, after a Hadamard transform of both operands.
-PM_HOST_DEVICE constexpr bool uses_hadamard(WeightFormat format) {
-  return format == WeightFormat::kA8W8 || format == WeightFormat::kA8W4;
-}
-PM_HOST_DEVICE constexpr bool is_int4(WeightFormat format) {
-  return format == WeightFormat::kA8W4 || format == WeightFormat::kWeightOnlyInt4;
-}
-PM_HOST_DEVICE constexpr bool is_fp8(WeightFormat format) { return format >= WeightFormat::kFp8; }
-PM_HOST_DEVICE constexpr int fp8_group_size(WeightFormat format) {
-  return format == WeightFormat::kFp8 ? 128 : 64;
-}
 
 template <class F>
 PM_HOST_DEVICE inline F clamped(F x, float lowest, float highest) {
@@ -95,7 +80,6 @@ class Fp8 {
 // In the 4-bit formats, each group of 32 weights has two signed bytes, and a weight is
 //   (code - zero_point / 8) * sqrt_step^2 * its row's scale.
 // Storing the step's square root lets one byte span four orders of magnitude, for outliers.
-constexpr int kInt4GroupSize = 32;
 constexpr float kInt4ZeroSteps = 8;
 constexpr float kInt4RowMax = 7.5f * 127 * 127;
 

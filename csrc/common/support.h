@@ -49,12 +49,6 @@ PM_HOST_DEVICE inline __attribute__((always_inline)) To reinterpret_bits(From fr
   return to;
 }
 
-PM_HOST_DEVICE constexpr DType float_type(WeightFormat format) {
-  return format == WeightFormat::kFloat16    ? DType::kFloat16
-         : format == WeightFormat::kBFloat16 ? DType::kBFloat16
-                                             : DType::kFloat32;
-}
-
 // One query head, one key head, or the rest of the row, which has no weight and is only copied.
 struct QkNormSegment {
   PM_HOST_DEVICE QkNormSegment(const QkNormArgs& a, int64_t index) {

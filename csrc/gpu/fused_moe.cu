@@ -17,12 +17,15 @@ struct Workspace {
         row_tokens(arena.alloc<int32_t>(rows)),
         token_rows(arena.alloc<int32_t>(rows)),
         hidden(arena.alloc<char>(rows * a.down.inputs * element_bytes(hidden_dtype))),
-        outputs(arena.alloc<float>(rows * a.down.outputs)) {}
+        outputs(arena.alloc<float>(rows * a.down.outputs)),
+        reordered(arena.alloc<char>(max64(reordered_bytes(a.gate_up, rows, a.dtype),
+                                          reordered_bytes(a.down, rows, hidden_dtype)))) {}
   DType hidden_dtype;
   int64_t tokens, rows;
   int32_t *offsets, *row_tokens, *token_rows;
   char* hidden;
   float* outputs;
+  char* reordered;
 };
 
 }  // namespace
@@ -42,10 +45,10 @@ void run(const FusedMoeArgs& a, void* memory, void* stream) {
         stream);
     launch_matmul({a.dtype, x, selected.tokens, a.gate_up, nullptr, w.offsets, w.row_tokens,
                    a.activation, w.hidden_dtype, w.hidden, rows, /*per_head=*/false},
-                  /*zero_tail=*/false, stream);
+                  /*zero_tail=*/false, w.reordered, stream);
     launch_matmul({w.hidden_dtype, w.hidden, rows, a.down, nullptr, w.offsets, nullptr,
                    Activation{}, DType::kFloat32, w.outputs, rows, /*per_head=*/false},
-                  /*zero_tail=*/false, stream);
+                  /*zero_tail=*/false, w.reordered, stream);
     launch_combine({a.dtype, w.outputs, a.weights + first * selected.top_k, w.token_rows, rows,
                     selected.tokens, selected.top_k, a.down.outputs, out},
                    DType::kFloat32, stream);

@@ -92,12 +92,16 @@ void with_mma_config(DType dtype, Body body) {
   half ? body(MmaConfig<Float16, true>{}) : body(MmaConfig<BFloat16, true>{});
 }
 
+// A reordered matrix has its input order after its rows.
+PM_HOST_DEVICE inline int64_t order_offset(const Weight& w) {
+  return w.outputs * (is_quantized(w.format) ? QuantizedRow(w).bytes
+                                             : w.inputs * element_bytes(float_type(w.format)));
+}
+
 // The stride between a weight's groups. A packed group is padded to a size that the CPU's packed
 // layout never has, so that a weight packed for the other back end is detected.
-PM_HOST_DEVICE constexpr int64_t group_bytes(const Weight& w) {
-  const int64_t bytes =
-      w.outputs * (is_quantized(w.format) ? QuantizedRow(w.format, w.inputs).bytes
-                                          : w.inputs * element_bytes(float_type(w.format)));
+PM_HOST_DEVICE inline int64_t group_bytes(const Weight& w) {
+  const int64_t bytes = order_offset(w) + w.groupwise.slots * sizeof(int32_t);
   return w.packed ? round_up(bytes, 256) + (is_quantized(w.format) ? 64 : 128) : bytes;
 }
 

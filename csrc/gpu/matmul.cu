@@ -27,6 +27,9 @@ constexpr int64_t kBlocksToFill = 96;
 
 struct GemmParams {
   MatmulArgs args;
+  QuantizedRow quantized_row;
+  int64_t weight_stride;  // between groups, in bytes
+  int32_t depth;
   int32_t width;       // columns of the output
   int32_t group_rows;  // average rows per group
   int32_t swizzle_tiles, column_tiles;
@@ -147,10 +150,10 @@ void matmul_kernel(const GemmParams p) {
   }
 
   const Source x{a.x, a.dtype};
-  const Source weight{static_cast<const char*>(a.weight.data) +
-                          (in_tail ? 0 : work.segment) * group_bytes(a.weight),
-                      float_type(a.weight.format)};
-  const int32_t inputs = a.weight.inputs;
+  const Source weight{
+      static_cast<const char*>(a.weight.data) + (in_tail ? 0 : work.segment) * p.weight_stride,
+      float_type(a.weight.format)};
+  const int32_t inputs = p.depth;
   const int row_warp = warp_index() % Shape::kRowWarps;
   const int column_warp = warp_index() / Shape::kRowWarps % Shape::kColumnWarps;
   const int depth_warp = warp_index() / (Shape::kRowWarps * Shape::kColumnWarps);
@@ -170,8 +173,8 @@ void matmul_kernel(const GemmParams p) {
           return row < 0 ? -1 : int64_t{row} * inputs + depth;
         };
         if constexpr (kQuantized) {
-          weight_copy.start(static_cast<const char*>(weight.data),
-                            QuantizedRow(a.weight.format, inputs), weight_rows, depth, inputs);
+          weight_copy.start(static_cast<const char*>(weight.data), p.quantized_row, weight_rows,
+                            depth, inputs);
         } else {
           weight_copy.start(weight_tile(stage), weight, inputs - depth,
                             [&](int pass) { return start(weight_rows[pass]); });
@@ -180,7 +183,11 @@ void matmul_kernel(const GemmParams p) {
                      [&](int pass) { return start(x_rows[pass]); });
       },
       [&](int stage) {
-        weight_copy.finish(weight_tile(stage));
+        if constexpr (kQuantized) {
+          weight_copy.finish(weight_tile(stage), p.quantized_row);
+        } else {
+          weight_copy.finish(weight_tile(stage));
+        }
         x_copy.finish(x_tile(stage));
       },
       [&](int, int stage) {
@@ -241,17 +248,29 @@ int64_t row_tile_bound(const MatmulArgs& a, int64_t tile_rows) {
 }
 
 DType operand_type(const void* x, DType dtype, const Weight& weight) {
-  const bool whole_chunks = weight.inputs % kVec == 0 && is_aligned(x) && is_aligned(weight.data);
+  const bool whole_chunks =
+      code_count(weight) % kVec == 0 && is_aligned(x) && is_aligned(weight.data);
   const bool alike = is_quantized(weight.format) || dtype == float_type(weight.format);
   return alike && whole_chunks ? dtype : DType::kFloat32;
 }
 
-void launch_matmul(const MatmulArgs& a, bool zero_tail, void* stream) {
-  if (a.rows == 0) return;
-  if (a.weight.transposed) return launch_transposed_matmul(a, stream);
+void launch_matmul(const MatmulArgs& given, bool zero_tail, void* workspace, void* stream) {
+  if (given.rows == 0) return;
+  if (given.weight.transposed) return launch_transposed_matmul(given, stream);
+  const MatmulArgs a =
+      is_reordered(given.weight) ? reorder_inputs(given, workspace, stream) : given;
   const int32_t width = a.weight.outputs / (a.activation.gated ? 2 : 1);
   const int32_t group_rows = a.rows / max64(a.weight.groups, 1);
-  GemmParams p{a, width, group_rows, 0, 0, zero_tail && a.offsets, fault_flag()};
+  GemmParams p{a,
+               QuantizedRow(a.weight),
+               group_bytes(a.weight),
+               int32_t(code_count(a.weight)),
+               width,
+               group_rows,
+               0,
+               0,
+               zero_tail && a.offsets,
+               fault_flag()};
   if (a.x_rows == 0) p.args.x = a.weight.data;  // masked copies still load from x's start
   const auto fills_card = [&](int64_t side) {
     return ceil_div(a.rows, side) * ceil_div(a.weight.outputs, side) >= kBlocksToFill;
@@ -270,8 +289,10 @@ void launch_matmul(const MatmulArgs& a, bool zero_tail, void* stream) {
   });
 }
 
-size_t workspace_bytes(const MatmulArgs&) { return 0; }
+size_t workspace_bytes(const MatmulArgs& a) { return reordered_bytes(a.weight, a.rows, a.dtype); }
 
-void run(const MatmulArgs& a, void*, void* stream) { launch_matmul(a, /*zero_tail=*/true, stream); }
+void run(const MatmulArgs& a, void* workspace, void* stream) {
+  launch_matmul(a, /*zero_tail=*/true, workspace, stream);
+}
 
 }  // namespace pm::gpu

@@ -44,7 +44,16 @@ void launch_transposed_matmul(const MatmulArgs& args, void* stream);
 // Returns the GEMM's operand type, which is 16 bits only if the operands match and are aligned.
 DType operand_type(const void* x, DType dtype, const Weight& weight);
 
+// The workspace of a GEMM, which only a weight with an input order needs.
+inline int64_t reordered_bytes(const Weight& weight, int64_t rows, DType dtype) {
+  return rows * weight.groupwise.slots * element_bytes(dtype);
+}
+
+// Copies each row of x into the workspace, in its expert's input order, and returns the GEMM that
+// reads it from there.
+MatmulArgs reorder_inputs(const MatmulArgs& args, void* workspace, void* stream);
+
 // Rows past the last offset are zeroed only if `zero_tail`.
-void launch_matmul(const MatmulArgs& args, bool zero_tail, void* stream);
+void launch_matmul(const MatmulArgs& args, bool zero_tail, void* workspace, void* stream);
 
 }  // namespace pm::gpu

@@ -74,10 +74,10 @@ PM_KERNEL(kMaxThreads) void add_shared_kernel(const AddSharedArgs a) {
 PM_DEVICE Vec load_weights(const Weight& w, int64_t row, int64_t column) {
   if (!is_quantized(w.format))
     return load_vec(w.data, row * w.inputs + column, float_type(w.format), w.inputs - column);
-  const QuantizedRow layout(w.format, w.inputs);
+  const QuantizedRow layout(w);
   return dequantize(
-      load_quantized(static_cast<const char*>(w.data) + row * layout.bytes, layout, column),
-      w.format);
+      load_quantized(static_cast<const char*>(w.data) + row * layout.bytes, layout, column), layout,
+      column);
 }
 
 PM_KERNEL(kMaxThreads) void embedding_kernel(const Checked<EmbeddingArgs> p) {

@@ -3,23 +3,12 @@
 #include <algorithm>
 #include <memory>
 
+#include "ops/format_names.h"
+
 namespace pm::binding {
 namespace {
 
 constexpr size_t kWorkspaceAlignment = 64;
-
-WeightFormat weight_format(std::string_view name) {
-  return choose<WeightFormat>("the weight format", name,
-                              {{"float32", WeightFormat::kFloat32},
-                               {"float16", WeightFormat::kFloat16},
-                               {"bfloat16", WeightFormat::kBFloat16},
-                               {"a8w8", WeightFormat::kA8W8},
-                               {"a8w4", WeightFormat::kA8W4},
-                               {"weight_only_int8", WeightFormat::kWeightOnlyInt8},
-                               {"weight_only_int4", WeightFormat::kWeightOnlyInt4},
-                               {"fp8", WeightFormat::kFp8},
-                               {"fp8_by_64", WeightFormat::kFp8By64}});
-}
 
 }  // namespace
 
@@ -28,7 +17,9 @@ size_t packed_matrix_bytes(const Backend& backend, std::string_view format, int6
   require(outputs > 0 && inputs > 0 && outputs <= kMaxDim && inputs <= kMaxDim,
           "pack: each side of weight must be 1 to ", kMaxDim, ", got [", outputs, ", ", inputs,
           "]");
-  const size_t bytes = backend.packed_bytes(weight_format(format), outputs, inputs);
+  Weight w{nullptr, {}, true, 1, outputs, inputs, false, {}};
+  parse_format(format, &w);
+  const size_t bytes = backend.packed_bytes(&w);
   require(bytes > 0, "pack: this device has no kernels for ", format);
   return bytes;
 }
@@ -121,7 +112,7 @@ void* Call::in_place(std::string_view name) {
 Weight Call::weight(std::string_view name, int plain_rank) {
   const TensorView& tensor = (*this)[name];
   const WeightLayout layout = weight_layout(name);
-  Weight w{nullptr, {}, layout.format != "plain", 1, layout.outputs, layout.inputs, false};
+  Weight w{nullptr, {}, layout.format != "plain", 1, layout.outputs, layout.inputs, false, {}};
   if (w.packed) {
     w.groups = expect_shape(name, "[groups, bytes]", {kAnySize, kAnySize}).size(0);
     require(plain_rank == 3 || w.groups == 1, name, " must be one matrix, not ", w.groups);
@@ -131,15 +122,14 @@ Weight Call::weight(std::string_view name, int plain_rank) {
     w.groups =
         expect_shape(name, "[experts, outputs, inputs]", {kAnySize, kAnySize, kAnySize}).size(0);
   }
-  // WeightFormat starts with the three float types, in the same order.
-  w.format = w.packed ? weight_format(layout.format) : WeightFormat(float_type(name));
+  parse_format(w.packed ? layout.format : type_name(float_type(name)), &w);
   require(w.outputs > 0 && w.inputs > 0, name, " must not have empty matrices");
   require(w.outputs <= kMaxDim && w.inputs <= kMaxDim, name, " is wider than ", kMaxDim);
   require(w.groups <= kMaxExperts, name, " has more than ", kMaxExperts, " experts");
   require(w.format != WeightFormat::kA8W8 || w.inputs <= kMaxQuantizedInputs, name,
           " has more than a8w8's limit of ", kMaxQuantizedInputs, " inputs");
   if (w.packed) {
-    const int64_t bytes = backend_->packed_bytes(w.format, w.outputs, w.inputs);
+    const int64_t bytes = backend_->packed_bytes(&w);
     require(bytes > 0, name, " is ", layout.format, ", for which this device has no kernels");
     require(tensor.size(1) == bytes, name,
             " does not have the size that packing it on this device gives");

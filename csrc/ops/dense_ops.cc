@@ -1,4 +1,5 @@
 // The dense GEMMs, the norms and embedding.
+#include "common/weight_formats.h"
 #include "ops/call.h"
 
 namespace pm::binding {
@@ -112,8 +113,9 @@ OutputSpecs embedding_outputs(const Arguments& in) {
 
 void embedding(Call& call) {
   const Weight table = call.weight("table", 2);
-  require(table.format <= WeightFormat::kA8W8 || table.format == WeightFormat::kWeightOnlyInt8,
-          "table must be floats, a8w8 or weight_only_int8, got ", call.text("table_format"));
+  require(!is_int4(table.format) && !is_fp8(table.format) && !is_reordered(table),
+          "table must be floats, a8w8, weight_only_int8 or groupwise without an order, got ",
+          call.text("table_format"));
   const int64_t first_id = call.integer_in("first_id", 0, INT32_MAX),
                 vocab_size = call.integer_in("vocabulary", 0, INT32_MAX);
   // A size of 0 means that the vocabulary ends where this shard does.

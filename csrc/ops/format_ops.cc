@@ -5,29 +5,61 @@
 namespace pm::binding {
 namespace {
 
+// Checks the tensors that go with rows of codes.
+void read_scales(Call& call, PackArgs* a) {
+  const Weight& w = a->weight;
+  const ScaleCounts counts = scale_counts(w);
+  require(is_quantized(w.format), "scales must be given for a quantised weight only");
+  call.expect_shape("scales", "[rows, groups of inputs]",
+                    {a->rows, counts.blocks * counts.block_floats});
+  require(bool(call["group_bytes"]) == (counts.group_bytes > 0), "this format has ",
+          counts.group_bytes, " group_bytes for each group");
+  call.expect_shape("group_bytes", "[rows, groups * bytes]",
+                    {a->rows, counts.groups * counts.group_bytes});
+  require(bool(call["order"]) == is_reordered(w), "order must be given if the format has slots");
+  call.expect_shape("order", "[slots]", {w.groupwise.slots});
+  a->scales = call.floats("scales");
+  a->group_bytes = static_cast<const uint8_t*>(call.exact("group_bytes", kUint8));
+  a->order = call.indices("order");
+}
+
 // Writes the rows in `weight` into `packed`, from `first_row` on.
 void pack(Call& call) {
   const std::string_view format = call.text("packed_format");
   require(format != "plain", "the target must be a packed weight");
-  const Weight w = call.weight("packed", 3);
-  const TensorView& source = call.expect_shape("weight", "[rows, inputs]", {kAnySize, w.inputs});
-  const int64_t rows = source.size(0), first_row = call.integer("first_row");
-  require(first_row >= 0 && first_row <= w.groups * w.outputs - rows, rows, " rows from row ",
-          first_row, " do not fit a weight of ", w.groups * w.outputs, " rows");
-  const bool fp8 = is_fp8(w.format);
-  require(fp8 == bool(call["scales"]), "scales must be given for an FP8 weight, and for no other");
-  call.expect_shape("scales", "[rows, groups of inputs]",
-                    {rows, ceil_div(w.inputs, fp8_group_size(w.format))});
-  const DType source_dtype = fp8 ? DType::kFloat32 : DType(call.float_type("weight"));
-  require(is_quantized(w.format) || scalar_type(format) == source.dtype, "the rows of a ", format,
-          " weight must be ", format);
-  call.launch(&Backend::pack, {call.exact("weight", fp8 ? kUint8 : source.dtype), source_dtype,
-                               call.floats("scales"), first_row, rows, call.in_place("packed"),
-                               w.format, w.groups, w.outputs, w.inputs});
+  PackArgs a{};
+  const Weight& w = a.weight = call.weight("packed", 3);
+  const bool has_codes = bool(call["scales"]);
+  const TensorView& source = call.expect_shape("weight", "[rows, inputs]",
+                                               {kAnySize, has_codes ? code_count(w) : w.inputs});
+  a.rows = source.size(0);
+  a.first_row = call.integer("first_row");
+  require(a.first_row >= 0 && a.first_row <= w.groups * w.outputs - a.rows, a.rows,
+          " rows from row ", a.first_row, " do not fit a weight of ", w.groups * w.outputs,
+          " rows");
+  if (has_codes) {
+    read_scales(call, &a);
+  } else {
+    require(!is_fp8(w.format) && !is_groupwise(w.format),
+            "scales must be given for an FP8 or groupwise weight");
+    require(!call["group_bytes"] && !call["order"], "group_bytes and order need scales");
+    a.source_dtype = DType(call.float_type("weight"));
+    require(is_quantized(w.format) || scalar_type(format) == source.dtype, "the rows of a ", format,
+            " weight must be ", format);
+  }
+  require(!call["feedback"] || (is_int4(w.format) && !has_codes),
+          "feedback is for rounding floats to 4 bits");
+  const int64_t padded = round_up(w.inputs, kHadamardSize);
+  call.expect_shape("feedback", "[inputs, inputs], padded to multiples of 64", {padded, padded});
+  a.feedback = call.floats("feedback");
+  a.source = call.exact("weight", has_codes ? kUint8 : source.dtype);
+  a.packed = call.in_place("packed");
+  call.launch(&Backend::pack, a);
 }
 
 const Op pack_op("pack",
-                 {"weight", in_place(weight("packed")), optional("scales"), option("first_row", 0)},
+                 {"weight", in_place(weight("packed")), optional("scales"), optional("group_bytes"),
+                  optional("order"), optional("feedback"), option("first_row", 0)},
                  no_outputs, pack);
 
 Shape without_last(Shape shape) {

@@ -3,6 +3,7 @@
 import platform
 from collections.abc import Iterator
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,8 @@ _DEVICE_SECONDS = 600
 class PaddleTarget:
     def __init__(self, device: Device) -> None:
         self._device, self.is_gpu = device, device.is_gpu
-        self.ops: Any = ops
+        on_device = {"PackedWeight": partial(ops.PackedWeight, device=device)}
+        self.ops: Any = SimpleNamespace(**{n: getattr(ops, n) for n in ops.__all__} | on_device)
 
     def upload(self, array: np.ndarray, dtype: str) -> paddle.Tensor:
         return self._device.tensor(array.astype(dtype))

@@ -17,17 +17,26 @@ class PackedWeight(paddle.nn.Layer):
     It is a layer with one buffer, so a model that holds one can be exported.
     """
 
-    def __init__(self, shape: Sequence[int], format: str, device: Device | None = None) -> None:
-        """Reserves an all-zero weight. `format` is a floating-point type, a quant_type, or fp8 or
-        fp8_by_64, which are E4M3 with one scale per 128 or 64 inputs."""
+    def __init__(
+        self,
+        shape: Sequence[int],
+        format: str,
+        device: Device | None = None,
+        *,
+        data: paddle.Tensor | None = None,
+    ) -> None:
+        """Reserves an all-zero weight, unless `data` has one that is packed already.
+
+        `format` is a floating-point type, a quant_type, a groupwise
+        format, or fp8 or fp8_by_64, which are E4M3 with one scale per 128 or 64 inputs."""
         super().__init__()
         self.shape = tuple(shape)
         self.format = format
-        device = device or Device.named(None)
-        groups = math.prod(self.shape[:-2])
-        self.register_buffer(
-            "data", device.zeros((groups, self.size(shape[-2:], format, device)), "uint8")
-        )
+        if data is None:
+            device = device or Device.named(None)
+            groups = math.prod(self.shape[:-2])
+            data = device.zeros((groups, self.size(shape[-2:], format, device)), "uint8")
+        self.register_buffer("data", data)
 
     @staticmethod
     def size(shape: Sequence[int], format: str, device: Device) -> int:
@@ -39,13 +48,21 @@ class PackedWeight(paddle.nn.Layer):
         return math.prod(shape[:-2]) * library.packed_bytes(device.handle, format, *shape[-2:])
 
     def write_rows(
-        self, rows: paddle.Tensor, first_row: int = 0, scales: paddle.Tensor | None = None
+        self,
+        rows: paddle.Tensor,
+        first_row: int = 0,
+        scales: paddle.Tensor | None = None,
+        *,
+        group_bytes: paddle.Tensor | None = None,
+        order: paddle.Tensor | None = None,
+        feedback: paddle.Tensor | None = None,
     ) -> None:
         """Packs `rows` [count, inputs] in place. Rows are numbered through all the experts.
 
-        For an FP8 format the rows are uint8 codes, and `scales` is [count, groups of inputs].
+        With `scales` [count, groups of inputs], the rows are uint8 codes that are kept as they are,
+        which FP8 and the groupwise formats require. docs/ops.md has the other arguments.
         """
-        call("pack", rows, *weight_arguments(self), scales, first_row)
+        call("pack", rows, *weight_arguments(self), scales, group_bytes, order, feedback, first_row)
 
     def extra_repr(self) -> str:
         return f"shape={list(self.shape)}, format={self.format}"

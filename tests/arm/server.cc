@@ -18,9 +18,9 @@ int main(int, char** arguments) {
   const pm::Backend& backend = pm::cpu::backend();
   std::cout << pm::cpu::current_isa() << " " << reinterpret_cast<uintptr_t>(memory) << std::endl;
   std::string request;
-  for (uint64_t a, b, c; std::cin >> request >> a >> b >> c;) {
+  for (uint64_t a, b; std::cin >> request >> a >> b;) {
     if (request == "size") {
-      std::cout << backend.packed_bytes(pm::WeightFormat(a), b, c) << std::endl;
+      std::cout << backend.packed_bytes(reinterpret_cast<const pm::Weight*>(a)) << std::endl;
       continue;
     }
     pm::Kernel<void> kernel;

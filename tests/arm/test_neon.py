@@ -24,7 +24,7 @@ COMPILER = "aarch64-linux-gnu-g++"
 
 
 # Upper bounds on the number of kernels in csrc/kernels.h, and on the size of their arguments.
-KERNELS, ARGS_BYTES = 64, 256
+KERNELS, ARGS_BYTES = 64, 512
 
 
 class SharedArray(NamedTuple):
@@ -46,10 +46,10 @@ class ArmTarget:
         self.server = subprocess.Popen(command, stdin=-1, stdout=-1, text=True, bufsize=1)
         self.isa, base = self.server.stdout.readline().split()
         self._base, self._errors, pointer = int(base), [], ctypes.c_void_p
-        size = ctypes.CFUNCTYPE(ctypes.c_size_t, ctypes.c_int32, ctypes.c_int64, ctypes.c_int64)
+        size = ctypes.CFUNCTYPE(ctypes.c_size_t, pointer)
         no_workspace = ctypes.CFUNCTYPE(ctypes.c_size_t, pointer)(lambda _: 0)
         run = ctypes.CFUNCTYPE(pointer, pointer, pointer, pointer)
-        self._entries = [None, size(lambda *arguments: int(self._ask("size", *arguments)))]
+        self._entries = [None, size(lambda weight: int(self._ask("size", self._share(weight), 0)))]
         for _ in range(KERNELS):
             offset = len(self._entries) * ctypes.sizeof(pointer)
             self._entries += [no_workspace, run(lambda args, *_, at=offset: self._run(at, args))]
@@ -82,9 +82,12 @@ class ArmTarget:
         print(*words, file=self.server.stdin)
         return self.server.stdout.readline()
 
+    def _share(self, struct):
+        copy = np.frombuffer(ctypes.string_at(struct, ARGS_BYTES), np.uint8)
+        return self.upload(copy, "uint8").address
+
     def _run(self, offset, args):
-        shared = self.upload(np.frombuffer(ctypes.string_at(args, ARGS_BYTES), np.uint8), "uint8")
-        if (answer := self._ask("run", offset, shared.address, 0)) != "\n":
+        if (answer := self._ask("run", offset, self._share(args))) != "\n":
             self._errors.append(answer)
 
 

@@ -27,10 +27,14 @@ class _RawTensor(ctypes.Structure):
 
 
 class PackedMatrix(NamedTuple):
+    ops: "RawOps"
     data: Any
     format: str
     outputs: int
     inputs: int
+
+    def write_rows(self, rows: Any, **arguments: Any) -> None:
+        self.ops._call("pack", {"weight": rows, "packed": self, **arguments})
 
 
 class Memory(Protocol):
@@ -69,7 +73,7 @@ class RawOps:
         words, tensors = [op], []
         for name, value in arguments.items():
             if isinstance(value, PackedMatrix):
-                words += [f"{name}_{field}={getattr(value, field)}" for field in value._fields[1:]]
+                words += [f"{name}_{field}={getattr(value, field)}" for field in value._fields[2:]]
                 value = value.data
             if isinstance(value, self._memory.Tensor):
                 words.append(name)
@@ -96,12 +100,15 @@ class RawOps:
         )
         return outputs
 
-    def pack(self, weight: Any, quant_type: str) -> PackedMatrix:
+    def PackedWeight(self, shape: tuple[int, int], format: str) -> PackedMatrix:
         size = ctypes.c_size_t()
-        self._invoke("raw_packed_bytes", quant_type.encode(), *weight.shape, ctypes.byref(size))
+        self._invoke("raw_packed_bytes", format.encode(), *shape, ctypes.byref(size))
         data = self._memory.upload(np.zeros((1, size.value), np.uint8), "uint8")
-        packed = PackedMatrix(data, quant_type, *weight.shape)
-        self._call("pack", {"weight": weight, "packed": packed})
+        return PackedMatrix(self, data, format, *shape)
+
+    def pack(self, weight: Any, quant_type: str) -> PackedMatrix:
+        packed = self.PackedWeight(weight.shape, quant_type)
+        packed.write_rows(weight)
         return packed
 
     def __getattr__(self, op: str) -> Callable[..., Any]:

@@ -20,8 +20,8 @@ struct Workspace {
         row_weights(arena.alloc<float>(rows)),
         hidden(arena.alloc<float>(rows * a.down.inputs)),
         outputs(arena.alloc<float>(tokens <= kMinStripTokens ? rows * a.down.outputs : 0)),
-        x_input(arena, a.gate_up, tokens),
-        hidden_input(arena, a.down, rows),
+        x_input(arena, a.gate_up, tokens, rows),
+        hidden_input(arena, a.down, rows, rows),
         blocks(arena, a.down.groups, rows) {}
   int64_t tokens, rows;
   int32_t *offsets, *row_tokens, *token_rows;
@@ -118,10 +118,10 @@ void run(const FusedMoeArgs& a, void* memory, void*) {
     }
 
     const float* x = static_cast<const float*>(a.x) + first * a.gate_up.inputs;
-    w.x_input.prepare(x, selected.tokens, w.row_tokens);
     w.blocks.split(w.offsets, a.gate_up);
+    w.x_input.prepare(x, selected.tokens, w.row_tokens, w.blocks);
     gemm_row_blocks(w.x_input, w.blocks, a.gate_up, nullptr, a.activation, w.hidden);
-    w.hidden_input.prepare(w.hidden, w.offsets[a.down.groups], nullptr);
+    w.hidden_input.prepare(w.hidden, w.offsets[a.down.groups], nullptr, w.blocks);
     project_down(w, a.down, selected.tokens, static_cast<float*>(a.out) + first * a.down.outputs);
   }
 }

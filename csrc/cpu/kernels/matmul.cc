@@ -2,6 +2,7 @@
 #include "cpu/kernels/matmul.h"
 
 #include "cpu/kernels/activation.h"
+#include "cpu/kernels/groupwise.h"
 
 namespace pm::cpu::PM_ISA {
 namespace {
@@ -105,7 +106,7 @@ void gemm_panel_as(const GemmInput& x, const RowBlock& block, const Weight& w, i
       p.rows = short_rows + (t < tall_tiles);
       for (int r = 0; r < p.rows; ++r) {
         p.x[r] = x.row(block.first + row + r) + unit * kUnitWords * 4;
-        if (is_int4(kFormat)) p.x_sums[r] = x.group_sums(block.first + row + r) + unit;
+        if (is_int4(kFormat)) p.x_sums[r] = x.group_values(block.first + row + r) + unit;
       }
       p.out = out + row * out_stride;
       gemm_tile<Traits>(p, prefetcher);
@@ -167,7 +168,7 @@ struct BlockScratch {
 
 struct MatmulWorkspace {
   MatmulWorkspace(Arena& arena, const MatmulArgs& a)
-      : x(arena, a.weight, a.x_rows),
+      : x(arena, a.weight, a.x_rows, a.rows),
         blocks(arena, a.weight.groups, a.rows),
         head_offsets(arena.alloc<int32_t>(a.per_head ? a.weight.groups + 1 : 0)),
         head_rows(arena.alloc<int32_t>(a.per_head ? a.rows : 0)) {}
@@ -178,51 +179,6 @@ struct MatmulWorkspace {
 
 }  // namespace
 
-GemmInput::GemmInput(Arena& arena, const Weight& weight, int64_t max_rows)
-    : format_(weight.format),
-      width_(weight.inputs),
-      int4_groups_(is_int4(format_) ? unit_count(format_, width_) : 0),
-      stride_(uses_hadamard(format_) ? quantized_width(width_)
-                                     : 4 * (int4_groups_ ? int4_groups_ * kInt4GroupSize : width_)),
-      buffer_(arena.alloc<char>(uses_hadamard(format_) || int4_groups_ ? max_rows * stride_ : 0)),
-      scales_(arena.alloc<float>(uses_hadamard(format_) ? max_rows : 0)),
-      group_sums_(arena.alloc<float>(max_rows * int4_groups_)) {}
-
-void GemmInput::prepare_int4(const float* x, int64_t row) const {
-  char* codes = buffer_ + row * stride_;
-  float factors[kInt4GroupSize];
-  for (int i = 0; i < kInt4GroupSize; ++i) factors[i] = 1.f / nibble_place_value(i % 8);
-  for (int64_t group = 0; group < int4_groups_; ++group) {
-    Floats sum{};
-    for (int64_t i = group * kInt4GroupSize; i < (group + 1) * kInt4GroupSize; i += kLanes) {
-      if (uses_hadamard(format_)) {
-        sum += to_floats(load_int8(codes + i));
-      } else {
-        const Floats values = i < width_ ? load_n(x + i, width_ - i) : Floats{};
-        store(codes + 4 * i, values * load(factors + i % kInt4GroupSize));
-        sum += values;
-      }
-    }
-    group_sums_[row * int4_groups_ + group] = sum_lanes(sum) / kInt4ZeroSteps;
-  }
-}
-
-void GemmInput::prepare(const float* x, int64_t rows, const int32_t* gather) {
-  const bool int8_x = uses_hadamard(format_), unchanged = !int8_x && int4_groups_ == 0;
-  gather_ = gather;
-  data_ = unchanged ? reinterpret_cast<const char*>(x) : buffer_;
-  if (unchanged) return;
-  const int offset = format_ == WeightFormat::kA8W8 ? kInt8ActivationOffset : 0;
-  parallel_rows(rows, width_, int8_x ? stride_ * sizeof(float) : 0, [&](int64_t r, char* scratch) {
-    if (int8_x) {
-      scales_[r] =
-          quantize_row(reinterpret_cast<const char*>(x + r * width_), DType::kFloat32, width_,
-                       offset, reinterpret_cast<float*>(scratch), buffer_ + r * stride_);
-    }
-    prepare_int4(x + r * width_, r);
-  });
-}
-
 RowBlocks::RowBlocks(Arena& arena, int64_t groups, int64_t max_rows)
     : blocks_(arena.alloc<RowBlock>(groups + max_rows / kMinBlockRows)) {}
 
@@ -231,7 +187,7 @@ void RowBlocks::split(const int32_t* offsets, const Weight& weight) {
   const int64_t wanted_blocks =
       ceil_div(kTasksPerThread * thread_count(), panel_count(weight.outputs / 2 + 1));
   const int64_t limit =
-      min64(uses_hadamard(weight.format) ? kMaxBlockRows : kFloatBlockRows,
+      min64(has_int8_activations(weight) ? kMaxBlockRows : kFloatBlockRows,
             max64(round_up(offsets[weight.groups] / wanted_blocks, kMaxTileRows), kMinBlockRows));
   count_ = 0;
   for (int64_t group = 0; group < weight.groups; ++group) {
@@ -245,7 +201,9 @@ void RowBlocks::split(const int32_t* offsets, const Weight& weight) {
 }
 
 char* alloc_panel_scratch(Arena& arena, const Weight& weight) {
-  return arena.alloc<char>(weight.packed ? 0 : kPassSlabs * kSlabBytes);
+  return arena.alloc<char>(!weight.packed                ? kPassSlabs * kSlabBytes
+                           : is_groupwise(weight.format) ? kExpandedBytes
+                                                         : 0);
 }
 
 void gemm_panel(const GemmInput& x, const RowBlock& block, const Weight& weight, int64_t output,
@@ -261,7 +219,8 @@ void gemm_panel(const GemmInput& x, const RowBlock& block, const Weight& weight,
       gemm_panel_as<F::kWeightOnlyInt8, FourStreams<Int8Traits>>,
       gemm_panel_as<F::kWeightOnlyInt4, Int4Traits>,
       gemm_panel_as<F::kFp8, Fp8Traits<128>>,
-      gemm_panel_as<F::kFp8By64, Fp8Traits<64>>};
+      gemm_panel_as<F::kFp8By64, Fp8Traits<64>>,
+      groupwise_gemm_panel};
   kByFormat[weight.transposed ? 0 : int(weight.format)](x, block, weight, output, next,
                                                         panel_scratch, out, out_stride);
 }
@@ -313,9 +272,9 @@ void run(const MatmulArgs& a, void* memory, void*) {
   const int64_t used_rows = offsets[a.weight.groups];
   if (a.gather) check_indices("row_tokens", a.gather, used_rows, 0, a.x_rows);
 
-  workspace.x.prepare(static_cast<const float*>(a.x), a.x_rows,
-                      a.per_head ? workspace.head_rows : a.gather);
   workspace.blocks.split(offsets, a.weight);
+  workspace.x.prepare(static_cast<const float*>(a.x), a.x_rows,
+                      a.per_head ? workspace.head_rows : a.gather, workspace.blocks);
   float* out = static_cast<float*>(a.out);
   gemm_row_blocks(workspace.x, workspace.blocks, a.weight, a.bias, a.activation, out, a.per_head);
   const int64_t width = a.activation.gated ? a.weight.outputs / 2 : a.weight.outputs;

@@ -13,32 +13,6 @@ struct RowBlock {
   int64_t group, first, rows;
 };
 
-// The activations of a GEMM, in the form that the weight's format needs: float32, or scaled int8.
-class GemmInput {
- public:
-  GemmInput(Arena& arena, const Weight& weight, int64_t max_rows);
-
-  // Output row r will read x[gather[r]], or x[r] if `gather` is null.
-  void prepare(const float* x, int64_t rows, const int32_t* gather);
-
-  const char* row(int64_t r) const { return data_ + source_row(r) * stride_; }
-  float scale(int64_t r) const { return scales_[source_row(r)]; }
-  // See TileGemm::x_sums.
-  const float* group_sums(int64_t r) const { return group_sums_ + source_row(r) * int4_groups_; }
-  int64_t source_row(int64_t r) const { return gather_ ? gather_[r] : r; }
-
- private:
-  // Sums each quantisation group of a row, and divides float32 activations by nibble_place_value.
-  void prepare_int4(const float* x, int64_t row) const;
-
-  WeightFormat format_;
-  int64_t width_, int4_groups_, stride_;
-  char* buffer_;
-  float *scales_, *group_sums_;
-  const char* data_ = nullptr;
-  const int32_t* gather_ = nullptr;
-};
-
 class RowBlocks {
  public:
   RowBlocks(Arena& arena, int64_t groups, int64_t max_rows);
@@ -54,7 +28,38 @@ class RowBlocks {
   int64_t count_ = 0;
 };
 
-// Allocates scratch for packing one pass of an unpacked weight's panel.
+// The activations of a GEMM, in the form that the weight's format needs: float32, or scaled int8.
+class GemmInput {
+ public:
+  GemmInput(Arena& arena, const Weight& weight, int64_t max_x_rows, int64_t max_rows);
+
+  // Output row r of `blocks` will read x[gather[r]], or x[r] if `gather` is null.
+  void prepare(const float* x, int64_t x_rows, const int32_t* gather, const RowBlocks& blocks);
+
+  const char* row(int64_t r) const { return data_ + stored_row(r) * stride_; }
+  float scale(int64_t r) const { return scales_[stored_row(r)]; }
+  // See TileGemm::x_sums, or for the groupwise format, quantize_steps.
+  const float* group_values(int64_t r) const { return values_ + stored_row(r) * row_values_; }
+  int64_t source_row(int64_t r) const { return gather_ ? gather_[r] : r; }
+
+ private:
+  // Each expert has its own input order, so a reordered token is stored once for each of them.
+  int64_t stored_row(int64_t r) const { return is_reordered(weight_) ? r : source_row(r); }
+  void prepare_row(const float* x, int64_t row, char* scratch) const;
+  void prepare_reordered(const float* x, const RowBlocks& blocks) const;
+  // Sums each quantisation group of a row, and divides float32 activations by nibble_place_value.
+  void prepare_int4(const float* x, int64_t row) const;
+
+  Weight weight_;
+  bool is_int8_, is_copied_;
+  int64_t stride_, row_values_;
+  char* buffer_;
+  float *scales_, *values_;
+  const char* data_ = nullptr;
+  const int32_t* gather_ = nullptr;
+};
+
+// Allocates scratch for one pass of a panel that is unpacked, or that has to be expanded.
 char* alloc_panel_scratch(Arena& arena, const Weight& weight);
 
 // Multiplies the block's rows by the panel that holds `output`, into out[block.rows][out_stride].

@@ -11,6 +11,8 @@
 // every unit's first slab, and so on, which gives four memory streams as in FourStreams.
 //
 // A panel in an integer format ends with a Trailer. All padding is zero.
+//
+// GroupwisePanel describes the groupwise format.
 #pragma once
 
 #include "cpu/kernels/quantize.h"
@@ -60,11 +62,37 @@ constexpr int64_t panel_bytes(WeightFormat format, int64_t inputs) {
 
 constexpr int64_t panel_count(int64_t outputs) { return ceil_div(outputs, kPanelColumns); }
 
+// A groupwise panel holds the floats of every block, then the bytes of every group, then every unit
+// of codes. A block's scales come before its minimums, and a group's multipliers before its
+// offsets, 64 of each. A unit has one slab for each of its words.
+struct GroupwisePanel {
+  explicit GroupwisePanel(const Weight& w) : codes(round_up(code_count(w), kUnitCodes)) {
+    const ScaleCounts counts = scale_counts(w.groupwise, codes);
+    block_bytes = kPanelColumns * counts.block_floats * element_bytes(w.groupwise.scale_dtype);
+    group_bytes = kPanelColumns * counts.group_bytes;
+    unit_bytes = kSlabBytes * code_bits(w.groupwise.codes);
+    groups_at = counts.blocks * block_bytes;
+    units_at = round_up(groups_at + counts.groups * group_bytes, 128);
+    bytes = units_at + codes / kUnitCodes * unit_bytes;
+  }
+  int64_t codes, block_bytes, group_bytes, unit_bytes, groups_at, units_at, bytes;
+};
+
+inline int64_t panel_bytes(const Weight& w) {
+  return is_groupwise(w.format) ? GroupwisePanel(w).bytes : panel_bytes(w.format, w.inputs);
+}
+
+// A reordered matrix ends with its input order.
+inline int64_t order_offset(const Weight& w) { return panel_count(w.outputs) * panel_bytes(w); }
+inline int64_t matrix_bytes(const Weight& w) {
+  return order_offset(w) + round_up(w.groupwise.slots * sizeof(int32_t), 128);
+}
+
 // Returns the start of the panel that holds `output`, or its first row if the weight is unpacked.
 inline const char* panel_start(const Weight& w, int64_t group, int64_t output) {
   const int64_t panel = output / kPanelColumns;
   return static_cast<const char*>(w.data) +
-         (w.packed ? (group * panel_count(w.outputs) + panel) * panel_bytes(w.format, w.inputs)
+         (w.packed ? group * matrix_bytes(w) + panel * panel_bytes(w)
                    : (group * w.outputs + panel * kPanelColumns) * row_bytes(w.format, w.inputs));
 }
 

@@ -7,8 +7,6 @@
 
 namespace pm::cpu::PM_ISA {
 
-constexpr int64_t kHadamardSize = 64;
-
 constexpr int64_t quantized_width(int64_t width) { return round_up(width, kHadamardSize); }
 
 // hadamard_row writes quantized_width(width) floats and returns their abs max. It does not

@@ -1,7 +1,7 @@
 // Row-wise kernels: RMSNorm, QK norm, adding the shared expert, embedding and the RoPE table.
 #include <math.h>
 
-#include "cpu/kernels/panels.h"
+#include "cpu/kernels/groupwise.h"
 
 namespace pm::cpu::PM_ISA {
 namespace {
@@ -99,7 +99,9 @@ void run(const EmbeddingArgs& a, void*, void*) {
                     std::memset(out, 0, width * sizeof(float));
                     return;
                   }
-                  if (is_quantized(table.format)) {
+                  if (is_groupwise(table.format)) {
+                    dequantize_groupwise_row(table, id, reinterpret_cast<float*>(scratch));
+                  } else if (is_quantized(table.format)) {
                     dequantize_row(table, id, reinterpret_cast<float*>(scratch));
                   } else if (table.packed) {
                     unpack_row(table, id, scratch);

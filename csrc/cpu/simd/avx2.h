@@ -37,6 +37,17 @@ inline Ints finish_nibbles(Ints sums) {
   return Ints(_mm256_madd_epi16(__m256i(sums), _mm256_set1_epi16(1)));
 }
 
+inline Ints dot8_six_bits(Ints sums, Ints x0, Ints w0, Ints x1, Ints w1) {
+  sums +=
+      finish_nibbles(dot4_nibbles(Ints(_mm256_maddubs_epi16(__m256i(w0), __m256i(x0))), x1, w1));
+  asm("" : "+x"(sums));
+  return sums;
+}
+
+inline Ints lookup_bytes(uint64_t low, uint64_t high, Ints indices) {
+  return Ints(_mm256_shuffle_epi8(_mm256_set_epi64x(high, low, high, low), __m256i(indices)));
+}
+
 inline bool any(Ints mask) { return _mm256_movemask_ps(__m256(mask)); }
 
 template <int kHalves>

@@ -26,6 +26,14 @@ inline Ints dot4(Ints sums, Ints x, Ints w) {
 inline Ints dot4_nibbles(Ints sums, Ints x, Ints w) { return dot4(sums, w, x); }
 inline Ints finish_nibbles(Ints sums) { return sums; }
 
+inline Ints dot8_six_bits(Ints sums, Ints x0, Ints w0, Ints x1, Ints w1) {
+  return dot4(dot4(sums, w0, x0), w1, x1);
+}
+
+inline Ints lookup_bytes(uint64_t low, uint64_t high, Ints indices) {
+  return Ints(_mm512_shuffle_epi8(_mm512_set4_epi64(high, low, high, low), __m512i(indices)));
+}
+
 inline bool any(Ints mask) { return _mm512_test_epi32_mask(__m512i(mask), __m512i(mask)); }
 
 inline Ints zip_low(Ints a, Ints b) {

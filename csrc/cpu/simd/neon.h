@@ -26,6 +26,14 @@ inline Ints dot4(Ints sums, Ints x, Ints w) {
 inline Ints dot4_nibbles(Ints sums, Ints x, Ints w) { return dot4(sums, x, w); }
 inline Ints finish_nibbles(Ints sums) { return sums; }
 
+inline Ints dot8_six_bits(Ints sums, Ints x0, Ints w0, Ints x1, Ints w1) {
+  return dot4(dot4(sums, x0, w0), x1, w1);
+}
+
+inline Ints lookup_bytes(uint64_t low, uint64_t high, Ints indices) {
+  return Ints(vqtbl1q_u8(vcombine_u8(vcreate_u8(low), vcreate_u8(high)), uint8x16_t(indices)));
+}
+
 inline bool any(Ints mask) { return vmaxvq_u32(uint32x4_t(mask)); }
 
 inline Ints zip_low(Ints a, Ints b) { return Ints(vzip1q_s32(int32x4_t(a), int32x4_t(b))); }

@@ -19,7 +19,7 @@ using Ints = int32_t __attribute__((vector_size(16)));
 
 inline Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
 
-// Adds to each lane the dot product of its four bytes in x and in w. No byte may be -128.
+// Adds to each lane the dot product of its four bytes in x and in w. No byte of w may be -128.
 inline Ints dot4(Ints sums, Ints x, Ints w) {
   using Shorts = int16_t __attribute__((vector_size(16)));
   using UnsignedShorts = uint16_t __attribute__((vector_size(16)));
@@ -34,6 +34,21 @@ inline Ints dot4(Ints sums, Ints x, Ints w) {
 // most eight times, and then finish_nibbles to get each lane's sum as an int32.
 inline Ints dot4_nibbles(Ints sums, Ints x, Ints w) { return dot4(sums, x, w); }
 inline Ints finish_nibbles(Ints sums) { return sums; }
+
+// Two calls of dot4, for w in [0, 63] and signed x.
+inline Ints dot8_six_bits(Ints sums, Ints x0, Ints w0, Ints x1, Ints w1) {
+  return dot4(dot4(sums, x0, w0), x1, w1);
+}
+
+// Replaces each byte, which must be below 16, with that byte of the table.
+inline Ints lookup_bytes(uint64_t table_low, uint64_t table_high, Ints indices) {
+  using Bytes = uint8_t __attribute__((vector_size(16)));
+  using Halves = uint64_t __attribute__((vector_size(16)));
+  const Bytes table = Bytes(Halves{table_low, table_high});
+  Bytes result = Bytes(indices);
+  for (int i = 0; i < 16; ++i) result[i] = table[result[i]];
+  return Ints(result);
+}
 
 // Whether a comparison held in any lane.
 inline bool any(Ints mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }

@@ -8,5 +8,6 @@ package needs Paddle.
 from paddle_moe.ops.reference.attention_ops import *  # noqa: F403
 from paddle_moe.ops.reference.dense import *  # noqa: F403
 from paddle_moe.ops.reference.formats import *  # noqa: F403
+from paddle_moe.ops.reference.groupwise import *  # noqa: F403
 from paddle_moe.ops.reference.moe import *  # noqa: F403
 from paddle_moe.ops.reference.sampling import *  # noqa: F403
