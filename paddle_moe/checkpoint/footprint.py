@@ -3,14 +3,17 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from paddle_moe import host
 from paddle_moe.checkpoint.quantized.methods import read_method
 from paddle_moe.checkpoint.zoo import describe
 from paddle_moe.config import Config
 from paddle_moe.decoder.stack import Decoder
 from paddle_moe.decoder.weights import Matrix, Precision
-from paddle_moe.formats import CPU_ONLY_QUANT_TYPES, FP8_FORMATS, QUANT_TYPES
+from paddle_moe.formats import CPU_ONLY_QUANT_TYPES, QUANT_TYPES
 from paddle_moe.ops.device import Device
+from paddle_moe.ops.exact_formats import QuantizedPart
 from paddle_moe.parallel.layout import Layout, divisors
 from paddle_moe.parallel.ranks import Ranks
 
@@ -32,11 +35,18 @@ class Footprint:
         decoder = Decoder(describe(self.config), precision, Ranks.unconnected(self.layout))
         is_float32 = self.config.get("dtype", self.config.get("torch_dtype")) == "float32"
         floats = "float32" if is_float32 else "bfloat16"
-        in_layers = FP8_FORMATS[128] if read_method(self.config) else floats
+        method = read_method(self.config)
+        routers = [moe.router.weight for moe in decoder.moe_layers.values()]
+        usually_floats = {decoder.embedding, decoder.head, *routers}
         for matrix in decoder.parameters():
-            if isinstance(matrix, Matrix):
-                is_in_layer = matrix not in (decoder.embedding, decoder.head)
-                matrix.stored_types = {in_layers if is_in_layer else floats}
+            if not isinstance(matrix, Matrix):
+                continue
+            if method and matrix not in usually_floats:
+                encoding = method.typical_encoding
+                groups = np.arange(matrix.shape[-1]) // encoding.group
+                matrix.stored_types = {QuantizedPart.of(encoding, groups)}
+            else:
+                matrix.stored_types = {floats}
         return decoder.nbytes
 
     def require(self, weight_bytes: int, available: int, on_gpu: bool) -> None:

@@ -15,8 +15,8 @@ from paddle_moe.checkpoint.zoo import read_config
 from paddle_moe.config import CheckpointError, ModelFolder
 from paddle_moe.decoder.spec import DecoderSpec
 from paddle_moe.decoder.stack import EMBEDDING_NAME, Decoder
-from paddle_moe.decoder.weights import Matrix, Precision, WeightSource, inputs_per_scale
-from paddle_moe.formats import FP8_FORMATS
+from paddle_moe.decoder.weights import Matrix, Precision, WeightSource
+from paddle_moe.ops.exact_formats import QuantizedPart
 from paddle_moe.ops.quantized_rows import QuantizedRows
 from paddle_moe.parallel.ranks import Ranks
 
@@ -74,13 +74,13 @@ def _transposed(tensor: StoredTensor) -> StoredTensor:
     return quantized_tensor(tensor.name, tensor.path, shape, encoding, read_rows, lambda: groups)
 
 
-def _stored_type(source: WeightSource, tensor: StoredTensor) -> str:
-    """The tensor's dtype, or for FP8 the packed format that holds it exactly, or else float32."""
+def _stored_type(source: WeightSource, tensor: StoredTensor) -> str | QuantizedPart:
     if not tensor.encoding:
         return tensor.dtype
-    if tensor.encoding.levels != "e4m3" or source.name == EMBEDDING_NAME:
-        return "float32"
-    return FP8_FORMATS.get(inputs_per_scale(tensor.column_groups()), "float32")
+    matrix = source.start // source.parameter.shape[-2]
+    part = QuantizedPart.of(tensor.encoding, tensor.column_groups(), matrix)
+    can_look_up = tensor.encoding.levels != "e4m3" and not part.order
+    return part if can_look_up or source.name != EMBEDDING_NAME else "float32"
 
 
 def _load(source: WeightSource, tensor: StoredTensor, advance: Callable[[int], object]) -> None:
@@ -99,7 +99,7 @@ def load_decoder(
         reads = _match(decoder, names, folder)
 
         for source, tensor in reads:
-            if isinstance(source.parameter, Matrix):
+            if isinstance(source.parameter, Matrix) and (tensor.nbytes or not tensor.encoding):
                 source.parameter.stored_types.add(_stored_type(source, tensor))
         reads = [(source, tensor) for source, tensor in reads if tensor.nbytes]
         device = precision.device

@@ -51,7 +51,7 @@ class Moe:
     def __init__(self, spec: MoeSpec, hidden_size: int, precision: Precision, ranks: Ranks) -> None:
         self.spec, self._routing = spec, asdict(spec.routing)
         # The router is not quantised: it is small, and an error there changes which experts run.
-        exact, size = precision.unquantized(), spec.expert.intermediate_size
+        exact, size = precision.exact(), spec.expert.intermediate_size
         self.router = Linear(hidden_size, [Projection("gate", spec.num_experts)], exact)
         self.bias = Vector(spec.num_experts, precision.device) if spec.routing_bias else None
         self.exchange = Exchange(ranks, spec.num_experts, precision.device)

@@ -106,8 +106,11 @@ class Decoder:
     def _activation_dtype(self) -> str:
         if not self.precision.device.is_gpu:
             return "float32"
-        stored = self.precision.unquantized().format_for(self.embedding.stored_types)
-        return self.precision.dtype or stored
+        # A quantised embedding does not show the model's type, and bfloat16 does not overflow.
+        stored = {
+            kind if isinstance(kind, str) else "bfloat16" for kind in self.embedding.stored_types
+        }
+        return self.precision.dtype or self.precision.float_format(stored)
 
     def dummy_step(self) -> None:
         """Runs the MoE layers with no tokens, as other replicas still dispatch to these experts."""

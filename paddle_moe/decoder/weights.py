@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from paddle_moe import ops
-from paddle_moe.formats import EIGHT_BIT_TWINS, FP8_FORMATS
+from paddle_moe.formats import EIGHT_BIT_TWINS
 from paddle_moe.ops.device import Device
+from paddle_moe.ops.exact_formats import QuantizedPart, exact_format, pack_arguments
 from paddle_moe.ops.native import paddle
 from paddle_moe.ops.quantized_rows import QuantizedRows
 
@@ -21,25 +22,26 @@ class Precision:
     dtype: str | None = None
     """A 16-bit type rounds float32 weights. On a GPU it is also the type of the activations, so
     there it converts weights of the other 16-bit type too."""
+    exact_activations: bool = False
+    """Keeps the CPU from rounding the activations of a quantised checkpoint to int8."""
 
     def unquantized(self) -> "Precision":
         return replace(self, quant_type=None)
 
+    def exact(self) -> "Precision":
+        return replace(self, quant_type=None, exact_activations=True)
+
     def at_least_8_bits(self) -> "Precision":
         return replace(self, quant_type=EIGHT_BIT_TWINS.get(self.quant_type or "", self.quant_type))
 
-    def format_for(self, stored_types: Collection[str]) -> str:
-        if stored_types and set(stored_types) <= set(FP8_FORMATS.values()):
-            return self.quant_type or FP8_FORMATS[64 if FP8_FORMATS[64] in stored_types else 128]
+    def float_format(self, stored_types: Collection[str]) -> str:
         common = next(iter(stored_types)) if len(stored_types) == 1 else "float32"
         converts = common == "float32" or (self.device.is_gpu and self.dtype != "float32")
-        return self.quant_type or (converts and self.dtype) or common
+        return (converts and self.dtype) or common
 
-
-def inputs_per_scale(column_blocks: np.ndarray) -> int:
-    """The largest FP8 group size for which each group lies within one stored block, or else 1."""
-    edges = np.flatnonzero(np.diff(column_blocks)) + 1
-    return next((group for group in FP8_FORMATS if not (edges % group).any()), 1)
+    @property
+    def groupwise_activations(self) -> str:
+        return "float" if self.exact_activations or self.dtype == "float32" else "int8"
 
 
 class Matrix:
@@ -53,11 +55,19 @@ class Matrix:
     def __init__(self, shape: tuple[int, ...], precision: Precision) -> None:
         self.shape = tuple(max(size, 1) for size in shape)
         self.precision = precision
-        self.stored_types: set[str] = set()
+        self.stored_types: set[str | QuantizedPart] = set()
+        """A dtype or a summary for each tensor that it will load."""
 
     @property
     def format(self) -> str:
-        return self.precision.format_for(self.stored_types)
+        precision, stored = self.precision, self.stored_types
+        if precision.quant_type:
+            return precision.quant_type
+        dtypes = {kind for kind in stored if isinstance(kind, str)}
+        if not (parts := [kind for kind in stored if isinstance(kind, QuantizedPart)]):
+            return precision.float_format(dtypes)
+        exact = not dtypes and exact_format(parts, self.shape[-1], precision.groupwise_activations)
+        return exact or precision.float_format({"float32"})
 
     @property
     def nbytes(self) -> int:
@@ -68,17 +78,15 @@ class Matrix:
 
     def write_rows(self, rows: np.ndarray | QuantizedRows, start: int) -> None:
         """In a stack, `start` counts rows as if the matrices were concatenated."""
-        device = self.precision.device
+        upload, format = self.precision.device.tensor, self.value.format
         if isinstance(rows, QuantizedRows):
-            for group, name in FP8_FORMATS.items():
-                if self.value.format == name:
-                    scales = rows.scales[:, rows.column_groups[::group]].astype(np.float32)
-                    codes = device.tensor(rows.codes)
-                    return self.value.write_rows(codes, start, device.tensor(scales))
+            if arrays := pack_arguments(rows, format):
+                tensors = {name: upload(array) for name, array in arrays.items()}
+                return self.value.write_rows(first_row=start, **tensors)
             rows = rows.dequantize()
         if not self.precision.quant_type:
-            rows = rows.astype(self.value.format, copy=False)
-        self.value.write_rows(device.tensor(rows), start)
+            rows = rows.astype(format, copy=False)
+        self.value.write_rows(upload(rows), start)
 
 
 class Vector:

@@ -42,6 +42,8 @@ class Encoding:
     offsets: Literal["zero_points", "minimums"] | None = None
     rows_per_scale: int = 1
     """How many consecutive rows have the same scales, as in block-scaled FP8."""
+    quant_type: str | None = None
+    """Set for the raw fields of one of our own formats, which only that format can decode."""
 
 
 @dataclass(frozen=True)
