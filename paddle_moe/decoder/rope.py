@@ -11,6 +11,8 @@ import numpy as np
 
 from paddle_moe.config import Config
 
+# Our own key, with a divisor for each frequency. GGUF files store Llama 3's scaling in that form.
+FREQUENCY_FACTORS = "rope_frequency_factors"
 _BASE_KEYS = ("rope_theta", "partial_rotary_factor")
 
 
@@ -99,6 +101,13 @@ def _scaling(config: Config) -> tuple[str, Config]:
     return kind, scaling.with_defaults(factor=config.number("rope_scaling_factor", 1.0))
 
 
+def _frequency_factors(config: Config, count: int) -> np.ndarray:
+    factors = config.sequence(FREQUENCY_FACTORS) or [1] * count
+    if len(factors) != count or not all(type(f) in (int, float) and f > 0 for f in factors):
+        raise config.refuse(FREQUENCY_FACTORS, f"must be {count} positive numbers")
+    return np.array(factors, np.float32)
+
+
 def read_rope(
     config: Config, head_dim: int, *, may_be_partial: bool = False, interleaved: bool = False
 ) -> Rope:
@@ -136,4 +145,5 @@ def read_rope(
     elif kind == "yarn":
         frequencies = _yarn(periods, theta, scaling, trained_length, factor)
         scale, mla_score_scale = _yarn_scales(scaling, factor)
+    frequencies = frequencies / _frequency_factors(config, len(frequencies))
     return Rope(tuple(frequencies.tolist()), scale, positions, mla_score_scale, interleaved)
