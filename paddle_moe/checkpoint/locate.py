@@ -1,14 +1,15 @@
 """Finds a model's folder from its name, and downloads the model if it is not on disk."""
 
-import errno
 import importlib.util
 import os
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+from paddle_moe.checkpoint.gguf.parts import SUFFIX, models_among
+from paddle_moe.checkpoint.hub_errors import Absent, Unavailable, hub_errors
 from paddle_moe.checkpoint.quantized.methods import SIDE_FILES
 from paddle_moe.checkpoint.tensors import SINGLE_FILES, index_file, weight_files
 from paddle_moe.checkpoint.zoo import read_spec
@@ -16,38 +17,10 @@ from paddle_moe.config import GENERATION_FILE, CheckpointError, ModelFolder
 from paddle_moe.text.tokenizer import TOKENIZER_FILES, has_tokenizer, optional_tokenizer_files
 
 _SMALL_FILES = ["config.json", GENERATION_FILE, *SIDE_FILES, *TOKENIZER_FILES]
-_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES)
 _LISTING_SECONDS = 10
+_PATH_STARTS = (".", "/", "~")
 Check = Callable[[ModelFolder], object]
-
-
-class _Unavailable(Exception):
-    """A cache or a hub cannot provide the model, so the next one is tried."""
-
-
-class _Absent(_Unavailable):
-    """A cache or a hub was reached, and does not have the model."""
-
-
-@contextmanager
-def _hub_errors(name: str) -> Iterator[None]:
-    """Classifies a hub client's errors, which come from several libraries with no common base."""
-    from huggingface_hub import errors  # slow to import, and a folder does not need it
-
-    try:
-        yield
-    except errors.GatedRepoError:
-        raise _Unavailable(
-            "the repository is gated: accept its terms on the model's page, and set HF_TOKEN"
-        ) from None
-    except (LookupError, errors.RepositoryNotFoundError, errors.HFValidationError):
-        raise _Absent("not there, or private") from None
-    except Exception as error:
-        reason = " ".join(str(error).split()) or type(error).__name__
-        # The text is matched because the clients wrap the system's error, or quote it from Rust.
-        if any(os.strerror(number) in reason for number in _DISK_ERRORS):
-            raise OSError(f"cannot store the download of {name}: {reason}") from None
-        raise _Unavailable(reason) from None
+CheckSize = Callable[[int], object]
 
 
 def _first_missing(folder: Path, weights: bool) -> str | None:
@@ -69,7 +42,7 @@ def _download(fetch: Callable[[Sequence[str]], Path], weights: bool, check: Chec
     """`fetch` downloads whichever of the given files the hub has, and returns their folder."""
     folder = fetch(_SMALL_FILES)
     if not (folder / "config.json").exists():
-        raise _Absent("it has no config.json")
+        raise Absent("it has no config.json")
     if not weights:
         return folder
     check(folder)
@@ -77,12 +50,12 @@ def _download(fetch: Callable[[Sequence[str]], Path], weights: bool, check: Chec
         for file in (index_file(single), single):
             if files := weight_files(folder) or weight_files(fetch([file])):
                 return fetch(files)
-    raise _Absent(f"it has no {' or '.join(SINGLE_FILES)}, whole or in shards")
+    raise Absent(f"it has no {' or '.join(SINGLE_FILES)}, whole or in shards")
 
 
 def _from_paddlenlp_cache(folder: Path, weights: bool) -> Path:
     if missing := _first_missing(folder, weights):
-        raise _Absent(f"it has no {missing}" if folder.is_dir() else "not there")
+        raise Absent(f"it has no {missing}" if folder.is_dir() else "not there")
     return folder
 
 
@@ -96,9 +69,9 @@ def _complete_snapshot(name: str, folder: Path) -> None:
     if not unknown:
         return
     try:
-        with _hub_errors(name):
+        with hub_errors(name):
             listing = hub.model_info(name, revision=folder.name, timeout=_LISTING_SECONDS)
-    except _Unavailable as error:
+    except Unavailable as error:
         missed = [GENERATION_FILE, *optional_tokenizer_files(folder, important_only=True)]
         if important := [file for file in missed if file in unknown]:
             warnings.warn(
@@ -111,12 +84,29 @@ def _complete_snapshot(name: str, folder: Path) -> None:
     listed = {file.rfilename for file in listing.siblings or ()}
     for file in _SMALL_FILES:
         if file in listed:
-            with _hub_errors(name):
+            with hub_errors(name):
                 hub.hf_hub_download(name, file, revision=folder.name)
         else:
             with suppress(OSError):  # the cache may be read-only
                 absent.mkdir(parents=True, exist_ok=True)
                 (absent / file).touch()
+
+
+def _refuse_only_gguf(name: str, files: Collection[str]) -> None:
+    """Such a folder or repository usually has one model in many sizes, so the user must choose."""
+    has_weights = any({single, index_file(single)} & {*files} for single in SINGLE_FILES)
+    if not has_weights and (models := models_among(files)):
+        choices = "".join(f"\n  {name.rstrip('/')}/{model}" for model in models)
+        raise CheckpointError(f"{name} has its weights only as GGUF files; name one:{choices}")
+
+
+def _listed_files(name: str) -> list[str]:
+    import huggingface_hub as hub
+
+    with suppress(Unavailable), hub_errors(name):
+        listing = hub.model_info(name, revision="main", timeout=_LISTING_SECONDS)
+        return [file.rfilename for file in listing.siblings or ()]
+    return []
 
 
 def _from_hugging_face(name: str, weights: bool, check: Check) -> Path:
@@ -126,27 +116,31 @@ def _from_hugging_face(name: str, weights: bool, check: Check) -> Path:
 
     def fetch(files: Sequence[str]) -> Path:
         nonlocal revision
-        with _hub_errors(name):
+        with hub_errors(name):
             folder = Path(hub.snapshot_download(name, revision=revision, allow_patterns=[*files]))
         revision = folder.name
         return folder
 
-    with _hub_errors(name):
+    with hub_errors(name):
         cached = hub.try_to_load_from_cache(name, "config.json")
     if isinstance(cached, str) and not _first_missing(Path(cached).parent, weights):
         folder = Path(cached).parent
     else:
-        folder = _download(fetch, weights, check)
+        try:
+            folder = _download(fetch, weights, check)
+        except (Absent, CheckpointError):
+            _refuse_only_gguf(name, _listed_files(name))
+            raise
     _complete_snapshot(name, folder)
     return folder
 
 
 def _from_paddlenlp_hub(name: str, weights: bool, check: Check) -> Path:
     if not importlib.util.find_spec("paddlenlp"):
-        raise _Absent("PaddleNLP is not installed")
+        raise Absent("PaddleNLP is not installed")
 
     def fetch(files: Sequence[str]) -> Path:
-        with _hub_errors(name):
+        with hub_errors(name):
             from paddle_moe.checkpoint import paddlenlp_hub  # imports PaddleNLP, which is optional
 
             return paddlenlp_hub.fetch(name, files)
@@ -154,20 +148,55 @@ def _from_paddlenlp_hub(name: str, weights: bool, check: Check) -> Path:
     return _download(fetch, weights, check)
 
 
+def _starts_like_gguf(path: Path) -> bool:
+    """Some model stores name a file by its hash, with no suffix."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(4) == b"GGUF"
+
+
+def _locate_gguf(name: str, path: Path, check_size: CheckSize) -> ModelFolder:
+    # The gguf package is slow to import, and other models do not need it.
+    from paddle_moe.checkpoint.gguf.folder import GgufFolder
+
+    if path.is_file():
+        return GgufFolder(path)
+    if name.startswith(_PATH_STARTS) or name.count("/") < 2:
+        raise CheckpointError(f"there is no file {name}")
+    from paddle_moe.checkpoint.gguf.hub import download
+
+    try:
+        return GgufFolder(download(name, check_size))
+    except Unavailable as error:
+        raise CheckpointError(
+            f"{name!r} is not a file, and could not be downloaded from Hugging Face ({error})"
+        ) from None
+
+
 def locate(
-    model_name_or_path: str | os.PathLike[str], *, weights: bool = True, check: Check = read_spec
-) -> Path:
+    model_name_or_path: str | os.PathLike[str],
+    *,
+    weights: bool = True,
+    check: Check = read_spec,
+    check_size: CheckSize = lambda _: None,
+) -> ModelFolder:
     """The model's folder. A model that is cached whole is used without asking the network.
 
     `check` sees the folder before any weights are downloaded, and raises to refuse the model.
+    A GGUF file is always downloaded whole, and `check_size` sees its bytes instead.
     """
     name = os.fspath(model_name_or_path)
     path = Path(name).expanduser()
     if name and path.is_dir():
+        if weights or not (path / "config.json").exists():
+            _refuse_only_gguf(name, [file.name for file in path.glob("*")])
         return path
+    if name.endswith(SUFFIX) or _starts_like_gguf(path):
+        return _locate_gguf(name, path, check_size)
     if path.is_file():
-        raise CheckpointError(f"{name} is a file; give the model's folder")
-    if not name or name.startswith((".", "/", "~")) or name.count("/") > 1:
+        raise CheckpointError(f"{name} is a file; give the model's folder, or a GGUF file")
+    if not name or name.startswith(_PATH_STARTS) or name.count("/") > 1:
         raise CheckpointError(f"there is no folder {name}")
 
     cache = Path(os.environ.get("PPNLP_HOME", "~/.paddlenlp"), "models", name).expanduser()
@@ -181,8 +210,8 @@ def locate(
     for place, look in places.items():
         try:
             return look(weights)
-        except _Unavailable as error:
-            (absent if isinstance(error, _Absent) else failed).append(f"{place} ({error})")
+        except Unavailable as error:
+            (absent if isinstance(error, Absent) else failed).append(f"{place} ({error})")
     if failed:
         raise CheckpointError(
             f"{name!r} could not be downloaded from: {'; '.join(failed)}. "

@@ -40,7 +40,13 @@ def weight_files(folder: Path) -> list[str]:
 @contextmanager
 def open_tensors(folder: ModelFolder) -> Iterator[dict[str, StoredTensor]]:
     """Every tensor by name, in file order."""
-    assert isinstance(folder, Path)
+    if not isinstance(folder, Path):
+        from paddle_moe.checkpoint.gguf.folder import GgufFolder  # imports gguf, which is slow
+
+        assert isinstance(folder, GgufFolder)
+        with folder.open_tensors() as in_gguf:
+            yield in_gguf
+        return
     names, weight_map_files = _find_weights(folder)
     paths = [folder / name for name in names]
     if not paths:

@@ -39,8 +39,9 @@ def _pair_up(prompts: Any, params: Params) -> list[tuple[Any, SamplingParams | N
 class LLM:
     """A loaded model. Any number of threads may call it; their requests share one batch.
 
-    `model_name_or_path` is a folder or a name on a hub. `chat_template` is a file to use instead of
-    the model's own template. `paddle_moe.engine.options.Options` lists the other options.
+    `model_name_or_path` is a folder, a GGUF file, or the name of either on a hub. `chat_template`
+    is a file to use instead of the model's own template. `paddle_moe.engine.options.Options` lists
+    the other options.
     """
 
     def __init__(

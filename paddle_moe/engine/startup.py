@@ -23,20 +23,28 @@ from paddle_moe.parallel.ranks import Ranks
 def find_model(name: str | os.PathLike[str], options: Options) -> tuple[ModelFolder, Layout]:
     """The model's folder, downloaded if need be, and its layout over the ranks."""
     on_gpu, size = means_gpu(options.device), options.rank_count
-    spec = read_spec(locate(name, weights=False)) if size > 1 else None
+
+    def available() -> int:
+        # How many of a launcher's ranks share this host is known only once they have connected.
+        local_ranks = 1 if launcher_name() else size
+        return card_bytes() if on_gpu else host.available_memory() // local_ranks
+
+    def check_size(file_bytes: int) -> None:
+        if not options.quant_type:
+            what = "the model" if size == 1 else "each rank's part of the model"
+            host.require_memory(file_bytes // size, available(), what)
+
+    spec = read_spec(locate(name, weights=False, check_size=check_size)) if size > 1 else None
     num_heads = spec.max_tensor_parallel_degree if spec else None
     layout = choose_layout(size, *options.degrees, num_heads)
 
     def check_config(folder: ModelFolder) -> None:
         config = read_config(folder)
         options.check_model(describe(config), on_gpu)
-        # How many of a launcher's ranks share this host is known only once they have connected.
-        local_ranks = 1 if launcher_name() else layout.size
-        available = card_bytes() if on_gpu else host.available_memory() // local_ranks
         footprint = Footprint(config, options.quant_type, options.dtype, layout)
-        footprint.require(footprint.weight_bytes(), available, on_gpu)
+        footprint.require(footprint.weight_bytes(), available(), on_gpu)
 
-    return locate(name, check=check_config), layout
+    return locate(name, check=check_config, check_size=check_size), layout
 
 
 def start_engine(

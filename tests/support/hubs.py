@@ -9,28 +9,37 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 REVISION = "a" * 40
 
 
+def _files(folder):
+    paths = sorted(folder.rglob("*"))
+    return {path.relative_to(folder).as_posix(): path for path in paths if path.is_file()}
+
+
 class _Handler(BaseHTTPRequestHandler):
     def _content(self):
         path = self.path.partition("?")[0]
         for name, folder in self.server.hugging_face.items():
-            files = sorted(folder.iterdir())
+            files = _files(folder)
             if path.startswith(f"/api/models/{name}/tree"):
                 entries = [
-                    {"type": "file", "path": f.name, "size": f.stat().st_size, "oid": "0"}
-                    for f in files
+                    {"type": "file", "path": file, "size": local.stat().st_size, "oid": "0"}
+                    for file, local in files.items()
                 ]
                 return json.dumps(entries).encode()
-            if path.startswith(f"/api/models/{name}/revision"):
-                siblings = [{"rfilename": file.name} for file in files]
+            if f"{path}/revision".startswith(f"/api/models/{name}/revision"):
+                siblings = [
+                    {"rfilename": file, "size": local.stat().st_size}
+                    for file, local in files.items()
+                ]
                 return json.dumps({"id": name, "sha": REVISION, "siblings": siblings}).encode()
         for hub, form in (
             (self.server.hugging_face, f"/{{}}/resolve/{REVISION}/{{}}"),
+            (self.server.hugging_face, "/{}/resolve/main/{}"),
             (self.server.paddlenlp, "/paddlenlp/models/community/{}/{}"),
         ):
             for name, folder in hub.items():
-                for file in folder.iterdir():
-                    if path == form.format(name, file.name):
-                        return file.read_bytes()
+                for file, local in _files(folder).items():
+                    if path == form.format(name, file):
+                        return local.read_bytes()
         return None
 
     def do_HEAD(self):

@@ -94,6 +94,6 @@ def predict_beside_generate(folder: Path, scratch: Path) -> None:
 if __name__ == "__main__":
     report.make_parser(__doc__).parse_args()
     paddle.base.core.set_num_threads(ops.get_num_threads())
-    beside_stock(locate(report.SMOL))
+    beside_stock(Path(str(locate(report.SMOL))))
     with tempfile.TemporaryDirectory() as temporary:
-        predict_beside_generate(locate(report.SMOL), Path(temporary))
+        predict_beside_generate(Path(str(locate(report.SMOL))), Path(temporary))

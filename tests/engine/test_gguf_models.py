@@ -1,0 +1,209 @@
+"""Whole GGUF models, against transformers' logits or against the same model in safetensors."""
+
+import json
+import pickle
+import re
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+from paddle_moe import LLM, SamplingParams, cli
+from paddle_moe.checkpoint.gguf.model_config import ARCHITECTURES
+from paddle_moe.checkpoint.locate import locate
+from paddle_moe.checkpoint.tensors import open_tensors
+from paddle_moe.config import GENERATION_FILE
+from paddle_moe.text.tokenizer import TOKENIZER_FILES
+from tests.support import gguf_files, tiny_models
+from tests.support.gguf_files import Blocks, convert, random_blocks, write
+from tests.support.tiny_models import CONFIGS, PROMPT, STORED_POSITIONS
+
+EXPECTED = tiny_models.expectations()
+_NO_WINDOW = {"use_sliding_window": False, "sliding_window": None, "layer_types": None}
+_ONE_MSCALE = {"rope_scaling": CONFIGS["deepseek_v2"]["rope_scaling"] | {"mscale": 0.707}}
+_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+# These take out of a tiny model what a GGUF file does not record.
+CHANGES = {
+    "llama_biased": {"hidden_act": "silu"},
+    "llama_yarn_tuned": {
+        "rope_scaling": _YARN | {"beta_fast": 8, "beta_slow": 2, "attention_factor": 1.3}
+    },
+    **dict.fromkeys(("mistral", "qwen2", "qwen3", "qwen2_moe", "qwen3_moe"), _NO_WINDOW),
+    **dict.fromkeys(("deepseek_v2", "deepseek_v3"), _ONE_MSCALE),
+    "deepseek_v2_lite": _ONE_MSCALE | {"n_group": 1, "topk_group": 1},
+}
+UNCHANGED = [
+    *("llama", "llama_linear", "llama3", "llama_yarn", "granite", "mixtral", "olmoe"),
+    *("glm4_moe", "glm4_moe_grouped", "smollm3", "ernie4_5", "ernie4_5_moe"),
+]
+WIDE = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4, "head_dim": 64}
+WIDE_LATENT = {
+    **_ONE_MSCALE,
+    **dict.fromkeys(("hidden_size", "intermediate_size", "moe_intermediate_size"), 256),
+    **dict.fromkeys(("kv_lora_rank", "q_lora_rank"), 256),
+    **{"num_attention_heads": 4, "qk_nope_head_dim": 32, "v_head_dim": 64},
+}
+
+
+def logits(model, **options):
+    with LLM(model, dtype="float32", **options) as llm:
+        return llm.logits(PROMPT)[STORED_POSITIONS]
+
+
+def assert_close(actual, expected):
+    assert np.abs(actual - expected).max() < 1e-4 * np.abs(expected).max()
+
+
+def test_every_architecture_is_tested():
+    families = {CONFIGS[name]["model_type"] for name in (*CHANGES, *UNCHANGED)}
+    assert {gguf_files.ARCHITECTURES[family] for family in families} == set(ARCHITECTURES)
+
+
+@pytest.mark.parametrize("name", UNCHANGED)
+def test_logits_are_those_of_transformers(tmp_path, name):
+    assert_close(logits(write(tmp_path / "a.gguf", *convert(name))), EXPECTED[f"{name}.logits"])
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_logits_are_those_of_the_folder(tmp_path, name):
+    folder = tiny_models.write(name, tmp_path / "folder", config=CHANGES[name])
+    assert_close(logits(write(tmp_path / "a.gguf", *convert(name, CHANGES[name]))), logits(folder))
+
+
+@pytest.mark.parametrize("keeps_the_halves", [False, True])
+def test_latent_attention_with_a_whole_up_projection(tmp_path, keeps_the_halves):
+    metadata, tensors = convert("deepseek_v3", _ONE_MSCALE)
+    expected, weights = logits(write(tmp_path / "a.gguf", metadata, tensors)), {}
+    for layer in range(2):
+        whole = tiny_models.weights("deepseek_v3")[
+            f"model.layers.{layer}.self_attn.kv_b_proj.weight"
+        ]
+        weights[f"blk.{layer}.attn_kv_b.weight"] = whole
+    if not keeps_the_halves:
+        tensors = {name: t for name, t in tensors.items() if not re.search("_[kv]_b", name)}
+        for key in ("deepseek2.attention.key_length", "deepseek2.attention.value_length"):
+            metadata[key] = metadata.pop(f"{key}_mla")
+    assert_close(logits(write(tmp_path / "b.gguf", metadata, tensors | weights)), expected)
+
+
+def test_fused_projections(tmp_path):
+    metadata, tensors = convert("mixtral")
+    for layer in ("blk.0", "blk.1"):
+        parts = [tensors.pop(f"{layer}.attn_{part}.weight") for part in "qkv"]
+        tensors[f"{layer}.attn_qkv.weight"] = np.concatenate(parts)
+        parts = [tensors.pop(f"{layer}.ffn_{part}_exps.weight") for part in ("gate", "up")]
+        tensors[f"{layer}.ffn_gate_up_exps.weight"] = np.concatenate(parts, axis=1)
+    assert_close(logits(write(tmp_path / "a.gguf", metadata, tensors)), EXPECTED["mixtral.logits"])
+
+
+def test_a_tensor_for_each_expert(tmp_path):
+    metadata, tensors = convert("mixtral")
+    for name in [name for name in tensors if "_exps" in name]:
+        tensors |= {name.replace("_exps", f".{i}"): t for i, t in enumerate(tensors.pop(name))}
+    assert_close(logits(write(tmp_path / "a.gguf", metadata, tensors)), EXPECTED["mixtral.logits"])
+
+
+def test_multi_token_prediction_layers_are_skipped(tmp_path):
+    metadata, tensors = convert("glm4_moe")
+    metadata |= {"glm4moe.block_count": 3, "glm4moe.nextn_predict_layers": 1}
+    tensors |= {name.replace("blk.1.", "blk.2."): values for name, values in tensors.items()}
+    tensors["blk.2.nextn.enorm.weight"] = tensors["output_norm.weight"]
+    assert_close(logits(write(tmp_path / "a.gguf", metadata, tensors)), EXPECTED["glm4_moe.logits"])
+
+
+def test_any_part_of_a_split_file(tmp_path):
+    write(tmp_path / "a.gguf", *convert("llama3"), tensors_per_part=8)
+    parts = sorted(tmp_path.iterdir())
+    assert len(parts) == 3
+    for part in parts:
+        assert_close(logits(part), EXPECTED["llama3.logits"])
+    assert sorted(tmp_path.iterdir()) == parts
+
+
+def test_a_file_with_no_suffix_and_its_own_alignment(tmp_path):
+    metadata, tensors = convert("llama")
+    path = write(tmp_path / "sha256-0a1b", metadata | {"general.alignment": 4096}, tensors)
+    assert_close(logits(path), EXPECTED["llama.logits"])
+
+
+def quantized_pair(tmp_path, name, changes, type_of):
+    """A file with random blocks, and one with the float32 values that gguf decodes from them."""
+    metadata, tensors = convert(name, changes)
+    for seed, (tensor, values) in enumerate(tensors.items()):
+        if values.ndim > 1 and "gate_inp" not in tensor:
+            tensors[tensor] = random_blocks(type_of(tensor), values.shape, seed, (0.01, 0.15))
+    decoded = {n: t.values() if isinstance(t, Blocks) else t for n, t in tensors.items()}
+    return write(tmp_path / "a.gguf", metadata, tensors), write(
+        tmp_path / "b.gguf", metadata, decoded
+    )
+
+
+def like_q4_k_m(tensor):
+    if "attn_k_b" in tensor:  # its rows are too short for a K type
+        return "Q5_0"
+    return "Q6_K" if re.search(r"attn_v\.|blk\.0\.ffn_down|^output", tensor) else "Q4_K"
+
+
+@pytest.mark.parametrize(
+    "type_name",
+    [
+        *("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"),
+        *("IQ4_NL", "IQ4_XS", "MXFP4", "NVFP4", "IQ3_S"),
+    ],
+)
+def test_a_model_of_each_type(tmp_path, type_name):
+    changes = WIDE | {"intermediate_size": 256, "num_hidden_layers": 1}
+    quantized, decoded = quantized_pair(tmp_path, "mixtral", changes, lambda _: type_name)
+    assert_close(logits(quantized), logits(decoded))
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "options"),
+    [
+        ("llama", WIDE, {}),
+        ("deepseek_v3", WIDE_LATENT, {}),
+        ("granite", WIDE, {"tensor_parallel_degree": 2}),
+        ("granite", WIDE, {"expert_parallel_degree": 2}),
+    ],
+)
+def test_a_mix_of_types(tmp_path, name, changes, options):
+    quantized, decoded = quantized_pair(tmp_path, name, changes, like_q4_k_m)
+    assert_close(logits(quantized, **options), logits(decoded))
+
+
+def test_chat_and_defaults_come_from_the_file(tmp_path, model_folder):
+    metadata, tensors = convert("llama")
+    sampling = {"general.sampling.temp": 0.6, "general.sampling.top_k": 20}
+    llm = LLM(write(tmp_path / "a.gguf", metadata | sampling, tensors), dtype="float32")
+    assert llm.sampling_defaults == {"temperature": 0.6, "top_k": 20}
+    chat = llm.tokenizer.encode_chat(
+        tiny_models.CHAT, {"tools": tiny_models.CHAT_TOOLS, "add_generation_prompt": True}
+    )
+    assert chat == EXPECTED["chat"].tolist()
+    params = SamplingParams(8, temperature=0)
+    original = LLM(model_folder("llama"), dtype="float32")
+    assert llm.generate("The", params)[0].token_ids == original.generate("The", params)[0].token_ids
+
+
+def test_a_file_without_a_vocabulary_takes_token_ids(tmp_path):
+    metadata, tensors = convert("llama")
+    path = write(tmp_path / "a.gguf", metadata | dict.fromkeys(gguf_files.VOCABULARY), tensors)
+    assert LLM(path).tokenizer is None
+
+
+def test_its_files_and_tensors_make_a_folder_that_stands_alone(tmp_path):
+    source = pickle.loads(pickle.dumps(locate(write(tmp_path / "a.gguf", *convert("llama3")))))
+    (folder := tmp_path / "copy").mkdir()
+    for name in ("config.json", GENERATION_FILE, *TOKENIZER_FILES):
+        if (source / name).exists():
+            (folder / name).write_bytes((source / name).read_bytes())
+    with open_tensors(source) as tensors:
+        save_file({name: t.read() for name, t in tensors.items()}, folder / "model.safetensors")
+    assert_close(logits(folder), EXPECTED["llama3.logits"])
+
+
+def test_the_predict_command(tmp_path):
+    path, output = write(tmp_path / "a.gguf", *convert("granite")), tmp_path / "out.json"
+    flags = ["--model_name_or_path", path, "--output_file", output, "--max_length", 4]
+    cli.main(["predict", "--src_length", "100", *map(str, flags)])
+    assert "output" in json.loads(output.read_text().splitlines()[0])
