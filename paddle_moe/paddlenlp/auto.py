@@ -9,9 +9,10 @@ from typing import Any
 import paddlenlp.transformers as stock
 from paddlenlp.generation import GenerationConfig
 
+from paddle_moe.checkpoint.gguf.parts import SUFFIX
 from paddle_moe.checkpoint.locate import locate
 from paddle_moe.checkpoint.zoo import families
-from paddle_moe.config import CheckpointError, Config
+from paddle_moe.config import GENERATION_FILE, CheckpointError, Config, ModelFolder
 from paddle_moe.engine.llm import LLM
 from paddle_moe.engine.options import Options
 from paddle_moe.ops.native import paddle
@@ -30,17 +31,23 @@ class _NotOurs(Exception):
     """The call is left to PaddleNLP's own loader."""
 
 
-def _zoo_folder(name: Any, options: dict[str, Any]) -> Path:
+def _zoo_folder(name: Any, options: dict[str, Any]) -> ModelFolder:
     """A folder with the model's config and tokenizer. Pops the download options."""
     try:
-        folder = locate(name, weights=False) / (options.pop("subfolder", None) or "")
+        folder = locate(name, weights=False)
+        if subfolder := options.pop("subfolder", None):
+            if not isinstance(folder, Path):
+                raise NotImplementedError(f"{name} is a file, so it has no subfolder")
+            folder /= subfolder
         model_type = Config.read(folder / "config.json").get("model_type")
     except CheckpointError as error:
+        if str(name).endswith(SUFFIX):  # PaddleNLP cannot read GGUF, so its error would mislead
+            raise
         raise _NotOurs(error) from None
     if model_type not in families():
         raise _NotOurs(f"paddle_moe has no family {model_type!r}")
     for key in _DOWNLOAD_OPTIONS:
-        if options.pop(key, None) and not Path(name).is_dir():
+        if options.pop(key, None) and not Path(name).exists():
             raise NotImplementedError(f"paddle_moe does not support {key}; give {name}'s folder")
     for key in _IGNORED_OPTIONS:
         options.pop(key, None)
@@ -58,7 +65,10 @@ def _load_generation_config(name: Any, *arguments: Any, **options: Any) -> Gener
     """PaddleNLP would look on its own hub only, and a script then misses some of the EOS ids."""
     if arguments or options:
         raise _NotOurs("the caller says where to look")
-    return _stock_loaders[GenerationConfig].__func__(GenerationConfig, str(_zoo_folder(name, {})))
+    folder = _zoo_folder(name, {})
+    if not isinstance(folder, Path):
+        return GenerationConfig(**dict(Config.read(folder / GENERATION_FILE).items()))
+    return _stock_loaders[GenerationConfig].__func__(GenerationConfig, str(folder))
 
 
 def _load_tokenizer(name: Any, config: Any = None, **options: Any) -> ZooTokenizer:
@@ -86,7 +96,7 @@ def _load_model(
         "dtype": dtype and str(dtype).removeprefix("paddle."),
         "tensor_parallel_degree": degree if (degree := config.tensor_parallel_degree) > 1 else None,
     }
-    llm = LLM(folder if subfolder else name, **(defaults | llm_options))
+    llm = LLM(str(folder) if subfolder else name, **(defaults | llm_options))
     return ZooModelForCausalLM(llm, config, folder)
 
 
