@@ -17,11 +17,11 @@ from paddle_moe.checkpoint.quantized.parts import (
     Parts,
     Shape,
     as_levels,
-    parts_of,
+    ceil_div,
     read_bits,
     read_block_size,
-    read_by_matrix,
     read_group_size,
+    read_in_sections,
     read_span,
     read_whole,
     refuse,
@@ -61,8 +61,9 @@ class _Scheme:
     def encoding(self, scale_dtype: str = "bfloat16", inputs: int = WHOLE) -> Encoding:
         if not self.is_float:
             group, levels = min(self.tiling.columns, inputs), INTEGER_LEVELS[self.bits]
-            offsets = None if self.symmetric else "zero_points"
-            return Encoding(levels, group, scale_dtype, offsets=offsets)
+            return Encoding(
+                levels, group, scale_dtype, offsets=None if self.symmetric else "zero_points"
+            )
         if self.bits == 8:
             return scaled.fp8_encoding(self.tiling)
         is_mxfp4 = self.tiling.columns == scaled.MXFP4_GROUP
@@ -122,7 +123,7 @@ def _take_zero_points(parts: Parts, scheme: _Scheme, shape: Shape) -> Callable[[
         return partial(scheme.tiling.read, table, shape)
     *stack, outputs, inputs = shape
     shifts = range(0, 32, scheme.bits)
-    height, groups = parts_of(outputs, len(shifts)), parts_of(inputs, scheme.tiling.columns)
+    height, groups = ceil_div(outputs, len(shifts)), ceil_div(inputs, scheme.tiling.columns)
     table.expect_shape((*stack, height, groups))
 
     def read_codes(matrix: int, rows: range) -> np.ndarray:
@@ -132,7 +133,7 @@ def _take_zero_points(parts: Parts, scheme: _Scheme, shape: Shape) -> Callable[[
 
         return unpack_across_rows(read_words, rows, shifts)
 
-    return lambda rows: as_levels(read_by_matrix(rows, outputs, read_codes), scheme.bits)
+    return lambda rows: as_levels(read_in_sections(rows, outputs, read_codes), scheme.bits)
 
 
 def _join_integers(
@@ -160,7 +161,7 @@ def _join_packed(parts: Parts, schemes: list[_Scheme]) -> StoredTensor:
     stated = parts.take("_shape", ("int64", "int32"), (len(leading) + 1,))
     shape = tuple(read_whole(stated).tolist())
     fitting = [
-        s for s in schemes if (*shape[:-1], parts_of(shape[-1] * s.bits, 32)) == (*leading, words)
+        s for s in schemes if (*shape[:-1], ceil_div(shape[-1] * s.bits, 32)) == (*leading, words)
     ]
     if schemes and not fitting:
         raise refuse(parts.codes, f"has shape {[*leading, words]}, but {stated.name} is {[*shape]}")

@@ -6,7 +6,7 @@ from paddle_moe.checkpoint.quantized import transposed
 from paddle_moe.checkpoint.quantized.parts import (
     Method,
     Parts,
-    parts_of,
+    ceil_div,
     read_bits,
     read_group_size,
     take_groups,
@@ -43,7 +43,7 @@ def _find_scheme(parts: Parts, schemes: list[tuple[int, int]]) -> tuple[int, int
     fitting = []
     for bits, group in schemes:
         inputs = words * 32 // bits
-        if zeros and zeros.shape == (*stack, parts_of(inputs, group), parts_of(outputs * bits, 32)):
+        if zeros and zeros.shape == (*stack, ceil_div(inputs, group), ceil_div(outputs * bits, 32)):
             if inputs % group == 0:
                 return bits, group
             fitting.append((bits, group))
@@ -57,7 +57,7 @@ def read(settings: Config) -> Method:
     settings.require("is_marlin_format", False)
     settings.require("pack_dtype", "int32")
     settings.require("rotation")
-    schemes = _read_schemes(settings)
+    schemes, reader = _read_schemes(settings), transposed.CodeReader()
     needs_order = settings.flag("desc_act") and not settings.flag("static_groups")
 
     def join(parts: Parts) -> StoredTensor:
@@ -69,7 +69,7 @@ def read(settings: Config) -> Method:
             read_groups = take_groups(parts, "g_idx", shape, group)
 
         def read_codes(matrix: int, rows: range) -> np.ndarray:
-            return unpack_along_rows(transposed.read_columns(parts.codes, matrix, rows), bits)
+            return unpack_along_rows(reader.read(parts.codes, matrix, rows), bits)
 
         subtracted = _ONE_IN_EACH_FIELD[bits] if version == _VERSION_1 else 0
         shifts = range(0, 32, bits)

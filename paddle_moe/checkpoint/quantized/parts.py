@@ -18,7 +18,7 @@ WHOLE = 1 << 24
 Shape = tuple[int, ...]
 
 
-def parts_of(size: int, part: int) -> int:
+def ceil_div(size: int, part: int) -> int:
     return -(-size // part)
 
 
@@ -128,7 +128,7 @@ def read_span(tensor: StoredTensor, rows: range, width: int) -> np.ndarray:
     own_width = as_matrix(tensor.shape)[1]
     first, skipped = divmod(rows.start * width, own_width)
     block = tensor.read_block(
-        range(first, parts_of(rows.stop * width, own_width)), range(own_width)
+        range(first, ceil_div(rows.stop * width, own_width)), range(own_width)
     )
     return block.ravel()[skipped : skipped + len(rows) * width].reshape(len(rows), width)
 
@@ -137,16 +137,15 @@ def read_whole(tensor: StoredTensor) -> np.ndarray:
     return read_span(tensor, range(1), math.prod(tensor.shape))[0]
 
 
-def read_by_matrix(
-    rows: range, outputs: int, read: Callable[[int, range], np.ndarray]
+def read_in_sections(
+    rows: range, size: int, read: Callable[[int, range], np.ndarray]
 ) -> np.ndarray:
-    """Reads rows that are numbered through a stack, given a reader of one matrix's own rows."""
+    """Reads rows that are numbered through sections of `size`, such as a stack's matrices. `read`
+    takes a section's index and rows of its own."""
     blocks = []
-    for matrix in range(rows.start // outputs, parts_of(rows.stop, outputs)):
-        first = matrix * outputs
-        blocks.append(
-            read(matrix, range(max(rows.start - first, 0), min(rows.stop - first, outputs)))
-        )
+    for index in range(rows.start // size, ceil_div(rows.stop, size)):
+        first = index * size
+        blocks.append(read(index, range(max(rows.start - first, 0), min(rows.stop - first, size))))
     return blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
 
 
@@ -167,7 +166,7 @@ def unpack_across_rows(
     """The codes of `rows`, where a 32-bit word holds one of each of `len(shifts)` rows in turn."""
     count = len(shifts)
     first, skipped = divmod(rows.start, count)
-    words = read_words(range(first, parts_of(rows.stop, count)))
+    words = read_words(range(first, ceil_div(rows.stop, count)))
     codes = np.empty((len(words), count, words.shape[1]), np.uint8)
     for place, shift in enumerate(shifts):
         codes[:, place] = words >> shift
@@ -186,7 +185,7 @@ def take_groups(
     """A reader of each column's group, or None if the groups are runs of columns after all."""
     *stack, _, inputs = shape
     index = parts.take(ending, ("int32", "int64"), (inputs,), (*stack, inputs))
-    groups, count = read_whole(index).reshape(-1, inputs), parts_of(inputs, group)
+    groups, count = read_whole(index).reshape(-1, inputs), ceil_div(inputs, group)
     # compressed-tensors fills an index that it never used with -1.
     if (groups == np.arange(inputs, dtype=np.int32) // group).all() or (groups == -1).all():
         return None

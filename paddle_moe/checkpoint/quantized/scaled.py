@@ -12,7 +12,7 @@ from paddle_moe.checkpoint.quantized.parts import (
     WHOLE,
     Parts,
     Shape,
-    parts_of,
+    ceil_div,
     read_span,
     unpack_along_rows,
 )
@@ -37,7 +37,7 @@ class Tiling:
     def table_shapes(self, shape: Shape) -> list[Shape]:
         """The shapes that tools give to a table with an entry for each tile."""
         *stack, outputs, inputs = shape
-        down, across = parts_of(outputs, self.rows), parts_of(inputs, self.columns)
+        down, across = ceil_div(outputs, self.rows), ceil_div(inputs, self.columns)
         shapes = [(*stack, down, across)]
         if self.columns == WHOLE:
             shapes.append((*stack, down))
@@ -47,11 +47,11 @@ class Tiling:
 
     def read(self, table: StoredTensor, shape: Shape, rows: range) -> np.ndarray:
         """Each row's entries of such a table."""
-        outputs, across = shape[-2], parts_of(shape[-1], self.columns)
+        outputs, across = shape[-2], ceil_div(shape[-1], self.columns)
         if self.rows == 1:
             return read_span(table, rows, across)
         matrices, own_rows = np.divmod(np.arange(rows.start, rows.stop), outputs)
-        tiles = matrices * parts_of(outputs, self.rows) + own_rows // self.rows
+        tiles = matrices * ceil_div(outputs, self.rows) + own_rows // self.rows
         if math.prod(table.shape) == 1:  # one scale may serve a whole stack
             tiles[:] = 0
         return read_span(table, range(tiles[0], tiles[-1] + 1), across)[tiles - tiles[0]]
@@ -67,7 +67,7 @@ def fp8_encoding(tiling: Tiling, scale_dtype: str = "float32", inputs: int = WHO
 
 
 def nvfp4_encoding(inputs: int = WHOLE) -> Encoding:
-    return Encoding("e2m1", NVFP4_GROUP, "float32", parts_of(inputs, NVFP4_GROUP), "e4m3")
+    return Encoding("e2m1", NVFP4_GROUP, "float32", ceil_div(inputs, NVFP4_GROUP), "e4m3")
 
 
 def first_that_fits(tilings: list[Tiling], table: StoredTensor | None, shape: Shape) -> Tiling:
