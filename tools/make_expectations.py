@@ -1,19 +1,24 @@
 """Regenerates tests/data/*.npz with transformers. It needs torch and transformers, and not Paddle:
 
-python -m tools.make_expectations [tiny] [real] [layer]
+python -m tools.make_expectations [tiny] [real] [layer] [quantized]
+
+`quantized` also needs the libraries that tools/quantization_libraries.py lists.
 """
 
+import json
 import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import safetensors.torch
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from tests.support import a8w8, real_models, tiny_models
+from tools import quantization_libraries
 
 
 def load_oracle(name_or_folder: str | Path, dtype: str = "float32") -> Any:
@@ -123,7 +128,22 @@ def layer() -> dict[str, Any]:
     return {name: tensor.detach().numpy() for name, tensor in found.items()}
 
 
+def quantized() -> dict[str, Any]:
+    """One matrix in each format: its safetensors file, its settings and its decoded values."""
+    found: dict[str, Any] = {}
+    values = np.random.RandomState(0).standard_normal((32, 64)).astype(np.float32)
+    for name, format in quantization_libraries.formats().items():
+        # GPTQ's and AWQ's packers take outputs by 32. For the others, 12 leave a word part full.
+        outputs = 32 if format.settings["quant_method"] in ("gptq", "awq") else 12
+        stored, decoded = format.pack("matrix.weight", values[:outputs])
+        file = safetensors.torch.save({key: part.contiguous() for key, part in stored.items()})
+        found[f"{name}.file"] = np.frombuffer(file, np.uint8)
+        found[f"{name}.settings"] = json.dumps(format.settings).encode()
+        found[f"{name}.values"] = decoded.detach().float().numpy()
+    return found
+
+
 if __name__ == "__main__":
-    makers = {"tiny": tiny, "real": real, "layer": layer}
+    makers = {"tiny": tiny, "real": real, "layer": layer, "quantized": quantized}
     for kind in sys.argv[1:] or makers:
         np.savez_compressed(tiny_models.DATA / f"{kind}_models.npz", **makers[kind]())

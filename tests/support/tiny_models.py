@@ -44,9 +44,9 @@ STORED_POSITIONS = [0, 1, 7, 63, 64, 65, 127, 128, 139]
 GREEDY_TOKENS = 12
 
 
-def weights(name):
+def weights(name, config=None):
     tensors = {}
-    for tensor, shape in tensor_shapes(name, CONFIGS[name]).items():
+    for tensor, shape in tensor_shapes(name, CONFIGS[name] | (config or {})).items():
         # RandomState, as its stream is fixed for all versions of NumPy.
         values = np.random.RandomState(zlib.crc32(tensor.encode())).standard_normal(shape)
         values = 1 + 0.3 * values if "norm" in tensor else values * 1.5 * shape[-1] ** -0.5
