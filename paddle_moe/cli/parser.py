@@ -45,7 +45,7 @@ def _add_option(group: Any, name: str) -> None:
 def _add_engine_options(parser: argparse.ArgumentParser, *, with_model: bool = True) -> None:
     group = parser.add_argument_group("model")
     if with_model:
-        help = "a folder, or a name on Hugging Face or PaddleNLP's hub"
+        help = "a folder, a GGUF file, or a name on Hugging Face or PaddleNLP's hub"
         _add(group, "model_name_or_path", "MODEL", help, required=True)
     for option in dataclasses.fields(Options):
         _add_option(group, option.name)
