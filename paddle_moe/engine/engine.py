@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from paddle_moe.config import ModelFolder
 from paddle_moe.checkpoint.loader import load_decoder
 from paddle_moe.checkpoint.zoo import read_spec
+from paddle_moe.config import ModelFolder
 from paddle_moe.decoder.weights import Precision
 from paddle_moe.engine import sampler
 from paddle_moe.engine.kv_cache import BLOCK_SIZE, KvCache

@@ -4,11 +4,11 @@ import os
 import sys
 from dataclasses import replace
 
-from paddle_moe.config import ModelFolder
 from paddle_moe import host
 from paddle_moe.checkpoint.footprint import Footprint
 from paddle_moe.checkpoint.locate import locate
 from paddle_moe.checkpoint.zoo import describe, read_config, read_spec
+from paddle_moe.config import ModelFolder
 from paddle_moe.engine.client import EngineClient
 from paddle_moe.engine.distributed import DistributedEngine
 from paddle_moe.engine.engine import Engine
