@@ -100,7 +100,7 @@ PM_HOST_DEVICE inline int64_t order_offset(const Weight& w) {
 
 // The stride between a weight's groups. A packed group is padded to a size that the CPU's packed
 // layout never has, so that a weight packed for the other back end is detected.
-PM_HOST_DEVICE inline int64_t group_bytes(const Weight& w) {
+PM_HOST_DEVICE inline int64_t matrix_bytes(const Weight& w) {
   const int64_t bytes = order_offset(w) + w.groupwise.slots * sizeof(int32_t);
   return w.packed ? round_up(bytes, 256) + (is_quantized(w.format) ? 64 : 128) : bytes;
 }

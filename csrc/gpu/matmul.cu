@@ -263,7 +263,7 @@ void launch_matmul(const MatmulArgs& given, bool zero_tail, void* workspace, voi
   const int32_t group_rows = a.rows / max64(a.weight.groups, 1);
   GemmParams p{a,
                QuantizedRow(a.weight),
-               group_bytes(a.weight),
+               matrix_bytes(a.weight),
                int32_t(code_count(a.weight)),
                width,
                group_rows,

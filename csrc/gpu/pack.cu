@@ -43,7 +43,7 @@ PM_DEVICE void copy_integer_row(const Weight& w, const CodedRow& row, const Quan
 
 PM_DEVICE char* target_matrix(const PackArgs& a) {
   return static_cast<char*>(a.packed) +
-         (a.first_row + block_index()) / a.weight.outputs * group_bytes(a.weight);
+         (a.first_row + block_index()) / a.weight.outputs * matrix_bytes(a.weight);
 }
 
 // Each warp packs one row that is quantised already.
@@ -97,7 +97,7 @@ PM_KERNEL(kLanes) void quantize_rows_kernel(const PackArgs a) {
 
 }  // namespace
 
-size_t packed_bytes(const Weight* w) { return uses_hadamard(w->format) ? 0 : group_bytes(*w); }
+size_t packed_bytes(const Weight* w) { return uses_hadamard(w->format) ? 0 : matrix_bytes(*w); }
 
 void run(const PackArgs& a, void*, void* stream) {
   if (a.feedback) fail("error feedback runs on the CPU only");
@@ -108,7 +108,7 @@ void run(const PackArgs& a, void*, void* stream) {
     const int64_t group = (a.first_row + done) / a.weight.outputs,
                   row = (a.first_row + done) % a.weight.outputs;
     count = min64(a.rows - done, a.weight.outputs - row);
-    char* to = static_cast<char*>(a.packed) + group * group_bytes(a.weight);
+    char* to = static_cast<char*>(a.packed) + group * matrix_bytes(a.weight);
     check(PM_RUNTIME(MemcpyAsync)(
               to + row * row_bytes, static_cast<const char*>(a.source) + done * row_bytes,
               count * row_bytes, PM_RUNTIME(MemcpyDeviceToDevice), static_cast<Stream>(stream)),

@@ -49,7 +49,7 @@ PM_KERNEL(kThreads) void reorder_kernel(const ReorderParams p) {
 
 MatmulArgs reorder_inputs(const MatmulArgs& a, void* workspace, void* stream) {
   launch(reorder_kernel, a.rows, kThreads, 0, stream,
-         {a, group_bytes(a.weight), order_offset(a.weight), workspace, fault_flag()});
+         {a, matrix_bytes(a.weight), order_offset(a.weight), workspace, fault_flag()});
   MatmulArgs reordered = a;
   reordered.x = workspace;
   reordered.x_rows = a.rows;

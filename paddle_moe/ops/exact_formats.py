@@ -9,11 +9,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from paddle_moe.formats import FP8_FORMATS
-from paddle_moe.ops.quantized_rows import Encoding, Levels, QuantizedRows, level_values
+from paddle_moe.ops.quantized_rows import (
+    Encoding,
+    Levels,
+    QuantizedRows,
+    level_values,
+    run_alignment,
+)
 
 GROUPWISE = "groupwise"
 # The kernels need groups of a multiple of this many codes, and are faster with twice as many.
 _MIN_GROUP = 16
+# Halving the number of groups saves about as much as this much padding costs.
+_WIDE_GROUP_GAIN = 1.15
 _CODE_BITS = (4, 5, 6, 8)
 # Past this many slots for each input, padding the groups would save little over floats.
 _MAX_PADDING = 3
@@ -60,7 +68,7 @@ class QuantizedPart(NamedTuple):
 
     encoding: Encoding
     group: int
-    """The greatest common divisor of the columns where the group changes, or 0 if it never does."""
+    """The `run_alignment` of the columns' groups."""
     block: int
     group_sizes: tuple[int, ...] = ()
     """Only for a part whose columns have to be reordered, as is `order`."""
@@ -69,10 +77,8 @@ class QuantizedPart(NamedTuple):
 
     @classmethod
     def of(cls, encoding: Encoding, column_groups: np.ndarray, matrix: int = 0) -> "QuantizedPart":
-        def alignment(indices: np.ndarray) -> int:
-            return int(np.gcd.reduce(np.flatnonzero(np.diff(indices)) + 1))
-
-        group, block = map(alignment, (column_groups, column_groups // encoding.groups_per_block))
+        group = run_alignment(column_groups)
+        block = run_alignment(column_groups // encoding.groups_per_block)
         if group % _MIN_GROUP == 0:
             return cls(encoding, group, block)
         sizes = np.unique(column_groups, return_counts=True)[1].tolist()
@@ -80,7 +86,7 @@ class QuantizedPart(NamedTuple):
         return cls(encoding, group, block, tuple(sizes), order)
 
 
-def _round_up(count: int, unit: int) -> int:
+def round_up(count: int, unit: int) -> int:
     return -(-count // unit) * unit
 
 
@@ -96,15 +102,20 @@ def _common_codes(all_levels: set[Levels]) -> tuple[str, int] | None:
 def _group_layout(parts: Collection[QuantizedPart], inputs: int) -> tuple[int, int, int] | None:
     """The group, the block and the slots. Columns are sorted by group if they have to be."""
     if not (orders := {part.order for part in parts if part.order}):
-        group = math.gcd(*(part.group for part in parts)) or _round_up(inputs, 2 * _MIN_GROUP)
-        return group, math.gcd(*(part.block for part in parts)) or _round_up(inputs, group), 0
+        group = math.gcd(*(part.group for part in parts)) or round_up(inputs, 2 * _MIN_GROUP)
+        return group, math.gcd(*(part.block for part in parts)) or round_up(inputs, group), 0
     has_one_order_each = len(dict(orders)) == len(orders)
     if not has_one_order_each or not all(part.order for part in parts):
         return None
-    sizes = [size for part in parts for size in part.group_sizes]
-    if (group := math.gcd(*sizes)) % _MIN_GROUP:
-        group = 2 * _MIN_GROUP if np.median(sizes) >= 3 * _MIN_GROUP else _MIN_GROUP
-    slots = max(sum(_round_up(size, group) for size in part.group_sizes) for part in parts)
+
+    def slots_for(group: int) -> int:
+        return max(sum(round_up(size, group) for size in part.group_sizes) for part in parts)
+
+    group = math.gcd(*(size for part in parts for size in part.group_sizes))
+    if group % _MIN_GROUP:
+        pads_little = slots_for(2 * _MIN_GROUP) <= _WIDE_GROUP_GAIN * slots_for(_MIN_GROUP)
+        group = 2 * _MIN_GROUP if pads_little else _MIN_GROUP
+    slots = slots_for(group)
     return (group, group, slots) if slots <= _MAX_PADDING * inputs else None
 
 

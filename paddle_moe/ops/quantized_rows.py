@@ -7,7 +7,8 @@ multiplier, of one byte each. Each *block*, which is one group or several, has a
 scale and minimum. Only the codes and the scales are required.
 """
 
-from dataclasses import dataclass, fields, replace
+import math
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import ml_dtypes
@@ -20,12 +21,18 @@ _TABLES = {
     "iq4_nl": np.array([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113]),
     "e4m3": np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn),
 }
+_BY_ROW = ("codes", "scales", "multipliers", "zero_points", "minimums", "minimum_multipliers")
 Levels = range | Literal["e2m1", "iq4_nl", "e4m3"]
 
 
 def level_values(levels: Levels) -> np.ndarray:
     """The float32 value of each code."""
     return np.array(_TABLES[levels] if isinstance(levels, str) else levels, np.float32)
+
+
+def run_alignment(indices: np.ndarray) -> int:
+    """The greatest common divisor of the positions where the index changes, or 0 if none does."""
+    return int(np.gcd.reduce(np.flatnonzero(np.diff(indices)) + 1))
 
 
 @dataclass(frozen=True)
@@ -68,7 +75,7 @@ class QuantizedRows:
         return len(self.codes)
 
     def __getitem__(self, rows: np.ndarray | slice) -> "QuantizedRows":
-        arrays = {field.name: getattr(self, field.name) for field in fields(self)[1:-1]}
+        arrays = {name: getattr(self, name) for name in _BY_ROW}
         return replace(self, **{name: a[rows] for name, a in arrays.items() if a is not None})
 
     @property
@@ -90,18 +97,21 @@ class QuantizedRows:
         return all(np.isfinite(array).all() for array in arrays if array is not None)
 
     def dequantize(self) -> np.ndarray:
-        groups = self.column_groups
+        # Broadcasting over runs of columns is several times faster than indexing each column.
+        run = math.gcd(run_alignment(self.column_groups), self.codes.shape[1])
+        groups = self.column_groups[::run]
         blocks = groups // self.encoding.groups_per_block
 
-        def expand(array: np.ndarray, index: np.ndarray) -> np.ndarray:
-            return array.astype(np.float32).take(index, axis=1)
+        def by_run(array: np.ndarray, index: np.ndarray) -> np.ndarray:
+            return array.astype(np.float32).take(index, axis=1)[:, :, None]
 
-        values, scales = level_values(self.encoding.levels)[self.codes], expand(self.scales, blocks)
+        values = level_values(self.encoding.levels).take(self.codes).reshape(len(self), -1, run)
+        scales = by_run(self.scales, blocks)
         if self.multipliers is not None:
-            scales *= expand(self.multipliers, groups)
+            scales *= by_run(self.multipliers, groups)
         if self.zero_points is not None:
-            values -= expand(self.zero_points, groups)
+            values -= by_run(self.zero_points, groups)
         values *= scales
         if self.minimums is not None and self.minimum_multipliers is not None:
-            values -= expand(self.minimums, blocks) * expand(self.minimum_multipliers, groups)
-        return values
+            values -= by_run(self.minimums, blocks) * by_run(self.minimum_multipliers, groups)
+        return values.reshape(self.codes.shape)

@@ -9,8 +9,10 @@ namespace pm::cpu::PM_ISA {
 namespace {
 
 // The columns that a tile covers at a time.
-constexpr int kStripVectors = kRegisters / 8, kStripColumns = kStripVectors * kLanes;
-constexpr int kMaxDirectRows = 3;
+constexpr int kStripVectors = 4, kStripColumns = kStripVectors * kLanes;
+constexpr int kTileRows = kRegisters == 16 ? 2 : kMaxTileRows;
+// Up to this many rows multiply the packed codes, in tiles of at most kDirectTileRows.
+constexpr int kMaxDirectRows = 4, kDirectTileRows = kRegisters == 16 ? 2 : kMaxDirectRows;
 
 // How wide the codes are once they are unpacked. Narrower ones have a faster dot product on AVX2.
 enum class Operand { kNibble, kSixBits, kByte };
@@ -32,7 +34,7 @@ struct Codes {
     return Bits(kType < CodeType::kE2M1 ? codes : lookup_bytes(kTable.low, kTable.high, codes));
   }
 
-  // Whole bytes take the place of the activations in dot4, so they need the activations' offset.
+  // Byte codes go in dot4's first operand, which is unsigned on AVX-512 and signed elsewhere.
   static constexpr int kRemovedBias = kOperand == Operand::kByte ? 128 - kInt8ActivationOffset : 0;
   static PM_INLINE Ints operands(const char* unit, int quad) {
     return Ints(levels(unit, quad) ^ kRemovedBias * 0x01010101u);
@@ -55,24 +57,23 @@ PM_INLINE void add_step(const Tile& tile, int64_t step, int column, const Operan
   Ints sums[kRows][kStripVectors] = {};
   PM_UNROLL
   for (int quad = 0; quad < kStep / 4; quad += kQuadsAtOnce) {
-    Ints w[kStripVectors], next_w[kStripVectors];
+    // The inner loop is the shorter one, whose operands then stay in registers.
+    constexpr bool kRowsInside = kRows < kStripVectors;
+    constexpr int kInner = kRowsInside ? kRows : kStripVectors;
     PM_UNROLL
-    for (int v = 0; v < kStripVectors; ++v) {
-      w[v] = operands(quad, v);
-      next_w[v] = kQuadsAtOnce == 2 ? operands(quad + 1, v) : w[v];
-    }
-    PM_UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      const char* at = tile.x[r] + step * kStep + 4 * quad;
-      const Ints x = A8W8Traits::load_x(at),
-                 next_x = A8W8Traits::load_x(at + 4 * (kQuadsAtOnce - 1));
+    for (int outer = 0; outer < kRows * kStripVectors / kInner; ++outer) {
       PM_UNROLL
-      for (int v = 0; v < kStripVectors; ++v) {
+      for (int inner = 0; inner < kInner; ++inner) {
+        const int r = kRowsInside ? inner : outer, v = kRowsInside ? outer : inner;
+        const auto x = [&](int i) { return A8W8Traits::load_x(tile.x[r] + step * kStep + 4 * i); };
         Ints& sum = sums[r][v];
-        if constexpr (kOperand == Operand::kNibble) sum = dot4_nibbles(sum, x, w[v]);
-        if constexpr (kOperand == Operand::kSixBits)
-          sum = dot8_six_bits(sum, x, w[v], next_x, next_w[v]);
-        if constexpr (kOperand == Operand::kByte) sum = dot4(sum, w[v], x);
+        if constexpr (kOperand == Operand::kNibble) {
+          sum = dot4_nibbles(sum, x(quad), operands(quad, v));
+        } else if constexpr (kOperand == Operand::kSixBits) {
+          sum = dot8_six_bits(sum, x(quad), operands(quad, v), x(quad + 1), operands(quad + 1, v));
+        } else {
+          sum = dot4(sum, operands(quad, v), x(quad));
+        }
       }
     }
   }
@@ -142,15 +143,16 @@ PM_INLINE void for_each_step(HeaderReader& headers, int64_t first, int64_t end, 
   }
 }
 
-template <class C, int kStep, int kRows = kMaxDirectRows>
-void multiply_packed(const PanelGemm& p) {
+template <class C, int kStep, int kRows = kDirectTileRows>
+void multiply_packed(const PanelGemm& p, int64_t row, int rows) {
   if constexpr (kRows > 1) {
-    if (p.block.rows < kRows) return multiply_packed<C, kStep, kRows - 1>(p);
+    if (rows < kRows) return multiply_packed<C, kStep, kRows - 1>(p, row, rows);
   }
-  const Tile tile = p.tile(0, kRows);
+  const Tile tile = p.tile(row, kRows);
   HeaderReader headers(p.weight, p.panel);
   const int64_t codes = headers.layout().codes;
-  NextPanel next(p.next, headers.layout().bytes, codes / kStep * (kPanelColumns / kStripColumns));
+  NextPanel next(row == 0 ? p.next : nullptr, headers.layout().bytes,
+                 codes / kStep * (kPanelColumns / kStripColumns));
   const float bias = p.weight.groupwise.bias - C::kRemovedBias;
   for_each_step<kStep>(
       headers, 0, codes,
@@ -173,10 +175,7 @@ struct ExpandedStep {
   Ints operands[kStep / 4][kStripVectors];
 };
 
-template <Operand kOperand>
-constexpr int kTileRows = kOperand == Operand::kNibble && kRegisters == 16 ? 4 : kInt8TileRows;
-
-template <Operand kOperand, int kStep, int kRows = kTileRows<kOperand>>
+template <Operand kOperand, int kStep, int kRows = kTileRows>
 __attribute__((noinline)) void multiply_expanded_tile(const Tile& given, int rows,
                                                       const ExpandedStep<kStep>* expanded,
                                                       int64_t first_step, int64_t end_step,
@@ -203,7 +202,7 @@ void multiply_expanded(const PanelGemm& p) {
   HeaderReader headers(p.weight, p.panel);
   const int64_t codes = headers.layout().codes, passes = ceil_div(codes, kPassCodes);
   const int64_t pass_codes = round_up(ceil_div(codes, passes), kUnitCodes);
-  const int64_t tiles = ceil_div(p.block.rows, kTileRows<C::kOperand>);
+  const int64_t tiles = ceil_div(p.block.rows, kTileRows);
   NextPanel next(p.next, headers.layout().bytes,
                  (codes / kStep + passes * tiles) * (kPanelColumns / kStripColumns));
   const float bias = p.weight.groupwise.bias - C::kRemovedBias;
@@ -224,7 +223,7 @@ void multiply_expanded(const PanelGemm& p) {
                     C::operands(unit + 4 * (column + v * kLanes), first_quad + quad);
             }
           });
-      p.for_each_tile(kTileRows<C::kOperand>, [&](int64_t row, int rows) {
+      p.for_each_tile(kTileRows, [&](int64_t row, int rows) {
         next.prefetcher.burst();
         multiply_expanded_tile<C::kOperand, kStep>(p.tile(row, rows), rows, expanded, first / kStep,
                                                    end / kStep, column);
@@ -279,9 +278,12 @@ void multiply(const PanelGemm& p) {
   using C = Codes<kType>;
   if (!p.weight.groupwise.int8_activations) return multiply_dequantized<C>(p);
   const bool whole_units = step_codes(p.weight.groupwise) == kUnitCodes;
-  if (p.block.rows <= kMaxDirectRows)
-    return whole_units ? multiply_packed<C, kUnitCodes>(p) : multiply_packed<C, 16>(p);
-  whole_units ? multiply_expanded<C, kUnitCodes>(p) : multiply_expanded<C, 16>(p);
+  if (p.block.rows > kMaxDirectRows)
+    return whole_units ? multiply_expanded<C, kUnitCodes>(p) : multiply_expanded<C, 16>(p);
+  p.for_each_tile(kDirectTileRows, [&](int64_t row, int rows) {
+    whole_units ? multiply_packed<C, kUnitCodes>(p, row, rows)
+                : multiply_packed<C, 16>(p, row, rows);
+  });
 }
 
 }  // namespace
@@ -294,7 +296,11 @@ void groupwise_gemm_panel(const GemmInput& x, const RowBlock& block, const Weigh
   static constexpr void (*kByType[])(const PanelGemm&) = {multiply<T::kUint4>, multiply<T::kUint5>,
                                                           multiply<T::kUint6>, multiply<T::kUint8>,
                                                           multiply<T::kE2M1>,  multiply<T::kIq4Nl>};
-  for (int64_t r = 0; r < block.rows; ++r) std::memset(out + r * out_stride, 0, kSlabBytes);
+  for (int64_t r = 0; r < block.rows; ++r) {
+    // The compiler would turn plain stores into `rep stos`, which is slow to start.
+    for (int c = 0; c < kPanelColumns; c += kLanes)
+      store(opaque(out + r * out_stride + c), Floats{});
+  }
   kByType[int(weight.groupwise.codes)]({x, block, weight, panel_start(weight, block.group, output),
                                         next, panel_scratch, out, out_stride});
 }

@@ -34,7 +34,8 @@ def random_groupwise(
     check: Check, kind: str, outputs: int, inputs: int
 ) -> tuple[str, dict[str, Array], Array]:
     """Returns a format, the arguments of `write_rows` for a random matrix, and its values."""
-    rng, parameters, count, arguments = check.rng, GROUPWISE_FORMATS[kind], inputs, {}
+    rng, parameters, count = check.rng, GROUPWISE_FORMATS[kind], inputs
+    arguments: dict[str, Array] = {}
     if parameters.endswith("slots="):
         count = inputs // 16 * 16 + 32
         parameters += str(count)
@@ -47,14 +48,16 @@ def random_groupwise(
     levels = np.array(table or np.arange(2 ** int(given["codes"][4:])) - int(given.get("bias", 0)))
     codes = rng.integers(len(levels), size=(outputs, count), dtype=np.uint8)
     shape = outputs, groups[-1] + 1
-    small, multipliers, fields = rng.integers(-8, 8, shape).astype(np.int8), np.ones(shape), []
+    small, multipliers = rng.integers(-8, 8, shape).astype(np.int8), np.ones(shape)
+    fields: list[Array] = []
     if given.get("multipliers") == "int8":
-        fields.append(multipliers := rng.integers(-128, 128, shape).astype(np.int8))
+        fields.append(rng.integers(-128, 128, shape).astype(np.int8))
+        multipliers = fields[0].astype(float)
     elif given.get("multipliers"):
         fields.append(rng.integers(0x7F, size=shape, dtype=np.uint8))
         multipliers = dequantize_fp8(fields[0], np.ones(outputs))
     size = 1 / (np.abs(levels).max() * np.abs(multipliers.astype(float)).max() * inputs**0.5)
-    floats = [
+    floats: list[Array] = [
         check.normal(outputs, blocks[-1] + 1, scale=scale, dtype=given["scales"]).values
         for scale in (size, 0.1 / inputs**0.5)[: 1 + (given.get("offsets") == "minimums")]
     ]
