@@ -3,7 +3,7 @@
 import os
 import signal
 
-from paddle_moe.parallel.launch.launcher import launcher_name, launcher_world_size
+from paddle_moe.parallel.launch.launcher import launcher_name, launcher_rank, launcher_world_size
 from paddle_moe.parallel.launch.worker import Worker
 from paddle_moe.parallel.network import LOOPBACK, confine_to_loopback
 
@@ -13,8 +13,7 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     port, key = os.environ.pop("PADDLE_MOE_COORDINATOR").split()
     kind, size = launcher_name(), launcher_world_size()
-    variables = ("PADDLE_TRAINER_ID", "PMI_RANK", "OMPI_COMM_WORLD_RANK")
-    rank = next(int(os.environ[name]) for name in variables[kind == "mpi" :] if name in os.environ)
+    rank = launcher_rank()
     # Connecting before Paddle is imported lets a failure of that import be reported.
     worker = Worker(rank, size, [LOOPBACK], int(port), bytes.fromhex(key), spawned=True)
     with worker.reporting_errors():
