@@ -2,11 +2,14 @@
 
 # The 8-bit formats come before the 4-bit ones. At each bit width the faster format is first.
 QUANT_TYPES = ("a8w8", "weight_only_int8", "a8w4", "weight_only_int4")
-CPU_ONLY_QUANT_TYPES = ("a8w8", "a8w4")
+HADAMARD_QUANT_TYPES = CPU_ONLY_QUANT_TYPES = ("a8w8", "a8w4")
+FOUR_BIT_QUANT_TYPES = ("a8w4", "weight_only_int4")
 # A 4-bit model's embedding and LM head are too sensitive for 4 bits, and get these formats.
 EIGHT_BIT_TWINS = {"a8w4": "a8w8", "weight_only_int4": "weight_only_int8"}
 # The packed formats of E4M3 weights, keyed by the number of inputs that share a scale.
 FP8_FORMATS = {128: "fp8", 64: "fp8_by_64"}
+# The quant_method in the config of an exported folder.
+EXPORT_METHOD = "paddle_moe"
 # The dtypes of the key cache and the value cache, for each kv_cache_dtype.
 KV_CACHE_TYPES = {
     "float16": ("float16", "float16"),

@@ -43,11 +43,11 @@ class Attention:
         q = head_rows("q_proj", spec.num_heads, heads, head_dim, channels)
         k = head_rows("k_proj", spec.num_kv_heads, kv_heads, head_dim, channels)
         v = head_rows("v_proj", spec.num_kv_heads, kv_heads, head_dim, np.arange(head_dim))
-        self.qkv_proj = Linear(hidden_size, [q, k, v], precision, bias=spec.qkv_bias)
+        self.qkv_proj = Linear(hidden_size, [q, k, v], precision.of("qkv"), bias=spec.qkv_bias)
         self.o_proj = Linear(
             head_columns(spec.num_heads, heads, head_dim),
             [Projection("o_proj", hidden_size)],
-            precision,
+            precision.of("dense"),
             bias=spec.output_bias,
             reduced_over=self._group,
         )

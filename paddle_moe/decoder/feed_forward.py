@@ -24,7 +24,7 @@ class Mlp:
         self.gate_up = Linear(
             hidden_size,
             [Projection("gate_proj", size, shard), Projection("up_proj", size, shard)],
-            precision,
+            precision.of("dense"),
             bias=spec.bias,
             activation=spec.activation,
             gated=True,
@@ -32,7 +32,7 @@ class Mlp:
         self.down = Linear(
             ColumnShard(size, shard),
             [Projection("down_proj", hidden_size)],
-            precision,
+            precision.of("dense"),
             bias=spec.bias,
             reduced_over=ranks.tensor,
         )
@@ -65,8 +65,12 @@ class Moe:
         self.latent_projections = []
         if spec.latent_size:
             self.latent_projections = [
-                Linear(hidden_size, [Projection("descend", spec.latent_size)], precision),
-                Linear(spec.latent_size, [Projection("ascend", hidden_size)], precision),
+                Linear(
+                    hidden_size, [Projection("descend", spec.latent_size)], precision.of("dense")
+                ),
+                Linear(
+                    spec.latent_size, [Projection("ascend", hidden_size)], precision.of("dense")
+                ),
             ]
         self.shared = spec.shared_expert and Mlp(spec.shared_expert, hidden_size, precision, ranks)
         self.shared_gate = None
@@ -86,8 +90,8 @@ class Moe:
         yield from self.router.sources(prefix)
         if self.bias:
             yield WeightSource(f"{prefix}gate.e_score_correction_bias", self.bias.shape, self.bias)
-        for projection in self.latent_projections:
-            yield from projection.sources(prefix)
+        for descend in self.latent_projections[:1]:
+            yield from descend.sources(prefix)
         size, local = self.spec.expert.intermediate_size, self._local_ids
         up_names = ("gate_proj", "up_proj") if self.spec.gated else ("up_proj",)
         for matrix, names, outputs, rows, columns in (
@@ -101,6 +105,8 @@ class Moe:
                 for name in names
             ]
             yield from concatenated(f"{prefix}experts.", projections, ".weight", matrix, columns)
+        for ascend in self.latent_projections[1:]:
+            yield from ascend.sources(prefix)
         if self.shared:
             yield from self.shared.sources(f"{prefix}shared_experts.")
         if self.shared_gate:
@@ -130,6 +136,8 @@ class Moe:
     def local_experts(
         self, x: paddle.Tensor, weights: paddle.Tensor, expert_ids: paddle.Tensor
     ) -> paddle.Tensor:
+        if self.gate_up.observer:
+            self.gate_up.observer(self.gate_up, x, weights, expert_ids)
         return ops.fused_moe(
             x,
             weights,

@@ -29,10 +29,11 @@ class LatentAttention:
     ) -> None:
         self.spec, self._heads = spec, ranks.tensor.shard(spec.num_heads)
         heads, latent, nope_dim = self._heads, spec.kv_lora_rank, spec.qk_nope_head_dim
+        for_qkv = precision.of("qkv")
         rope_channels = spec.rope.channel_order(spec.rope.dim)
 
         def down_projection(name: str, outputs: int, rows: np.ndarray | None = None) -> Linear:
-            return Linear(hidden_size, [Projection(name, outputs, rows)], precision, bias=spec.bias)
+            return Linear(hidden_size, [Projection(name, outputs, rows)], for_qkv, bias=spec.bias)
 
         def norm(name: str, size: int) -> RmsNorm:
             return RmsNorm(NormSpec(name, spec.norm_epsilon), size, precision.device)
@@ -40,7 +41,7 @@ class LatentAttention:
         def query_projection(channels: np.ndarray) -> Linear:
             name = "q_b_proj" if spec.q_lora_rank else "q_proj"
             rows = head_rows(name, spec.num_heads, heads, nope_dim + spec.rope.dim, channels)
-            return Linear(spec.q_lora_rank or hidden_size, [rows], precision)
+            return Linear(spec.q_lora_rank or hidden_size, [rows], for_qkv)
 
         self.q_down: list[Linear | RmsNorm] = []
         if rank := spec.q_lora_rank:
@@ -51,12 +52,12 @@ class LatentAttention:
         self.kv_down = down_projection("kv_a_proj_with_mqa", cached, np.arange(latent))
         self.kv_norm = norm("kv_a_layernorm", latent)
         self.k_rope = down_projection("kv_a_proj_with_mqa", cached, latent + rope_channels)
-        self.key_up = Matrix((len(heads), latent, nope_dim), precision)
-        self.value_up = Matrix((len(heads), spec.v_head_dim, latent), precision)
+        self.key_up = Matrix((len(heads), latent, nope_dim), for_qkv)
+        self.value_up = Matrix((len(heads), spec.v_head_dim, latent), for_qkv)
         self.o_proj = Linear(
             head_columns(spec.num_heads, heads, spec.v_head_dim),
             [Projection("o_proj", hidden_size)],
-            precision,
+            precision.of("dense"),
             bias=spec.bias,
             reduced_over=ranks.tensor,
         )

@@ -79,6 +79,8 @@ class Linear:
             yield from concatenated(prefix, self._projections, ".bias", self.bias)
 
     def __call__(self, x: paddle.Tensor, *, float32_output: bool = False) -> paddle.Tensor:
+        if self.weight.observer:
+            self.weight.observer(self.weight, x)
         return ops.linear(
             x,
             self.weight.value,

@@ -1,16 +1,19 @@
 """The whole decoder. A step calls only our ops and collectives, so it can be recorded."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from paddle_moe import ops
 from paddle_moe.decoder.attention import Attention
+from paddle_moe.decoder.bit_allocation import eight_bit_parts
 from paddle_moe.decoder.feed_forward import Mlp, Moe
 from paddle_moe.decoder.latent_attention import LatentAttention
 from paddle_moe.decoder.linear import RmsNorm
 from paddle_moe.decoder.plan import LayerCache, StepPlan
+from paddle_moe.decoder.rope import Rope
 from paddle_moe.decoder.spec import (
     AttentionSpec,
     DecoderSpec,
@@ -65,7 +68,8 @@ class Decoder:
         for_head = precision.at_least_8_bits()
         for_embedding = precision.unquantized() if for_head == precision else for_head
         self.embedding = Matrix((len(self._vocab_shard), spec.hidden_size), for_embedding)
-        self.sublayers = list(_sublayers(spec, precision, ranks))
+        in_layers = replace(precision, eight_bit_parts=eight_bit_parts(spec))
+        self.sublayers = list(_sublayers(spec, in_layers, ranks))
         self.mixers = [each.module for each in self.sublayers if isinstance(each.module, Mixer)]
         self.moe_layers = {
             each.layer_index: each.module for each in self.sublayers if isinstance(each.module, Moe)
@@ -121,29 +125,34 @@ class Decoder:
     def gather_logits(self, shard: paddle.Tensor) -> paddle.Tensor:
         return self.ranks.tensor.gather_columns(shard, self.spec.vocab_size)
 
-    def __call__(self, plan: StepPlan, caches: Sequence[LayerCache]) -> paddle.Tensor:
-        """This rank's vocabulary shard of the float32 logits. `caches` is in mixer order."""
-        dtype, all_reduce = self._activation_dtype, self.ranks.tensor.all_reduce
-        rope_tables = {
-            rope: ops.rope_table(plan.positions, frequencies, rope.scale)
+    def rope_tables(self, positions: paddle.Tensor) -> dict[Rope | None, paddle.Tensor]:
+        return {
+            rope: ops.rope_table(positions, frequencies, rope.scale)
             for rope, frequencies in self._rope_frequencies.items()
         }
-        embedded = ops.embedding(
-            plan.token_ids,
+
+    def embed(self, token_ids: paddle.Tensor) -> paddle.Tensor:
+        shard = ops.embedding(
+            token_ids,
             self.embedding.value,
             scale=self.spec.embedding_scale,
-            dtype=dtype,
+            dtype=self._activation_dtype,
             first_id=self._vocab_shard.start,
             vocabulary=self.spec.vocab_size,
         )
-        residual, remaining_caches = all_reduce(embedded), iter(caches)
+        return self.ranks.tensor.all_reduce(shard)
+
+    def __call__(self, plan: StepPlan, caches: Sequence[LayerCache]) -> paddle.Tensor:
+        """This rank's vocabulary shard of the float32 logits. `caches` is in mixer order."""
+        dtype, all_reduce = self._activation_dtype, self.ranks.tensor.all_reduce
+        rope_tables = self.rope_tables(plan.positions)
+        residual, remaining_caches = self.embed(plan.token_ids), iter(caches)
         # One kernel adds a sublayer's output to the residual and applies the next norm.
         first_norm, *next_norms = *(each.norm for each in self.sublayers), self.final_norm
         x = first_norm(residual)
         for (_, _, module, scale), next_norm in zip(self.sublayers, next_norms, strict=True):
             if isinstance(module, Mixer):
-                rope_table = rope_tables[module.spec.rope] if module.spec.rope else None
-                x = module(x, plan, rope_table, next(remaining_caches))
+                x = module(x, plan, rope_tables.get(module.spec.rope), next(remaining_caches))
             else:
                 x = module(x)
             if module is self.mixers[-1] and plan.logit_rows is not None:

@@ -1,16 +1,26 @@
 """Parameters that know their shape before they have memory, and are loaded piece by piece."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import numpy as np
 
 from paddle_moe import ops
 from paddle_moe.formats import EIGHT_BIT_TWINS
 from paddle_moe.ops.device import Device
-from paddle_moe.ops.exact_formats import QuantizedPart, exact_format, pack_arguments
+from paddle_moe.ops.exact_formats import (
+    GROUPWISE,
+    GroupwiseFormat,
+    QuantizedPart,
+    exact_format,
+    pack_arguments,
+)
 from paddle_moe.ops.native import paddle
 from paddle_moe.ops.quantized_rows import QuantizedRows
+
+# The projections to queries, keys and values, the routed experts, and the layers' other matrices.
+Part = Literal["qkv", "experts", "dense"]
 
 
 @dataclass(frozen=True)
@@ -24,6 +34,10 @@ class Precision:
     there it converts weights of the other 16-bit type too."""
     exact_activations: bool = False
     """Keeps the CPU from rounding the activations of a quantised checkpoint to int8."""
+    eight_bit_parts: tuple[Part, ...] = ()
+
+    def of(self, part: Part) -> "Precision":
+        return self.at_least_8_bits() if part in self.eight_bit_parts else self
 
     def unquantized(self) -> "Precision":
         return replace(self, quant_type=None)
@@ -38,6 +52,13 @@ class Precision:
         common = next(iter(stored_types)) if len(stored_types) == 1 else "float32"
         converts = common == "float32" or (self.device.is_gpu and self.dtype != "float32")
         return (converts and self.dtype) or common
+
+    def kept_format(self, packed: str) -> str | None:
+        """The format as which the CPU uses a packed matrix, or None if `dtype` converts it."""
+        if packed.startswith(GROUPWISE):
+            activations = self.groupwise_activations
+            return str(replace(GroupwiseFormat.parse(packed), activations=activations))
+        return packed if packed != "float32" or self.dtype in (None, packed) else None
 
     @property
     def groupwise_activations(self) -> str:
@@ -57,9 +78,14 @@ class Matrix:
         self.precision = precision
         self.stored_types: set[str | QuantizedPart] = set()
         """A dtype or a summary for each tensor that it will load."""
+        self.is_mapped = False
+        self.observer: Callable[..., None] | None = None
+        """Calibration sets this, to be called with the matrix and its inputs at each use."""
 
     @property
     def format(self) -> str:
+        if self.is_mapped:
+            return self.value.format
         precision, stored = self.precision, self.stored_types
         if precision.quant_type:
             return precision.quant_type
@@ -75,6 +101,14 @@ class Matrix:
 
     def allocate(self) -> None:
         self.value = ops.PackedWeight(self.shape, self.format, self.precision.device)
+
+    def map(self, data: np.ndarray, format: str) -> None:
+        """Uses bytes that are packed for the CPU in place, instead of allocating and loading."""
+        self.value = ops.PackedWeight(self.shape, format, data=self.precision.device.tensor(data))
+        self.is_mapped = True
+
+    def free(self) -> None:
+        del self.value
 
     def write_rows(self, rows: np.ndarray | QuantizedRows, start: int) -> None:
         """In a stack, `start` counts rows as if the matrices were concatenated."""
@@ -93,6 +127,7 @@ class Vector:
     """A float32 norm weight or bias, multiplied by `scale` as it loads."""
 
     value: paddle.Tensor
+    is_mapped = False
 
     def __init__(self, size: int, device: Device, scale: float = 1.0) -> None:
         self.shape, self.nbytes = (max(size, 1),), 4 * size
@@ -101,6 +136,9 @@ class Vector:
     def allocate(self) -> None:
         self._values = np.zeros(self.shape, np.float32)
         self.value = self._device.tensor(self._values)
+
+    def free(self) -> None:
+        del self.value
 
     def write_rows(self, rows: np.ndarray, start: int) -> None:
         self._values[start : start + len(rows)] = rows.ravel().astype(np.float32) * self._scale

@@ -4,8 +4,10 @@ import json
 import math
 import statistics
 import subprocess
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -17,8 +19,7 @@ from paddle_moe import LLM, ops
 from paddle_moe.cli.speed import Workload
 from paddle_moe.decoder.spec import DecoderSpec
 from paddle_moe.decoder.stack import Decoder
-from paddle_moe.decoder.weights import Precision
-from paddle_moe.formats import EIGHT_BIT_TWINS
+from paddle_moe.decoder.weights import Matrix, Precision
 from paddle_moe.ops.device import Device
 
 _SAMPLED_STEPS = 8
@@ -78,9 +79,9 @@ def ceiling(
 ) -> float:
     """The roofline in tokens a second: compute-bound, or in decode memory-bound if that is lower.
     The machine is measured on every call, because a shared machine's speed drifts."""
-    machine, decoder = measure(), Decoder(spec, Precision(Device.named("cpu")))
+    machine, decoder = measure(), Decoder(spec, Precision(Device.named("cpu"), quant_type))
     modules = [sublayer.module for sublayer in decoder.sublayers]
-    rate = {"a8w8": machine.int8, "a8w4": machine.int4}.get(quant_type or "", machine.float32)
+    rates = {"a8w8": machine.int8, "a8w4": machine.int4}
     keys = work.prompt_tokens + work.new_tokens / 2 if work.new_tokens else work.prompt_tokens / 2
     cache_bytes = attention_flops = 0.0
     for mixer in decoder.mixers:
@@ -90,24 +91,29 @@ def ceiling(
         channels = sum(head_dim for _, head_dim in shapes) + getattr(mixer.spec, "kv_lora_rank", 0)
         attention_flops += 2 * seen * mixer.spec.num_heads * channels
 
-    def weights(module: Any, experts: float | None = None) -> float:
-        """The weights that one token uses, or with `experts` that many of the routed experts."""
-        shares = {
-            source.parameter: (experts or module.spec.routing.top_k) / module.spec.num_experts
-            if source.name.startswith("experts.")
-            else 1
-            for source in module.sources("")
-        }
-        return sum(share * math.prod(parameter.shape) for parameter, share in shares.items())
+    def shares(module: Any, experts: float | None = None) -> Iterator[tuple[Matrix, float]]:
+        """The part of each matrix that one token uses, or with `experts` that many of them."""
+        for source in {source.parameter: source for source in module.sources("")}.values():
+            if source.name.startswith("experts."):
+                used = experts or module.spec.routing.top_k
+                yield source.parameter, used / module.spec.num_experts
+            elif isinstance(source.parameter, Matrix):
+                yield source.parameter, 1
 
-    def arithmetic_seconds(weight_count: float) -> float:
-        return 2 * weight_count / rate + attention_flops / machine.float32
+    def arithmetic_seconds(used: Iterable[tuple[Matrix, float]]) -> float:
+        return attention_flops / machine.float32 + sum(
+            2 * share * math.prod(matrix.shape) / rates.get(matrix.format, machine.float32)
+            for matrix, share in used
+        )
+
+    def stored_bytes(matrix: Matrix) -> int:
+        return matrix.nbytes if matrix.precision.quant_type else 2 * math.prod(matrix.shape)
 
     if not work.new_tokens:
         # The last layer's MLP and the head run for one token only.
-        return 1 / arithmetic_seconds(sum(map(weights, modules[:-1])))
-    head, head_size = spec.hidden_size * spec.vocab_size, 1 if quant_type else 2
-    size = 4.5 / 8 if quant_type in EIGHT_BIT_TWINS else head_size
-    weight_bytes = sum(weights(each, experts_read) for each in modules) * size + head * head_size
+        return 1 / arithmetic_seconds(chain(*map(shares, modules[:-1])))
+    head = [(decoder.head, 1)]
+    read = chain(head, *(shares(module, experts_read) for module in modules))
+    weight_bytes = sum(share * stored_bytes(matrix) for matrix, share in read)
     reading_seconds = (weight_bytes / work.sequences + cache_bytes) / machine.bytes
-    return 1 / max(reading_seconds, arithmetic_seconds(sum(map(weights, modules)) + head))
+    return 1 / max(reading_seconds, arithmetic_seconds(chain(head, *map(shares, modules))))
