@@ -1,5 +1,6 @@
 // The functions behind paddle_moe.ops.device. Each finds its back end from a tensor on the device.
 #include "buffer_pool.h"
+#include "cpu/backend.h"
 #include "paddle_call.h"
 #include "python.h"
 
@@ -9,6 +10,10 @@ namespace {
 size_t packed_bytes(const Tensor& on_device, const std::string& format, int64_t outputs,
                     int64_t inputs) {
   return packed_matrix_bytes(*open_device(on_device).backend, format, outputs, inputs);
+}
+
+size_t cpu_packed_bytes(const std::string& format, int64_t outputs, int64_t inputs) {
+  return packed_matrix_bytes(cpu::backend(), format, outputs, inputs);
 }
 
 bool has_runtime(const Tensor& on_device) { return open_device(on_device).backend->runtime; }
@@ -75,6 +80,7 @@ void define_device_functions(py::module_& module) {
   module.attr("NO_GPU_KERNELS") = kNoGpuKernels;
 #endif
   module.def("packed_bytes", packed_bytes);
+  module.def("cpu_packed_bytes", cpu_packed_bytes);
   module.def("has_runtime", has_runtime);
   module.def("describe_device", describe_device);
   module.def("free_bytes", free_bytes);

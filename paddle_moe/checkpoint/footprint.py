@@ -1,17 +1,19 @@
 """Estimates the weights' memory from config.json alone, and suggests settings that would fit."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from paddle_moe import host
+from paddle_moe import host, ops
+from paddle_moe.checkpoint.exported.manifest import Manifest, matrix_names
 from paddle_moe.checkpoint.quantized.methods import read_method
 from paddle_moe.checkpoint.zoo import describe
 from paddle_moe.config import Config
 from paddle_moe.decoder.stack import Decoder
 from paddle_moe.decoder.weights import Matrix, Precision
-from paddle_moe.formats import CPU_ONLY_QUANT_TYPES, QUANT_TYPES
+from paddle_moe.formats import CPU_ONLY_QUANT_TYPES, QUANT_TYPES, check_gpu_format
 from paddle_moe.ops.device import Device
 from paddle_moe.ops.exact_formats import QuantizedPart
 from paddle_moe.parallel.layout import Layout, divisors
@@ -29,9 +31,11 @@ class Footprint:
     dtype: str | None
     layout: Layout
 
-    def weight_bytes(self) -> int:
-        """The size of rank 0's shard, the largest, in the CPU's packing. A GPU's is similar."""
+    def weight_bytes(self, on_gpu: bool = False) -> int:
+        """The memory for rank 0's shard, the largest, in the CPU's packing. A GPU's is similar."""
         precision = Precision(Device.named("cpu"), self.quant_type, self.dtype)
+        if manifest := Manifest.read(self.config):
+            return self._exported_bytes(manifest, precision, on_gpu)
         decoder = Decoder(describe(self.config), precision, Ranks.unconnected(self.layout))
         is_float32 = self.config.get("dtype", self.config.get("torch_dtype")) == "float32"
         floats = "float32" if is_float32 else "bfloat16"
@@ -49,6 +53,19 @@ class Footprint:
                 matrix.stored_types = {floats}
         return decoder.nbytes
 
+    def _exported_bytes(self, manifest: Manifest, precision: Precision, on_gpu: bool) -> int:
+        """Matrices that are mapped from the file need no memory of their own."""
+        check_gpu_format(manifest.quant_type if on_gpu else None)
+        spec, precision = describe(self.config), manifest.applied_to(precision)
+        whole, total = matrix_names(Decoder(spec, precision)), 0
+        shards = matrix_names(Decoder(spec, precision, Ranks.unconnected(self.layout)))
+        for (stored, name), shard in zip(whole.items(), shards, strict=True):
+            if on_gpu or shard.shape[-2:] != stored.shape[-2:]:
+                format = manifest.format_of(name) if name in manifest.formats else shard.format
+                size = ops.PackedWeight.size(stored.shape, format, precision.device)
+                total += size * math.prod(shard.shape) // math.prod(stored.shape)
+        return total
+
     def require(self, weight_bytes: int, available: int, on_gpu: bool) -> None:
         """Raises MemoryError if the weights do not fit, naming a format and a layout that would."""
         if weight_bytes + _WORKING_BYTES <= available:
@@ -56,14 +73,14 @@ class Footprint:
         advice = ""
         for choices in (self._smaller_formats(on_gpu), self._larger_layouts()):
             for name, other in choices:
-                if (needed := other.weight_bytes() + _WORKING_BYTES) <= available:
+                if (needed := other.weight_bytes(on_gpu) + _WORKING_BYTES) <= available:
                     advice += f"; {name} would need {needed / 1e9:.2f} GB"
                     break
         what = "the model" if self.layout.size == 1 else "each rank's part of the model"
         host.require_memory(weight_bytes + _WORKING_BYTES, available, what, advice)
 
     def _smaller_formats(self, on_gpu: bool) -> Iterator[tuple[str, "Footprint"]]:
-        for name in QUANT_TYPES:
+        for name in () if Manifest.read(self.config) else QUANT_TYPES:
             if name != self.quant_type and not (on_gpu and name in CPU_ONLY_QUANT_TYPES):
                 yield f"quant_type {name}", replace(self, quant_type=name)
 

@@ -42,7 +42,7 @@ def find_model(name: str | os.PathLike[str], options: Options) -> tuple[ModelFol
         config = read_config(folder)
         options.check_model(describe(config), on_gpu)
         footprint = Footprint(config, options.quant_type, options.dtype, layout)
-        footprint.require(footprint.weight_bytes(), available(), on_gpu)
+        footprint.require(footprint.weight_bytes(on_gpu), available(), on_gpu)
 
     return locate(name, check=check_config, check_size=check_size), layout
 

@@ -7,6 +7,7 @@ from paddle_moe.checkpoint.quantized import awq, compressed_tensors, fp8, gptq, 
 from paddle_moe.checkpoint.quantized.parts import FLOATS, Method, refuse
 from paddle_moe.checkpoint.stored import StoredTensor
 from paddle_moe.config import Config, ModelFolder
+from paddle_moe.formats import EXPORT_METHOD
 
 __all__ = [
     "SIDE_FILES",
@@ -18,7 +19,6 @@ __all__ = [
 ]
 
 _SECTION = "quantization_config"
-_EXPORTED = "paddle_moe"
 _ADAPTERS: dict[str, Callable[[Config], Method | None]] = {
     "gptq": gptq.read,
     "awq": awq.read,
@@ -85,7 +85,7 @@ def read_method(config: Config) -> Method | None:
     """The method, or None if no weights need one. What is not supported is refused."""
     for key, settings in _sections(config).items():
         name = _method_name(settings)
-        if name == _EXPORTED:
+        if name == EXPORT_METHOD:
             return None
         if isinstance(name, str) and name.lower() in _ADAPTERS:
             return _ADAPTERS[name.lower()](settings)

@@ -1,0 +1,1 @@
+"""Reads the folders that `paddle-moe export` writes. docs/export.md describes their format."""
