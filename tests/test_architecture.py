@@ -12,7 +12,7 @@ LEVELS = [
     {"__main__"},
     {"cli"},
     {"server", "paddlenlp", "models"},
-    {"engine"},
+    {"engine", "export"},
     {"checkpoint"},
     {"decoder", "layers", "text"},
     {"parallel"},

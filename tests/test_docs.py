@@ -2,12 +2,13 @@
 
 import re
 import shlex
+import shutil
 
 import pytest
 
 from tests.support import tiny_models
 from tests.support.processes import COMMAND, ROOT, execute, python
-from tests.support.real_models import MODELS
+from tests.support.real_models import MODELS, PASSAGE
 
 PAGES = [ROOT / "README.md", ROOT / "models/README.md", *sorted(ROOT.glob("docs/*.md"))]
 FOR_CPU = [page for page in PAGES if page.stem not in ("gpu", "dcu")]
@@ -51,6 +52,7 @@ def test_commands_on_a_tiny_model(words, tmp_path):
         words[words.index("--model_name_or_path") + 1] = folder
     for name in ("data.json", "FILE", "README.md"):
         (tmp_path / name).write_text('{"src": "Hello there"}\n')
+    shutil.copy(PASSAGE, tmp_path / "TEXT")
     execute([*COMMAND, *words], cwd=tmp_path, input="Hello\n")
 
 

@@ -152,7 +152,7 @@ def test_a_bad_line_is_named_before_the_model_is_looked_for(predict, tmp_path, l
     [
         (["--lora_path", "x"], "--lora_path"),
         (["--prefix_path", "x"], "--prefix_path"),
-        (["--mode", "static"], "--mode"),
+        (["--mode", "eager"], "--mode"),
         (["--avx_model"], "--avx_model"),
         (["--block_size", "16"], "--block_size"),
         (["--decode_strategy", "beam_search"], "beam_search"),

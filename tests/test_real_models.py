@@ -8,7 +8,7 @@ import pytest
 
 from paddle_moe import LLM, SamplingParams
 from tests.support import real_models
-from tests.support.processes import python
+from tests.support.processes import COMMAND, ROOT, execute, python
 from tests.support.real_models import MODELS
 from tests.support.tiny_models import DATA
 
@@ -25,9 +25,9 @@ MEMORY = """
 
 
 @cache
-def divergence(name, **options):
+def divergence(name, folder=None, **options):
     """A lower bound, as unlikely tokens are stored as one; tools/accuracy.py has them all."""
-    with LLM(MODELS[name], **options) as llm:
+    with LLM(folder or MODELS[name], **options) as llm:
         passage = llm.tokenizer.encode(real_models.PASSAGE.read_text())[
             : real_models.PASSAGE_TOKENS
         ]
@@ -47,8 +47,8 @@ def test_kl_divergence_by_default(name):
     [
         ({"quant_type": "a8w8"}, 0.006),
         ({"quant_type": "weight_only_int8"}, 0.006),
-        ({"quant_type": "a8w4"}, 0.2),
-        ({"quant_type": "weight_only_int4"}, 0.2),
+        ({"quant_type": "a8w4"}, 0.1),
+        ({"quant_type": "weight_only_int4"}, 0.1),
         ({"kv_cache_dtype": "fp8_hybrid"}, 0.003),
         ({"kv_cache_dtype": "int8"}, 0.003),
     ],
@@ -80,6 +80,25 @@ def test_peak_memory_and_that_close_frees_it(quant_type, weight_bytes):
     peak, after = json.loads(python(MEMORY + code).stdout)
     assert weight_bytes < peak < 1.15 * weight_bytes + 0.7e9
     assert after < 0.7e9
+
+
+def test_calibration_lowers_the_divergence_on_another_text(tmp_path):
+    flags = ["--model_name_or_path", MODELS["smol"], "--output_path", tmp_path]
+    flags += ["--quant_type", "a8w4", "--calibration_tokens", 4096]
+    execute([*COMMAND, "export", *flags, "--calibration_file", ROOT / "docs/engine.md"])
+    assert divergence("smol", tmp_path) < 0.6 * divergence("smol", quant_type="a8w4")
+
+
+def test_an_export_holds_one_matrix_at_a_time_and_is_not_read_until_it_is_used(tmp_path):
+    code = f"""
+    from paddle_moe.cli import main
+    flags = ["--model_name_or_path", {MODELS["granite"]!r}, "--output_path", sys.argv[1]]
+    assert main(["export", *flags, "--quant_type", "a8w8"]) == 0
+    llm = LLM(sys.argv[1])
+    print(json.dumps([memory("VmHWM:"), llm.weight_bytes]))
+    """
+    peak, weight_bytes = json.loads(python(MEMORY + code, tmp_path).stdout)
+    assert peak < 0.7e9 and weight_bytes > 1.4e9
 
 
 def test_a_hundred_thousand_queued_prompts(model_folder):

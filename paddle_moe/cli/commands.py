@@ -10,7 +10,7 @@ from argparse import Namespace
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from paddle_moe.cli.loading import given_options, import_paddle, load_llm
+from paddle_moe.cli.loading import given_options, import_paddle, load_llm, read_text_file
 from paddle_moe.cli.predictor_flags import take_from_script
 from paddle_moe.engine.options import Options
 from paddle_moe.engine.requests import SamplingParams
@@ -108,6 +108,14 @@ def predict(arguments: Namespace) -> None:
     predict.predict(arguments)
 
 
+def export(arguments: Namespace) -> None:
+    """Save a model in its packed, and optionally quantised, form, which loads at once."""
+    import_paddle()
+    from paddle_moe.cli import export
+
+    export.export(arguments)
+
+
 def run(arguments: Namespace) -> None:
     """Run a PaddleNLP script, unmodified, with its models on our engine."""
     script_arguments, options = take_from_script(arguments.arguments)
@@ -174,10 +182,7 @@ def accuracy(arguments: Namespace) -> None:
     from paddle_moe.checkpoint.locate import locate
     from paddle_moe.text.tokenizer import MAX_CHARACTERS_PER_TOKEN, Tokenizer
 
-    try:
-        text = arguments.text_file.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{arguments.text_file} is not UTF-8: {error}") from None
+    text = read_text_file(arguments.text_file)
     folder = locate(arguments.model_name_or_path, weights=False)
     # Only the start of a huge file is tokenised: enough characters for --tokens in any text.
     start = text[: MAX_CHARACTERS_PER_TOKEN * arguments.tokens]
@@ -187,7 +192,11 @@ def accuracy(arguments: Namespace) -> None:
         raise ValueError(f"accuracy needs 3 tokens or more; {arguments.text_file} gives {window}")
     arguments.kv_cache_tokens = arguments.kv_cache_tokens or window
     unquantized = {"dtype": "float32", "quant_type": None, "kv_cache_dtype": None}
-    llm, exact = load_llm(arguments), load_llm(Namespace(**vars(arguments) | unquantized))
+    reference = {"model_name_or_path": arguments.reference_model or arguments.model_name_or_path}
+    llm = load_llm(arguments)
+    exact = load_llm(Namespace(**vars(arguments) | unquantized | reference))
+    if exact.limits.vocab_size != llm.limits.vocab_size:
+        raise ValueError(f"{arguments.reference_model} has a vocabulary of another size")
     from paddle_moe.cli.accuracy import measure
 
     result = measure(llm, exact, ids, window)

@@ -2,12 +2,14 @@
 
 import dataclasses
 import signal
+import sys
 from argparse import Namespace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from paddle_moe.cli.predictor_flags import implied_options
 from paddle_moe.engine.options import Options
-from paddle_moe.parallel.launch.launcher import launcher_name
+from paddle_moe.parallel.launch.launcher import launcher_name, launcher_rank
 
 if TYPE_CHECKING:
     from paddle_moe.engine.llm import LLM
@@ -23,6 +25,20 @@ def import_paddle() -> None:
     if interrupts:
         raise KeyboardInterrupt
     paddle.disable_signal_handler()  # Paddle's handler prints a C++ traceback on SIGTERM
+
+
+def exit_on_signals() -> None:
+    """Turns SIGTERM and SIGHUP into an exception, so that unfinished files are dealt with."""
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:  # nohup's SIG_IGN must stay
+            signal.signal(number, lambda number, _: sys.exit(128 + number))
+
+
+def read_text_file(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8: {error}") from None
 
 
 def given_options(arguments: Namespace) -> dict[str, Any]:
@@ -42,6 +58,8 @@ def should_run_command(arguments: Namespace) -> bool:
     """
     if not launcher_name() or "script" in arguments:
         return True
+    if arguments.command.__name__ == "export":  # one folder suits every layout
+        return launcher_rank() == 0
     if Options(**given_options(arguments)).rank_count == 1:
         return True
     import_paddle()

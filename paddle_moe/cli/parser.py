@@ -12,6 +12,8 @@ from paddle_moe.cli.values import add_boolean, count, one_of
 from paddle_moe.engine.options import Options
 from paddle_moe.server.config import API_KEY_VARIABLE, ServerConfig
 
+_MODEL_HELP = "a folder, a GGUF file, or a name on Hugging Face or PaddleNLP's hub"
+
 
 def _add(
     group: Any,
@@ -31,9 +33,9 @@ def _add_count(group: Any, name: str, default: int, help: str) -> None:
     _add(group, name, "N", help, count, default)
 
 
-def _add_option(group: Any, name: str) -> None:
+def _add_option(group: Any, name: str, help: str = "") -> None:
     option = Options.__dataclass_fields__[name]
-    help, choices = option.metadata["help"], option.metadata["choices"]
+    help, choices = help or option.metadata["help"], option.metadata["choices"]
     if option.type is bool:
         add_boolean(group, name, f"{help} (default: %(default)s)", bool(option.default))
     elif choices:
@@ -45,8 +47,7 @@ def _add_option(group: Any, name: str) -> None:
 def _add_engine_options(parser: argparse.ArgumentParser, *, with_model: bool = True) -> None:
     group = parser.add_argument_group("model")
     if with_model:
-        help = "a folder, a GGUF file, or a name on Hugging Face or PaddleNLP's hub"
-        _add(group, "model_name_or_path", "MODEL", help, required=True)
+        _add(group, "model_name_or_path", "MODEL", _MODEL_HELP, required=True)
     for option in dataclasses.fields(Options):
         _add_option(group, option.name)
 
@@ -95,6 +96,27 @@ def _add_predict_options(parser: argparse.ArgumentParser) -> None:
     predictor_flags.add_flags(parser)
 
 
+def _add_export_options(parser: argparse.ArgumentParser) -> None:
+    _add(parser, "model_name_or_path", "MODEL", _MODEL_HELP, required=True)
+    _add(
+        parser,
+        "output_path",
+        "FOLDER",
+        "a new or empty folder, or an earlier export",
+        Path,
+        required=True,
+    )
+    _add_option(parser, "quant_type", "quantise the weights; a8w8 and a8w4 run on CPU only")
+    _add_option(parser, "dtype", "a 16-bit type rounds float32 weights to it")
+    _add(
+        parser, "calibration_file", "FILE", "a UTF-8 text that guides the rounding to 4 bits", Path
+    )
+    _add_count(parser, "calibration_tokens", 16384, "tokens to take from all over that text")
+    _add_option(parser, "progress", "show a progress bar on a terminal")
+    predictor_flags.add_flags(parser)
+    predictor_flags.add_run_time_flags(parser)
+
+
 def _add_server_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("server")
     _add(group, "host", "HOST", "the address to listen on", default="127.0.0.1")
@@ -127,7 +149,7 @@ def build_parser() -> argparse.ArgumentParser:
             command.__name__, help=command.__doc__, description=command.__doc__, allow_abbrev=False
         )
         subparser.set_defaults(command=command)
-        if command is not commands.doctor:
+        if command not in (commands.doctor, commands.export):
             _add_engine_options(subparser, with_model=command is not commands.run)
         return subparser
 
@@ -136,6 +158,7 @@ def build_parser() -> argparse.ArgumentParser:
     _add_answer_options(generate)
     _add_answer_options(add_command(commands.chat))
     _add_predict_options(add_command(commands.predict))
+    _add_export_options(add_command(commands.export))
     _add_server_options(add_command(commands.serve))
 
     run = add_command(commands.run)
@@ -150,6 +173,8 @@ def build_parser() -> argparse.ArgumentParser:
 
     text = add_command(commands.accuracy).add_argument_group("text")
     _add(text, "text_file", "FILE", "a UTF-8 text", Path, required=True)
+    help = "the original of a model that is stored quantised (default: the same model)"
+    _add(text, "reference_model", "MODEL", help)
     _add_count(text, "tokens", 4096, "tokens to use, from the start of the text")
     _add_count(text, "src_length", 512, "window length in tokens; the second half is scored")
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import signal
 import sys
 import time
 from argparse import Namespace
@@ -17,7 +16,7 @@ from paddle_moe.checkpoint.locate import locate
 from paddle_moe.checkpoint.zoo import read_spec
 from paddle_moe.cli.answers import Answers, check_output, open_answers
 from paddle_moe.cli.examples import Example, read_examples
-from paddle_moe.cli.loading import load_llm
+from paddle_moe.cli.loading import exit_on_signals, load_llm
 from paddle_moe.cli.predictor_flags import refuse_unsupported
 from paddle_moe.engine.requests import SamplingParams, derive_seed
 from paddle_moe.text.tokenizer import MAX_CHARACTERS_PER_TOKEN, Tokenizer
@@ -118,12 +117,6 @@ def _keys(
     ]
 
 
-def _exit_on_signals() -> None:
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN:  # nohup's SIG_IGN must stay
-            signal.signal(number, lambda number, _: sys.exit(128 + number))
-
-
 def _answer(
     llm: "LLM",
     tokenizer: Tokenizer,
@@ -196,7 +189,7 @@ def predict(arguments: Namespace) -> None:
         if requests := {index: pair for index, pair in pairs if index not in answers.records}:
             with load_llm(arguments) as llm:
                 _check_length(arguments, llm.limits.max_length, llm.limits.max_length_reason)
-                _exit_on_signals()
+                exit_on_signals()
                 _answer(llm, tokenizer, examples, requests, answers, arguments)
     finally:
         _log(answers.close())

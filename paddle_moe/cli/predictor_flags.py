@@ -14,8 +14,8 @@ _SPECULATION = "draft tokens come from the context, and are verified exactly"
 _AVX = "our CPU kernels are always used"
 # Maps each flag to its harmless values, and to the reason for refusing any other value.
 UNSUPPORTED: dict[str, tuple[Sequence[str], str]] = {
-    "mode": (["dynamic"], "give the checkpoint, not an exported program"),
-    "model_prefix": (["model"], "give the checkpoint, not an exported program"),
+    "mode": (["dynamic", "static"], "it is dynamic or static, which run alike"),
+    "model_prefix": (["model"], "an exported folder's weights are always model.safetensors"),
     "model_type": ([], "the family comes from config.json"),
     "lora_path": ([], "merge the adapter into the model first"),
     "prefix_path": ([], "prefix tuning is not implemented"),
@@ -34,6 +34,13 @@ UNSUPPORTED: dict[str, tuple[Sequence[str], str]] = {
 }
 # A script other than predictor.py may mean something else by these, so `run` leaves them to it.
 _AMBIGUOUS_FLAGS = ("mode", "model_type", "model_prefix")
+# export_model.py takes all of predictor.py's flags. These are not part of an exported folder.
+_RUN_TIME_FLAGS = (
+    *("device", "batch_size", "src_length", "min_length", "max_length", "total_max_length"),
+    *("decode_strategy", "top_k", "top_p", "temperature", "repetition_penalty", "benchmark"),
+    *("chat_template", "data_file", "output_file", "speculate_method"),
+    *("speculate_max_draft_token_num", "speculate_max_ngram_size"),
+)
 _TAKEN_OPTIONS: dict[str, Callable[[str], object]] = {
     "quant_type": str,
     "speculate_method": str,
@@ -49,6 +56,12 @@ def add_flags(parser: argparse.ArgumentParser, *, skip: Sequence[str] = ()) -> N
         parser.add_argument(
             f"--{name}", nargs="?", const="true", default="", help=argparse.SUPPRESS
         )
+
+
+def add_run_time_flags(parser: argparse.ArgumentParser) -> None:
+    """Accepts and ignores the flags that are given again when an exported folder is run."""
+    for name in _RUN_TIME_FLAGS:
+        parser.add_argument(f"--{name}", nargs="?", help=argparse.SUPPRESS)
 
 
 def refuse_unsupported(arguments: argparse.Namespace) -> None:
@@ -74,8 +87,13 @@ def take_from_script(arguments: Sequence[str]) -> tuple[list[str], dict[str, Any
     for name, kind in _TAKEN_OPTIONS.items():
         parser.add_argument(f"--{name}", type=kind)
     taken, left = parser.parse_known_args(arguments)
-    if "--mode=static" in left or ("--mode", "static") in itertools.pairwise(left):
-        taken.mode = "static"
+    # In static mode the script would look for a Paddle program instead of loading the model.
+    left = [
+        word.replace("static", "dynamic")
+        if word == "--mode=static" or (flag, word) == ("--mode", "static")
+        else word
+        for flag, word in itertools.pairwise(["", *left])
+    ]
     refuse_unsupported(taken)
     values = {name: getattr(taken, name) for name in _TAKEN_OPTIONS}
     given = {

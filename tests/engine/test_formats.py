@@ -7,13 +7,18 @@ import numpy as np
 import pytest
 
 from paddle_moe import LLM, SamplingParams
+from paddle_moe.checkpoint.exported.manifest import matrix_names
 from paddle_moe.checkpoint.footprint import Footprint
+from paddle_moe.checkpoint.zoo import describe
 from paddle_moe.config import CheckpointError, Config
-from paddle_moe.decoder.weights import Matrix
+from paddle_moe.decoder.stack import Decoder
+from paddle_moe.decoder.weights import Matrix, Precision
 from paddle_moe.formats import QUANT_TYPES
 from paddle_moe.ops.device import Device
 from paddle_moe.parallel import Layout
+from paddle_moe.parallel.ranks import Ranks
 from tests.support import fp8_models, hubs, tiny_models
+from tests.support.exported_models import export
 from tests.support.processes import COMMAND, execute
 from tests.support.real_models import log_softmax
 from tests.support.tiny_models import PROMPT
@@ -142,5 +147,26 @@ def test_the_accuracy_command(model_folder, tmp_path):
     )
     assert report[0].split()[-1] == "14"
     assert float(report[1].split()[-1]) == pytest.approx((np.exp(p) * (p - q)).sum(1).mean(), 0.01)
+    flags[1] = export(folder, tmp_path / "exported", "a8w4")
+    again = execute([*COMMAND, "accuracy", *flags, "--reference_model", folder])
+    assert again.stdout.splitlines() == report
     loss = -q[range(14), windows[:, 9:].ravel()].mean()
     assert float(report[2].split()[1]) == pytest.approx(np.exp(loss), 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("changes", "eight_bits"),
+    [
+        ({"model_type": "mixtral", "num_local_experts": 8}, {"q_proj", "o_proj"}),
+        ({"num_key_value_heads": 8, "intermediate_size": 14336}, {"q_proj"}),
+        ({"num_key_value_heads": 32}, set()),
+    ],
+    ids=["MoE", "grouped-query attention", "multi-head attention"],
+)
+def test_which_matrices_of_a_4_bit_model_get_8_bits(changes, eight_bits):
+    sizes = {"hidden_size": 4096, "intermediate_size": 11008, "num_attention_heads": 32}
+    spec = describe(Config(tiny_models.CONFIGS["llama"] | sizes | changes, "config.json"))
+    for layout in (Layout(), Layout(4, 1, 2)):
+        decoder = Decoder(spec, Precision(Device.named("cpu"), "a8w4"), Ranks.unconnected(layout))
+        wide = {n.split(".")[-3] for m, n in matrix_names(decoder).items() if m.format == "a8w8"}
+        assert wide == {"embed_tokens", "lm_head", *eight_bits}

@@ -164,7 +164,7 @@ def test_other_families_are_left_to_paddlenlp(tmp_path):
 
 def test_run_handles_the_fused_inference_flags(tmp_path):
     saved_models.with_tokenizer(tmp_path, "Mixtral")
-    fused = ["--inference_model", "--block_attn", "1", "--quant_type=a8w8", "--append_attn"]
+    fused = ["--inference_model", "--block_attn", "1", "--quant_type=a8w8", "--mode", "static"]
     flags = ["--max_length", "5", *fused, "--model_name_or_path", tmp_path, "--dtype", "float16"]
     done = execute([*COMMAND, "run", SCRIPT, *flags])
     llm = LLM(tmp_path, dtype="float16", quant_type="a8w8")
@@ -177,7 +177,6 @@ def test_run_handles_the_fused_inference_flags(tmp_path):
     ("arguments", "message"),
     [
         ([SCRIPT, "--lora_path", "x"], "--lora_path x is not supported"),
-        ([SCRIPT, "--mode", "static"], "--mode static is not supported"),
         ([SCRIPT, "--quant_type", "a8w8c8"], "a8w8c8"),
         (["absent.py"], "there is no script absent.py"),
     ],

@@ -1,0 +1,229 @@
+"""Quantises a model one sublayer at a time, while running it on a calibration text."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from paddle_moe import ops
+from paddle_moe.checkpoint.loader import OpenCheckpoint
+from paddle_moe.checkpoint.reads import Read, plan_reads
+from paddle_moe.decoder.feed_forward import Mlp, Moe
+from paddle_moe.decoder.plan import StepPlan
+from paddle_moe.decoder.stack import Decoder, Mixer, Sublayer
+from paddle_moe.decoder.weights import Matrix, Vector
+from paddle_moe.export.feedback import Samples, plan_rounding
+from paddle_moe.formats import FOUR_BIT_QUANT_TYPES, HADAMARD_QUANT_TYPES
+from paddle_moe.text.tokenizer import MAX_CHARACTERS_PER_TOKEN, Tokenizer
+
+_WINDOW_TOKENS = 512
+_BATCH_WINDOWS = 4
+# A shorter text is most likely the wrong file.
+_MIN_TOKENS = 128
+
+# What a matrix was multiplied with, in all batches: x, and for experts the weights and ids too.
+Observed = list[np.ndarray]
+
+
+def choose_windows(text: str, tokenizer: Tokenizer, tokens: int, context: int) -> np.ndarray:
+    """About `tokens` token ids, as windows that are spread evenly over the text."""
+    length = min(_WINDOW_TOKENS, context, tokens)
+    count = max(tokens // length, 1)
+    # Only as much of a huge text is tokenised as the windows can need.
+    share = -(-len(text) // count)
+    kept = min(share, MAX_CHARACTERS_PER_TOKEN * length)
+    sampled = "".join(text[start : start + kept] for start in range(0, len(text), share or 1))
+    ids = tokenizer.encode(sampled, add_special_tokens=False)
+    if len(ids) < _MIN_TOKENS:
+        raise ValueError(f"calibration needs {_MIN_TOKENS} tokens or more; the text has {len(ids)}")
+    length = min(length, len(ids))
+    starts = np.linspace(0, len(ids) - length, min(count, len(ids) // length), dtype=int)
+    windows = [tokenizer.add_special_tokens(ids[start : start + length]) for start in starts]
+    return np.array(windows, np.int32)[:, :length]
+
+
+class _SeenEnough(Exception):
+    """Ends a sublayer's run, once the input of the matrix of interest is known."""
+
+
+class _Model:
+    """A decoder with one sublayer loaded at a time, and its residual stream before that one."""
+
+    def __init__(self, decoder: Decoder, reads: list[Read], windows: np.ndarray) -> None:
+        self.decoder, self._tensor = decoder, decoder.precision.device.tensor
+        self.reads: dict[Matrix | Vector, list[Read]] = defaultdict(list)
+        for read in reads:
+            self.reads[read.source.parameter].append(read)
+        self._batches = np.split(windows, range(_BATCH_WINDOWS, len(windows), _BATCH_WINDOWS))
+        self.load(decoder.embedding)
+        self.residuals = [decoder.embed(self._tensor(ids.ravel())) for ids in self._batches]
+
+    def load(self, parameter: Matrix | Vector) -> None:
+        parameter.allocate()
+        for read in self.reads[parameter]:
+            read.load()
+
+    def residual(self) -> np.ndarray:
+        return np.concatenate([np.from_dlpack(batch) for batch in self.residuals])
+
+    def _mix(self, mixer: Mixer, x: Any, windows: int, length: int) -> Any:
+        blocks = -(-length // ops.CACHE_BLOCK_TOKENS)
+        positions, starts, lengths, table = (
+            self._tensor(array.astype(np.int32))
+            for array in (
+                np.tile(np.arange(length), windows),
+                np.arange(windows + 1) * length,
+                np.full(windows, length),
+                np.arange(windows * blocks).reshape(windows, blocks),
+            )
+        )
+        cache = [
+            self._tensor(
+                np.zeros((windows * blocks, heads, ops.CACHE_BLOCK_TOKENS, width), np.float32)
+            )
+            for heads, width in mixer.cache.shapes
+        ]
+        plan = StepPlan(None, positions, starts, lengths, {mixer.cache.kind: table}, None)
+        return mixer(x, plan, self.decoder.rope_tables(positions).get(mixer.spec.rope), cache)
+
+    def run(
+        self, sublayer: Sublayer, observed: list[Matrix], *, advance: bool = False
+    ) -> dict[Matrix, Observed]:
+        """Returns the inputs of the observed matrices. With `advance`, moves past the sublayer."""
+        seen: dict[Matrix, list[Observed]] = defaultdict(list)
+
+        def observe(matrix: Matrix, *inputs: Any) -> None:
+            seen[matrix].append([np.from_dlpack(tensor) for tensor in inputs])
+            if not advance:
+                raise _SeenEnough
+
+        for matrix in observed:
+            matrix.observer = observe
+        _, norm, module, scale = sublayer
+        for index, ids in enumerate(self._batches):
+            with suppress(_SeenEnough):
+                x = norm(self.residuals[index])
+                x = self._mix(module, x, *ids.shape) if isinstance(module, Mixer) else module(x)
+                self.residuals[index] += scale * x
+        for matrix in observed:
+            matrix.observer = None
+        return {m: list(map(np.concatenate, zip(*seen.pop(m), strict=True))) for m in list(seen)}
+
+
+def _expert_samples(moe: Moe, inputs: Observed, is_down: bool) -> Iterator[Samples]:
+    """Each expert's own tokens, which count by their routing weights."""
+    (x, weights, expert_ids), spec, tensor = inputs, moe.spec, moe.down.precision.device.tensor
+    for expert in range(spec.num_experts):
+        tokens, choices = np.nonzero(expert_ids == expert)
+        rows = x[tokens]
+        if is_down:
+            offsets = len(tokens) * (np.arange(spec.num_experts + 1) > expert).astype(np.int32)
+            rows = ops.grouped_matmul(
+                tensor(rows),
+                moe.gate_up.value,
+                tensor(offsets),
+                activation=spec.expert.activation,
+                gated=spec.gated,
+            ).numpy()
+        rows *= weights[tokens, choices, None]
+        yield Samples(rows)
+
+
+def _load_calibrated(matrix: Matrix, reads: list[Read], all_samples: Iterable[Samples]) -> None:
+    """There are samples for each matrix of a stack."""
+    tensor, outputs = matrix.precision.device.tensor, matrix.shape[-2]
+    reads = sorted(reads, key=lambda read: read.source.start)
+    by_index = itertools.groupby(reads, lambda read: read.source.start // outputs)
+    for (index, own), samples in zip(by_index, all_samples, strict=True):
+        weight = np.concatenate([read.tensor.read() for read in own], dtype=np.float32)
+        weight, feedback = plan_rounding(weight, samples, matrix.format in HADAMARD_QUANT_TYPES)
+        matrix.value.write_rows(
+            tensor(weight), index * outputs, feedback=None if feedback is None else tensor(feedback)
+        )
+
+
+def _parameters(sublayer: Sublayer) -> list[Matrix | Vector]:
+    """In an order in which each matrix's input depends only on earlier ones."""
+    sources = itertools.chain(sublayer.norm.sources(""), sublayer.module.sources(""))
+    return list(dict.fromkeys(source.parameter for source in sources))
+
+
+def _output_matrix(module: Mixer | Mlp | Moe) -> Matrix | None:
+    """The matrix that alone makes what the module adds to the residual stream."""
+    if isinstance(module, Moe):
+        return None
+    return (module.down if isinstance(module, Mlp) else module.o_proj).weight
+
+
+def _four_bit_matrices(sublayer: Sublayer) -> list[Matrix]:
+    matrices = (each for each in _parameters(sublayer) if isinstance(each, Matrix))
+    return [matrix for matrix in matrices if matrix.format in FOUR_BIT_QUANT_TYPES]
+
+
+def _is_stack(matrix: Matrix) -> bool:
+    return len(matrix.shape) == 3
+
+
+def _original_inputs(original: _Model, sublayer: Sublayer, index: int) -> dict[Matrix, np.ndarray]:
+    """Runs the original's sublayer, and returns its inputs to each dense 4-bit matrix."""
+    exact = original.decoder.sublayers[index]
+    twins: dict[Any, Any] = dict(zip(_parameters(sublayer), _parameters(exact), strict=True))
+    dense = [matrix for matrix in _four_bit_matrices(sublayer) if not _is_stack(matrix)]
+    for twin in twins.values():
+        original.load(twin)
+    seen = original.run(exact, [twins[matrix] for matrix in dense], advance=True)
+    for twin in twins.values():
+        twin.free()
+    return {matrix: seen[twins[matrix]][0] for matrix in dense}
+
+
+def _calibrate_sublayer(quantized: _Model, original: _Model | None, index: int) -> None:
+    sublayer = quantized.decoder.sublayers[index]
+    module, expected, residual_error = sublayer.module, {}, None
+    if original:
+        residual_error = (original.residual() - quantized.residual()) / sublayer.residual_scale
+        expected = _original_inputs(original, sublayer, index)
+    for parameter in _parameters(sublayer):
+        quantized.load(parameter)
+    # MLA's per-head matrices are in neither branch, and keep their plain rounding.
+    for matrix in _four_bit_matrices(sublayer):
+        if matrix in expected:
+            [x] = quantized.run(sublayer, [matrix])[matrix]
+            error = residual_error if matrix is _output_matrix(module) else None
+            _load_calibrated(
+                matrix, quantized.reads[matrix], [Samples(x, expected.pop(matrix), error)]
+            )
+        elif isinstance(module, Moe):
+            # The experts' two matrices are one op, whose inputs the first one observes.
+            inputs = quantized.run(sublayer, [module.gate_up])[module.gate_up]
+            samples = _expert_samples(module, inputs, matrix is module.down)
+            _load_calibrated(matrix, quantized.reads[matrix], samples)
+    quantized.run(sublayer, [], advance=True)
+
+
+def calibrated_matrices(checkpoint: OpenCheckpoint, windows: np.ndarray) -> Iterator[Matrix]:
+    """Yields each matrix once it is loaded, and frees it afterwards."""
+    decoder, original = checkpoint.decoder, None
+    four_bit = itertools.chain(*map(_four_bit_matrices, decoder.sublayers))
+    if not all(map(_is_stack, four_bit)):  # only dense matrices are refitted to the original
+        exact = Decoder(decoder.spec, decoder.precision.exact())
+        original = _Model(exact, plan_reads(exact, checkpoint.tensors), windows)
+        exact.embedding.free()
+    quantized = _Model(decoder, checkpoint.reads, windows)
+
+    def finished(*parameters: Matrix | Vector) -> Iterator[Matrix]:
+        for matrix in parameters:
+            if isinstance(matrix, Matrix):
+                yield matrix
+                matrix.free()
+
+    yield from finished(decoder.embedding)
+    for index, sublayer in enumerate(decoder.sublayers):
+        _calibrate_sublayer(quantized, original, index)
+        yield from finished(*_parameters(sublayer))
+    if decoder.head is not decoder.embedding:
+        quantized.load(decoder.head)
+        yield from finished(decoder.head)
