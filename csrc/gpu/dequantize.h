@@ -122,12 +122,13 @@ PM_DEVICE Vec dequantize_groupwise(QuantizedVec codes, const QuantizedRow& layou
   const float minimum =
       g.offsets == GroupOffsets::kMinimums ? unpack(&high_half, 0, g.scale_dtype) * offset_code : 0;
   const int bits = code_bits(g.codes), first_quad = column % kUnitCodes / 4;
-  const uint32_t* words = codes.bits.word;
+  // Choosing between the array's elements themselves makes hipcc copy it to scratch memory.
+  const uint32_t first = codes.bits.word[0], second = codes.bits.word[1];
   Vec vec;
   PM_UNROLL
   for (int half = 0; half < 2; ++half) {
     const uint32_t quad =
-        unpack_quad(bits, first_quad + half, bits == 8 ? words[half] : words[0], words[1]);
+        unpack_quad(bits, first_quad + half, bits == 8 && half ? second : first, second);
     PM_UNROLL
     for (int i = 0; i < 4; ++i) {
       const uint32_t level = biased_level(g.codes, quad >> 8 * i & 0xff);

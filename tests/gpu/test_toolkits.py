@@ -58,6 +58,8 @@ def built(request):
     """The build folder, which is kept so that the next run is incremental."""
     package, architectures, command = BUILDS[request.param]
     folder = ROOT / "build" / f"mock-{request.param}"
+    if not folder.exists() and (ROOT / "build/native").exists():
+        shutil.copytree(ROOT / "build/native", folder)  # the CPU kernels need no second compile
     mock_paddle(folder / "site", package)
     env = {
         "PYTHONPATH": str(folder / "site"),

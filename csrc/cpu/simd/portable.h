@@ -40,8 +40,10 @@ inline Ints dot8_six_bits(Ints sums, Ints x0, Ints w0, Ints x1, Ints w1) {
   return dot4(dot4(sums, x0, w0), x1, w1);
 }
 
-// Replaces each byte, which must be below 16, with that byte of the table.
-inline Ints lookup_bytes(uint64_t table_low, uint64_t table_high, Ints indices) {
+// Replaces each byte, which must be below 16, with that byte of the table. Inlining this would
+// double the time to compile its callers.
+__attribute__((noinline)) inline Ints lookup_bytes(uint64_t table_low, uint64_t table_high,
+                                                   Ints indices) {
   using Bytes = uint8_t __attribute__((vector_size(16)));
   using Halves = uint64_t __attribute__((vector_size(16)));
   const Bytes table = Bytes(Halves{table_low, table_high});
