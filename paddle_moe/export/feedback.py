@@ -15,6 +15,8 @@ from paddle_moe.ops.hadamard import HADAMARD_SIZE, rotate
 _REFIT_DAMPING = 0.2
 _FEEDBACK_DAMPING = 0.01
 _EXPERT_DAMPING = 0.05
+# Without rotation each channel is damped by its own size, and only this much by the mean.
+_UNROTATED_FLOOR = 0.1
 
 
 class Samples(NamedTuple):
@@ -51,6 +53,11 @@ def _feedback(hessian: np.ndarray, damping: float, is_rotated: bool) -> np.ndarr
     hessian = np.pad(hessian, (0, -len(hessian) % HADAMARD_SIZE))
     if is_rotated:
         hessian = rotate(rotate(hessian).T)
+    else:
+        # A few channels can be far larger than the rest, and would make the mean damp too much.
+        diagonal = np.diagonal(hessian).copy()
+        hessian[np.diag_indices_from(hessian)] += damping * diagonal
+        damping *= _UNROTATED_FLOOR
     # With hessian = R R^T for an upper triangular R, the loss is |error @ R|^2, and each input can
     # cancel its own term of that.
     upper = np.linalg.cholesky(_damped(hessian, damping)[::-1, ::-1])[::-1, ::-1]
