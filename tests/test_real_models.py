@@ -2,13 +2,14 @@
 
 import json
 from functools import cache
+from pydoc_data.topics import topics
 
 import numpy as np
 import pytest
 
 from paddle_moe import LLM, SamplingParams
 from tests.support import real_models
-from tests.support.processes import COMMAND, ROOT, execute, python
+from tests.support.processes import COMMAND, execute, python
 from tests.support.real_models import MODELS
 from tests.support.tiny_models import DATA
 
@@ -83,10 +84,12 @@ def test_peak_memory_and_that_close_frees_it(quant_type, weight_bytes):
 
 
 def test_calibration_lowers_the_divergence_on_another_text(tmp_path):
-    flags = ["--model_name_or_path", MODELS["smol"], "--output_path", tmp_path]
-    flags += ["--quant_type", "a8w4", "--calibration_tokens", 4096]
-    execute([*COMMAND, "export", *flags, "--calibration_file", ROOT / "docs/engine.md"])
-    assert divergence("smol", tmp_path) < 0.6 * divergence("smol", quant_type="a8w4")
+    text, folder = tmp_path / "text", tmp_path / "exported"
+    text.write_text("".join(topics.values()), "utf-8")
+    flags = ["--model_name_or_path", MODELS["smol"], "--output_path", folder]
+    flags += ["--quant_type", "a8w4", "--calibration_file", text]
+    execute([*COMMAND, "export", *flags], timeout=1800)
+    assert divergence("smol", folder) < 0.6 * divergence("smol", quant_type="a8w4")
 
 
 def test_an_export_holds_one_matrix_at_a_time_and_is_not_read_until_it_is_used(tmp_path):
