@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from paddle_moe import LLM, SamplingParams
+from paddle_moe.cli.accuracy import measure
 from tests.support import real_models
 from tests.support.processes import COMMAND, execute, python
 from tests.support.real_models import MODELS
@@ -83,13 +84,23 @@ def test_peak_memory_and_that_close_frees_it(quant_type, weight_bytes):
     assert after < 0.7e9
 
 
-def test_calibration_lowers_the_divergence_on_another_text(tmp_path):
-    text, folder = tmp_path / "text", tmp_path / "exported"
-    text.write_text("".join(topics.values()), "utf-8")
+def test_calibration_leaves_a_third_of_the_divergence_on_other_text_of_its_kind(tmp_path):
+    scored, text, folder = ("formatstrings", "import", "try"), tmp_path / "text", tmp_path / "out"
+    # The topic "compound" repeats "try".
+    others = (topics[name] for name in topics if name not in (*scored, "compound"))
+    text.write_text("".join(others), "utf-8")
     flags = ["--model_name_or_path", MODELS["smol"], "--output_path", folder]
     flags += ["--quant_type", "a8w4", "--calibration_file", text]
     execute([*COMMAND, "export", *flags], timeout=1800)
-    assert divergence("smol", folder) < 0.6 * divergence("smol", quant_type="a8w4")
+    exact = LLM(MODELS["smol"], dtype="float32")
+    ids = exact.tokenizer.encode("".join(topics[name] for name in scored))[:2048]
+    calibrated, plain = (
+        measure(llm, exact, ids, 512).divergence
+        for llm in (LLM(folder), LLM(MODELS["smol"], quant_type="a8w4"))
+    )
+    assert calibrated < plain / 3
+    # The passage is unlike the calibration text, and must still gain.
+    assert divergence("smol", folder) < divergence("smol", quant_type="a8w4")
 
 
 def test_an_export_holds_one_matrix_at_a_time_and_is_not_read_until_it_is_used(tmp_path):
