@@ -412,6 +412,10 @@ struct DeviceRuntime {
   const char* (*open)(int32_t device);
   // Writes the device's name, its architecture and the matrix instruction in use.
   const char* (*describe)(char* text, size_t size);
+  // Variants are the optional kernels and library calls, and a list of their names has commas. A
+  // workspace's size may depend on them, so they must be chosen before any launch is recorded.
+  const char* (*list_variants)(char* text, size_t size);
+  const char* (*choose_variants)(const char* names);
   const char* (*free_bytes)(size_t* bytes);
   // `from` is host memory, and may be reused as soon as this returns.
   const char* (*upload)(void* to, const void* from, size_t bytes, void* stream);

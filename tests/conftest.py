@@ -1,6 +1,7 @@
 import importlib.util
 import os
 import platform
+from functools import partial
 
 import numpy as np
 import pytest
@@ -14,9 +15,11 @@ if "PADDLE_MOE_TEST_LIBRARY_DIR" in os.environ:
 
 # No test asks PaddleNLP's real hub for anything. Its address is read when PaddleNLP is imported.
 os.environ["PPNLP_ENDPOINT"] = os.environ["COMMUNITY_MODEL_PREFIX"] = "http://127.0.0.1:9"
+# The emulator is too slow for timing trials, and the variants are the code that cards will run.
+os.environ.setdefault("PADDLE_MOE_GPU_VARIANTS", "all")
 
 from paddle_moe import ops
-from paddle_moe.ops.native import library
+from paddle_moe.ops.native import library, paddle
 from tests.emulator import build as emulator
 from tests.support import tiny_models
 
@@ -66,6 +69,18 @@ def backend(request):
     yield request.param
     library.override_cpu_backend("")
     ops.set_isa(before)
+
+
+@pytest.fixture
+def choose_variants(backend):
+    """Sets the emulated GPU's variants: "all", "none", or a list with commas."""
+    if backend not in emulator.TARGETS:
+        yield lambda names: None
+        return
+    choose = partial(library.choose_variants, paddle.zeros([1]))
+    yield choose
+    library.override_cpu_backend(str(emulator.library(backend)))
+    choose(os.environ["PADDLE_MOE_GPU_VARIANTS"])
 
 
 @pytest.fixture

@@ -158,8 +158,7 @@ struct MaxKeepNan {
 template <class T, int kRows, int kColumns, int kThreads>
 class DequantizingCopy {
  public:
-  static constexpr int kStride = TileCopy<T, kRows, kColumns, kThreads>::kStride,
-                       kElements = kRows * kStride;
+  static constexpr int kStride = kColumns + sizeof(Chunk) / sizeof(T), kElements = kRows * kStride;
   static constexpr int kRowVecs = kColumns / kVec, kPasses = kRows * kRowVecs / kThreads;
   static_assert(kPasses * kThreads == kRows * kRowVecs && kThreads % kRowVecs == 0);
   static_assert(kColumns % kUnitCodes == 0);
@@ -213,7 +212,7 @@ struct QuantizedKey {
 // DequantizingCopy it holds nothing in registers during the GEMMs, which need them all.
 template <class T, int kRows, int kColumns, int kThreads>
 PM_DEVICE void dequantize_keys(T* tile, Source cache, int head_dim, int64_t first, int keys) {
-  constexpr int kStride = TileCopy<T, kRows, kColumns, kThreads>::kStride;
+  constexpr int kStride = kColumns + sizeof(Chunk) / sizeof(T);
   constexpr int kRowVecs = kColumns / kVec, kVecs = kRows * kRowVecs, kBatch = kLanes == 32 ? 4 : 2;
   const QuantizedKey start(cache.data, head_dim, maximum<int64_t>(first, 0));
   PM_NO_UNROLL

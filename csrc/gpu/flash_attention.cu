@@ -14,12 +14,13 @@ constexpr int64_t kDecodeBlocks = 512;
 constexpr int64_t kMaxSplits = 64;
 
 // Picks the largest tiles that leave room for two stages, or for one stage if head_dim is large.
-template <class T, int kHeadDim, bool kIsDecode>
+template <class Mma, int kHeadDim, bool kIsDecode>
 struct FlashShape {
+  using T = typename Mma::T;
   static constexpr bool kDecode = kIsDecode, kLatent = false;
   static constexpr int kDim = kHeadDim, kWarpDim = kDim, kChannelWarps = 1;
   static constexpr int kRowBytes = kDim * sizeof(T) + sizeof(Chunk);
-  static constexpr int kFit = kSharedBytes / kRowBytes;  // the rows that fit in shared memory
+  static constexpr int kFit = Mma::kSharedBytes / kRowBytes;  // the rows that fit in shared memory
   static constexpr int kKeyWarps = !kDecode ? 1 : kFit >= 272 ? 4 : kFit >= 144 ? 2 : 1;
   static constexpr int kRowWarps = kDecode ? 1 : kFit >= 128 ? 4 : kFit >= 96 ? 2 : 1;
   // Two row tiles per warp halve the shared memory reads, if the accumulators fit in registers.
@@ -31,17 +32,18 @@ struct FlashShape {
                        kThreads = kRowWarps * kKeyWarps * kLanes;
   // Prefill uses two stages so that a second block fits on the multiprocessor. A single warp has
   // too few registers to hold an incoming tile while it multiplies another.
-  static constexpr int kMaxStages = !kAsyncCopies && kThreads == kLanes ? 1 : kDecode ? 3 : 2;
+  static constexpr int kMaxStages = !Mma::kAsyncCopies && kThreads == kLanes ? 1 : kDecode ? 3 : 2;
   static constexpr int kStages =
-      min64(stage_count(2 * kKeys * kRowBytes, kRows* kRowBytes), kMaxStages);
+      min64(stage_count<Mma>(2 * kKeys * kRowBytes, kRows* kRowBytes), kMaxStages);
   static constexpr int kBytes = (kRows + kStages * 2 * kKeys) * kRowBytes;
   static_assert(kCacheBlockTokens % kKeys == 0, "a tile of keys must lie in one cache block");
 };
 
 // An MLA head's accumulators do not fit one warp's registers, so the warps split the channels. The
 // key tile is also the value tile.
-template <class T, bool kIsDecode>
+template <class Mma, bool kIsDecode>
 struct LatentShape {
+  using T = typename Mma::T;
   static constexpr bool kDecode = kIsDecode, kLatent = true;
   static constexpr int kChannelWarps = 4, kKeyWarps = 1, kRowWarps = 1,
                        kThreads = kChannelWarps * kLanes;
@@ -49,7 +51,7 @@ struct LatentShape {
   static constexpr int kM = 1, kN = 1, kRows = kTileSize, kKeys = kTileSize;
   static constexpr int kStageBytes = kKeys * (kDim * sizeof(T) + sizeof(Chunk));
   static constexpr int kExchangeBytes = kChannelWarps * kRows * kKeys * sizeof(float);
-  static constexpr int kStages = stage_count(kStageBytes, kExchangeBytes);
+  static constexpr int kStages = stage_count<Mma>(kStageBytes, kExchangeBytes);
   static constexpr int kBytes = kStages * kStageBytes + kExchangeBytes;
 };
 
@@ -96,8 +98,8 @@ PM_KERNEL(Shape::kThreads)
 void flash_kernel(const FlashParams f) {
   using T = typename Mma::T;
   using Tile = typename Mma::Tile;
-  using QueryCopy = TileCopy<T, Shape::kRows, Shape::kDim, Shape::kThreads>;
-  using KeyCopy = TileCopy<T, Shape::kKeys, Shape::kDim, Shape::kThreads>;
+  using QueryCopy = TileCopy<Mma, Shape::kRows, Shape::kDim, Shape::kThreads>;
+  using KeyCopy = TileCopy<Mma, Shape::kKeys, Shape::kDim, Shape::kThreads>;
   constexpr int kM = Shape::kM, kN = Shape::kN;
   constexpr bool kMayBeQuantized = kDType<T> != DType::kBFloat16;  // caches are never bfloat16
   constexpr int kStride = KeyCopy::kStride, kSlots = Tile::kRowSlots;
@@ -323,9 +325,9 @@ void launch_kernels(FlashParams f, void* stream) {
          kReduceBytes + 2 * kMaxThreads * sizeof(float), stream, f);
 }
 
-template <class Mma, int kDim, class T = typename Mma::T>
+template <class Mma, int kDim>
 void launch_as(const FlashParams& f, void* stream) {
-  launch_kernels<Mma, FlashShape<T, kDim, false>, FlashShape<T, kDim, true>>(f, stream);
+  launch_kernels<Mma, FlashShape<Mma, kDim, false>, FlashShape<Mma, kDim, true>>(f, stream);
 }
 
 }  // namespace
@@ -344,7 +346,7 @@ void launch_attention(const AttentionProblem& p, float* partial_states, void* st
     using T = typename Mma::T;
     if constexpr (kDType<T> != DType::kBFloat16) {  // caches are never bfloat16
       if (p.latent)
-        return launch_kernels<Mma, LatentShape<T, false>, LatentShape<T, true>>(f, stream);
+        return launch_kernels<Mma, LatentShape<Mma, false>, LatentShape<Mma, true>>(f, stream);
     }
     if constexpr (sizeof(T) == 2) {
       if (dim <= 64) return launch_as<Mma, 64>(f, stream);

@@ -50,7 +50,6 @@ struct Checked {
 };
 
 FaultFlag fault_flag();
-bool use_matrix_instruction();
 
 struct MatrixCheck {
   int32_t instruction;  // an index into kInstructionNames
@@ -85,7 +84,7 @@ void with_mma_config(DType dtype, Body body) {
   if (dtype == DType::kFloat32) return body(MmaConfig<float, false>{});
   const bool half = dtype == DType::kFloat16;
   if constexpr (kHasFmaFallback) {
-    if (!use_matrix_instruction()) {
+    if (!card().has_matrix_instruction) {
       return half ? body(MmaConfig<Float16, false>{}) : body(MmaConfig<BFloat16, false>{});
     }
   }

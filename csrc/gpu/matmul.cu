@@ -22,8 +22,6 @@ using ManyRows = BlockShape<128, 128, 64, 2, 2>;
 constexpr int kThreads = 4 * kLanes;
 // Consecutive blocks cover this many row tiles per column, so that they share operands in L2.
 constexpr int kSwizzleTiles = 8;
-// Fewer blocks than this leave a large card partly idle.
-constexpr int64_t kBlocksToFill = 96;
 
 struct GemmParams {
   MatmulArgs args;
@@ -37,16 +35,18 @@ struct GemmParams {
   FaultFlag faults;
 };
 
-template <class T, class Shape, bool kQuantized>
+template <class Mma, class Shape, bool kQuantized>
 struct SmemLayout {
+  using T = typename Mma::T;
   static constexpr int kDepth = Shape::kDepthBytes / sizeof(T);
-  using XCopy = TileCopy<T, Shape::kRows, kDepth, kThreads>;
+  using XCopy = TileCopy<Mma, Shape::kRows, kDepth, kThreads>;
   using WeightCopy =
       std::conditional_t<kQuantized, DequantizingCopy<T, Shape::kColumns, kDepth, kThreads>,
-                         TileCopy<T, Shape::kColumns, kDepth, kThreads>>;
+                         TileCopy<Mma, Shape::kColumns, kDepth, kThreads>>;
   static constexpr int kStageElements = XCopy::kElements + WeightCopy::kElements;
   // Quantised weights run only one tile ahead, so shared memory is better spent on more blocks.
-  static constexpr int kStages = min64(stage_count(kStageElements * sizeof(T)), kQuantized ? 2 : 4);
+  static constexpr int kStages =
+      min64(stage_count<Mma>(kStageElements * sizeof(T)), kQuantized ? 2 : 4);
   static constexpr int kBytes = kStages * kStageElements * sizeof(T);
   // The epilogue reuses this memory, for one slice (a 16-row tile from each warp) at a time.
   static constexpr int kSliceRows = Shape::kRowWarps * kTileSize, kSumStride = Shape::kColumns + 4;
@@ -109,7 +109,7 @@ PM_KERNEL(kThreads)
 void matmul_kernel(const GemmParams p) {
   using T = typename Mma::T;
   using Tile = typename Mma::Tile;
-  using L = SmemLayout<T, Shape, kQuantized>;
+  using L = SmemLayout<Mma, Shape, kQuantized>;
   using XCopy = typename L::XCopy;
   using WeightCopy = typename L::WeightCopy;
   constexpr int kM = Shape::kRows / Shape::kRowWarps / kTileSize;
@@ -232,11 +232,10 @@ void launch_as(GemmParams p, void* stream) {
   const int64_t row_tiles = row_tile_bound(p.args, Shape::kRows);
   p.swizzle_tiles = min64(row_tiles, kSwizzleTiles);
   p.column_tiles = ceil_div(p.args.weight.outputs, Shape::kColumns);
-  using T = typename Mma::T;
   const bool quantized = is_quantized(p.args.weight.format);
   launch(quantized ? matmul_kernel<Mma, Shape, true> : matmul_kernel<Mma, Shape, false>,
          round_up(row_tiles, p.swizzle_tiles) * p.column_tiles, kThreads,
-         quantized ? SmemLayout<T, Shape, true>::kBytes : SmemLayout<T, Shape, false>::kBytes,
+         quantized ? SmemLayout<Mma, Shape, true>::kBytes : SmemLayout<Mma, Shape, false>::kBytes,
          stream, p);
 }
 
@@ -273,7 +272,8 @@ void launch_matmul(const MatmulArgs& given, bool zero_tail, void* workspace, voi
                fault_flag()};
   if (a.x_rows == 0) p.args.x = a.weight.data;  // masked copies still load from x's start
   const auto fills_card = [&](int64_t side) {
-    return ceil_div(a.rows, side) * ceil_div(a.weight.outputs, side) >= kBlocksToFill;
+    return 4 * ceil_div(a.rows, side) * ceil_div(a.weight.outputs, side) >=
+           3 * card().multiprocessors;
   };
   with_mma_config(operand_type(a.x, a.dtype, a.weight), [&](auto config) {
     using Mma = decltype(config);

@@ -5,10 +5,7 @@
 
 namespace pm::gpu {
 
-#ifdef PM_HAS_ASYNC_COPIES
-constexpr bool kAsyncCopies = true;
-#else
-constexpr bool kAsyncCopies = false;
+#ifndef PM_HAS_ASYNC_COPIES
 PM_DEVICE void copy_async(void*, const void*, bool) {}
 PM_DEVICE void commit_copies() {}
 template <int>
@@ -16,8 +13,9 @@ PM_DEVICE void wait_for_copies() {}
 #endif
 
 // Returns how many stages to use. Copies through registers run only one tile ahead, so 2 suffice.
+template <class Mma>
 PM_HOST_DEVICE constexpr int stage_count(int stage_bytes, int other_bytes = 0) {
-  return min64((kSharedBytes - other_bytes) / stage_bytes, kAsyncCopies ? 4 : 2);
+  return min64((Mma::kSharedBytes - other_bytes) / stage_bytes, Mma::kAsyncCopies ? 4 : 2);
 }
 
 struct Source {
@@ -33,9 +31,10 @@ struct Source {
 //
 // For a 16-bit T, the source must have that type and consist of aligned 16-byte chunks. For float
 // it may have any type and alignment, so the float kernels are the general fallback.
-template <class T, int kRows, int kColumns, int kThreads>
+template <class Mma, int kRows, int kColumns, int kThreads>
 class TileCopy {
  public:
+  using T = typename Mma::T;
   static constexpr int kChunkElements = sizeof(Chunk) / sizeof(T);
   static constexpr int kStride = kColumns + kChunkElements, kElements = kRows * kStride;
   static constexpr int kRowChunks = kColumns / kChunkElements, kChunks = kRows * kRowChunks;
@@ -85,7 +84,7 @@ class TileCopy {
   }
 
  private:
-  static constexpr bool kAsync = kAsyncCopies && sizeof(T) == 2;
+  static constexpr bool kAsync = Mma::kAsyncCopies;
 
   static PM_DEVICE bool has_chunk(int pass) { return kChunks % kThreads == 0 || row(pass) < kRows; }
   static PM_DEVICE int column(int pass) {

@@ -2,6 +2,8 @@
 #include <atomic>
 #include <cstdlib>
 #include <mutex>
+#include <string>
+#include <vector>
 
 #include "common/backend_table.h"
 #include "gpu/launch.h"
@@ -13,6 +15,8 @@ constexpr int kMaxDevices = 64;
 
 struct DeviceState {
   std::atomic<bool> opened{false};
+  Card card{};
+  char name[192] = "";
   MatrixCheck matrix{};
   bool matrix_disabled = false;
 };
@@ -40,6 +44,26 @@ void report_fault() {
        kArguments[static_cast<int>(fault)]);
 }
 
+// Returns the names of the variants that this build has for the card, and null for the others.
+std::vector<const char*> offered_variants(const Card& card) {
+#define PM_NAME(enumerator, name, offered) offered ? name : nullptr,
+  return {PM_FOR_EACH_VARIANT(PM_NAME)};
+#undef PM_NAME
+}
+
+// `names` is "all", "none", or a list with commas. A variant that the card lacks is left out.
+uint32_t parse_variants(const Card& card, const std::string& names) {
+  const std::vector<const char*> offered = offered_variants(card);
+  uint32_t bits = 0;
+  for (size_t i = 0; i < offered.size(); ++i) {
+    bits |= (offered[i] &&
+             (names == "all" ||
+              ("," + names + ",").find(std::string(",") + offered[i] + ",") != std::string::npos))
+            << i;
+  }
+  return bits;
+}
+
 void initialize(DeviceState& state) {
   static std::mutex mutex;
   const std::lock_guard<std::mutex> lock(mutex);
@@ -50,6 +74,11 @@ void initialize(DeviceState& state) {
     mapped = static_cast<MappedMemory*>(memory);
     mapped->fault = Fault::kNone;
   }
+  Card& card = state.card;
+  check(read_card(current_device, &card, state.name, sizeof state.name),
+        "reading the GPU's properties");
+  if (card.shared_bytes < MmaConfig<float, false>::kSharedBytes)
+    fail("%s has too little shared memory; NVIDIA cards need sm_70 or newer", state.name);
   const char* choice = std::getenv("PADDLE_MOE_MATRIX");
   state.matrix_disabled = kHasFmaFallback && choice && std::strcmp(choice, "0") == 0;
   if (!state.matrix_disabled) {
@@ -57,6 +86,9 @@ void initialize(DeviceState& state) {
     state.matrix = mapped->matrix;
   }
   if (state.matrix.wrong && !kHasFmaFallback) fail("the matrix instruction gave a wrong result");
+  card.has_matrix_instruction = state.matrix.instruction > 0 && !state.matrix.wrong;
+  const char* variants = std::getenv("PADDLE_MOE_GPU_VARIANTS");
+  card.variants = parse_variants(card, variants ? variants : "none");
   state.opened = true;
 }
 
@@ -71,15 +103,28 @@ const char* open_device(int32_t device) {
 
 const char* describe(char* text, size_t size) {
   return catch_errors([&] {
-    char name[192];
-    check(device_name(current_device, name, sizeof name), "reading the GPU's name");
     const DeviceState& state = devices[current_device];
     const char* verdict = state.matrix.wrong      ? " failed its check, so plain multiply-add"
                           : state.matrix_disabled ? ", as PADDLE_MOE_MATRIX is 0"
                                                   : "";
-    std::snprintf(text, size, "%s, %d lanes, %s%s", name, kLanes,
+    std::snprintf(text, size, "%s, %d lanes, %s%s", state.name, kLanes,
                   kInstructionNames[state.matrix.instruction], verdict);
   });
+}
+
+const char* list_variants(char* text, size_t size) {
+  return catch_errors([&] {
+    std::string list;
+    for (const char* name : offered_variants(card())) {
+      if (name) list += (list.empty() ? "" : ",") + std::string(name);
+    }
+    std::snprintf(text, size, "%s", list.c_str());
+  });
+}
+
+const char* choose_variants(const char* names) {
+  return catch_errors(
+      [&] { devices[current_device].card.variants = parse_variants(card(), names); });
 }
 
 const char* free_bytes(size_t* bytes) {
@@ -147,17 +192,16 @@ void destroy_graph(void* graph) {
 
 FaultFlag fault_flag() { return {&mapped->fault}; }
 
-bool use_matrix_instruction() {
-  return !devices[current_device].matrix.wrong && !devices[current_device].matrix_disabled;
-}
+const Card& card() { return devices[current_device].card; }
 
 }  // namespace pm::gpu
 
 // The tables are local statics because HIP would compile global ones for the device too.
 const pm::Backend* paddle_moe_gpu_backend() {
   using namespace pm::gpu;
-  static const pm::DeviceRuntime runtime{open_device, describe, free_bytes,   upload,
-                                         synchronize, capture,  launch_graph, destroy_graph};
+  static const pm::DeviceRuntime runtime{open_device,  describe,     list_variants, choose_variants,
+                                         free_bytes,   upload,       synchronize,   capture,
+                                         launch_graph, destroy_graph};
   static const pm::Backend backend = make_backend<report_fault>(&runtime);
   return &backend;
 }

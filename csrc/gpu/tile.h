@@ -209,6 +209,9 @@ template <class Element, bool kMatrix>
 struct MmaConfig {
   using T = Element;
   using Tile = std::conditional_t<kMatrix, MmaTile<T>, FmaTile<T>>;
+  // What a kernel may assume of any card that it is launched on. card() has the real limit.
+  static constexpr int kSharedBytes = kMatrix ? kMatrixSharedBytes : 64 * 1024;
+  static constexpr bool kAsyncCopies = kMatrix && kMatrixAsyncCopies;
 };
 
 }  // namespace pm::gpu

@@ -29,6 +29,16 @@ std::string describe_device(const Tensor& on_device) {
   return text;
 }
 
+std::string list_variants(const Tensor& on_device) {
+  char text[1024];
+  Device::check(runtime_of(open_device(on_device)).list_variants(text, sizeof text));
+  return text;
+}
+
+void choose_variants(const Tensor& on_device, const std::string& names) {
+  Device::check(runtime_of(open_device(on_device)).choose_variants(names.c_str()));
+}
+
 size_t free_bytes(const Tensor& on_device) {
   size_t bytes = 0;
   Device::check(runtime_of(open_device(on_device)).free_bytes(&bytes));
@@ -83,6 +93,8 @@ void define_device_functions(py::module_& module) {
   module.def("cpu_packed_bytes", cpu_packed_bytes);
   module.def("has_runtime", has_runtime);
   module.def("describe_device", describe_device);
+  module.def("list_variants", list_variants);
+  module.def("choose_variants", choose_variants);
   module.def("free_bytes", free_bytes);
   module.def("share_bytes", share_bytes);
   module.def("upload", upload);

@@ -10,16 +10,23 @@ from native_build.graph import build_library
 from native_build.units import ROOT, SOURCES, host_units, sanitizer_flags
 
 HERE = Path(__file__).parent
-_NVIDIA, _DCU = ["-DEMULATED_LANES=32"], ["-DEMULATED_LANES=64", "-DEMULATED_SHARED_KIB=64"]
+
+
+def _card(lanes, shared_kib, architecture, *features):
+    sizes = {"LANES": lanes, "SHARED_KIB": shared_kib, "ARCHITECTURE": architecture}
+    return [f"-DEMULATED_{k}={v}" for k, v in sizes.items()] + [f"-DPM_HAS_{f}" for f in features]
+
+
 TARGETS = {
-    "sm_80": [*_NVIDIA, "-DEMULATED_SHARED_KIB=99", "-DPM_HAS_MMA_SYNC", "-DPM_HAS_ASYNC_COPIES"],
-    "gfx928": [*_DCU, "-DPM_HAS_MMAC"],
-    "gfx90a": [*_DCU, "-DPM_HAS_MFMA"],
-    "gfx906": _DCU,
-    "sm_75": [*_NVIDIA, "-DEMULATED_SHARED_KIB=64"],
+    "sm_90": _card(32, 227, 90, "MMA_SYNC", "ASYNC_COPIES"),
+    "gfx928": _card(64, 64, 0, "MMAC"),
+    "sm_86": _card(32, 99, 86, "MMA_SYNC", "ASYNC_COPIES"),
+    "gfx90a": _card(64, 64, 0, "MFMA"),
+    "gfx906": _card(64, 64, 0),
+    "sm_75": _card(32, 64, 75),
 }
 # The other targets run only in `make test-full`.
-QUICK_TARGETS = ["sm_80", "gfx928"]
+QUICK_TARGETS = ["sm_90", "gfx928"]
 
 
 def build(target, folder, sources=SOURCES):

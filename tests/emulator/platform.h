@@ -6,6 +6,8 @@
 #include <cstdio>
 #include <functional>
 
+#include "gpu/card.h"
+
 #define PM_DEVICE inline
 #define PM_KERNEL(threads)
 #define PM_RUNTIME(name) emulated::name
@@ -13,8 +15,9 @@
 namespace pm::gpu {
 
 constexpr int kLanes = EMULATED_LANES;
-constexpr int kSharedBytes = EMULATED_SHARED_KIB * 1024;
-constexpr bool kHasFmaFallback = kLanes == 64;
+constexpr int kMatrixSharedBytes = (kLanes == 32 ? 99 : 64) * 1024;
+constexpr bool kMatrixAsyncCopies = kLanes == 32;
+constexpr bool kHasFmaFallback = EMULATED_ARCHITECTURE < 80;
 
 namespace emulated {
 
@@ -96,6 +99,6 @@ emulated::Error_t launch_kernel(void (*kernel)(Args), int blocks, int threads, i
 
 emulated::Error_t allocate_mapped(void** memory, size_t bytes);
 emulated::Error_t instantiate(emulated::GraphExec_t* executable, emulated::Graph_t graph);
-emulated::Error_t device_name(int device, char* text, size_t size);
+emulated::Error_t read_card(int device, Card* card, char* name, size_t size);
 
 }  // namespace pm::gpu

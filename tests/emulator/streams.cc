@@ -77,8 +77,11 @@ emulated::Error_t instantiate(emulated::GraphExec_t* executable, emulated::Graph
   return *executable = new emulated::Queue(*graph), emulated::Success;
 }
 
-emulated::Error_t device_name(int, char* text, size_t size) {
-  return std::snprintf(text, size, "emulator"), emulated::Success;
+emulated::Error_t read_card(int, Card* card, char* name, size_t size) {
+  card->multiprocessors = 128;
+  card->shared_bytes = EMULATED_SHARED_KIB * 1024;
+  card->architecture = EMULATED_ARCHITECTURE;
+  return std::snprintf(name, size, "emulator"), emulated::Success;
 }
 
 }  // namespace pm::gpu

@@ -170,7 +170,7 @@ void run_block(int threads) {
 Error_t run_grid(int blocks, int threads, int shared_bytes, const std::function<void()>& thread) {
   if (blocks < 1 || threads < 1 || threads > kMaxBlockThreads || threads % kLanes)
     return "invalid grid or block size";
-  if (shared_bytes > kSharedBytes) return "too much shared memory";
+  if (shared_bytes > EMULATED_SHARED_KIB * 1024) return "too much shared memory";
   const std::lock_guard<std::mutex> lock(machine.mutex);
   machine.body = &thread;
   machine.shared_bytes = shared_bytes;

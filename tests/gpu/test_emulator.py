@@ -27,10 +27,10 @@ def doctor(library, case, **options):
 @pytest.mark.parametrize(
     ("target", "file", "right", "wrong", "case"),
     [
-        ("sm_80", "pipeline.h", "barrier();  // this step's", "// this step's", SMALL_GEMM),
+        ("sm_90", "pipeline.h", "barrier();  // this step's", "// this step's", SMALL_GEMM),
         ("gfx928", "reduce.h", "int kHigh = kLanes", "int kHigh = 32", "route"),
         pytest.param(
-            "sm_80", "pipeline.h", "<kAhead - 1>", "<kAhead>", SMALL_GEMM, marks=pytest.mark.slow
+            "sm_90", "pipeline.h", "<kAhead - 1>", "<kAhead>", SMALL_GEMM, marks=pytest.mark.slow
         ),
         pytest.param(
             "gfx928",

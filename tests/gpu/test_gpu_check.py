@@ -17,7 +17,7 @@ NUMPY_TORCH = str(ROOT / "tests/gpu/numpy_torch")
 
 def gpu_check(*arguments, python=sys.executable, prebuilt=True, **options):
     command = [python, ROOT / "tools/gpu_check.py", "--emulated"]
-    command += ["--library", emulator.library("sm_80")]
+    command += ["--library", emulator.library("sm_90")]
     command += ["--binding", raw_binding()] if prebuilt else []
     return execute([*command, *arguments], **options)
 

@@ -9,12 +9,13 @@
 #include <cstdint>
 #include <cstdio>
 
+#include "gpu/card.h"
+
 #define PM_DEVICE __device__ __forceinline__
 #define PM_KERNEL(threads) __global__ __launch_bounds__(threads)
 #define PM_RUNTIME(name) cuda##name
 
-// Host and device must agree on tile shapes, so a build's oldest architecture sets the features.
-#if PM_CUDA_OLDEST_ARCH >= 80
+#if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 800
 #define PM_HAS_MMA_SYNC
 #define PM_HAS_ASYNC_COPIES
 #endif
@@ -22,10 +23,11 @@
 namespace pm::gpu {
 
 constexpr int kLanes = 32;  // the warp size
-// The shared memory per block that every architecture of the build allows.
-constexpr int kSharedBytes = (PM_CUDA_OLDEST_ARCH >= 80 ? 99 : 64) * 1024;
-// Whether 16-bit FMA kernels are built too, for a card whose matrix instruction fails its check.
-constexpr bool kHasFmaFallback = false;
+// Every card with a matrix instruction has this much shared memory per block, and these copies.
+constexpr int kMatrixSharedBytes = 99 * 1024;
+constexpr bool kMatrixAsyncCopies = true;
+// Whether 16-bit FMA kernels are built too, for a card without a working matrix instruction.
+constexpr bool kHasFmaFallback = PM_CUDA_OLDEST_ARCH < 80;
 
 PM_DEVICE int thread_index() { return threadIdx.x; }
 PM_DEVICE int block_index() { return blockIdx.x; }
@@ -136,10 +138,14 @@ inline cudaError_t instantiate(cudaGraphExec_t* executable, cudaGraph_t graph) {
   return cudaGraphInstantiateWithFlags(executable, graph, 0);
 }
 
-inline cudaError_t device_name(int device, char* text, size_t size) {
-  cudaDeviceProp card{};
-  const cudaError_t error = cudaGetDeviceProperties(&card, device);
-  std::snprintf(text, size, "CUDA, %.100s, sm_%d%d", card.name, card.major, card.minor);
+// Fills in the card's size and architecture, and writes its name.
+inline cudaError_t read_card(int device, Card* card, char* name, size_t size) {
+  cudaDeviceProp p{};
+  const cudaError_t error = cudaGetDeviceProperties(&p, device);
+  card->multiprocessors = p.multiProcessorCount;
+  card->shared_bytes = p.sharedMemPerBlockOptin;
+  card->architecture = 10 * p.major + p.minor;
+  std::snprintf(name, size, "CUDA, %.100s, sm_%d", p.name, card->architecture);
   return error;
 }
 

@@ -6,6 +6,8 @@
 #include <cstdint>
 #include <cstdio>
 
+#include "gpu/card.h"
+
 #define PM_DEVICE __device__ __forceinline__
 #define PM_KERNEL(threads) __global__ __launch_bounds__(threads)
 #define PM_RUNTIME(name) hip##name
@@ -34,7 +36,8 @@
 namespace pm::gpu {
 
 constexpr int kLanes = 64;
-constexpr int kSharedBytes = 64 * 1024;
+constexpr int kMatrixSharedBytes = 64 * 1024;
+constexpr bool kMatrixAsyncCopies = false;
 constexpr bool kHasFmaFallback = true;
 
 PM_DEVICE int thread_index() { return threadIdx.x; }
@@ -104,10 +107,12 @@ inline hipError_t instantiate(hipGraphExec_t* executable, hipGraph_t graph) {
   return hipGraphInstantiate(executable, graph, nullptr, nullptr, 0);
 }
 
-inline hipError_t device_name(int device, char* text, size_t size) {
-  hipDeviceProp_t card{};
-  const hipError_t error = hipGetDeviceProperties(&card, device);
-  std::snprintf(text, size, "HIP, %.100s, %.50s", card.name, card.gcnArchName);
+inline hipError_t read_card(int device, Card* card, char* name, size_t size) {
+  hipDeviceProp_t p{};
+  const hipError_t error = hipGetDeviceProperties(&p, device);
+  card->multiprocessors = p.multiProcessorCount;
+  card->shared_bytes = p.sharedMemPerBlock;
+  std::snprintf(name, size, "HIP, %.100s, %.50s", p.name, p.gcnArchName);
   return error;
 }
 
