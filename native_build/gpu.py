@@ -18,9 +18,6 @@ def platform_flags(header: str) -> list[str]:
 @dataclass(frozen=True)
 class Toolkit:
     command: list[str]
-    paddle_flags: list[str]
-    """The flags for the one file that includes both Paddle's headers and the vendor's. They use -I,
-    because a toolkit may be in /usr, and -isystem /usr/include breaks the standard headers."""
     link_flags: list[str]
 
     def units(self) -> list[Unit]:
@@ -86,7 +83,6 @@ def cuda(architectures: str | None = None) -> Toolkit:
     ]
     return Toolkit(
         command,
-        ["-DPADDLE_WITH_CUDA", f"-I{home}/include", f"-I{home}/include/cccl"],
         # Static, so that it need not be the version that Paddle brings.
         [f"-L{home}/lib64", f"-L{home}/lib", "-lcudart_static", "-ldl", "-lrt"],
     )
@@ -116,12 +112,7 @@ def hip(architectures: str | None = None) -> Toolkit:
     ]
     if os.environ.get("PADDLE_MOE_MATRIX") == "0":
         command.append("-DPM_NO_MATRIX_INSTRUCTION")
-    defines = ["-DPADDLE_WITH_HIP", "-D__HIP_PLATFORM_AMD__", "-D__HIP_PLATFORM_HCC__"]
-    # Paddle's headers include rocThrust's, which under g++ would look for CUDA.
-    defines.append("-DTHRUST_DEVICE_SYSTEM=THRUST_DEVICE_SYSTEM_HIP")
-    includes = [f"-I{home}/include", f"-I{home}/hip/include"]
-    link_flags = [f"-L{home}/lib", f"-L{home}/hip/lib", "-lamdhip64"]
-    return Toolkit(command, defines + includes, link_flags)
+    return Toolkit(command, [f"-L{home}/lib", f"-L{home}/hip/lib", "-lamdhip64"])
 
 
 TOOLKITS = {"cuda": cuda, "hip": hip}

@@ -21,7 +21,7 @@ _PADDLE_GPU_BUILDS = {
 }
 
 
-def _find_paddle() -> tuple[Path, str]:
+def find_paddle() -> tuple[Path, str]:
     """Returns Paddle's folder and version without importing it, which is slow and warns."""
     spec = importlib.util.find_spec("paddle")
     if spec is None or spec.origin is None:
@@ -60,17 +60,14 @@ def _binding_units(paddle: Path, toolkit: gpu.Toolkit | None) -> list[Unit]:
     flags = [*BINDING_FLAGS]
     for folder in (paddle / "include", paddle / "include/third_party", python_headers):
         flags += ["-isystem", str(folder)]
-    if toolkit is None:
-        return host_units("paddle/*.cc", "paddle", flags)
-    stream = host_units("paddle/gpu/*.cc", "paddle", flags + toolkit.paddle_flags)
-    return stream + host_units("paddle/*.cc", "paddle", [*flags, "-DPM_HAS_GPU"])
+    return host_units("paddle/*.cc", "paddle", [*flags, "-DPM_HAS_GPU"] if toolkit else flags)
 
 
 def build(target: Path) -> None:
     """Builds the library at `target`, and records beside it which Paddle it was built against."""
     if sys.platform != "linux":
         raise BuildError("paddle_moe builds on Linux only")
-    paddle, version = _find_paddle()
+    paddle, version = find_paddle()
     toolkit = _choose_toolkit(paddle)
     units = toolkit.units() if toolkit else []
     units += _binding_units(paddle, toolkit) + host_units("ops/*.cc", "ops", BINDING_FLAGS)

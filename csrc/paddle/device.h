@@ -28,7 +28,4 @@ Device open_device(const Tensor& tensor);
 // empty path undoes it.
 void override_cpu_backend(const std::string& library_path);
 
-// Returns Paddle's current stream. Its file is the only one that needs the GPU vendor's headers.
-void* gpu_stream(const Tensor& tensor);
-
 }  // namespace pm::binding

@@ -26,16 +26,6 @@ BUILDS = {
     ),
     "hip": ("paddlepaddle_dcu", "gfx906,gfx90a", ["setup_hip.py", "install"]),
 }
-# DTK has rocThrust, whose complex type Paddle's headers name; Debian's ROCm has not.
-THRUST_STAND_IN = """#pragma once
-#ifndef THRUST_DEVICE_SYSTEM
-#error "rocThrust would look for CUDA"
-#endif
-#include <complex>
-namespace thrust {
-template <class T> struct complex : std::complex<T> { using std::complex<T>::complex; };
-}
-"""
 # The float32 kernels take what the 16-bit ones cannot, and are not built for speed.
 HOT_KERNEL = re.compile(r"(matmul|flash|weight_gradient)_kernel.*Float16")
 
@@ -66,12 +56,6 @@ def built(request):
         "PADDLE_MOE_BUILD_DIR": str(folder),
         "PADDLE_MOE_GPU_ARCHS": architectures,
     }
-    if request.param == "hip":
-        header = folder / "headers/thrust/complex.h"
-        if not header.exists():
-            header.parent.mkdir(parents=True)
-            header.write_text(THRUST_STAND_IN)
-        env["CPATH"] = str(folder / "headers")
     shutil.rmtree(folder / "installed", ignore_errors=True)
     execute(
         [sys.executable, *command, "--no-deps", "--target", folder / "installed"],
@@ -82,20 +66,14 @@ def built(request):
     return folder
 
 
-def test_the_installed_library_loads_with_its_gpu_kernels(built, tmp_path):
-    # The one function that the binding needs and Paddle's CPU build lacks.
-    (tmp_path / "stream.cc").write_text(
-        "namespace paddle { struct Tensor { void* stream() const; };"
-        "void* Tensor::stream() const { return 0; } }"
-    )
-    execute(["c++", "-shared", "-fPIC", "stream.cc", "-o", "stream.so"], cwd=tmp_path)
+def test_the_installed_library_loads_with_its_gpu_kernels(built):
     code = """
         from paddle_moe import ops
         from paddle_moe.ops.native import library, paddle
         assert library.NO_GPU_KERNELS is None and "installed" in library.__file__
         assert ops.linear(paddle.ones([1, 3]), paddle.ones([1, 3])).item() == 3
         """
-    python(code, cwd=built / "installed", env={"LD_PRELOAD": str(tmp_path / "stream.so")})
+    python(code, cwd=built / "installed")
 
 
 def test_no_hot_kernel_spills(built):
