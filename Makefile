@@ -41,7 +41,8 @@ build: .venv/installed
 	@$(BIN)/python -m native_build
 
 test: $(NLP)/installed build
-	$(BIN)/$(PYTEST) -m "not (slow or toolkits or paddlenlp)"
+	$(BIN)/$(PYTEST) -m "not (slow or toolkits or paddlenlp or device)"
+	PADDLE_MOE_TEST_DEVICE=sm_90 $(BIN)/$(PYTEST) -m "device and not slow"
 	$(NLP)/bin/$(PYTEST) -m "paddlenlp and not slow"
 
 # Python is not built with ASan, so the runtime is preloaded, with libstdc++ for it to hook `throw`.

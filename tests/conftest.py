@@ -8,6 +8,7 @@ import pytest
 from hypothesis import settings
 
 import paddle_moe
+from tests.emulator import device
 
 # `make test-sanitized` builds the library into a folder of its own.
 if "PADDLE_MOE_TEST_LIBRARY_DIR" in os.environ:
@@ -17,6 +18,8 @@ if "PADDLE_MOE_TEST_LIBRARY_DIR" in os.environ:
 os.environ["PPNLP_ENDPOINT"] = os.environ["COMMUNITY_MODEL_PREFIX"] = "http://127.0.0.1:9"
 # The emulator is too slow for timing trials, and the variants are the code that cards will run.
 os.environ.setdefault("PADDLE_MOE_GPU_VARIANTS", "all")
+if device.TARGET:
+    device.install()
 
 from paddle_moe import ops
 from paddle_moe.ops.native import library, paddle
@@ -37,10 +40,16 @@ def pytest_itemcollected(item):
         item.add_marker("paddlenlp")
     if item.get_closest_marker("paddlenlp") and not HAS_PADDLENLP:
         item.add_marker(pytest.mark.skip(reason="needs the paddlenlp extra"))
+    if item.get_closest_marker("device") and not device.TARGET:
+        item.add_marker(pytest.mark.skip(reason="needs PADDLE_MOE_TEST_DEVICE"))
 
 
 def pytest_generate_tests(metafunc):
     if "backend" not in metafunc.fixturenames:
+        return
+    if device.TARGET:
+        on_cpu = metafunc.definition.get_closest_marker("cpu_only")
+        metafunc.parametrize("backend", [] if on_cpu else [device.TARGET], indirect=True)
         return
     emulated = [
         pytest.param(
@@ -61,6 +70,9 @@ def pytest_generate_tests(metafunc):
 @pytest.fixture
 def backend(request):
     """Each CPU ISA and each emulated GPU, unless the test is marked cpu_only or gpu_only."""
+    if device.TARGET:
+        yield request.param
+        return
     before = ops.get_isa()
     if request.param in emulator.TARGETS:
         library.override_cpu_backend(str(emulator.library(request.param)))
@@ -79,7 +91,8 @@ def choose_variants(backend):
         return
     choose = partial(library.choose_variants, paddle.zeros([1]))
     yield choose
-    library.override_cpu_backend(str(emulator.library(backend)))
+    if not device.TARGET:
+        library.override_cpu_backend(str(emulator.library(backend)))
     choose(os.environ["PADDLE_MOE_GPU_VARIANTS"])
 
 

@@ -8,14 +8,29 @@ from paddle_moe.ops.native import library, paddle
 
 __all__ = ["synchronize"]
 
+# The tests' emulator is a custom device of Paddle's CPU build, which stands in for the GPUs.
+_EMULATED = "emulator" in paddle.device.get_all_custom_device_type()
+
 
 def gpu_count() -> int:
+    if _EMULATED:
+        return paddle.base.core.get_custom_device_count("emulator")
     # Paddle's DCU build says that it is compiled with CUDA too.
     return paddle.device.cuda.device_count() if paddle.is_compiled_with_cuda() else 0
 
 
+def gpu_place(card: int) -> paddle.base.core.Place:
+    return paddle.CustomPlace("emulator", card) if _EMULATED else paddle.CUDAPlace(card)
+
+
+def select_gpu(card: int) -> None:
+    paddle.set_device(f"{'emulator' if _EMULATED else 'gpu'}:{card}")
+
+
 def card_bytes() -> int:
     """Returns the current GPU's total memory, without creating a context on it."""
+    if _EMULATED:
+        return Device.named("gpu").free_memory()
     return paddle.device.cuda.get_device_properties().total_memory
 
 
@@ -23,6 +38,8 @@ def means_gpu(name: str | None) -> bool:
     """Whether a device name selects a GPU, without opening one. Raises if no GPU is usable."""
     if name == "cpu" or (name is None and not gpu_count()):
         return False
+    if _EMULATED:
+        return True
     if not paddle.is_compiled_with_cuda():
         raise ValueError(
             "device gpu needs paddlepaddle-gpu or paddlepaddle-dcu; this Paddle is for CPU"
@@ -47,7 +64,7 @@ class Device:
         if not means_gpu(name):
             return cls(paddle.CPUPlace())
         current = paddle.get_device()
-        return cls(paddle.CUDAPlace(int(current.partition(":")[2] or 0)))
+        return cls(gpu_place(int(current.partition(":")[2] or 0)))
 
     def __str__(self) -> str:
         if self.is_gpu:

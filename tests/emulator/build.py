@@ -2,6 +2,7 @@
 
 import fcntl
 import sys
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
@@ -45,12 +46,19 @@ def build(target, folder, sources=SOURCES):
     return build_library(folder, units, [])
 
 
+@contextmanager
+def locked(folder):
+    """Tests run in several processes, of which one at a time may build in a folder."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
 @cache
 def library(target):
     folder = ROOT / "build" / ("emulator-sanitized" if sanitizer_flags() else "emulator") / target
-    folder.mkdir(parents=True, exist_ok=True)
-    with (folder / "lock").open("w") as lock:  # tests run in several processes
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with locked(folder):
         return build(target, folder)
 
 

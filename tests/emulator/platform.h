@@ -6,6 +6,7 @@
 #include <cstdio>
 #include <functional>
 
+#include "cards.h"
 #include "gpu/card.h"
 
 #define PM_DEVICE inline
@@ -26,23 +27,28 @@ constexpr Error_t Success = nullptr;
 using Stream_t = struct Queue*;
 using Graph_t = Queue*;
 using GraphExec_t = Queue*;
-enum Flag { MemcpyHostToDevice, MemcpyDeviceToDevice, StreamNonBlocking, StreamCaptureModeRelaxed };
+enum Flag { MemcpyHostToDevice, MemcpyDeviceToDevice, StreamDefault, StreamNonBlocking };
+enum StreamCaptureMode { StreamCaptureModeGlobal, StreamCaptureModeRelaxed };
 
 inline Error_t GetLastError() { return Success; }
 inline const char* GetErrorString(Error_t error) { return error; }
-inline Error_t SetDevice(int device) { return device == 0 ? Success : "no such device"; }
+#pragma GCC visibility push(default)  // for the plug-in
+Error_t SetDevice(int device);
 Error_t MemGetInfo(size_t* free, size_t* total);
 Error_t MemcpyAsync(void* to, const void* from, size_t bytes, Flag, Stream_t stream);
 Error_t MemsetAsync(void* to, int value, size_t bytes, Stream_t stream);
 Error_t StreamSynchronize(Stream_t stream);
 Error_t StreamCreateWithFlags(Stream_t* stream, Flag);
 Error_t StreamDestroy(Stream_t stream);
-Error_t StreamBeginCapture(Stream_t stream, Flag);
+Error_t ThreadExchangeStreamCaptureMode(StreamCaptureMode* mode);
+Error_t StreamBeginCapture(Stream_t stream, StreamCaptureMode mode);
 Error_t StreamEndCapture(Stream_t stream, Graph_t* graph);
 Error_t GraphLaunch(GraphExec_t graph, Stream_t stream);
+#pragma GCC visibility pop
 inline Error_t GraphDestroy(Graph_t graph) { return StreamDestroy(graph); }
 inline Error_t GraphExecDestroy(GraphExec_t graph) { return StreamDestroy(graph); }
 
+bool is_capturing(Stream_t stream);
 // Runs `work` now, or adds it to the graph that the stream is capturing.
 Error_t submit(Stream_t stream, std::function<Error_t()> work);
 // Runs `thread` as every thread of every block.
@@ -92,6 +98,7 @@ void matrix_multiply_add(float (&c)[4], uint64_t a, uint64_t b);
 template <class Args>
 emulated::Error_t launch_kernel(void (*kernel)(Args), int blocks, int threads, int shared_bytes,
                                 emulated::Stream_t stream, Args args) {
+  emulated_counts.launches += !emulated::is_capturing(stream);
   return emulated::submit(stream, [=] {
     return emulated::run_grid(blocks, threads, shared_bytes, [&] { kernel(args); });
   });

@@ -1,13 +1,11 @@
 """Whole tiny models through `LLM` on the GPU kernels. test_families.py has them in float32."""
 
-import ctypes
-
 import numpy as np
 import pytest
 
 from paddle_moe import LLM, SamplingParams, ops
 from paddle_moe.ops.native import library
-from tests.emulator import build as emulator
+from tests.emulator.device import counting
 from tests.support import tiny_models
 from tests.support.op_calls import valid_calls
 from tests.support.real_models import log_softmax
@@ -45,13 +43,13 @@ def test_decode_agrees_with_prefill_in_float16(model_folder, backend, name):
 
 
 def test_decode_is_replayed_as_graphs_unless_switched_off(model_folder, backend):
-    launches = ctypes.CDLL(emulator.library(backend)).emulated_graph_launches
     prompts, folder = [PROMPT[:62], PROMPT[5:9]], model_folder("granite_aligned")
-    before = launches()
-    plain = LLM(folder, use_graphs=False).generate(prompts, PARAMS)
-    assert launches() == before
-    assert LLM(folder).generate(prompts, PARAMS) == plain
-    assert launches() == before + 4  # after the prefill, and the step that is recorded
+    with counting(backend) as counts:
+        plain = LLM(folder, use_graphs=False).generate(prompts, PARAMS)
+    assert counts.graph_launches == 0
+    with counting(backend) as counts:
+        assert LLM(folder).generate(prompts, PARAMS) == plain
+    assert counts.graph_launches == 4  # after the prefill, and the step that is recorded
 
 
 def test_a_runtime_without_graphs_still_decodes(model_folder, backend, monkeypatch):

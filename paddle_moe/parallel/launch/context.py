@@ -8,8 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from paddle_moe import ops
-from paddle_moe.ops.device import Device, gpu_count
-from paddle_moe.ops.native import paddle
+from paddle_moe.ops.device import Device, gpu_count, select_gpu
 from paddle_moe.parallel.group import ConnectedGroup, Group
 from paddle_moe.parallel.launch import machine
 from paddle_moe.parallel.launch.channel import start_thread
@@ -99,7 +98,7 @@ class DistributedContext:
         local_ranks = [rank for rank, other in enumerate(hosts) if other == host]
         self.local_world_size = len(local_ranks)
         if self.transport.name == "MPI" and gpu_count():
-            paddle.set_device(f"gpu:{local_ranks.index(self.worker.rank) % gpu_count()}")
+            select_gpu(local_ranks.index(self.worker.rank) % gpu_count())
 
         # The ranks of a replica must sample the same tokens, so their kernels must round alike.
         ops.set_isa(next(isa for isa in ops.available_isas() if isa in isas))
