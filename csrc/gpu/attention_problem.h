@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gpu/launch.h"
+#include "gpu/quantized_cache.h"
 
 namespace pm::gpu {
 

@@ -1,4 +1,4 @@
-// Dequantises 8-bit and 4-bit weights and KV caches as they are copied to shared memory.
+// Dequantises 8-bit and 4-bit weights as they are copied to shared memory.
 #pragma once
 
 #include "gpu/pipeline.h"
@@ -145,6 +145,16 @@ PM_DEVICE Vec dequantize(QuantizedVec codes, const QuantizedRow& layout, int col
                                      : dequantize(codes, layout.format);
 }
 
+// Reads kVec weights of the first matrix, in the order in which they are stored.
+PM_DEVICE Vec load_weights(const Weight& w, int64_t row, int64_t column) {
+  if (!is_quantized(w.format))
+    return load_vec(w.data, row * w.inputs + column, float_type(w.format), w.inputs - column);
+  const QuantizedRow layout(w);
+  return dequantize(
+      load_quantized(static_cast<const char*>(w.data) + row * layout.bytes, layout, column), layout,
+      column);
+}
+
 PM_DEVICE uint32_t to_code(float integer, uint32_t mask) {
   return reinterpret_bits<uint32_t>(integer + kRoundingShift) & mask;
 }
@@ -194,56 +204,5 @@ class DequantizingCopy {
   uint32_t valid_mask_ = 0;
   QuantizedVec staged_[kPasses];
 };
-
-// Locates a key or value of a quantised cache, given its AttentionProblem::key_index.
-struct QuantizedKey {
-  PM_DEVICE QuantizedKey(const void* cache, int head_dim, int64_t index) {
-    const int slot = index % kCacheBlockTokens;
-    char* block =
-        static_cast<char*>(const_cast<void*>(cache)) + (index - slot) * (head_dim + sizeof(float));
-    codes = block + slot * head_dim;
-    scale = reinterpret_cast<float*>(block + kCacheBlockTokens * head_dim) + slot;
-  }
-  char* codes;
-  float* scale;
-};
-
-// Dequantises `keys` keys of one block, from `first` on, into a tile and zeroes the rest. Unlike
-// DequantizingCopy it holds nothing in registers during the GEMMs, which need them all.
-template <class T, int kRows, int kColumns, int kThreads>
-PM_DEVICE void dequantize_keys(T* tile, Source cache, int head_dim, int64_t first, int keys) {
-  constexpr int kStride = kColumns + sizeof(Chunk) / sizeof(T);
-  constexpr int kRowVecs = kColumns / kVec, kVecs = kRows * kRowVecs, kBatch = kLanes == 32 ? 4 : 2;
-  const QuantizedKey start(cache.data, head_dim, maximum<int64_t>(first, 0));
-  PM_NO_UNROLL
-  for (int batch = thread_index(); batch < kVecs; batch += kBatch * kThreads) {
-    QuantizedVec held[kBatch] = {};
-    PM_UNROLL
-    for (int i = 0; i < kBatch; ++i) {
-      const int key = (batch + i * kThreads) / kRowVecs,
-                column = (batch + i * kThreads) % kRowVecs * kVec;
-      if (first < 0 || key >= minimum(keys, kRows) || column >= head_dim) continue;
-      const char* codes = start.codes + key * head_dim + column;
-      held[i].scale = start.scale[key];
-      if (sizeof(T) == 2 || head_dim % kVec == 0) {
-        held[i].bits = *reinterpret_cast<const Words<2>*>(codes);
-      } else {
-        PM_UNROLL
-        for (int j = 0; j < kVec; ++j)
-          held[i].bits.word[j / 4] |=
-              column + j < head_dim ? uint32_t{uint8_t(codes[j])} << j % 4 * 8 : 0;
-      }
-    }
-    PM_UNROLL
-    for (int i = 0; i < kBatch; ++i) {
-      const int vec = batch + i * kThreads;
-      if (vec >= kVecs) continue;
-      const auto format = cache.quant_mode == KvQuantMode::kInt8 ? WeightFormat::kWeightOnlyInt8
-                                                                 : WeightFormat::kFp8;
-      store_aligned_vec(tile + vec / kRowVecs * kStride + vec % kRowVecs * kVec,
-                        dequantize(held[i], format));
-    }
-  }
-}
 
 }  // namespace pm::gpu

@@ -71,15 +71,6 @@ PM_KERNEL(kMaxThreads) void add_shared_kernel(const AddSharedArgs a) {
   }
 }
 
-PM_DEVICE Vec load_weights(const Weight& w, int64_t row, int64_t column) {
-  if (!is_quantized(w.format))
-    return load_vec(w.data, row * w.inputs + column, float_type(w.format), w.inputs - column);
-  const QuantizedRow layout(w);
-  return dequantize(
-      load_quantized(static_cast<const char*>(w.data) + row * layout.bytes, layout, column), layout,
-      column);
-}
-
 PM_KERNEL(kMaxThreads) void embedding_kernel(const Checked<EmbeddingArgs> p) {
   const EmbeddingArgs& a = p.args;
   const int64_t width = a.table.inputs, token_id = a.ids[block_index()], id = token_id - a.first_id;
