@@ -70,6 +70,8 @@ char* shared_memory();
 uint32_t shuffle_word(uint32_t word, int lane);
 uint64_t ballot(bool vote);
 inline int count_bits(uint64_t bits) { return __builtin_popcountll(bits); }
+inline uint32_t atomic_add(uint32_t* sum, uint32_t value) { return (*sum += value) - value; }
+inline int64_t atomic_add(int64_t* sum, int64_t value) { return (*sum += value) - value; }
 inline void finish_before_loads(float&) {}
 inline float fast_exp2(float x) { return __builtin_exp2f(x); }
 

@@ -18,6 +18,7 @@
 #if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 800
 #define PM_HAS_MMA_SYNC
 #define PM_HAS_ASYNC_COPIES
+#define PM_HAS_REDUX
 #endif
 
 namespace pm::gpu {
@@ -42,7 +43,18 @@ PM_DEVICE char* shared_memory() {
 PM_DEVICE uint32_t shuffle_word(uint32_t word, int lane) { return __shfl_sync(~0u, word, lane); }
 PM_DEVICE uint64_t ballot(bool vote) { return __ballot_sync(~0u, vote); }
 
+#ifdef PM_HAS_REDUX
+PM_DEVICE uint32_t redux_max(uint32_t value) { return __reduce_max_sync(~0u, value); }
+PM_DEVICE uint32_t redux_add(uint32_t value) { return __reduce_add_sync(~0u, value); }
+#endif
+
 PM_DEVICE int count_bits(uint64_t bits) { return __popcll(bits); }
+
+// These return the old value. They are only for integers, whose sums are the same in any order.
+PM_DEVICE uint32_t atomic_add(uint32_t* sum, uint32_t value) { return atomicAdd(sum, value); }
+PM_DEVICE int64_t atomic_add(int64_t* sum, int64_t value) {
+  return atomicAdd(reinterpret_cast<unsigned long long*>(sum), value);
+}
 
 // Forces `value` to be computed before any later load. Some compilers would otherwise hoist all the
 // loads of an unrolled loop, and spill.

@@ -52,6 +52,10 @@ PM_DEVICE char* shared_memory() {
 PM_DEVICE uint32_t shuffle_word(uint32_t word, int lane) { return __shfl(int(word), lane); }
 PM_DEVICE uint64_t ballot(bool vote) { return __ballot(vote); }
 PM_DEVICE int count_bits(uint64_t bits) { return __popcll(bits); }
+PM_DEVICE uint32_t atomic_add(uint32_t* sum, uint32_t value) { return atomicAdd(sum, value); }
+PM_DEVICE int64_t atomic_add(int64_t* sum, int64_t value) {
+  return atomicAdd(reinterpret_cast<unsigned long long*>(sum), value);
+}
 PM_DEVICE void finish_before_loads(float& value) { asm volatile("" : "+v"(value) : : "memory"); }
 PM_DEVICE float fast_exp2(float x) { return exp2f(x); }
 
