@@ -9,7 +9,8 @@ pytestmark = pytest.mark.usefixtures("backend")
 @pytest.mark.parametrize("scoring", ["softmax", "sigmoid"])
 @pytest.mark.parametrize("renormalize", [True, False])
 @pytest.mark.parametrize(
-    ("tokens", "experts", "top_k"), [(0, 4, 2), (1, 1, 1), (17, 7, 7), (129, 32, 8), (9, 385, 6)]
+    ("tokens", "experts", "top_k"),
+    [(0, 4, 2), (1, 1, 1), (17, 7, 7), (129, 32, 8), (9, 385, 6), (2, 90, 70), (2, 2100, 3)],
 )
 def test_route(rng, tokens, experts, top_k, scoring, renormalize):
     logits = normal(rng, tokens, experts)
@@ -34,6 +35,12 @@ def test_grouped_routing_even_when_every_biased_score_is_negative(rng, scoring, 
     )
     assert (weights > 0).all()
     assert all(len(set(row // 10)) <= 2 for row in ids)
+
+
+@pytest.mark.parametrize(("groups", "group_size"), [(2, 3), (8, 32), (20, 4), (70, 3), (3, 700)])
+def test_groups_of_any_number_and_size(rng, groups, group_size):
+    logits = normal(rng, 5, groups * group_size)
+    check("route", logits, 3, "sigmoid", groups=groups, top_groups=groups // 2, group_top=2)
 
 
 def test_the_lower_index_wins_a_tie():
