@@ -65,6 +65,35 @@ def test_each_step_apart(rng, shape):
     assert_close(out, reference.fused_moe(x, weights, ids, gate_up, down))
 
 
+@pytest.mark.parametrize("tokens", [16, 128, 129, 700])
+@pytest.mark.parametrize("experts", [0, 5, 256, 600, 3000])
+def test_dispatch_with_and_without_a_map(rng, tokens, experts):
+    ids = rng.integers(experts + 3, size=(tokens, 8))
+    check("dispatch", ids, experts, rng.permutation(np.arange(-3, experts).clip(-1)))
+    if experts:
+        check("dispatch", ids % experts, experts)
+
+
+@pytest.mark.parametrize("name", ["expert_ids", "expert_map"])
+def test_a_long_dispatch_reports_a_bad_index(name):
+    arguments = {"expert_ids": np.zeros((700, 8), np.int32), "expert_map": np.arange(4)}
+    arguments[name].flat[-1] = 4
+    with pytest.raises(ValueError, match=name):
+        run("dispatch", num_experts=4, **arguments)
+        ops.synchronize()
+
+
+def test_grouped_matmul_finds_its_rows_among_many_experts(rng):
+    counts = rng.integers(3, size=300) * (rng.random(300) < 0.2)
+    counts[[127, 128, 299]] = 140, 1, 2
+    offsets = np.cumsum([0, *counts])
+    check("grouped_matmul", normal(rng, offsets[-1] + 3, 8), matrices(rng, 300, 8, 8), offsets)
+
+
+def test_combine_with_many_experts_a_token(rng):
+    check("combine", normal(rng, 30, 20), normal(rng, 3, 11), rng.integers(-1, 30, size=(3, 11)))
+
+
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.cpu_only
 def test_a8w8_experts(rng, shape, monkeypatch):
