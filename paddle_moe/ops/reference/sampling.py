@@ -56,7 +56,7 @@ def sample(
 
 @case("sample", dtypes=("float32",))
 def _check_sample(check: Check) -> None:
-    logits = check.normal(6, 3001, scale=3, dtype="float32")
+    logits = check.normal(6, 9001, scale=3, dtype="float32")
     check(sample, logits)
     check(
         sample,
