@@ -25,6 +25,11 @@ float element(uint64_t bits, int i) {
   return kBFloat16 ? value : from_float16(half);
 }
 
+template <bool kBFloat16>
+float fma_element(uint32_t a, uint32_t b, uint32_t c, int i) {
+  return double{element<kBFloat16>(a, i)} * element<kBFloat16>(b, i) + element<kBFloat16>(c, i);
+}
+
 float dot16(const float* a, const float* b) {
   float sum = 0;
   for (int k = 0; k < 16; ++k) sum += a[k] * b[k];
@@ -56,6 +61,22 @@ uint32_t to_bfloat16_pair(float low, float high) {
     return value != value ? 0x7fff : kept + (dropped > 0x8000 || (dropped == 0x8000 && kept % 2));
   };
   return nearest(low) | nearest(high) << 16;
+}
+
+uint32_t fma_float16_pair(uint32_t a, uint32_t b, uint32_t c) {
+  return to_float16_pair(fma_element<false>(a, b, c, 0), fma_element<false>(a, b, c, 1));
+}
+
+uint32_t fma_bfloat16_pair(uint32_t a, uint32_t b, uint32_t c) {
+  return to_bfloat16_pair(fma_element<true>(a, b, c, 0), fma_element<true>(a, b, c, 1));
+}
+
+uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+  if (selector & 0x8888) emulated::trap("the vendors differ on a byte selector above 7");
+  const uint64_t bytes = uint64_t{high} << 32 | low;
+  uint32_t result = 0;
+  for (int i = 0; i < 4; ++i) result |= (bytes >> (selector >> 4 * i & 7) * 8 & 0xff) << 8 * i;
+  return result;
 }
 
 uint32_t shuffle_word(uint32_t word, int lane) {

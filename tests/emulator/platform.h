@@ -79,6 +79,12 @@ extern const float* const kFloat16Values;
 inline float from_float16(uint16_t bits) { return kFloat16Values[bits]; }
 uint32_t to_float16_pair(float low, float high);
 uint32_t to_bfloat16_pair(float low, float high);
+uint32_t fma_float16_pair(uint32_t a, uint32_t b, uint32_t c);
+uint32_t fma_bfloat16_pair(uint32_t a, uint32_t b, uint32_t c);
+uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector);
+inline uint32_t sign_extend_bytes(uint32_t quad, int i) {
+  return uint16_t(int8_t(quad >> 16 * i)) | uint32_t{uint16_t(int8_t(quad >> (16 * i + 8)))} << 16;
+}
 
 #ifdef PM_HAS_ASYNC_COPIES
 void copy_async(void* shared, const void* global, bool read);

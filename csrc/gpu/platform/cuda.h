@@ -77,6 +77,34 @@ PM_DEVICE uint32_t to_bfloat16_pair(float low, float high) {
   return reinterpret_cast<const uint32_t&>(pair);
 }
 
+// Each nibble of `selector`, from 0 to 7, picks a byte of the result from `low` and `high`.
+PM_DEVICE uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+  uint32_t result;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selector));
+  return result;
+}
+
+// Returns bytes 2i and 2i + 1 as 16-bit integers. A selector's top bit asks for the byte's sign.
+PM_DEVICE uint32_t sign_extend_bytes(uint32_t quad, int i) {
+  return permute_bytes(quad, 0, i ? 0xb3a2 : 0x9180);
+}
+
+PM_DEVICE uint32_t fma_float16_pair(uint32_t a, uint32_t b, uint32_t c) {
+  asm("fma.rn.f16x2 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
+  return c;
+}
+
+PM_DEVICE uint32_t fma_bfloat16_pair(uint32_t a, uint32_t b, uint32_t c) {
+#ifdef PM_HAS_MMA_SYNC
+  asm("fma.rn.bf16x2 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
+  return c;
+#else
+  const auto low = [](uint32_t pair) { return __uint_as_float(pair << 16); };
+  const auto high = [](uint32_t pair) { return __uint_as_float(pair & 0xffff0000); };
+  return to_bfloat16_pair(fmaf(low(a), low(b), low(c)), fmaf(high(a), high(b), high(c)));
+#endif
+}
+
 #ifdef PM_HAS_ASYNC_COPIES
 // Copies 16 bytes, or writes 16 zeros without reading.
 PM_DEVICE void copy_async(void* shared, const void* global, bool read) {

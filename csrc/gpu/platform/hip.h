@@ -74,6 +74,36 @@ PM_DEVICE uint32_t to_bfloat16_pair(float low, float high) {
   return round(low) | round(high) << 16;
 }
 
+// The instruction takes a byte of the selector where NVIDIA's takes a nibble.
+PM_DEVICE uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+  const uint32_t halves = (selector & 0xff) | (selector & 0xff00) << 8;
+  return __builtin_amdgcn_perm(high, low, (halves | halves << 4) & 0x07070707);
+}
+
+PM_DEVICE uint32_t sign_extend_bytes(uint32_t quad, int i) {
+  using Shorts = short __attribute__((ext_vector_type(2)));
+  const Shorts in_high_bytes =
+      __builtin_bit_cast(Shorts, permute_bytes(quad, 0, i ? 0x3424 : 0x1404));
+  return __builtin_bit_cast(uint32_t, Shorts(in_high_bytes >> 8));
+}
+
+PM_DEVICE uint32_t fma_float16_pair(uint32_t a, uint32_t b, uint32_t c) {
+#pragma clang fp contract(fast)
+  using Halves = _Float16 __attribute__((ext_vector_type(2)));
+  return __builtin_bit_cast(uint32_t,
+                            Halves(__builtin_bit_cast(Halves, a) * __builtin_bit_cast(Halves, b) +
+                                   __builtin_bit_cast(Halves, c)));
+}
+
+// These cards have no bfloat16 arithmetic. Ties round away from zero, which takes one instruction.
+PM_DEVICE uint32_t fma_bfloat16_pair(uint32_t a, uint32_t b, uint32_t c) {
+  const auto fma_high = [](uint32_t a, uint32_t b, uint32_t c) {
+    const auto value = [](uint32_t pair) { return __builtin_bit_cast(float, pair & 0xffff0000); };
+    return __builtin_bit_cast(uint32_t, __builtin_fmaf(value(a), value(b), value(c))) + 0x8000;
+  };
+  return permute_bytes(fma_high(a << 16, b << 16, c << 16), fma_high(a, b, c), 0x7632);
+}
+
 #if defined(PM_HAS_MFMA) || defined(PM_HAS_MMAC)
 // MFMA or MMAC, 16x16x16: c += a * b^T. The two differ in which lane holds which element of c.
 template <bool kBFloat16>
