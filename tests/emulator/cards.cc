@@ -13,11 +13,19 @@ namespace pm::gpu::emulated {
 namespace {
 
 constexpr size_t kAlignment = 256;
+constexpr int kOpen = PROT_READ | PROT_WRITE;
 
+// A protection key opens memory to one thread without a system call. Where the processor has none,
+// the pages' protection is changed instead, which is slower and opens them to every thread.
 struct Memory {
-  std::mutex mutex;
+  Memory() {
+    if (key >= 0 && pkey_mprotect(start, kCardBytes, kOpen, key)) std::abort();
+  }
+
   char* const start = static_cast<char*>(
       mmap(nullptr, kCardBytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
+  const int key = pkey_alloc(0, PKEY_DISABLE_ACCESS);
+  std::mutex mutex;
   std::map<char*, size_t> allocations;
   size_t allocated = 0;
   int users = 0;
@@ -26,10 +34,18 @@ struct Memory {
 // Never destroyed, because Paddle frees its memory after this library's destructors have run.
 Memory* const memories = new Memory[kCards];
 
-void protect(const Memory& memory, int protection) {
-  // A card that was never used costs no system call, as when the emulator serves CPU tensors.
-  if (memory.allocated && mprotect(memory.start, kCardBytes, protection)) std::abort();
+void set_access(Memory& memory, bool open) {
+  if (memory.key >= 0) {
+    pkey_set(memory.key, open ? 0 : PKEY_DISABLE_ACCESS);
+    return;
+  }
+  const std::lock_guard<std::mutex> lock(memory.mutex);
+  memory.users += open ? 1 : -1;
+  if (memory.allocated && mprotect(memory.start, kCardBytes, memory.users ? kOpen : PROT_NONE))
+    std::abort();
 }
+
+thread_local int accesses[kCards];
 
 }  // namespace
 
@@ -71,14 +87,11 @@ bool is_on_a_card(const void* address) {
 }
 
 Access::Access(int card) : card_(card) {
-  const std::lock_guard<std::mutex> lock(memories[card].mutex);
-  ++memories[card].users;
-  protect(memories[card], PROT_READ | PROT_WRITE);
+  if (accesses[card]++ == 0) set_access(memories[card], true);
 }
 
 Access::~Access() {
-  const std::lock_guard<std::mutex> lock(memories[card_].mutex);
-  if (--memories[card_].users == 0) protect(memories[card_], PROT_NONE);
+  if (--accesses[card_] == 0) set_access(memories[card_], false);
 }
 
 }  // namespace pm::gpu::emulated

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 from native_build.graph import build_library
 from native_build.library import find_paddle
-from native_build.units import SOURCES, host_units
+from native_build.units import host_units
 from tests.emulator import build as emulator
 
 TARGET = os.environ.get("PADDLE_MOE_TEST_DEVICE")
@@ -20,13 +20,15 @@ def install():
     """Builds the plug-in for the Paddle that is installed. Call it before importing Paddle."""
     paddle, version = find_paddle()
     kernels = emulator.library(TARGET)
-    flags = [*emulator.TARGETS[TARGET], f"-I{emulator.HERE}", f"-I{SOURCES}"]
-    flags += ["-isystem", str(paddle / "include")]
+    flags = [*emulator.TARGETS[TARGET], f"-I{emulator.HERE}"]
+    flags += ["-DPADDLE_WITH_CUSTOM_DEVICE", "-DPADDLE_WITH_CUSTOM_KERNEL", "-O1"]
+    flags += ["-isystem", str(paddle / "include"), "-isystem", str(paddle / "include/third_party")]
+    libraries = [str(kernels), f"-L{paddle / 'libs'}", "-lphi_core"]
     units = host_units("plugin/*.cc", "plugin", flags, emulator.HERE)
     folder = kernels.parent / f"paddle-{version}"
     with emulator.locked(folder):
         # csrc/paddle/device.cc finds the kernels through this name.
-        build_library(folder, units, [str(kernels), "-Wl,-soname,libpaddle_moe_emulator.so"])
+        build_library(folder, units, [*libraries, "-Wl,-soname,libpaddle_moe_emulator.so"])
     # Paddle would log the plug-in's loading, and would cache the small cards' memory.
     os.environ.update(
         CUSTOM_DEVICE_ROOT=str(folder), GLOG_minloglevel="1", FLAGS_free_idle_chunk="1"
@@ -34,8 +36,8 @@ def install():
 
 
 class Counts(ctypes.Structure):
-    """What this process asked of the cards. Each of Paddle's own ops counts as a read-back of its
-    inputs and an upload of its outputs, because the plug-in has none of Paddle's kernels."""
+    """What this process asked of the cards. Most of Paddle's own ops run on the CPU, so they count
+    as read-backs of their inputs and uploads of their outputs."""
 
     _fields_ = tuple(
         (name, ctypes.c_int64)

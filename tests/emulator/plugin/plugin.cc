@@ -1,4 +1,4 @@
-// A custom device for Paddle's CPU build, whose memory and streams are the emulator's. It has none
+// A custom device for Paddle's CPU build, whose memory and streams are the emulator's. It has few
 // of Paddle's kernels, so Paddle runs its own ops on the CPU, copying their tensors there and back.
 #include <cstring>
 #include <numeric>
@@ -20,6 +20,7 @@ C_Status status(bool succeeded) { return succeeded ? C_SUCCESS : C_FAILED; }
 // Counts the copy, and fails if either address is on the wrong side.
 C_Status copy(int64_t* count, C_Device device, void* to, bool to_card, const void* from,
               bool from_card, size_t bytes) {
+  if (bytes == 0) return C_SUCCESS;
   if (count) ++*count;
   if (is_on_a_card(to) != to_card || is_on_a_card(from) != from_card) return C_ERROR;
   const Access access(device->id);
