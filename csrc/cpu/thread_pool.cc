@@ -17,31 +17,13 @@
 
 #include "common/errors.h"
 #include "cpu/backend.h"
+#include "cpu/spin.h"
 
 namespace pm::cpu {
 namespace {
 
 // An idle thread spins this long before it sleeps, to outlast the Python code between two steps.
 constexpr auto kSpinTime = std::chrono::microseconds(1000);
-constexpr int kSpinsBetweenYields = 256;
-
-// Spins until `ready()`, or returns false after kSpinTime.
-template <class Ready>
-bool spin_until(Ready ready) {
-  const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
-  do {
-    for (int spin = 0; spin < kSpinsBetweenYields; ++spin) {
-      if (ready()) return true;
-#if defined(__x86_64__)
-      __builtin_ia32_pause();
-#elif defined(__aarch64__)
-      asm volatile("yield");
-#endif
-    }
-    std::this_thread::yield();
-  } while (std::chrono::steady_clock::now() < deadline);
-  return false;
-}
 
 // A thread's unstarted tasks. The owner takes from the front, and thieves take from the back.
 class TaskRange {
@@ -127,7 +109,7 @@ class Pool {
     open_job();
     work(0);
     ++job_;
-    while (!spin_until([&] { return working_ == 0; })) {
+    while (!spin_until([&] { return working_ == 0; }, kSpinTime)) {
     }
   }
 
@@ -154,7 +136,7 @@ class Pool {
     uint64_t seen = 0;
     const auto changed = [&] { return job_ != seen; };
     while (!stopping_) {
-      if (!spin_until(changed)) {
+      if (!spin_until(changed, kSpinTime)) {
         std::unique_lock<std::mutex> lock(sleep_mutex_);
         ++sleepers_;
         wake_.wait(lock, changed);
