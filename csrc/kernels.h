@@ -181,6 +181,7 @@ struct RmsNormArgs {
 struct HeadNorm {
   const float* weight;
   int64_t heads, head_dim;
+  int64_t whole_dim;  // more than head_dim if other ranks hold the rest of each head
 };
 
 // Normalises the query heads and the key heads that each row starts with, and copies the rest.
@@ -191,6 +192,9 @@ struct QkNormArgs {
   float epsilon;
   int64_t tokens, channels;
   void* out;
+  // Each head's sum of squares, [tokens, all heads], or null. If `out` is null, they are all that
+  // the kernel writes. Otherwise it reads them, so they can be summed over ranks in between.
+  float* squares;
 };
 
 // out = routed + shared * sigmoid(gate).
@@ -370,6 +374,24 @@ struct SampleArgs {
   float* logprobs;  // the chosen token's log-probability under the unmodified logits
 };
 
+// Copies `expert_ids`, and gives the expert `no_expert` to the tokens that only pad the batch.
+struct DropPaddingArgs {
+  const int32_t* expert_ids;   // [tokens, top_k]
+  const int32_t* real_tokens;  // [1]: the number of tokens before the padding
+  int64_t tokens, top_k;
+  int32_t no_expert;
+  int32_t* out;
+};
+
+// Puts the ranks' shards of a matrix side by side. Rank r's shard starts at column
+// ceil(columns * r / ranks), and is a dense matrix at the start of shards[r].
+struct JoinColumnsArgs {
+  const void* shards;  // [ranks, rows * ceil(columns / ranks)]
+  int64_t ranks, rows, columns;
+  int64_t element_bytes;  // even
+  void* out;              // [rows, columns]
+};
+
 // The one list of kernels. A back end defines an overload `run(args, workspace, stream)` for each,
 // and also `workspace_bytes(args)` for those listed as WITH_WORKSPACE.
 #define PM_FOR_EACH_KERNEL(KERNEL, WITH_WORKSPACE)      \
@@ -387,6 +409,8 @@ struct SampleArgs {
   KERNEL(DispatchArgs, dispatch)                        \
   KERNEL(TokenRanksArgs, token_ranks)                   \
   KERNEL(TallyArgs, tally)                              \
+  KERNEL(DropPaddingArgs, drop_padding)                 \
+  KERNEL(JoinColumnsArgs, join_columns)                 \
   KERNEL(CombineArgs, combine)                          \
   WITH_WORKSPACE(FusedMoeArgs, fused_moe)               \
   KERNEL(RopeTableArgs, rope_table)                     \
@@ -401,6 +425,42 @@ struct Kernel {
   // Returns null, or an error message that is valid until this thread's next launch. The workspace
   // is aligned to 64 bytes and is not initialised.
   const char* (*run)(const Args* args, void* workspace, void* stream);
+};
+
+enum class Collective : int32_t {
+  kAllReduce,      // in and out have `bytes`
+  kReduceScatter,  // in has `bytes` for each rank, and out is the sum of those for this rank
+  kAllGather,      // out has `bytes` from each rank, of which this rank's in fills `given_bytes`
+  kAllToAll,       // in and out have each rank's part in turn, sized by `sent` and `received`
+};
+
+struct Transfer {
+  const void* in;
+  void* out;
+  int64_t bytes, given_bytes;
+};
+
+constexpr int kMaxTransfers = 3;
+constexpr size_t kUniqueIdBytes = 128;
+
+struct Communicator;
+
+// All the ranks of a communicator must launch the same collectives in the same order. A sum has the
+// same bits on each of them.
+struct CollectiveArgs {
+  Communicator* communicator;
+  Collective kind;
+  DType dtype;    // of a sum
+  int32_t count;  // only an all-gather has several transfers, which then travel together
+  Transfer transfers[kMaxTransfers];
+  const int64_t *sent, *received;  // [ranks] bytes, in host memory
+};
+
+// One rank's end of a group. It lasts as long as the process, so a recording may point to it.
+struct Communicator {
+  int32_t rank, size;
+  // Returns null or an error message, as a kernel does.
+  const char* (*run)(const CollectiveArgs* args, void* stream);
 };
 
 // The extra functions of a device with its own memory. Each returns null or an error message.
@@ -425,6 +485,12 @@ struct DeviceRuntime {
                          const void* context, void** graph);
   const char* (*launch_graph)(void* graph, void* stream);
   void (*destroy_graph)(void* graph);
+  // Waits for the stream, and for the copy to host memory.
+  const char* (*download)(void* to, const void* from, size_t bytes, void* stream);
+  // Loads NCCL or RCCL. Unless `unique_id` is null, it also writes the id of a new communicator.
+  const char* (*load_nccl)(const char* path, char* unique_id);
+  // Returns once all the ranks have called it with one id.
+  const char* (*connect)(const char* unique_id, int32_t rank, int32_t size, Communicator** result);
 };
 
 struct Backend {

@@ -71,6 +71,7 @@ def build(target: Path) -> None:
     toolkit = _choose_toolkit(paddle)
     units = toolkit.units() if toolkit else []
     units += _binding_units(paddle, toolkit) + host_units("ops/*.cc", "ops", BINDING_FLAGS)
+    units += host_units("collectives/*.cc", "collectives", BINDING_FLAGS)
     units += host_units("common/*.cc", "common", ["-O2"]) + cpu.units()
     # No run path: paddle_moe imports Paddle first, and the loader then finds it by name.
     link_flags = [f"-L{paddle / 'base'}", "-Wl,--no-as-needed", "-l:libpaddle.so", "-ldl"]

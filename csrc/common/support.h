@@ -58,12 +58,13 @@ struct QkNormSegment {
             : key < a.keys.heads ? a.keys.head_dim
                                  : a.channels - start;
     weight = key < 0 ? a.queries.weight : key < a.keys.heads ? a.keys.weight : nullptr;
+    whole_width = key < 0 ? a.queries.whole_dim : a.keys.whole_dim;
   }
   PM_HOST_DEVICE static int64_t count(const QkNormArgs& a) {
     return a.queries.heads + a.keys.heads + 1;
   }
 
-  int64_t start, width;
+  int64_t start, width, whole_width;
   const float* weight;
 };
 
@@ -127,6 +128,16 @@ PM_HOST_DEVICE inline int32_t token_rank(const TokenRanksArgs& a, int64_t token,
   }
   return holds ? rank : a.ranks;
 }
+
+// One rank's shard in JoinColumnsArgs.
+struct ColumnShard {
+  PM_HOST_DEVICE ColumnShard(const JoinColumnsArgs& a, int64_t rank)
+      : first(ceil_div(a.columns * rank, a.ranks)),
+        width(ceil_div(a.columns * (rank + 1), a.ranks) - first),
+        room(a.rows * ceil_div(a.columns, a.ranks)) {}
+
+  int64_t first, width, room;
+};
 
 // A bump allocator over one buffer. With a null buffer it only adds up the sizes, so the same
 // constructor can both size a workspace and lay it out.

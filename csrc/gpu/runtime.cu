@@ -7,6 +7,7 @@
 
 #include "common/backend_table.h"
 #include "gpu/launch.h"
+#include "gpu/nccl.h"
 
 namespace pm::gpu {
 namespace {
@@ -141,6 +142,15 @@ const char* upload(void* to, const void* from, size_t bytes, void* stream) {
   });
 }
 
+const char* download(void* to, const void* from, size_t bytes, void* stream) {
+  return catch_errors([&] {
+    check(PM_RUNTIME(MemcpyAsync)(to, from, bytes, PM_RUNTIME(MemcpyDeviceToHost),
+                                  static_cast<Stream>(stream)),
+          "a copy from the GPU");
+    check(PM_RUNTIME(StreamSynchronize)(static_cast<Stream>(stream)), "a kernel");
+  });
+}
+
 const char* synchronize(void* stream) {
   return catch_errors([&] {
     check(PM_RUNTIME(StreamSynchronize)(static_cast<Stream>(stream)), "a kernel");
@@ -199,9 +209,10 @@ const Card& card() { return devices[current_device].card; }
 // The tables are local statics because HIP would compile global ones for the device too.
 const pm::Backend* paddle_moe_gpu_backend() {
   using namespace pm::gpu;
-  static const pm::DeviceRuntime runtime{open_device,  describe,     list_variants, choose_variants,
-                                         free_bytes,   upload,       synchronize,   capture,
-                                         launch_graph, destroy_graph};
+  static const pm::DeviceRuntime runtime{
+      open_device, describe,    list_variants, choose_variants, free_bytes,
+      upload,      synchronize, capture,       launch_graph,    destroy_graph,
+      download,    nccl::load,  nccl::connect};
   static const pm::Backend backend = make_backend<report_fault>(&runtime);
   return &backend;
 }

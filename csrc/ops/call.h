@@ -62,19 +62,29 @@ class Call : public Arguments {
   // Allocates the next of the outputs that the op's `infer` declares. Check the arguments first.
   template <class T = void>
   T* output() {
-    if (output_count_ == 0) outputs_ = op->infer(*this);
-    const OutputSpec& spec = outputs_.at(output_count_++);
+    const OutputSpec& spec = next_output();
     return static_cast<T*>(allocate_output(spec, kernel_type(spec.dtype)));
   }
+  // The same for a kernel that only copies, and so writes 16-bit values on the CPU too.
+  void* exact_output() {
+    const OutputSpec& spec = next_output();
+    return allocate_output(spec, spec.dtype);
+  }
+  // Memory for passing values from one of the op's launches to the next.
+  void* aligned_workspace(size_t bytes);
 
   template <class Args>
   void launch(Kernel<Args> Backend::* entry, const Args& args) {
     const Kernel<Args> kernel = backend_->*entry;
     void* workspace = aligned_workspace(kernel.workspace_bytes(&args));
-    const auto launch = [=](void* stream) { return kernel.run(&args, workspace, stream); };
-    if (const char* error = launch(stream_)) throw std::invalid_argument(error);
-    if (is_recorded_) record(launch);
+    run_and_record([=](void* stream) { return kernel.run(&args, workspace, stream); });
   }
+  void launch(const CollectiveArgs& args) {
+    require(!is_recorded_ || !args.sent, "an all-to-all cannot be recorded, as its sizes change");
+    run_and_record([=](void* stream) { return args.communicator->run(&args, stream); });
+  }
+
+  const Backend& backend() const { return *backend_; }
 
  protected:
   explicit Call(Arguments arguments) : Arguments(std::move(arguments)) {}
@@ -97,7 +107,17 @@ class Call : public Arguments {
  private:
   ScalarType kernel_type(ScalarType dtype) const;
   void* data_as(std::string_view name, const TensorView& tensor, ScalarType dtype);
-  void* aligned_workspace(size_t bytes);
+
+  const OutputSpec& next_output() {
+    if (output_count_ == 0) outputs_ = op->infer(*this);
+    return outputs_.at(output_count_++);
+  }
+
+  template <class Launch>
+  void run_and_record(const Launch& launch) {
+    if (const char* error = launch(stream_)) throw std::invalid_argument(error);
+    if (is_recorded_) record(launch);
+  }
 
   size_t output_count_ = 0;
 };

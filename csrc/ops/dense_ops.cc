@@ -92,12 +92,12 @@ void qk_norm(Call& call) {
     require(head_dim > 0, weight_name, " must not be empty");
     const int64_t heads = call.integer_in(count_name, 1, channels_left / head_dim);
     channels_left -= heads * head_dim;
-    return HeadNorm{call.floats(weight_name), heads, head_dim};
+    return HeadNorm{call.floats(weight_name), heads, head_dim, head_dim};
   };
-  call.launch(
-      &Backend::qk_norm,
-      {call.dtype(), call.activations("qkv"), next_heads("q_weight", "heads"),
-       next_heads("k_weight", "kv_heads"), epsilon(call), qkv.size(0), qkv.size(1), call.output()});
+  call.launch(&Backend::qk_norm,
+              {call.dtype(), call.activations("qkv"), next_heads("q_weight", "heads"),
+               next_heads("k_weight", "kv_heads"), epsilon(call), qkv.size(0), qkv.size(1),
+               call.output(), nullptr});
 }
 
 const Op qk_norm_op("qk_norm",

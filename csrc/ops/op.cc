@@ -55,8 +55,8 @@ std::ostream& operator<<(std::ostream& stream, const TensorView& tensor) {
 }
 
 Op::Op(const char* name, const std::vector<Parameter>& declared,
-       OutputSpecs (*infer)(const Arguments&), void (*run)(Call&))
-    : name(name), infer(infer), run(run) {
+       OutputSpecs (*infer)(const Arguments&), void (*run)(Call&), bool is_eager_only)
+    : name(name), infer(infer), run(run), is_eager_only(is_eager_only) {
   for (const Parameter& parameter : declared) {
     auto& tensors = parameter.is_optional ? optional_tensors : required_tensors;
     if (parameter.is_tensor()) tensors.push_back(parameters.size());

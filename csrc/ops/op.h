@@ -96,7 +96,7 @@ struct Op {
   // `infer` gives the outputs' shapes and types. In a graph it runs before any check, and sees
   // either the inputs' shapes or their types. `run` checks the arguments and launches the kernel.
   Op(const char* name, const std::vector<Parameter>& parameters,
-     OutputSpecs (*infer)(const Arguments&), void (*run)(Call&));
+     OutputSpecs (*infer)(const Arguments&), void (*run)(Call&), bool is_eager_only = false);
 
   static std::vector<const Op*>& all();
   static const Op& named(std::string_view name);
@@ -114,6 +114,7 @@ struct Op {
   std::vector<size_t> required_tensors, optional_tensors;  // indices into `parameters`
   OutputSpecs (*infer)(const Arguments&);
   void (*run)(Call&);
+  bool is_eager_only;  // it has no gradient, and no place in a Paddle program
 };
 
 // A value for each of an op's parameters. It does not own tensors or strings.

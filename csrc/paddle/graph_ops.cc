@@ -277,7 +277,9 @@ void declare_released(std::integer_sequence<int, kIndex...>) {
 }  // namespace
 
 void declare_graph_ops(const std::string& name) {
-  for (const Op* op : Op::all()) declare_current(*op, name);
+  for (const Op* op : Op::all()) {
+    if (!op->is_eager_only) declare_current(*op, name);
+  }
 }
 
 void declare_released_ops() {

@@ -60,7 +60,8 @@ py::object call_eagerly(const Op& op, const py::args& given) {
         handle_of(tensors.emplace_back(paddle::pybind::CastPyArg2Tensor(value.ptr(), 0)));
     differentiable |= needs_gradient(value);
   }
-  if (differentiable && !Recording::active() && is_grad_enabled()) return py::none();
+  if (differentiable && !op.is_eager_only && !Recording::active() && is_grad_enabled())
+    return py::none();
   Tensors outputs;
   without_gil([&] { outputs = run_op(std::move(arguments)); });
   py::list list(outputs.size());
@@ -113,6 +114,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("describe_call", describe_call);
   module.attr("CACHE_BLOCK_TOKENS") = kCacheBlockTokens;
   define_device_functions(module);
+  define_communicators(module);
   py::class_<Recording>(module, "Recording", py::module_local(), py::dynamic_attr())
       .def(py::init<const Recording*>())
       .def_static(

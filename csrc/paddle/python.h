@@ -19,9 +19,11 @@ void without_gil(const Work& work) {
     error = std::current_exception();
   }
   PyEval_RestoreThread(state);
+  if (error && PyErr_Occurred()) throw py::error_already_set();  // from a communicator's callback
   if (error) std::rethrow_exception(error);
 }
 
 void define_device_functions(py::module_& module);
+void define_communicators(py::module_& module);
 
 }  // namespace pm::binding

@@ -27,7 +27,13 @@ constexpr Error_t Success = nullptr;
 using Stream_t = struct Queue*;
 using Graph_t = Queue*;
 using GraphExec_t = Queue*;
-enum Flag { MemcpyHostToDevice, MemcpyDeviceToDevice, StreamDefault, StreamNonBlocking };
+enum Flag {
+  MemcpyHostToDevice,
+  MemcpyDeviceToHost,
+  MemcpyDeviceToDevice,
+  StreamDefault,
+  StreamNonBlocking
+};
 enum StreamCaptureMode { StreamCaptureModeGlobal, StreamCaptureModeRelaxed };
 
 inline Error_t GetLastError() { return Success; }

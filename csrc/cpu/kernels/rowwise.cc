@@ -33,13 +33,17 @@ void dequantize_row(const Weight& table, int64_t id, float* row) {
   if (hadamard) hadamard_in_place(row, width, kHadamardSize);
 }
 
-void normalize(const float* x, const float* weight, float epsilon, int64_t width, float* out) {
+float sum_of_squares(const float* x, int64_t width) {
   Floats squares{};
   for (int64_t i = 0; i < width; i += kLanes) {
     const Floats v = load_n(x + i, width - i);
     squares = fma(v, v, squares);
   }
-  const float scale = 1 / sqrtf(sum_lanes(squares) / width + epsilon);
+  return sum_lanes(squares);
+}
+
+void normalize(const float* x, const float* weight, float variance, int64_t width, float* out) {
+  const float scale = 1 / sqrtf(variance);
   for (int64_t i = 0; i < width; i += kLanes) {
     const Floats v = load_n(x + i, width - i) * scale * load_n(weight + i, width - i);
     store_n(out + i, v, width - i);
@@ -57,7 +61,8 @@ void run(const RmsNormArgs& a, void*, void*) {
       add_scaled(static_cast<const float*>(a.residual) + start, x, splat(a.x_scale), width, sum);
       x = sum;
     }
-    normalize(x, a.weight, a.epsilon, width, static_cast<float*>(a.out) + start);
+    normalize(x, a.weight, sum_of_squares(x, width) / width + a.epsilon, width,
+              static_cast<float*>(a.out) + start);
   });
 }
 
@@ -66,9 +71,15 @@ void run(const QkNormArgs& a, void*, void*) {
     for (int64_t index = 0; index < QkNormSegment::count(a); ++index) {
       const QkNormSegment part(a, index);
       const float* x = static_cast<const float*>(a.qkv) + token * a.channels + part.start;
+      const int64_t head = token * (a.queries.heads + a.keys.heads) + index;
+      if (!a.out) {
+        if (part.weight) a.squares[head] = sum_of_squares(x, part.width);
+        continue;
+      }
       float* out = static_cast<float*>(a.out) + token * a.channels + part.start;
       if (part.weight) {
-        normalize(x, part.weight, a.epsilon, part.width, out);
+        const float squares = a.squares ? a.squares[head] : sum_of_squares(x, part.width);
+        normalize(x, part.weight, squares / part.whole_width + a.epsilon, part.width, out);
       } else {
         std::memcpy(out, x, part.width * sizeof(float));
       }
