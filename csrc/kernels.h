@@ -344,6 +344,15 @@ struct LatentAttentionArgs {
   void* out;  // [tokens, heads, latent_dim]
 };
 
+// MLA between its up-projections: head_linear with key_up, latent attention, and head_linear with
+// value_up. A GPU applies both to the cached latents instead, which suits many queries.
+struct ExpandedAttentionArgs {
+  // Here q_latent is [tokens, heads, key_up.inputs] and out is [tokens, heads, value_up.outputs].
+  LatentAttentionArgs attention;
+  Weight key_up, value_up;
+  int64_t max_blocks;  // a bound on the cache blocks of all the sequences that have queries
+};
+
 // Attention over a padded batch, without a cache. When causal, a sequence's unpadded queries line
 // up with the last min(queries, length) of its unpadded keys, and padded queries give zeros.
 struct AttentionArgs {
@@ -394,29 +403,30 @@ struct JoinColumnsArgs {
 
 // The one list of kernels. A back end defines an overload `run(args, workspace, stream)` for each,
 // and also `workspace_bytes(args)` for those listed as WITH_WORKSPACE.
-#define PM_FOR_EACH_KERNEL(KERNEL, WITH_WORKSPACE)      \
-  KERNEL(PackArgs, pack)                                \
-  KERNEL(ToFp8Args, to_fp8)                             \
-  KERNEL(FromFp8Args, from_fp8)                         \
-  WITH_WORKSPACE(MatmulArgs, matmul)                    \
-  KERNEL(WeightGradientArgs, weight_gradient)           \
-  KERNEL(ActivationGradientArgs, activation_gradient)   \
-  KERNEL(RmsNormArgs, rms_norm)                         \
-  KERNEL(QkNormArgs, qk_norm)                           \
-  KERNEL(AddSharedArgs, add_shared)                     \
-  KERNEL(EmbeddingArgs, embedding)                      \
-  KERNEL(RouteArgs, route)                              \
-  KERNEL(DispatchArgs, dispatch)                        \
-  KERNEL(TokenRanksArgs, token_ranks)                   \
-  KERNEL(TallyArgs, tally)                              \
-  KERNEL(DropPaddingArgs, drop_padding)                 \
-  KERNEL(JoinColumnsArgs, join_columns)                 \
-  KERNEL(CombineArgs, combine)                          \
-  WITH_WORKSPACE(FusedMoeArgs, fused_moe)               \
-  KERNEL(RopeTableArgs, rope_table)                     \
-  WITH_WORKSPACE(PagedAttentionArgs, paged_attention)   \
-  WITH_WORKSPACE(LatentAttentionArgs, latent_attention) \
-  WITH_WORKSPACE(AttentionArgs, attention)              \
+#define PM_FOR_EACH_KERNEL(KERNEL, WITH_WORKSPACE)          \
+  KERNEL(PackArgs, pack)                                    \
+  KERNEL(ToFp8Args, to_fp8)                                 \
+  KERNEL(FromFp8Args, from_fp8)                             \
+  WITH_WORKSPACE(MatmulArgs, matmul)                        \
+  KERNEL(WeightGradientArgs, weight_gradient)               \
+  KERNEL(ActivationGradientArgs, activation_gradient)       \
+  KERNEL(RmsNormArgs, rms_norm)                             \
+  KERNEL(QkNormArgs, qk_norm)                               \
+  KERNEL(AddSharedArgs, add_shared)                         \
+  KERNEL(EmbeddingArgs, embedding)                          \
+  KERNEL(RouteArgs, route)                                  \
+  KERNEL(DispatchArgs, dispatch)                            \
+  KERNEL(TokenRanksArgs, token_ranks)                       \
+  KERNEL(TallyArgs, tally)                                  \
+  KERNEL(DropPaddingArgs, drop_padding)                     \
+  KERNEL(JoinColumnsArgs, join_columns)                     \
+  KERNEL(CombineArgs, combine)                              \
+  WITH_WORKSPACE(FusedMoeArgs, fused_moe)                   \
+  KERNEL(RopeTableArgs, rope_table)                         \
+  WITH_WORKSPACE(PagedAttentionArgs, paged_attention)       \
+  WITH_WORKSPACE(LatentAttentionArgs, latent_attention)     \
+  WITH_WORKSPACE(ExpandedAttentionArgs, expanded_attention) \
+  WITH_WORKSPACE(AttentionArgs, attention)                  \
   WITH_WORKSPACE(SampleArgs, sample)
 
 template <class Args>

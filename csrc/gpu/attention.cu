@@ -1,5 +1,6 @@
 // The attention ops, and the kernels that apply RoPE and write the KV cache for the paged ones.
 #include "gpu/attention_problem.h"
+#include "gpu/latent_expansion.h"
 
 namespace pm::gpu {
 namespace {
@@ -118,19 +119,9 @@ PM_KERNEL(kLanes) void transform_heads_kernel(const HeadTransforms t) {
   const int dim = part.to.head_dim;
   const int64_t start = (int64_t{row} * part.heads + head) * dim;
   float* x = reinterpret_cast<float*>(shared_memory());
-  const float norm = 1 / sqrtf(part.hadamard_size);
   for (int i = lane_index(); i < dim; i += kLanes)
-    x[i] = load_element(part.from.data, start + i, part.from.dtype) * norm;
-  for (int half = 1; half < part.hadamard_size; half *= 2) {
-    barrier();
-    for (int pair = lane_index(); pair < dim / 2; pair += kLanes) {
-      float* low = x + 2 * pair - (pair & (half - 1));
-      const float sum = low[0] + low[half];
-      low[half] = low[0] - low[half];
-      low[0] = sum;
-    }
-  }
-  barrier();
+    x[i] = load_element(part.from.data, start + i, part.from.dtype);
+  hadamard_transform(x, dim, part.hadamard_size);
   if (!is_quantized(part.to)) {
     for (int i = lane_index(); i < dim; i += kLanes)
       store_element(part.to.data, start + i, part.to.dtype, nan_on_overflow(x[i], part.to.dtype));
@@ -174,7 +165,7 @@ AttentionProblem base_problem(const Args& a, int64_t kv_heads, int64_t qk_head_d
   AttentionProblem p{};
   p.out = a.out;
   p.out_dtype = a.dtype;
-  p.heads = a.heads;
+  p.heads = p.row_heads = a.heads;
   p.kv_heads = kv_heads;
   p.qk_head_dim = qk_head_dim;
   p.v_head_dim = v_head_dim;
@@ -195,7 +186,7 @@ AttentionProblem paged_problem(const Args& a, int64_t kv_heads, KvCache keys, Kv
   p.rows = b.tokens;
   p.max_length = min64(b.max_seq_blocks * kCacheBlockTokens, kMaxSeqLen);
   p.window = window ? min64(window, kMaxSeqLen) : kMaxSeqLen;
-  p.causal = true;
+  p.causal = p.head_major = true;
   p.lengths = b.lengths;
   p.block_tables = b.block_tables;
   p.query_starts = b.query_starts;
@@ -232,20 +223,59 @@ AttentionProblem problem_of(const AttentionArgs& a) {
   return p;
 }
 
-struct Workspace {
-  Workspace(Arena& arena, const AttentionProblem& p)
-      : queries(arena.alloc<char>(
-            p.paged() ? int64_t{p.rows} * p.heads * p.qk_head_dim * element_bytes(p.q.dtype) : 0)),
-        partial_states(arena.alloc<float>(partial_state_floats(p))) {
-    const int64_t kv_rows = int64_t{p.rows} * p.kv_heads;
-    const int64_t keys = p.k.quantized() ? kv_rows * p.qk_head_dim : 0;
-    staged[0] = arena.alloc<float>(keys * p.group_size());
-    staged[1] = arena.alloc<float>(keys);
-    staged[2] = arena.alloc<float>(p.v.quantized() && !p.latent ? kv_rows * p.v_head_dim : 0);
+// The problem of a group of heads, whose keys and values are expanded in the workspace.
+AttentionProblem problem_of(const ExpandedAttentionArgs& a) {
+  const KvCache cache = a.attention.cache;
+  const int64_t key_dim = a.key_up.inputs + cache.head_dim - a.attention.latent_dim;
+  AttentionProblem p = paged_problem(
+      a.attention, a.attention.heads, {nullptr, cache.dtype, key_dim, KvQuantMode::kNone},
+      {nullptr, cache.dtype, a.value_up.outputs, KvQuantMode::kNone}, 0);
+  p.k.dtype = p.v.dtype = p.operand_dtype;
+  p.head_major = false;
+  p.blocks = a.max_blocks;
+  return p;
+}
+
+// Where rope_and_cache_kernel writes the queries, keys and values. Those that need transform_heads
+// are staged in float32.
+struct Targets {
+  // `p` has the caches, and `attention` reads the queries.
+  Targets(Arena& arena, const AttentionProblem& p, const AttentionProblem& attention) {
+    const int64_t query_heads = p.paged() ? int64_t{p.rows} * p.heads : 0;
+    queries =
+        arena.alloc<char>(query_heads * attention.qk_head_dim * element_bytes(attention.q.dtype));
+    const Source sources[] = {{queries, attention.q.dtype}, p.k, p.v};
+    const int dims[] = {attention.qk_head_dim, p.qk_head_dim, p.v_head_dim};
+    const bool staged[] = {attention.k.quantized(), p.k.quantized(), p.v.quantized() && !p.latent};
+    const int hadamard_size = key_hadamard_size(p.qk_head_dim, p.latent ? p.v_head_dim : 0);
+    for (int part = 0; part < 3; ++part) {
+      const Source source = sources[part];
+      const KvCache to{const_cast<void*>(source.data), source.dtype, dims[part], source.quant_mode};
+      targets[part] = {part > 0, to};
+      if (!staged[part]) continue;
+      const int heads = part == 0 ? p.heads : p.kv_heads;
+      float* buffer = arena.alloc<float>(int64_t{p.rows} * heads * dims[part]);
+      transforms[part] = {{buffer, DType::kFloat32}, heads, part < 2 ? hadamard_size : 1, to};
+      targets[part] = {false, {buffer, DType::kFloat32, dims[part], KvQuantMode::kNone}};
+    }
   }
+
   char* queries;
+  Target targets[3];
+  HeadTransform transforms[3] = {};
+};
+
+struct Workspace : Targets {
+  Workspace(Arena& arena, const AttentionProblem& p)
+      : Targets(arena, p, p), partial_states(arena.alloc<float>(partial_state_floats(p))) {}
   float* partial_states;
-  float* staged[3];  // the queries, keys and values that transform_heads reads
+};
+
+struct ExpandedWorkspace : Targets {
+  ExpandedWorkspace(Arena& arena, const ExpandedAttentionArgs& a)
+      : Targets(arena, problem_of(a.attention), problem_of(a)),
+        expansion(arena, a, problem_of(a)) {}
+  LatentExpansion expansion;
 };
 
 void check_size(int64_t query_heads, int64_t keys) {
@@ -256,44 +286,44 @@ void check_dim(const char* what, int64_t dim, int limit) {
   if (dim > limit) fail("on a GPU %s has at most %d channels, got %" PRId64, what, limit, dim);
 }
 
-// `list_copies(w, queries, keys, values)` fills in w.copies.
-template <class Args, class ListCopies>
-void attend_paged(const Args& a, KvCache keys, KvCache values, void* memory, void* stream,
-                  ListCopies list_copies) {
-  const PagedBatch& b = a.batch;
-  check_size(b.tokens * a.heads, 0);
-  if (b.tokens == 0) return;
-  if (b.sequences == 0) fail("query_starts must end at the %" PRId64 " rows given", b.tokens);
-  CacheWrite w{problem_of(a), b.rope, {}, 0};
-  AttentionProblem& p = w.problem;
-  const auto workspace = lay_out<Workspace>(memory, p);
-  p.q.data = workspace.queries;
-  Target targets[] = {{false, {workspace.queries, p.q.dtype, p.qk_head_dim, KvQuantMode::kNone}},
-                      {true, keys},
-                      {true, values}};
-  const int hadamard_size = key_hadamard_size(p.qk_head_dim, p.latent ? p.v_head_dim : 0);
-  HeadTransforms transforms{p, {}, 0};
-  for (int part = 0; part < 3; ++part) {
-    if (!is_quantized(part < 2 ? keys : values)) continue;
-    const KvCache to = targets[part].to;
-    transforms.parts[part] = {{workspace.staged[part], DType::kFloat32},
-                              part == 0 ? p.heads : p.kv_heads,
-                              part < 2 ? hadamard_size : 1,
-                              to};
-    targets[part] = {false,
-                     {workspace.staged[part], DType::kFloat32, to.head_dim, KvQuantMode::kNone}};
-  }
-  list_copies(w, targets[0], targets[1], targets[2]);
+bool has_tokens(const PagedBatch& b, int64_t heads) {
+  check_size(b.tokens * heads, 0);
+  if (b.tokens > 0 && b.sequences == 0)
+    fail("query_starts must end at the %" PRId64 " rows given", b.tokens);
+  return b.tokens > 0;
+}
+
+void write_cache(CacheWrite w, const Targets& t, void* stream) {
   int64_t threads = 0;
   for (const HeadCopy& copy : w.copies) threads += copy.threads();
   w.blocks_per_token = ceil_div(threads, kMaxThreads);
-  launch(rope_and_cache_kernel, b.tokens * w.blocks_per_token, kMaxThreads, 0, stream, w);
-  transform_heads(transforms, stream);
-  launch_attention(p, workspace.partial_states, stream);
-  if (p.latent && is_quantized(keys)) {  // undoes the Hadamard transform of the cached latents
-    const KvCache out{p.out, p.out_dtype, p.v_head_dim, KvQuantMode::kNone};
-    transform_heads({p, {{{p.out, p.out_dtype}, p.heads, hadamard_size, out}}, 0}, stream);
-  }
+  launch(rope_and_cache_kernel, int64_t{w.problem.rows} * w.blocks_per_token, kMaxThreads, 0,
+         stream, w);
+  transform_heads({w.problem, {t.transforms[0], t.transforms[1], t.transforms[2]}, 0}, stream);
+}
+
+void check_latent_dims(const LatentAttentionArgs& a) {
+  check_dim("an MLA latent", a.latent_dim, kMaxLatentDim);
+  check_dim("an MLA latent with its RoPE channels", a.cache.head_dim, kMaxLatentKeyDim);
+}
+
+// A head of q_latent has `q_dim` channels.
+CacheWrite latent_write(const LatentAttentionArgs& a, int32_t q_dim, const Targets& t) {
+  const int32_t heads = a.heads, latent = a.latent_dim, rest = a.cache.head_dim - latent,
+                pairs = a.batch.rope_pairs;
+  const Target queries = t.targets[0], keys = t.targets[1];
+  return {problem_of(a),
+          a.batch.rope,
+          {{a.q_latent, 0, a.heads * q_dim, heads, q_dim, 0, queries, 0},
+           {a.q_rope, 0, a.heads * rest, heads, rest, pairs, queries, q_dim},
+           {a.latent, 0, latent, 1, latent, 0, keys, 0},
+           {a.k_rope, 0, rest, 1, rest, pairs, keys, latent}}};
+}
+
+void attend_paged(CacheWrite w, const Workspace& workspace, void* stream) {
+  w.problem.q.data = workspace.queries;
+  write_cache(w, workspace, stream);
+  launch_attention(w.problem, workspace.partial_states, stream);
 }
 
 }  // namespace
@@ -302,32 +332,47 @@ size_t workspace_bytes(const PagedAttentionArgs& a) { return bytes_of<Workspace>
 
 void run(const PagedAttentionArgs& a, void* memory, void* stream) {
   check_dim("a head", max64(a.keys.head_dim, a.values.head_dim), kMaxHeadDim);
-  attend_paged(a, a.keys, a.values, memory, stream,
-               [&](CacheWrite& w, Target queries, Target keys, Target values) {
-                 const AttentionProblem& p = w.problem;
-                 const int32_t pairs = a.batch.rope_pairs;
-                 const int64_t k = a.heads * p.qk_head_dim, v = k + a.kv_heads * p.qk_head_dim,
-                               stride = v + a.kv_heads * p.v_head_dim;
-                 w.copies[0] = {a.qkv, 0, stride, p.heads, p.qk_head_dim, pairs, queries, 0};
-                 w.copies[1] = {a.qkv, k, stride, p.kv_heads, p.qk_head_dim, pairs, keys, 0};
-                 w.copies[2] = {a.qkv, v, stride, p.kv_heads, p.v_head_dim, 0, values, 0};
-               });
+  if (!has_tokens(a.batch, a.heads)) return;
+  const AttentionProblem p = problem_of(a);
+  const auto w = lay_out<Workspace>(memory, p);
+  const int32_t pairs = a.batch.rope_pairs;
+  const int64_t k = a.heads * p.qk_head_dim, v = k + a.kv_heads * p.qk_head_dim,
+                stride = v + a.kv_heads * p.v_head_dim;
+  attend_paged({p,
+                a.batch.rope,
+                {{a.qkv, 0, stride, p.heads, p.qk_head_dim, pairs, w.targets[0], 0},
+                 {a.qkv, k, stride, p.kv_heads, p.qk_head_dim, pairs, w.targets[1], 0},
+                 {a.qkv, v, stride, p.kv_heads, p.v_head_dim, 0, w.targets[2], 0}}},
+               w, stream);
 }
 
 size_t workspace_bytes(const LatentAttentionArgs& a) { return bytes_of<Workspace>(problem_of(a)); }
 
 void run(const LatentAttentionArgs& a, void* memory, void* stream) {
-  check_dim("an MLA latent", a.latent_dim, kMaxLatentDim);
-  check_dim("an MLA latent with its RoPE channels", a.cache.head_dim, kMaxLatentKeyDim);
-  attend_paged(a, a.cache, KvCache{}, memory, stream,
-               [&](CacheWrite& w, Target queries, Target keys, Target) {
-                 const int32_t heads = a.heads, latent = a.latent_dim,
-                               rest = a.cache.head_dim - latent, pairs = a.batch.rope_pairs;
-                 w.copies[0] = {a.q_latent, 0, a.heads * latent, heads, latent, 0, queries, 0};
-                 w.copies[1] = {a.q_rope, 0, a.heads * rest, heads, rest, pairs, queries, latent};
-                 w.copies[2] = {a.latent, 0, latent, 1, latent, 0, keys, 0};
-                 w.copies[3] = {a.k_rope, 0, rest, 1, rest, pairs, keys, latent};
-               });
+  check_latent_dims(a);
+  if (!has_tokens(a.batch, a.heads)) return;
+  const AttentionProblem p = problem_of(a);
+  const auto w = lay_out<Workspace>(memory, p);
+  attend_paged(latent_write(a, a.latent_dim, w), w, stream);
+  if (is_quantized(a.cache)) {  // undoes the Hadamard transform of the cached latents
+    const KvCache out{p.out, p.out_dtype, p.v_head_dim, KvQuantMode::kNone};
+    transform_heads({p, {{{p.out, p.out_dtype}, p.heads, w.transforms[1].hadamard_size, out}}, 0},
+                    stream);
+  }
+}
+
+size_t workspace_bytes(const ExpandedAttentionArgs& a) { return bytes_of<ExpandedWorkspace>(a); }
+
+void run(const ExpandedAttentionArgs& a, void* memory, void* stream) {
+  const AttentionProblem p = problem_of(a);
+  check_latent_dims(a.attention);
+  check_dim("a head", max64(p.qk_head_dim, p.v_head_dim), kMaxHeadDim);
+  check_size(0, a.max_blocks * kCacheBlockTokens);
+  if (!has_tokens(a.attention.batch, p.heads)) return;
+  const auto w = lay_out<ExpandedWorkspace>(memory, a);
+  const CacheWrite write = latent_write(a.attention, a.key_up.inputs, w);
+  write_cache(write, w, stream);
+  w.expansion.attend(write.problem, w.queries, stream);
 }
 
 size_t workspace_bytes(const AttentionArgs& a) { return bytes_of<Workspace>(problem_of(a)); }

@@ -17,13 +17,16 @@ struct Sequence {
 };
 
 struct AttentionProblem {
-  Source q;  // [rows, heads, qk_head_dim]
-  // [blocks, kv_heads, kCacheBlockTokens, head_dim] if paged, else [rows, kv_heads, head_dim].
+  Source q;  // [rows, row_heads, qk_head_dim]
+  // [blocks, kv_heads, kCacheBlockTokens, head_dim] if head_major, else [rows, kv_heads, head_dim].
   Source k, v;
+  bool head_major;
   DType operand_dtype, out_dtype;
   void* out;
   int32_t sequences, rows, max_length;
   int32_t heads, kv_heads, qk_head_dim, v_head_dim;
+  int32_t
+      row_heads;   // the heads in a row of q and of the output, of which the first `heads` attend
   int32_t window;  // the sliding window in keys; kMaxSeqLen for none
   bool causal;
   bool latent;  // MLA: a value is the first v_head_dim channels of its key
@@ -84,9 +87,10 @@ struct AttentionProblem {
     if (!paged()) return (sequence.first_key + position) * kv_heads + kv_head;
     const int64_t block = block_tables[s * max_seq_blocks + position / kCacheBlockTokens];
     if (!faults.check(block >= 0 && block < blocks, Fault::kBlockTables)) return -1;
-    return (block * kv_heads + kv_head) * kCacheBlockTokens + position % kCacheBlockTokens;
+    return block * kv_heads * kCacheBlockTokens + kv_head * (head_major ? kCacheBlockTokens : 1) +
+           position % kCacheBlockTokens * key_step();
   }
-  PM_DEVICE int key_step() const { return paged() ? 1 : kv_heads; }
+  PM_DEVICE int key_step() const { return head_major ? 1 : kv_heads; }
 };
 
 // launch_attention needs this many floats of workspace.

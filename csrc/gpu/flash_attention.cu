@@ -134,7 +134,7 @@ void flash_kernel(const FlashParams f) {
                     : sequence.length;
   };
   const auto head_index = [&](int row) {
-    return (sequence.first_query + row / group) * p.heads + kv_head * group + row % group;
+    return (sequence.first_query + row / group) * p.row_heads + kv_head * group + row % group;
   };
   const int end_key = visible_keys(first_row + Shape::kRows - 1);
   const int key_tiles = ceil_div(end_key, Shape::kKeys);
@@ -283,7 +283,7 @@ PM_KERNEL(kMaxThreads) void merge_states_kernel(const FlashParams f) {
       block_reduce(thread < count ? factors[thread] * states[thread * size + dim + 1] : 0, Add{});
   // Threads form teams with one thread per channel, and each team adds a share of the states.
   const int pass_dim = minimum(dim, kMaxThreads), teams = kMaxThreads / pass_dim;
-  const int64_t start = (sequence.first_query * p.heads + block_index() % p.heads) * dim;
+  const int64_t start = (sequence.first_query * p.row_heads + block_index() % p.heads) * dim;
   for (int first = 0; first < dim; first += pass_dim) {
     const int channel = first + thread % pass_dim;
     const bool adds = thread < teams * pass_dim && channel < dim;

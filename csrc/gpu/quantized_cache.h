@@ -5,6 +5,23 @@
 
 namespace pm::gpu {
 
+// The orthonormal transform of int8 keys, which is its own inverse, on each `size` channels of x in
+// shared memory. The block is one warp. A lane writes x[lane + i * kLanes] before, and reads after.
+PM_DEVICE void hadamard_transform(float* x, int dim, int size) {
+  const float norm = 1 / sqrtf(size);
+  for (int i = lane_index(); i < dim; i += kLanes) x[i] *= norm;
+  for (int half = 1; half < size; half *= 2) {
+    barrier();
+    for (int pair = lane_index(); pair < dim / 2; pair += kLanes) {
+      float* low = x + 2 * pair - (pair & (half - 1));
+      const float sum = low[0] + low[half];
+      low[half] = low[0] - low[half];
+      low[0] = sum;
+    }
+  }
+  barrier();
+}
+
 // Locates a key or value of a quantised cache, given its AttentionProblem::key_index.
 struct QuantizedKey {
   PM_DEVICE QuantizedKey(const void* cache, int head_dim, int64_t index) {

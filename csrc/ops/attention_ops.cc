@@ -125,7 +125,9 @@ const Op paged_attention_op("paged_attention",
                              option("quantized_values", false)},
                             paged_attention_outputs, paged_attention);
 
-void latent_attention(Call& call) {
+// Reads the arguments that both MLA ops share. The caller sets q_latent, scale and out.
+template <class CountHeads>
+LatentAttentionArgs latent_args(Call& call, CountHeads count_heads) {
   LatentAttentionArgs a{};
   a.dtype = call.dtype();
   a.cache = kv_cache(call, "cache", kAnySize, 1);
@@ -135,16 +137,24 @@ void latent_attention(Call& call) {
   require(a.latent_dim > 0 && rope_dim > 0, "latent must have 1 to ", a.cache.head_dim - 1,
           " of the cache's channels, got ", a.latent_dim);
   call.expect_shape("k_rope", "[tokens, head_dim - latent_dim]", {tokens, rope_dim});
-  const auto& q = call.expect_shape("q_latent", "[tokens, heads * latent_dim]", {tokens, kAnySize});
-  a.heads = q.size(1) / a.latent_dim;
-  require(a.heads > 0 && q.size(1) % a.latent_dim == 0, "q_latent's ", q.size(1),
-          " channels are not whole heads of ", a.latent_dim);
+  a.heads = count_heads(tokens, a.latent_dim);
   call.expect_shape("q_rope", "[tokens, heads * k_rope's width]", {tokens, a.heads * rope_dim});
   a.batch = paged_batch(call, tokens, call["cache"].size(0), rope_dim);
-  a.q_latent = call.activations("q_latent");
   a.q_rope = call.activations("q_rope");
   a.latent = call.activations("latent");
   a.k_rope = call.activations("k_rope");
+  return a;
+}
+
+void latent_attention(Call& call) {
+  LatentAttentionArgs a = latent_args(call, [&](int64_t tokens, int64_t latent_dim) {
+    const int64_t channels =
+        call.expect_shape("q_latent", "[tokens, heads * latent_dim]", {tokens, kAnySize}).size(1);
+    require(channels > 0 && channels % latent_dim == 0, "q_latent's ", channels,
+            " channels are not whole heads of ", latent_dim);
+    return channels / latent_dim;
+  });
+  a.q_latent = call.activations("q_latent");
   a.scale = softmax_scale(call, a.cache.head_dim);
   a.out = call.output();
   call.launch(&Backend::latent_attention, a);
@@ -155,6 +165,40 @@ const Op latent_attention_op("latent_attention",
                               "block_tables", "query_starts", "lengths", "rope",
                               option("scale", 0.f)},
                              like_first_input, latent_attention);
+
+OutputSpecs expanded_attention_outputs(const Arguments& in) {
+  const int64_t channels =
+      size_product(in["value_up"].size(0), in.weight_layout("value_up").outputs);
+  return {{{in["q_nope"].size(0), channels}, in["q_nope"].dtype}};
+}
+
+void expanded_attention(Call& call) {
+  const Weight key_up = call.weight("key_up", 3), value_up = call.weight("value_up", 3);
+  LatentAttentionArgs a = latent_args(call, [&](int64_t tokens, int64_t latent_dim) {
+    require(key_up.groups > 0 && key_up.outputs == latent_dim, "key_up must be [heads, ",
+            latent_dim, ", nope_dim]");
+    require(value_up.groups == key_up.groups && value_up.inputs == latent_dim, "value_up must be [",
+            key_up.groups, ", v_head_dim, ", latent_dim, "]");
+    call.expect_shape("q_nope", "[tokens, heads * nope_dim]",
+                      {tokens, key_up.groups * key_up.inputs});
+    require(tokens * key_up.groups < INT32_MAX, "q_nope must have fewer than 2^31 heads in all");
+    return key_up.groups;
+  });
+  a.q_latent = call.activations("q_nope");
+  a.scale = softmax_scale(call, key_up.inputs + a.cache.head_dim - a.latent_dim);
+  const int64_t table_size = call["block_tables"].numel(),
+                max_blocks = call.integer_in("max_blocks", 0, table_size);
+  a.out = call.output();
+  call.launch(&Backend::expanded_attention,
+              {a, key_up, value_up, max_blocks ? max_blocks : table_size});
+}
+
+const Op expanded_attention_op("expanded_attention",
+                               {"q_nope", "q_rope", "latent", "k_rope", weight("key_up"),
+                                weight("value_up"), in_place("cache"), "block_tables",
+                                "query_starts", "lengths", "rope", option("scale", 0.f),
+                                option("max_blocks", 0)},
+                               expanded_attention_outputs, expanded_attention);
 
 OutputSpecs attention_outputs(const Arguments& in) {
   const TensorView& q = in["q"];

@@ -1,22 +1,63 @@
-"""Multi-head latent attention (MLA), in its absorbed form.
+"""Multi-head latent attention (MLA).
 
-A head's keys and values are linear in a token's latent, which all heads share. So only the latent
-is cached: the key up-projection is applied to the queries instead, and the value up-projection to
-attention's output.
+A head's keys and values are linear in a token's latent, which all heads share, so only the latent
+is cached. The absorbed form applies the key up-projection to the queries instead, and the value
+up-projection to attention's output. For a long prefill, a GPU expands the keys and values.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import reduce
 
 import numpy as np
 
 from paddle_moe import ops
 from paddle_moe.decoder.attention import head_columns, head_rows
 from paddle_moe.decoder.linear import Linear, Projection, RmsNorm
-from paddle_moe.decoder.plan import CacheKind, CacheSpec, LayerCache, StepPlan
+from paddle_moe.decoder.plan import CacheKind, CacheSpec, LayerCache, StepPart, StepPlan
 from paddle_moe.decoder.spec import LatentAttentionSpec, NormSpec
 from paddle_moe.decoder.weights import Matrix, Precision, WeightSource
+from paddle_moe.ops.device import Device
 from paddle_moe.ops.native import paddle
 from paddle_moe.parallel.ranks import Ranks
+
+# At DeepSeek's sizes, expanding a key costs what 240 queries save on it.
+MIN_EXPANDED_QUERIES = 256
+# Sequences are expanded together until they have this many keys.
+MAX_PART_KEYS = 1 << 16
+_MAX_GPU_HEAD_DIM = 256
+
+
+def split_step(device: Device, counts: Sequence[int], lengths: Sequence[int]) -> list[StepPart]:
+    """Divides sequences with `counts` queries into expanded parts, and a part for the others."""
+    if max(counts) < MIN_EXPANDED_QUERIES:
+        return []
+    labels, blocks = np.zeros(len(counts), int), [0]
+    for s in np.flatnonzero(np.array(counts) >= MIN_EXPANDED_QUERIES).tolist():
+        own = -(-lengths[s] // ops.CACHE_BLOCK_TOKENS)
+        if not blocks[-1] or (blocks[-1] + own) * ops.CACHE_BLOCK_TOKENS > MAX_PART_KEYS:
+            blocks.append(0)
+        blocks[-1] += own
+        labels[s] = len(blocks) - 1
+
+    def tensor(array: np.ndarray) -> paddle.Tensor:
+        return device.tensor(array.astype(np.int32))
+
+    parts = []
+    for label in np.unique(labels):
+        inside = np.repeat(labels == label, counts)
+        starts = tensor(np.cumsum([0, *np.where(labels == label, counts, 0)]))
+        if inside.all():
+            return [StepPart(None, None, starts, blocks[label])]
+        part_rows = tensor(np.where(inside, inside.cumsum() - 1, len(inside) - 1))
+        parts.append(StepPart(tensor(np.flatnonzero(inside)), part_rows, starts, blocks[label]))
+    return parts
+
+
+def _take_rows(
+    rows: paddle.Tensor, table: paddle.Tensor, bound: int | None = None
+) -> paddle.Tensor:
+    """A row that is past the table's end and below `bound` gives zeros."""
+    return ops.embedding(rows, table, dtype=table.dtype.name.lower(), vocabulary=bound)
 
 
 class LatentAttention:
@@ -63,6 +104,10 @@ class LatentAttention:
         )
         self.cache = CacheSpec(CacheKind(), [(1, cached)])
         self.floats_per_token = 4 * spec.num_heads * (nope_dim + spec.v_head_dim + latent)
+        head_dims = nope_dim + spec.rope.dim, spec.v_head_dim
+        self.can_expand = precision.device.is_gpu and max(head_dims) <= _MAX_GPU_HEAD_DIM
+        # The latents and one head's keys and values. The op adds heads only up to 256 MiB.
+        self.floats_per_expanded_key = (cached + sum(head_dims)) * self.can_expand
 
     def sources(self, prefix: str) -> Iterator[WeightSource]:
         queries = *self.q_down, self.q_nope, self.q_rope
@@ -80,19 +125,41 @@ class LatentAttention:
     def __call__(
         self, x: paddle.Tensor, plan: StepPlan, rope_table: paddle.Tensor, cache: LayerCache
     ) -> paddle.Tensor:
+        def attend(part: StepPart) -> paddle.Tensor:
+            if part.rows is None:
+                return self._attend(x, rope_table, cache[0], plan, part)
+            own = _take_rows(part.rows, x), _take_rows(part.rows, rope_table)
+            return _take_rows(part.part_rows, self._attend(*own, cache[0], plan, part), x.shape[0])
+
+        parts = plan.latent_parts or [StepPart(None, None, plan.query_starts, 0)]
+        return self.o_proj(reduce(ops.add_shared, map(attend, parts)))
+
+    def _attend(
+        self,
+        x: paddle.Tensor,
+        rope_table: paddle.Tensor,
+        cache: paddle.Tensor,
+        plan: StepPlan,
+        part: StepPart,
+    ) -> paddle.Tensor:
         q = x
         for module in self.q_down:
             q = module(q)
-        attended = ops.latent_attention(
-            ops.head_linear(self.q_nope(q), self.key_up.value),
-            self.q_rope(q),
-            self.kv_norm(self.kv_down(x)),
-            self.k_rope(x),
-            cache[0],
-            plan.block_tables[self.cache.kind],
-            plan.query_starts,
-            plan.lengths,
-            rope=rope_table,
-            scale=self.spec.scale,
-        )
-        return self.o_proj(ops.head_linear(attended, self.value_up.value))
+        q_nope, key_up, value_up = self.q_nope(q), self.key_up.value, self.value_up.value
+        inputs = self.q_rope(q), self.kv_norm(self.kv_down(x)), self.k_rope(x)
+        paged = cache, plan.block_tables[self.cache.kind], part.query_starts, plan.lengths
+        scale, blocks = self.spec.scale, part.expanded_blocks
+        if blocks:
+            return ops.expanded_attention(
+                q_nope,
+                *inputs,
+                key_up,
+                value_up,
+                *paged,
+                rope=rope_table,
+                scale=scale,
+                max_blocks=blocks,
+            )
+        q_latent = ops.head_linear(q_nope, key_up)
+        attended = ops.latent_attention(q_latent, *inputs, *paged, rope=rope_table, scale=scale)
+        return ops.head_linear(attended, value_up)

@@ -22,6 +22,18 @@ class CacheSpec(NamedTuple):
 LayerCache = Sequence[paddle.Tensor]
 
 
+class StepPart(NamedTuple):
+    """Some of a step's sequences. The others keep their places in the plan, with no queries."""
+
+    rows: paddle.Tensor | None
+    """Its rows of the step, or None for all."""
+    part_rows: paddle.Tensor | None
+    """For each row of the step, its row of this part, or a larger number if it has none."""
+    query_starts: paddle.Tensor
+    expanded_blocks: int
+    """The cache blocks that MLA expands for it, or 0 for the absorbed form."""
+
+
 class StepPlan(NamedTuple):
     """One step's sequences, packed without padding. It is made once and read by every layer."""
 
@@ -33,3 +45,5 @@ class StepPlan(NamedTuple):
     block_tables: Mapping[CacheKind, paddle.Tensor]
     logit_rows: paddle.Tensor | None
     """The rows that get logits, or None for all."""
+    latent_parts: Sequence[StepPart] = ()
+    """How MLA layers divide a step with a long prefill. Without parts they absorb all of it."""

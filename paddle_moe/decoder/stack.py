@@ -10,9 +10,9 @@ from paddle_moe import ops
 from paddle_moe.decoder.attention import Attention
 from paddle_moe.decoder.bit_allocation import eight_bit_parts
 from paddle_moe.decoder.feed_forward import Mlp, Moe
-from paddle_moe.decoder.latent_attention import LatentAttention
+from paddle_moe.decoder.latent_attention import MAX_PART_KEYS, LatentAttention, split_step
 from paddle_moe.decoder.linear import RmsNorm
-from paddle_moe.decoder.plan import LayerCache, StepPlan
+from paddle_moe.decoder.plan import LayerCache, StepPart, StepPlan
 from paddle_moe.decoder.rope import Rope
 from paddle_moe.decoder.spec import (
     AttentionSpec,
@@ -71,6 +71,7 @@ class Decoder:
         in_layers = replace(precision, eight_bit_parts=eight_bit_parts(spec))
         self.sublayers = list(_sublayers(spec, in_layers, ranks))
         self.mixers = [each.module for each in self.sublayers if isinstance(each.module, Mixer)]
+        self._latent_mixers = [each for each in self.mixers if isinstance(each, LatentAttention)]
         self.moe_layers = {
             each.layer_index: each.module for each in self.sublayers if isinstance(each.module, Moe)
         }
@@ -121,6 +122,16 @@ class Decoder:
         no_tokens = paddle.empty([0, self.spec.hidden_size], self._activation_dtype)
         for moe in self.moe_layers.values():
             moe(no_tokens)
+
+    def latent_parts(self, counts: Sequence[int], lengths: Sequence[int]) -> list[StepPart]:
+        """`StepPlan.latent_parts` for sequences with `counts` queries."""
+        expands = self._latent_mixers and all(each.can_expand for each in self._latent_mixers)
+        return split_step(self.precision.device, counts, lengths) if expands else []
+
+    def expansion_floats(self, max_length: int, max_batch_size: int) -> int:
+        """The size of the buffers that grow with the keys of a long MLA prefill."""
+        keys = min(max(max_length, MAX_PART_KEYS), max_batch_size * max_length)
+        return keys * max((each.floats_per_expanded_key for each in self._latent_mixers), default=0)
 
     def gather_logits(self, shard: paddle.Tensor) -> paddle.Tensor:
         return self.ranks.tensor.gather_columns(shard, self.spec.vocab_size)

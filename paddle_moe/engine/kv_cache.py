@@ -30,7 +30,7 @@ def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK_SIZE)
 
 
-def _activation_bytes(decoder: Decoder, options: Options, step_tokens: int) -> int:
+def _activation_bytes(decoder: Decoder, options: Options, max_length: int, step_tokens: int) -> int:
     """An upper bound on a step's buffers, as if every activation were float32."""
     # A mixer and a feed-forward each have buffers, which the next layer reuses.
     widest = max(each.module.floats_per_token for each in decoder.sublayers)
@@ -38,7 +38,8 @@ def _activation_bytes(decoder: Decoder, options: Options, step_tokens: int) -> i
     width = 5 * decoder.spec.hidden_size + widest_mixer + widest
     # Recorded steps keep up to four rows of logits for each sequence, and sampling takes three.
     logit_rows = 7 * options.max_batch_size + MAX_LOGITS_CHUNK
-    return 4 * (step_tokens * width + logit_rows * decoder.spec.vocab_size)
+    expanded = decoder.expansion_floats(max_length, options.max_batch_size)
+    return 4 * (step_tokens * width + expanded + logit_rows * decoder.spec.vocab_size)
 
 
 def _blocks_in_use(kind: CacheKind, options: Options, max_length: int, step_tokens: int) -> int:
@@ -89,7 +90,7 @@ class KvCache:
         else:
             budget = free // 2
             if device.is_gpu:
-                spare = free - _activation_bytes(decoder, options, step_tokens)
+                spare = free - _activation_bytes(decoder, options, max_length, step_tokens)
                 budget = int(spare * _GPU_MEMORY_FRACTION)
             useful = {
                 kind: idle_blocks + _blocks_in_use(kind, options, max_length, step_tokens)

@@ -97,4 +97,6 @@ class Runner:
             rows = [0]  # Paddle may put a tensor that has no elements on the wrong device
         buffers = _PlanBuffers(self._device, self._managers, tokens, len(chunks), width, rows)
         buffers.fill(chunks)
-        return self._decoder(buffers.plan, self._caches)
+        counts = [chunk.rows for chunk in chunks]
+        parts = self._decoder.latent_parts(counts, [chunk.start + chunk.rows for chunk in chunks])
+        return self._decoder(buffers.plan._replace(latent_parts=parts), self._caches)

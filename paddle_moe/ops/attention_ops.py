@@ -1,8 +1,16 @@
 """RoPE, and attention with and without a paged KV cache."""
 
 from paddle_moe.ops.native import call, is_tensor, library, paddle
+from paddle_moe.ops.packing import Weight, weight_arguments
 
-__all__ = ["CACHE_BLOCK_TOKENS", "attention", "latent_attention", "paged_attention", "rope_table"]
+__all__ = [
+    "CACHE_BLOCK_TOKENS",
+    "attention",
+    "expanded_attention",
+    "latent_attention",
+    "paged_attention",
+    "rope_table",
+]
 
 CACHE_BLOCK_TOKENS: int = library.CACHE_BLOCK_TOKENS
 
@@ -94,3 +102,31 @@ def latent_attention(
     """
     tensors = (q_latent, q_rope, latent, k_rope, cache, block_tables, query_starts, lengths, rope)
     return call("latent_attention", *tensors, _scale_option(scale))[0]
+
+
+def expanded_attention(
+    q_nope: paddle.Tensor,
+    q_rope: paddle.Tensor,
+    latent: paddle.Tensor,
+    k_rope: paddle.Tensor,
+    key_up: Weight,
+    value_up: Weight,
+    cache: paddle.Tensor,
+    block_tables: paddle.Tensor,
+    query_starts: paddle.Tensor,
+    lengths: paddle.Tensor,
+    *,
+    rope: paddle.Tensor,
+    scale: float | None = None,
+    max_blocks: int | None = None,
+) -> paddle.Tensor:
+    """`head_linear(latent_attention(head_linear(q_nope, key_up), ...), value_up)`.
+
+    key_up is [heads, L, N] and value_up is [heads, V, L]. A GPU applies them to the cached latents
+    instead, which is less arithmetic from a few hundred queries for each sequence. It expands
+    `max_blocks` cache blocks, which must cover all the sequences that have queries; the default is
+    the size of block_tables. The default scale is 1 / sqrt(N + R). Returns [tokens, heads * V].
+    """
+    weights = (*weight_arguments(key_up), *weight_arguments(value_up))
+    tensors = (q_nope, q_rope, latent, k_rope, *weights, cache, block_tables, query_starts, lengths)
+    return call("expanded_attention", *tensors, rope, _scale_option(scale), max_blocks or 0)[0]

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from paddle_moe import LLM, SamplingParams, ops
+from paddle_moe.decoder import latent_attention
 from paddle_moe.ops.native import library
 from tests.emulator.device import counting
 from tests.support import tiny_models
@@ -76,6 +77,40 @@ def test_preemption_and_the_prefix_cache(model_folder, backend):
     ):
         assert answer.token_ids == on_cpu.token_ids
         np.testing.assert_allclose(answer.logprobs, on_cpu.logprobs, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("options", "tolerance"),
+    [
+        ({"dtype": "float32"}, 1e-4),
+        ({"dtype": "float16", "quant_type": "weight_only_int8", "kv_cache_dtype": "int8"}, 0.03),
+    ],
+    ids=["float32", "quantised"],
+)
+def test_an_expanded_prefill_answers_as_an_absorbed_one(
+    model_folder, backend, monkeypatch, options, tolerance
+):
+    """The steps have chunks, a prefix hit, and two expanded parts beside an absorbed one."""
+
+    def answers():
+        llm = LLM(model_folder("deepseek_v2_lite"), max_step_tokens=70, **options)
+        params = SamplingParams(2, temperature=0, ignore_eos=True, logprobs=True)
+        first = llm.generate([PROMPT[:75]], params)
+        return first + llm.generate([PROMPT[:90], PROMPT[9:30], PROMPT[3:6]], params)
+
+    absorbed, expand, blocks = answers(), ops.expanded_attention, set()
+
+    def watched(*arguments, max_blocks, **keywords):
+        blocks.add((arguments[0].shape[0], max_blocks))
+        return expand(*arguments, max_blocks=max_blocks, **keywords)
+
+    monkeypatch.setattr(latent_attention, "MIN_EXPANDED_QUERIES", 16)
+    monkeypatch.setattr(latent_attention, "MAX_PART_KEYS", 128)
+    monkeypatch.setattr(ops, "expanded_attention", watched)
+    for answer, expected in zip(answers(), absorbed, strict=True):
+        assert answer.token_ids == expected.token_ids
+        np.testing.assert_allclose(answer.logprobs, expected.logprobs, atol=tolerance)
+    assert blocks == {(70, 2), (26, 2), (21, 1)}
 
 
 def test_the_cache_follows_free_device_memory(model_folder, tmp_path, backend):

@@ -20,6 +20,19 @@ def valid_calls(tokens=5):
     offsets, row_tokens, token_rows = reference.dispatch(ids, 4)
     k = normal(rng, 1, tokens, 2, 8)
     ones = np.ones(tokens, np.float32)
+
+    def latents():
+        return {
+            "q_rope": normal(rng, tokens, 12),
+            "latent": x,
+            "k_rope": normal(rng, tokens, 4),
+            "cache": np.zeros((3, 1, 64, 12), np.float32),
+            "block_tables": np.array([[2]]),
+            "query_starts": np.array([0, tokens]),
+            "lengths": np.array([tokens]),
+            "rope": normal(rng, tokens, 4),
+        }
+
     return {
         "linear": {
             "x": x,
@@ -87,16 +100,12 @@ def valid_calls(tokens=5):
             "lengths": np.array([tokens]),
             "rope": normal(rng, tokens, 8),
         },
-        "latent_attention": {
-            "q_latent": normal(rng, tokens, 24),
-            "q_rope": normal(rng, tokens, 12),
-            "latent": x,
-            "k_rope": normal(rng, tokens, 4),
-            "cache": np.zeros((3, 1, 64, 12), np.float32),
-            "block_tables": np.array([[2]]),
-            "query_starts": np.array([0, tokens]),
-            "lengths": np.array([tokens]),
-            "rope": normal(rng, tokens, 4),
+        "latent_attention": {"q_latent": normal(rng, tokens, 24), **latents()},
+        "expanded_attention": {
+            "q_nope": normal(rng, tokens, 15),
+            "key_up": matrices(rng, 3, 8, 5),
+            "value_up": matrices(rng, 3, 7, 8),
+            **latents(),
         },
         "sample": {
             "logits": x,

@@ -81,6 +81,28 @@ struct PaddedWorkspace {
   FlashAttention attention;
 };
 
+// The CPU keeps the absorbed form, so that a token's bits do not depend on which op computed it.
+struct AbsorbedWorkspace {
+  AbsorbedWorkspace(Arena& arena, const ExpandedAttentionArgs& a) : attention(a.attention) {
+    const int64_t rows = attention.batch.tokens * attention.heads;
+    const auto head_linear = [&](const void* x, const Weight& weight, void* out) {
+      return MatmulArgs{attention.dtype, x,   rows, weight,           nullptr, nullptr, nullptr, {},
+                        attention.dtype, out, rows, /*per_head=*/true};
+    };
+    queries =
+        head_linear(attention.q_latent, a.key_up, arena.alloc<float>(rows * attention.latent_dim));
+    attention.q_latent = queries.out;
+    attention.out = arena.alloc<float>(rows * attention.latent_dim);
+    values = head_linear(attention.out, a.value_up, a.attention.out);
+    memory = arena.alloc<char>(max64(workspace_bytes(attention),
+                                     max64(workspace_bytes(queries), workspace_bytes(values))));
+  }
+
+  LatentAttentionArgs attention;
+  MatmulArgs queries, values;
+  void* memory;
+};
+
 }  // namespace
 
 size_t workspace_bytes(const PagedAttentionArgs& a) {
@@ -97,6 +119,23 @@ size_t workspace_bytes(const LatentAttentionArgs& a) {
 
 void run(const LatentAttentionArgs& a, void* memory, void*) {
   attend_paged(problem_of(a), a.batch, memory);
+}
+
+size_t workspace_bytes(const ExpandedAttentionArgs& a) { return bytes_of<AbsorbedWorkspace>(a); }
+
+void run(const ExpandedAttentionArgs& a, void* memory, void*) {
+  const auto w = lay_out<AbsorbedWorkspace>(memory, a);
+  const PagedBatch& b = a.attention.batch;
+  int64_t blocks = 0;
+  for (int64_t s = 0; s < b.sequences; ++s) {
+    if (b.query_starts[s] < b.query_starts[s + 1])
+      blocks += ceil_div(b.lengths[s], kCacheBlockTokens);
+  }
+  if (blocks > a.max_blocks)
+    fail("lengths need %" PRId64 " blocks, but max_blocks is %" PRId64, blocks, a.max_blocks);
+  run(w.queries, w.memory, nullptr);
+  run(w.attention, w.memory, nullptr);
+  run(w.values, w.memory, nullptr);
 }
 
 size_t workspace_bytes(const AttentionArgs& a) { return bytes_of<PaddedWorkspace>(a); }

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from paddle_moe.formats import cache_row_width
-from paddle_moe.ops.reference.cases import Check, case
+from paddle_moe.ops.reference.cases import Check, Typed, case
+from paddle_moe.ops.reference.dense import head_linear
 from paddle_moe.ops.reference.formats import as_cached
 from paddle_moe.ops.reference.numerics import Array, as_float64, softmax
 
@@ -141,6 +143,28 @@ def latent_attention(
     return paged_attention(qkv, cache, values, block_tables, query_starts, lengths, scale=scale)
 
 
+def expanded_attention(
+    q_nope: Array,
+    q_rope: Array,
+    latent: Array,
+    k_rope: Array,
+    key_up: Array,
+    value_up: Array,
+    cache: Array,
+    block_tables: Array,
+    query_starts: Array,
+    lengths: Array,
+    *,
+    rope: Array,
+    scale: float | None = None,
+    max_blocks: int | None = None,
+) -> Array:
+    inputs = head_linear(q_nope, key_up), q_rope, latent, k_rope
+    plan = block_tables, query_starts, lengths
+    scale = scale or (key_up.shape[2] + k_rope.shape[1]) ** -0.5
+    return head_linear(latent_attention(*inputs, cache, *plan, rope=rope, scale=scale), value_up)
+
+
 def exactly_cacheable_keys(keys: Array, rope: Array, latent_dim: int = 0) -> Array:
     """Returns nearby keys [tokens, heads, head_dim] that an int8 cache holds exactly after RoPE.
 
@@ -159,6 +183,7 @@ def _check_paged(
     cache_shape: tuple[int, int],
     cache_types: tuple[str | None, ...],
     rope_dim: int,
+    *weights: Typed,
     **options: Any,
 ) -> None:
     """Runs three steps, each on the inputs that `make_inputs` gives for the step's RoPE table.
@@ -181,6 +206,7 @@ def _check_paged(
         positions = np.concatenate(list(map(np.arange, lengths - counts, lengths)))
         rope = rope_table(positions, np.geomspace(1, 1e-4, rope_dim // 2)).astype(np.float32)
         inputs = [check.rounded(x.reshape(len(x), -1)) for x in make_inputs(rope)]
+        inputs += weights
         plan = (tables, np.cumsum([0, *counts], dtype=np.int32), lengths)
         actual = getattr(check.target.ops, op.__name__)(
             *map(check.upload, [*inputs, *actual_caches, *plan]), rope=check.upload(rope), **options
@@ -217,12 +243,26 @@ def _check_paged_attention(
     _check_paged(check, paged_attention, make_inputs, *caches, head_dim, window=window)
 
 
+def _latent_inputs(
+    check: Check, q_dim: int, latent_dim: int, cache_type: str | None, rope: Array
+) -> list[Array]:
+    q = check.rng.standard_normal((len(rope), 2, q_dim + 64))
+    k = check.rng.standard_normal((len(rope), 1, latent_dim + 64))
+    k = exactly_cacheable_keys(k, rope, latent_dim) if cache_type else k
+    return [*np.dsplit(q, [q_dim]), *np.dsplit(k, [latent_dim])]
+
+
 @case("latent_attention", (512, None))
 @case("latent_attention with an int8 cache", (128, "int8"))
 def _check_latent_attention(check: Check, latent_dim: int, cache_type: str | None) -> None:
-    def make_inputs(rope: Array) -> list[Array]:
-        q, k = (check.rng.standard_normal((len(rope), heads, latent_dim + 64)) for heads in (2, 1))
-        k = exactly_cacheable_keys(k, rope, latent_dim) if cache_type else k
-        return [*np.dsplit(q, [latent_dim]), *np.dsplit(k, [latent_dim])]
-
+    make_inputs = partial(_latent_inputs, check, latent_dim, latent_dim, cache_type)
     _check_paged(check, latent_attention, make_inputs, (1, latent_dim + 64), (cache_type,), 64)
+
+
+@case("expanded_attention", (128, None), dtypes=("bfloat16",))
+@case("expanded_attention with an int8 cache", (16, "int8"), dtypes=("float32", "float16"))
+def _check_expanded_attention(check: Check, head_dim: int, cache_type: str | None) -> None:
+    make_inputs = partial(_latent_inputs, check, head_dim, 64, cache_type)
+    weights = check.normal(2, 64, head_dim, scale=1 / 8), check.weight(2, head_dim, 64)
+    cache = (1, 128), (cache_type,), 64
+    _check_paged(check, expanded_attention, make_inputs, *cache, *weights, max_blocks=9)

@@ -14,6 +14,7 @@ ROUNDS_INSIDE = (
     "attention",
     "paged_attention",
     "latent_attention",
+    "expanded_attention",
     "fused_moe",
     "quantized linear",
 )
