@@ -58,6 +58,39 @@ void upload(const Tensor& target, const py::buffer& source) {
       [&] { Device::check(runtime_of(device).upload(to.data, host.ptr, bytes, device.stream)); });
 }
 
+// Copies host tensors into one new buffer with one asynchronous copy, and returns views of it.
+py::list upload_together(const Tensor& on_device, const Tensors& sources) {
+  constexpr size_t kAlignment = 16;
+  std::string staged;
+  std::vector<size_t> offsets;
+  for (const Tensor& source : sources) {
+    const TensorView from = view_of("upload: source", source);
+    require(source.is_cpu() && from.contiguous && from.data,
+            "upload: each source must be on the host, contiguous and not empty");
+    offsets.push_back(staged.size());
+    staged.append(static_cast<const char*>(from.data),
+                  source.numel() * phi::SizeOf(source.dtype()));
+    staged.append(-staged.size() % kAlignment, 0);
+  }
+  offsets.push_back(staged.size());
+  py::list views;
+  if (sources.empty()) return views;
+  const Device device = open_device(on_device);
+  Tensor buffer = allocate_tensor({int64_t(staged.size())}, DataType::UINT8, on_device.place());
+  char* start = static_cast<char*>(buffer.data());
+  without_gil([&] {
+    Device::check(runtime_of(device).upload(start, staged.data(), staged.size(), device.stream));
+  });
+  for (size_t i = 0; i < sources.size(); ++i) {
+    const Memory part(
+        new phi::Allocation(start + offsets[i], offsets[i + 1] - offsets[i], buffer.place()),
+        [buffer](phi::Allocation* allocation) { delete allocation; });
+    const Tensor view = tensor_over(part, sources[i].shape(), sources[i].dtype());
+    views.append(py::reinterpret_steal<py::object>(paddle::pybind::ToPyObject(view)));
+  }
+  return views;
+}
+
 // Wraps a buffer in a tensor. Paddle's own functions for this leak a list on every call.
 py::object share_bytes(const py::buffer& bytes, const Shape& shape, const std::string& dtype) {
   const std::shared_ptr<py::buffer_info> host(new py::buffer_info(bytes.request()),
@@ -98,6 +131,7 @@ void define_device_functions(py::module_& module) {
   module.def("free_bytes", free_bytes);
   module.def("share_bytes", share_bytes);
   module.def("upload", upload);
+  module.def("upload_together", upload_together);
   module.def("synchronize", synchronize);
   module.def("override_cpu_backend", override_cpu_backend);
 }

@@ -23,18 +23,21 @@ class Row(NamedTuple):
 class Sampled(NamedTuple):
     token: int
     """The token id, or -1 if the row's logits are not finite."""
-    logprob: float
-    logit: float
-    top_logprobs: TopLogprobs
+    logprob: float = 0.0
+    logit: float = 0.0
+    """This and `logprob` are valid only if the row asked for log-probabilities."""
+    top_logprobs: TopLogprobs = ()
 
 
 def _op_arguments(rows: Sequence[Row]) -> dict[str, np.ndarray]:
     arguments = {}
     if any(row.params.temperature for row in rows):
         arguments["temperature"] = np.array([row.params.temperature for row in rows], np.float32)
-        arguments["top_k"] = np.array([row.params.top_k for row in rows], np.int32)
-        arguments["top_p"] = np.array([row.params.top_p for row in rows], np.float32)
         arguments["seeds"] = np.array([(row.seed, row.position) for row in rows], np.int64)
+        # Leaving these out saves a GPU two launches.
+        if any(row.params.top_k or row.params.top_p < 1 for row in rows):
+            arguments["top_k"] = np.array([row.params.top_k for row in rows], np.int32)
+            arguments["top_p"] = np.array([row.params.top_p for row in rows], np.float32)
     if any(row.changes.repeated for row in rows):
         # `_biased` has already penalised the tokens that have a bias.
         histories = [list(row.changes.repeated.difference(row.changes.bias)) for row in rows]
@@ -46,50 +49,93 @@ def _op_arguments(rows: Sequence[Row]) -> dict[str, np.ndarray]:
     return arguments
 
 
-def _biased(logits: paddle.Tensor, rows: Sequence[Row], device: Device) -> paddle.Tensor:
-    """Adds the biases. Biased tokens are penalised here, as `ops.sample` would scale the bias."""
-    row_indices = np.repeat(np.arange(len(rows)), [len(row.changes.bias) for row in rows])
-    tokens = np.array([token for row in rows for token in row.changes.bias])
-    indices = [device.tensor(row_indices), device.tensor(tokens)]
+def _bias_arguments(rows: Sequence[Row]) -> dict[str, np.ndarray]:
+    counts = [len(row.changes.bias) for row in rows]
+    if not any(counts):
+        return {}
     biases = [bias for row in rows for bias in row.changes.bias.values()]
-    bias = device.tensor(np.array(biases, np.float32))
-    if not any(row.changes.repeated for row in rows):
+    arguments = {
+        "row_indices": np.repeat(np.arange(len(rows)), counts),
+        "tokens": np.array([token for row in rows for token in row.changes.bias]),
+        "bias": np.array(biases, np.float32),
+    }
+    if any(row.changes.repeated for row in rows):
+        penalties = [
+            params.repetition_penalty if token in changes.repeated else 1
+            for params, _, _, changes in rows
+            for token in changes.bias
+        ]
+        arguments["penalty"] = np.array(penalties, np.float32)
+    return arguments
+
+
+def _biased(
+    logits: paddle.Tensor,
+    row_indices: paddle.Tensor,
+    tokens: paddle.Tensor,
+    bias: paddle.Tensor,
+    penalty: paddle.Tensor | None = None,
+) -> paddle.Tensor:
+    """Adds the biases. Biased tokens are penalised here, as `ops.sample` would scale the bias."""
+    indices = [row_indices, tokens]
+    if penalty is None:
         return paddle.index_put(logits, indices, bias, accumulate=True)
-    penalties = [
-        params.repetition_penalty if token in changes.repeated else 1
-        for params, _, _, changes in rows
-        for token in changes.bias
-    ]
-    penalty = device.tensor(np.array(penalties, np.float32))
     values = paddle.gather_nd(logits, paddle.stack(indices, 1))
     penalized = paddle.where(values > 0, values / penalty, values * penalty)
     return paddle.index_put(logits, indices, penalized + bias)
 
 
-def sample(logits: paddle.Tensor, rows: Sequence[Row], device: Device) -> list[Sampled]:
-    """The reported log-probabilities come from the logits before penalties and temperature."""
-    has_bias = np.array([bool(row.changes.bias) for row in rows])
-    arguments = {name: device.tensor(values) for name, values in _op_arguments(rows).items()}
-    results = ops.sample(_biased(logits, rows, device) if has_bias.any() else logits, **arguments)
-    (tokens, logprobs), token_logits = (each.numpy() for each in results), np.zeros(len(rows))
-    top_logprobs: list[TopLogprobs] = [()] * len(rows)
+def _read_back(tensors: Sequence[paddle.Tensor], device: Device) -> list[np.ndarray]:
+    """Returns each tensor as [rows, any]. A GPU joins them in float32, which holds any token id."""
+    rows = tensors[0].shape[0]
+    if not device.is_gpu:
+        return [each.numpy().reshape(rows, -1) for each in tensors]
+    matrices = [each.reshape([rows, -1]).astype("float32") for each in tensors]
+    ends = np.cumsum([matrix.shape[1] for matrix in matrices])
+    return np.hsplit(paddle.concat(matrices, 1).numpy(), ends[:-1])
+
+
+def _with_logprobs(
+    logits: paddle.Tensor,
+    rows: Sequence[Row],
+    ids: paddle.Tensor,
+    op_logprobs: paddle.Tensor,
+    device: Device,
+) -> list[Sampled]:
+    def logits_of(token_ids: paddle.Tensor) -> paddle.Tensor:
+        return paddle.index_sample(logits, token_ids.clip(0).unsqueeze(1))
+
+    has_bias = np.array([[bool(row.changes.bias)] for row in rows])
     top_count = min(max(row.params.top_logprobs for row in rows), logits.shape[1])
+    wanted = [ids, op_logprobs, logits_of(ids)]
+    if top_count or has_bias.any():
+        best, best_logprobs = ops.sample(logits)
+        wanted.append(logits_of(best) - best_logprobs.unsqueeze(1))
+    if top_count:
+        wanted += paddle.topk(logits, top_count)
+    tokens, logprobs, token_logits, *rest = _read_back(wanted, device)
+    top_logprobs: list[TopLogprobs] = [()] * len(rows)
+    if rest:
+        logsumexp, *top = rest
+        logprobs = np.where(has_bias, token_logits - logsumexp, logprobs)
+    if top_count:
+        values, top_ids = top
+        best_first = zip(top_ids.astype(int).tolist(), (values - logsumexp).tolist(), strict=True)
+        for index, (row, columns) in enumerate(zip(rows, best_first, strict=True)):
+            top_logprobs[index] = tuple(zip(*columns, strict=True))[: row.params.top_logprobs]
+    fields = (each[:, 0].tolist() for each in (tokens.astype(int), logprobs, token_logits))
+    return list(map(Sampled, *fields, top_logprobs))
 
-    def logits_of(token_ids: np.ndarray) -> np.ndarray:
-        columns = device.tensor(np.maximum(token_ids, 0)[:, None])
-        return paddle.index_sample(logits, columns).numpy()[:, 0]
 
-    if top_count or any(row.params.logprobs for row in rows):
-        token_logits = logits_of(tokens)
-        if top_count or has_bias.any():
-            best, best_logprobs = (each.numpy() for each in ops.sample(logits))
-            logsumexp = logits_of(best) - best_logprobs
-            logprobs = np.where(has_bias, token_logits - logsumexp, logprobs)
-        if top_count:
-            values, ids = (each.numpy() for each in paddle.topk(logits, top_count))
-            best_first = zip(ids.tolist(), (values - logsumexp[:, None]).tolist(), strict=True)
-            for index, (row, columns) in enumerate(zip(rows, best_first, strict=True)):
-                top_logprobs[index] = tuple(zip(*columns, strict=True))[: row.params.top_logprobs]
-    return list(
-        map(Sampled, tokens.tolist(), logprobs.tolist(), token_logits.tolist(), top_logprobs)
-    )
+def sample(logits: paddle.Tensor, rows: Sequence[Row], device: Device) -> list[Sampled]:
+    """The reported log-probabilities come from the logits before penalties and temperature.
+
+    On a GPU it makes at most one upload, which does not wait for the logits, and one read-back.
+    """
+    bias_arrays = _bias_arguments(rows)
+    arguments = device.tensors(_op_arguments(rows) | bias_arrays)
+    bias = {name: arguments.pop(name) for name in bias_arrays}
+    ids, logprobs = ops.sample(_biased(logits, **bias) if bias else logits, **arguments)
+    if any(row.params.logprobs or row.params.top_logprobs for row in rows):
+        return _with_logprobs(logits, rows, ids, logprobs, device)
+    return list(map(Sampled, ids.numpy().tolist()))

@@ -1,5 +1,7 @@
 """Where tensors live: the CPU, or a GPU of either vendor."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from paddle_moe import host
@@ -92,6 +94,13 @@ class Device:
         """Puts an array on this device. After changing the array, call `refresh`."""
         shared = memory.from_numpy(np.ascontiguousarray(array))
         return shared._copy_to(self.place, True) if self.is_gpu else shared
+
+    def tensors(self, arrays: Mapping[str, np.ndarray]) -> dict[str, paddle.Tensor]:
+        """Puts small arrays on this device with one copy, which does not wait for its kernels."""
+        tensors = [memory.from_numpy(np.ascontiguousarray(array)) for array in arrays.values()]
+        if self.is_gpu:
+            tensors = library.upload_together(self.handle, tensors)
+        return dict(zip(arrays, tensors, strict=True))
 
     def refresh(self, tensor: paddle.Tensor, array: np.ndarray) -> None:
         """Copies `array` into `tensor` again, in place. On CPU the two already share memory."""
