@@ -57,7 +57,7 @@ struct MatrixCheck {
 };
 
 // Runs matrix_check.cu on the current device and waits. `result` must be mapped host memory.
-void check_matrix_instruction(MatrixCheck* result);
+void check_matrix_instruction(MatrixCheck* result, Stream stream);
 
 // Launches combine on rows whose dtype may differ from the result's, as fused MoE needs.
 void launch_combine(const CombineArgs& args, DType rows_dtype, void* stream);

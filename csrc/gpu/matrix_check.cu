@@ -41,12 +41,12 @@ void compare_tiles(MatrixCheck* result) {
 
 }  // namespace
 
-void check_matrix_instruction(MatrixCheck* result) {
+void check_matrix_instruction(MatrixCheck* result, Stream stream) {
   constexpr int kBytes = 2 * kSquare * (sizeof(float) + sizeof(Float16));
   *result = {-1, 0};
-  launch(compare_tiles<Float16>, 1, kLanes, kBytes, nullptr, result);
-  launch(compare_tiles<BFloat16>, 1, kLanes, kBytes, nullptr, result);
-  check(PM_RUNTIME(StreamSynchronize)(nullptr), "the check of the matrix instruction");
+  launch(compare_tiles<Float16>, 1, kLanes, kBytes, stream, result);
+  launch(compare_tiles<BFloat16>, 1, kLanes, kBytes, stream, result);
+  check(PM_RUNTIME(StreamSynchronize)(stream), "the check of the matrix instruction");
   if (result->instruction < 0) fail("a kernel was launched, but did not run on this GPU");
 }
 

@@ -65,10 +65,31 @@ uint32_t parse_variants(const Card& card, const std::string& names) {
   return bits;
 }
 
+// A stream that is independent of all others, even of the default one.
+struct OwnStream {
+  OwnStream() {
+    check(PM_RUNTIME(StreamCreateWithFlags)(&stream, PM_RUNTIME(StreamNonBlocking)),
+          "making a stream");
+  }
+  ~OwnStream() { static_cast<void>(PM_RUNTIME(StreamDestroy)(stream)); }
+
+  Stream stream = nullptr;
+};
+
+// Lets this thread allocate and wait even while the caller is capturing a graph of its own.
+struct RelaxedCapture {
+  RelaxedCapture() { exchange(); }
+  ~RelaxedCapture() { exchange(); }
+  void exchange() { static_cast<void>(PM_RUNTIME(ThreadExchangeStreamCaptureMode)(&mode)); }
+
+  PM_RUNTIME(StreamCaptureMode) mode = PM_RUNTIME(StreamCaptureModeRelaxed);
+};
+
 void initialize(DeviceState& state) {
   static std::mutex mutex;
   const std::lock_guard<std::mutex> lock(mutex);
   if (state.opened) return;
+  const RelaxedCapture relaxed;
   if (!mapped) {
     void* memory = nullptr;
     check(allocate_mapped(&memory, sizeof *mapped), "allocating mapped memory");
@@ -83,7 +104,7 @@ void initialize(DeviceState& state) {
   const char* choice = std::getenv("PADDLE_MOE_MATRIX");
   state.matrix_disabled = kHasFmaFallback && choice && std::strcmp(choice, "0") == 0;
   if (!state.matrix_disabled) {
-    check_matrix_instruction(&mapped->matrix);
+    check_matrix_instruction(&mapped->matrix, OwnStream().stream);
     state.matrix = mapped->matrix;
   }
   if (state.matrix.wrong && !kHasFmaFallback) fail("the matrix instruction gave a wrong result");
@@ -163,16 +184,12 @@ const char* synchronize(void* stream) {
 const char* capture(const char* (*enqueue)(const void*, void*), const void* context,
                     void** result) {
   return catch_errors([&] {
-    struct Resources {
-      Stream stream = nullptr;
+    struct Resources : OwnStream {
       PM_RUNTIME(Graph_t) graph = nullptr;
       ~Resources() {
         if (graph) static_cast<void>(PM_RUNTIME(GraphDestroy)(graph));
-        if (stream) static_cast<void>(PM_RUNTIME(StreamDestroy)(stream));
       }
     } own;
-    check(PM_RUNTIME(StreamCreateWithFlags)(&own.stream, PM_RUNTIME(StreamNonBlocking)),
-          "making a stream");
     check(PM_RUNTIME(StreamBeginCapture)(own.stream, PM_RUNTIME(StreamCaptureModeRelaxed)),
           "starting a graph");
     const char* error = enqueue(context, own.stream);

@@ -50,11 +50,11 @@ Error_t ThreadExchangeStreamCaptureMode(StreamCaptureMode* mode);
 Error_t StreamBeginCapture(Stream_t stream, StreamCaptureMode mode);
 Error_t StreamEndCapture(Stream_t stream, Graph_t* graph);
 Error_t GraphLaunch(GraphExec_t graph, Stream_t stream);
+bool is_capturing(Stream_t stream);
 #pragma GCC visibility pop
 inline Error_t GraphDestroy(Graph_t graph) { return StreamDestroy(graph); }
 inline Error_t GraphExecDestroy(GraphExec_t graph) { return StreamDestroy(graph); }
 
-bool is_capturing(Stream_t stream);
 // Runs `work` now, or adds it to the graph that the stream is capturing.
 Error_t submit(Stream_t stream, std::function<Error_t()> work);
 // Runs `thread` as every thread of every block.

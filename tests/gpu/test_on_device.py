@@ -75,3 +75,23 @@ def test_an_op_runs_on_the_card_of_its_tensors():
         assert y.item() == 8 and str(y.place) == str(x.place)
     with pytest.raises(ValueError, match=r"weight is on .*:1.* but x is on .*:0"):
         ops.linear(first, second)
+
+
+@pytest.mark.skipif(paddle.__version__ < "3.3", reason="needs graphs on a custom device")
+def test_the_first_op_may_be_inside_the_callers_own_graph_capture():
+    python(
+        """
+        import paddle
+        from paddle.device.cuda.graphs import CUDAGraph
+        from paddle_moe import ops
+        x, graph = paddle.ones([1, 8]), CUDAGraph()
+        graph.capture_begin()
+        y = ops.linear(x, x)
+        graph.capture_end()
+        for value in (2, 3):
+            x.fill_(value)
+            graph.replay()
+            assert y.item() == 8 * value * value
+        graph.reset()
+        """
+    )
