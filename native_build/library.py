@@ -12,7 +12,7 @@ from pathlib import Path
 
 from native_build import cpu, gpu
 from native_build.graph import build_library
-from native_build.units import BINDING_FLAGS, ROOT, BuildError, Unit, host_units
+from native_build.units import BINDING_FLAGS, ROOT, SOURCES, BuildError, Unit, host_units
 
 _PADDLE_GPU_BUILDS = {
     "paddlepaddle-gpu": "cuda",
@@ -57,7 +57,7 @@ def _binding_units(paddle: Path, toolkit: gpu.Toolkit | None) -> list[Unit]:
     python_headers = Path(sysconfig.get_paths()["include"])
     if not (python_headers / "Python.h").exists():
         raise BuildError(f"Python.h is not in {python_headers}: install python3-dev")
-    flags = [*BINDING_FLAGS]
+    flags = [*BINDING_FLAGS, "-idirafter", str(SOURCES / "paddle/missing_headers")]
     for folder in (paddle / "include", paddle / "include/third_party", python_headers):
         flags += ["-isystem", str(folder)]
     return host_units("paddle/*.cc", "paddle", [*flags, "-DPM_HAS_GPU"] if toolkit else flags)

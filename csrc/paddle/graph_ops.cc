@@ -58,13 +58,6 @@ auto with_paddle_errors(const Work& work) {
   }
 }
 
-TensorView partial_view(const Shape& shape) {
-  return {&shape, nullptr, shape.data(), int(shape.size())};
-}
-TensorView partial_view(const DataType& dtype) {
-  return {&dtype, nullptr, nullptr, 0, scalar_type(dtype)};
-}
-
 // Infers either shapes or types. A released op's absent input has an empty shape and an undefined
 // type.
 template <class T>
@@ -82,17 +75,6 @@ std::vector<T> infer(int released, const std::vector<T>& inputs, const Attribute
     if constexpr (std::is_same_v<T, DataType>) results.push_back(paddle_type(spec.dtype));
   }
   return results;
-}
-
-// A signature fixes which inputs get a gradient, but not which optional tensor each input is. So if
-// one of an op's optional tensors is differentiable, all get a gradient, which is zero for the
-// rest.
-bool gets_gradient(const Op& op, size_t index) {
-  const Names& names = find_gradient(op)->inputs;
-  return std::any_of(names.begin(), names.end(), [&](const std::string& name) {
-    const size_t other = op.index_of(name);
-    return other == index || (op.parameters[other].is_optional && op.parameters[index].is_optional);
-  });
 }
 
 Tensors run_backward(const DescribedCall& call, const Tensors& output_gradients) {
@@ -121,8 +103,26 @@ Tensors run_backward(const DescribedCall& call, const Tensors& output_gradients)
   return results;
 }
 
+// In a graph on a GPU, Paddle leaves some values on the CPU, such as those made from a shape. It
+// moves them for its own ops, but not for custom ones. A weight or a cache in the wrong place is
+// the caller's mistake, and is left to be refused.
+Tensors on_one_device(const DescribedCall& call, Tensors inputs) {
+  const auto on_gpu = std::find_if(inputs.begin(), inputs.end(), [](const Tensor& input) {
+    return input.initialized() && !input.is_cpu();
+  });
+  for (size_t i = 0; i < inputs.size() && on_gpu != inputs.end(); ++i) {
+    if (i < call.inputs.size()) {
+      const Parameter& parameter = call.arguments.op->parameters[call.inputs[i]];
+      if (parameter.is_in_place || parameter.is_weight) continue;
+    }
+    if (inputs[i].initialized() && inputs[i].is_cpu())
+      inputs[i] = inputs[i].copy_to(on_gpu->place(), /*blocking=*/true);
+  }
+  return inputs;
+}
+
 void run_kernel(DescribedCall call, Context* context, bool backward) {
-  const Tensors& inputs = *context->AllMutableInput();
+  const Tensors inputs = on_one_device(call, *context->AllMutableInput());
   for (size_t i = 0; i < call.inputs.size(); ++i) {
     if (inputs.at(i).defined()) call.arguments.values[call.inputs[i]] = handle_of(inputs[i]);
   }
@@ -222,7 +222,7 @@ std::string graph_op_name(const Op& op, size_t inputs, size_t outputs) {
 }
 
 // A call's inputs are the op's required tensors, followed by the optional ones that it was given.
-void declare_current(const Op& op, const std::string& wanted) {
+void declare_current(const Op& op, const std::string& wanted, Names* names) {
   static std::set<std::string> declared;
   Signature signature{
       {Arguments(op), op.required_tensors}, {}, {"call: std::vector<std::string>"}, {}};
@@ -236,6 +236,7 @@ void declare_current(const Op& op, const std::string& wanted) {
       const std::string name = graph_op_name(op, signature.inputs.size(), outputs);
       if ((wanted.empty() || name == wanted) && declared.insert(name).second) {
         declare_op(name, signature, outputs, callbacks<kCurrent>());
+        names->push_back(name);
       }
     }
     if (given == op.optional_tensors.size()) return;
@@ -276,10 +277,23 @@ void declare_released(std::integer_sequence<int, kIndex...>) {
 
 }  // namespace
 
-void declare_graph_ops(const std::string& name) {
+// A signature fixes which inputs get a gradient, but not which optional tensor each input is. So if
+// one of an op's optional tensors is differentiable, all get a gradient, which is zero for the
+// rest.
+bool gets_gradient(const Op& op, size_t index) {
+  const Names& names = find_gradient(op)->inputs;
+  return std::any_of(names.begin(), names.end(), [&](const std::string& name) {
+    const size_t other = op.index_of(name);
+    return other == index || (op.parameters[other].is_optional && op.parameters[index].is_optional);
+  });
+}
+
+std::vector<std::string> declare_graph_ops(const std::string& name) {
+  Names names;
   for (const Op* op : Op::all()) {
-    if (!op->is_eager_only) declare_current(*op, name);
+    if (!op->is_eager_only) declare_current(*op, name, &names);
   }
+  return names;
 }
 
 void declare_released_ops() {

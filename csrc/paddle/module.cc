@@ -1,8 +1,11 @@
 // The Python module: direct calls of the ops for eager mode, recordings, and CPU settings.
+#include <algorithm>
+
 #include "cpu/backend.h"
 #include "graph_ops.h"
 #include "python.h"
 #include "recording.h"
+#include "symbolic_shapes.h"
 
 namespace pm::binding {
 namespace {
@@ -41,6 +44,14 @@ bool is_grad_enabled() {
   return py::module_::import("paddle").attr("is_grad_enabled")().cast<bool>();
 }
 
+bool share_a_place(const Tensors& tensors) {
+  return !tensors[0].initialized() ||
+         std::all_of(tensors.begin(), tensors.end(), [&](const Tensor& tensor) {
+           return !tensor.initialized() || tensor.numel() == 0 ||
+                  tensor.place() == tensors[0].place();
+         });
+}
+
 // Returns the outputs. If an input needs a gradient it runs nothing and returns None, because only
 // the op that is registered with Paddle takes part in autograd.
 py::object call_eagerly(const Op& op, const py::args& given) {
@@ -60,7 +71,9 @@ py::object call_eagerly(const Op& op, const py::args& given) {
         handle_of(tensors.emplace_back(paddle::pybind::CastPyArg2Tensor(value.ptr(), 0)));
     differentiable |= needs_gradient(value);
   }
-  if (differentiable && !op.is_eager_only && !Recording::active() && is_grad_enabled())
+  // The registered op would move a tensor from the CPU on every call, where run_op refuses it.
+  if (differentiable && !op.is_eager_only && !Recording::active() && share_a_place(tensors) &&
+      is_grad_enabled())
     return py::none();
   Tensors outputs;
   without_gil([&] { outputs = run_op(std::move(arguments)); });
@@ -111,6 +124,7 @@ PYBIND11_MODULE(_native, module) {
     module.def(op->name.c_str(), [op](const py::args& given) { return call_eagerly(*op, given); });
   }
   module.def("declare_graph_ops", declare_graph_ops);
+  module.def("attach_symbolic_shapes", attach_symbolic_shapes);
   module.def("describe_call", describe_call);
   module.attr("CACHE_BLOCK_TOKENS") = kCacheBlockTokens;
   define_device_functions(module);

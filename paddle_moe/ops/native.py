@@ -91,8 +91,10 @@ def _register(name: str) -> None:
     call of one, so every entry slows training down.
     """
     paddle.static.pir_io.pir_prune_with_input = _prune_keeping_writes
-    library.declare_graph_ops(name)
+    declared = library.declare_graph_ops(name)
     paddle.utils.cpp_extension.load_op_meta_info_and_register_op(library.__file__)
+    for each in declared:
+        library.attach_symbolic_shapes(each)
 
 
 def register() -> None:
