@@ -69,6 +69,9 @@ class ArmTarget:
     def address_and_dtype(self, array):
         return array.address, array.values.dtype.name
 
+    def zeros(self, shape, dtype):
+        return self.upload(np.zeros(shape, dtype), dtype)
+
     def upload(self, array, dtype):
         shared = self.empty(array.shape, dtype)
         shared.values[...] = array

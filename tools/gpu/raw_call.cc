@@ -63,6 +63,14 @@ PM_EXPORT const char* raw_open(const Backend* backend, char* description, int si
   return error ? error : backend->runtime->describe(description, size);
 }
 
+PM_EXPORT const char* raw_list_variants(const Backend* backend, char* names, int size) {
+  return backend->runtime->list_variants(names, size);
+}
+
+PM_EXPORT const char* raw_choose_variants(const Backend* backend, const char* names) {
+  return backend->runtime->choose_variants(names);
+}
+
 PM_EXPORT const char* raw_synchronize(const Backend* backend, void* stream) {
   return backend->runtime->synchronize(stream);
 }

@@ -5,11 +5,10 @@ A new op needs no code here: it takes the arguments of its reference, and passes
 
 import ctypes
 import inspect
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
-
-import numpy as np
 
 from paddle_moe.ops import reference
 
@@ -43,7 +42,7 @@ class Memory(Protocol):
     Tensor: Any
 
     def empty(self, shape: tuple[int, ...], dtype: str) -> Any: ...
-    def upload(self, array: np.ndarray, dtype: str) -> Any: ...
+    def zeros(self, shape: tuple[int, ...], dtype: str) -> Any: ...
     def address_and_dtype(self, tensor: Any) -> tuple[int, str]: ...
     def stream(self) -> int | None: ...
 
@@ -64,6 +63,16 @@ class RawOps:
         text = ctypes.create_string_buffer(256)
         self._invoke("raw_open", text, len(text))
         return text.value.decode()
+
+    def list_variants(self) -> list[str]:
+        """Returns the variants that this build has for the card."""
+        text = ctypes.create_string_buffer(1024)
+        self._invoke("raw_list_variants", text, len(text))
+        return text.value.decode().replace(",", " ").split()
+
+    def choose_variants(self, names: str) -> None:
+        """`names` is "all", "none", or a list with commas."""
+        self._invoke("raw_choose_variants", names.encode())
 
     def synchronize(self) -> None:
         self._invoke("raw_synchronize", ctypes.c_void_p(self._memory.stream()))
@@ -100,11 +109,11 @@ class RawOps:
         )
         return outputs
 
-    def PackedWeight(self, shape: tuple[int, int], format: str) -> PackedMatrix:
-        size = ctypes.c_size_t()
-        self._invoke("raw_packed_bytes", format.encode(), *shape, ctypes.byref(size))
-        data = self._memory.upload(np.zeros((1, size.value), np.uint8), "uint8")
-        return PackedMatrix(self, data, format, *shape)
+    def PackedWeight(self, shape: tuple[int, ...], format: str) -> PackedMatrix:
+        size, (*stack, outputs, inputs) = ctypes.c_size_t(), shape
+        self._invoke("raw_packed_bytes", format.encode(), outputs, inputs, ctypes.byref(size))
+        data = self._memory.zeros((math.prod(stack), size.value), "uint8")
+        return PackedMatrix(self, data, format, outputs, inputs)
 
     def pack(self, weight: Any, quant_type: str) -> PackedMatrix:
         packed = self.PackedWeight(weight.shape, quant_type)
@@ -115,10 +124,12 @@ class RawOps:
         signature = inspect.signature(getattr(reference, op))
 
         def call(*arguments: Any, **options: Any) -> Any:
-            bound = signature.bind(*arguments, **options)
+            # An option that only the op has, such as the type of its result, goes straight to it.
+            shared = {name: options.pop(name) for name in signature.parameters if name in options}
+            bound = signature.bind(*arguments, **shared)
             bound.apply_defaults()
             by_position = dict(zip(signature.parameters, bound.args, strict=False))
-            outputs = self._call(op, by_position | bound.kwargs)
+            outputs = self._call(op, by_position | bound.kwargs | options)
             return outputs[0] if len(outputs) == 1 else outputs
 
         return call

@@ -28,6 +28,9 @@ class TorchTarget:
     def empty(self, shape: tuple[int, ...], dtype: str) -> torch.Tensor:
         return torch.empty(shape, dtype=getattr(torch, dtype), device=self.device)
 
+    def zeros(self, shape: tuple[int, ...], dtype: str) -> torch.Tensor:
+        return torch.zeros(shape, dtype=getattr(torch, dtype), device=self.device)
+
     def upload(self, array: np.ndarray, dtype: str) -> torch.Tensor:
         return torch.tensor(array, dtype=getattr(torch, dtype), device=self.device).contiguous()
 

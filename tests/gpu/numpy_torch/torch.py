@@ -31,6 +31,10 @@ def tensor(array, dtype, device):
     return Tensor(array.astype(dtype))
 
 
+def zeros(shape, dtype, device):
+    return Tensor(np.zeros(shape, dtype))
+
+
 def empty(shape, dtype, device):
     """Fills the tensor with junk, so that an element which a kernel skips is noticed."""
     return tensor(np.full(shape, 255), dtype, device)
