@@ -121,6 +121,26 @@ int64_t connect_nccl(const Tensor& on_device, const std::string& id, int32_t ran
   return add_communicator(communicator, &runtime);
 }
 
+// An all-gather of a few integers from the host, which needs no tensors.
+py::list share_integers(int64_t number, const std::vector<int64_t>& own) {
+  require(!own.empty(), "there is nothing to share");
+  Communicator* communicator = find_communicator(number, nullptr);
+  std::vector<int64_t> all(own.size() * communicator->size);
+  const int64_t bytes = own.size() * sizeof own[0];
+  const CollectiveArgs args{communicator,
+                            Collective::kAllGather,
+                            {},
+                            1,
+                            {{own.data(), all.data(), bytes, bytes}},
+                            {},
+                            {}};
+  without_gil([&] { Device::check(communicator->run(&args, nullptr)); });
+  py::list by_rank;
+  for (auto first = all.begin(); first != all.end(); first += own.size())
+    by_rank.append(std::vector<int64_t>(first, first + own.size()));
+  return by_rank;
+}
+
 }  // namespace
 
 void define_communicators(py::module_& module) {
@@ -129,6 +149,7 @@ void define_communicators(py::module_& module) {
   module.def("connect_relay", connect_relay);
   module.def("load_nccl", load_nccl);
   module.def("connect_nccl", connect_nccl);
+  module.def("share_integers", share_integers);
 }
 
 }  // namespace pm::binding

@@ -98,22 +98,13 @@ py::tuple describe_call(const std::string& op_name, const py::args& given) {
 }
 
 // This is in C++ because Ctrl-C could stop a Python `finally` from restoring the active recording.
-py::object call_recording_into(Recording* recording, const py::function& function) {
-  Recording* before = std::exchange(Recording::active(), recording);
-  PyObject* result = PyObject_CallNoArgs(function.ptr());
-  Recording::active() = before;
-  if (!result) throw py::error_already_set();
-  return py::reinterpret_steal<py::object>(result);
-}
-
 py::object record(Recording& recording, const py::function& function) {
   if (Recording::active()) throw std::runtime_error("recordings cannot be nested");
-  return call_recording_into(&recording, function);
-}
-
-void interrupt(Recording& recording, const py::function& function) {
-  recording.end_segment();
-  call_recording_into(nullptr, function);
+  Recording::active() = &recording;
+  PyObject* result = PyObject_CallNoArgs(function.ptr());
+  Recording::active() = nullptr;
+  if (!result) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
 }
 
 }  // namespace
@@ -129,17 +120,13 @@ PYBIND11_MODULE(_native, module) {
   module.attr("CACHE_BLOCK_TOKENS") = kCacheBlockTokens;
   define_device_functions(module);
   define_communicators(module);
-  py::class_<Recording>(module, "Recording", py::module_local(), py::dynamic_attr())
+  py::class_<Recording>(module, "Recording", py::module_local())
       .def(py::init<const Recording*>())
-      .def_static(
-          "active", [] { return Recording::active(); }, py::return_value_policy::reference)
       .def("record", record)
-      .def("interrupt", interrupt)
       .def("borrow", &Recording::borrow)
       .def("capture", &Recording::capture)
-      .def("replay", [](const Recording& recording, size_t segment) {
-        without_gil([&] { recording.replay(segment); });
-      });
+      .def("discard_graph", &Recording::discard_graph)
+      .def("replay", [](const Recording& recording) { without_gil([&] { recording.replay(); }); });
   module.def("available_isas", cpu::available_isas);
   module.def("current_isa", cpu::current_isa);
   module.def("select_isa", cpu::select_isa);

@@ -26,11 +26,11 @@ void Recording::add(const char* op, const Tensor& on_device, const Backend& back
     runtime_ = backend.runtime;
   }
   require(on_device.place() == on_device_.place(), "a recording's ops must all be on one device");
-  segments_.back().launches.push_back({op, std::move(launch)});
+  launches_.push_back({op, std::move(launch)});
 }
 
-const char* Recording::Segment::enqueue(void* stream) const {
-  for (const Launch& launch : launches) {
+const char* Recording::enqueue(void* stream) const {
+  for (const Launch& launch : launches_) {
     if (const char* error = launch.run(stream)) {
       thread_local std::string message;
       return (message = std::string(launch.op) + ": " + error).c_str();
@@ -42,22 +42,17 @@ const char* Recording::Segment::enqueue(void* stream) const {
 void Recording::capture() {
   if (!runtime_) return;
   open_device(on_device_);
-  const auto enqueue = [](const void* segment, void* stream) {
-    return static_cast<const Segment*>(segment)->enqueue(stream);
+  const auto enqueue = [](const void* recording, void* stream) {
+    return static_cast<const Recording*>(recording)->enqueue(stream);
   };
-  for (Segment& segment : segments_) {
-    if (segment.launches.empty()) continue;
-    void* graph = nullptr;
-    Device::check(runtime_->capture(enqueue, &segment, &graph));
-    segment.graph.reset(graph, runtime_->destroy_graph);
-  }
+  void* graph = nullptr;
+  Device::check(runtime_->capture(enqueue, this, &graph));
+  graph_.reset(graph, runtime_->destroy_graph);
 }
 
-void Recording::replay(size_t index) const {
-  const Segment& segment = segments_.at(index);
+void Recording::replay() const {
   void* stream = runtime_ ? open_device(on_device_).stream : nullptr;
-  Device::check(segment.graph ? runtime_->launch_graph(segment.graph.get(), stream)
-                              : segment.enqueue(stream));
+  Device::check(graph_ ? runtime_->launch_graph(graph_.get(), stream) : enqueue(stream));
 }
 
 }  // namespace pm::binding

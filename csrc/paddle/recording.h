@@ -34,13 +34,11 @@ class Recording {
   void add(const char* op, const Tensor& on_device, const Backend& backend,
            std::function<const char*(void*)> launch);
 
-  // Work between two segments is not recorded, so the caller must repeat it on each replay.
-  void end_segment() { segments_.emplace_back(); }
-
-  // On a GPU, captures each segment as a CUDA graph, which later replays launch.
+  // On a GPU, captures the launches as one CUDA graph, which later replays launch.
   void capture();
+  void discard_graph() { graph_.reset(); }
 
-  void replay(size_t segment) const;
+  void replay() const;
 
  private:
   struct Launch {
@@ -48,16 +46,12 @@ class Recording {
     std::function<const char*(void*)> run;
   };
 
-  struct Segment {
-    const char* enqueue(void* stream) const;
-
-    std::vector<Launch> launches;
-    std::shared_ptr<void> graph;
-  };
+  const char* enqueue(void* stream) const;
 
   std::shared_ptr<BufferPool> buffers_;
   std::vector<Memory> inputs_;
-  std::vector<Segment> segments_{1};
+  std::vector<Launch> launches_;
+  std::shared_ptr<void> graph_;
   Tensor on_device_;
   const DeviceRuntime* runtime_ = nullptr;
 };

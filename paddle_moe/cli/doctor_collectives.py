@@ -41,8 +41,13 @@ def _all_to_all(group: Group) -> Trial:
     return lambda x: group.all_to_all(x, sent, received), given, expected
 
 
-def _transport() -> str:
-    return get_context().transport.name
+def _reduce_scatter(group: Group) -> Trial:
+    signs = np.random.default_rng(0).integers(-1, 2, (group.size, group.size, _WIDTH))
+    return group.reduce_scatter, signs[group.index], signs.sum(0)[group.index, None]
+
+
+def _transport(size: int, device_name: str | None) -> str:
+    return get_context().group([range(size)], Device.named(device_name)).communicator.name
 
 
 def _run(trial: Callable[[Group], Trial], groups: list[range], device_name: str | None) -> float:
@@ -63,15 +68,16 @@ def _run(trial: Callable[[Group], Trial], groups: list[range], device_name: str 
 
 def check_collectives(executor: Executor, layout: Layout, device_name: str | None) -> Iterator[str]:
     """Checks each collective among all ranks, then in the tensor- and data-parallel groups."""
-    yield f"Transport   {executor.call(_transport)[0]}, {layout.size} ranks"
+    names = executor.call(_transport, layout.size, device_name, timeout=timeout_seconds())
+    yield f"Transport   {names[0]}, {layout.size} ranks"
     groupings = {"all ranks": [range(layout.size)]}
     if layout.tensor > 1 and layout.data > 1:
         groupings |= {"each replica": layout.tensor_groups(), "replicas": layout.data_groups()}
     for among, groups in groupings.items():
-        for trial in (_all_reduce, _all_gather, _all_to_all):
+        for trial in (_all_reduce, _reduce_scatter, _all_gather, _all_to_all):
             name = trial.__name__[1:].replace("_", "-")
             try:
                 seconds = executor.call(_run, trial, groups, device_name, timeout=timeout_seconds())
             except RankError as error:
                 raise RankError(f"{name} among {among}: {error}") from error
-            yield f"{name:12}right among {among}; {max(seconds) * 1e6:.0f} µs for a few KB"
+            yield f"{name:11} right among {among}; {max(seconds) * 1e6:.0f} µs for a few KB"

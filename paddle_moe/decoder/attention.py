@@ -9,8 +9,7 @@ from paddle_moe.decoder.linear import ColumnShard, Linear, Projection, concatena
 from paddle_moe.decoder.plan import CacheKind, CacheSpec, LayerCache, StepPlan
 from paddle_moe.decoder.spec import AttentionSpec
 from paddle_moe.decoder.weights import Precision, Vector, WeightSource
-from paddle_moe.ops.native import paddle
-from paddle_moe.ops.recording import unrecorded
+from paddle_moe.ops.native import library, paddle
 from paddle_moe.parallel.layout import split_heads
 from paddle_moe.parallel.ranks import Ranks
 
@@ -61,7 +60,6 @@ class Attention:
         elif spec.qk_norm == "all heads":
             norms = [q._replace(name="q_norm"), k._replace(name="k_norm")]
         self._norms = [(norm, Vector(norm.size, precision.device)) for norm in norms]
-        self._qkv_sizes = [q.size, k.size, v.size]
         # With more ranks than KV heads, a sum over the ranks counts each key several times.
         kv_copies = sum(other == kv_heads for _, other in shards)
         self._summed_channels = q.outputs, k.outputs * kv_copies
@@ -76,13 +74,8 @@ class Attention:
         self, x: paddle.Tensor, plan: StepPlan, rope_table: paddle.Tensor | None, cache: LayerCache
     ) -> paddle.Tensor:
         qkv, (key_cache, value_cache) = self.qkv_proj(x), cache
-        if self.spec.qk_norm == "all heads" and self._group.size > 1:
-            qkv = unrecorded(self._norm_across_ranks, qkv)
-        elif self._norms:
-            (_, q_norm), (_, k_norm) = self._norms
-            qkv = ops.qk_norm(
-                qkv, q_norm.value, k_norm.value, *self._normed_heads, self.spec.qk_norm_epsilon
-            )
+        if self._norms:
+            qkv = self._normalize(qkv)
         attended = ops.paged_attention(
             qkv,
             key_cache,
@@ -96,15 +89,11 @@ class Attention:
         )
         return self.o_proj(attended)
 
-    def _norm_across_ranks(self, qkv: paddle.Tensor) -> paddle.Tensor:
-        """RMSNorm over heads on several ranks, which exchange only their mean squares."""
-        q, k, v = paddle.split(qkv.astype("float32"), self._qkv_sizes, axis=1)
-        terms = [
-            x.square().sum(1, keepdim=True) * (1 / channels)
-            for x, channels in zip((q, k), self._summed_channels, strict=True)
-        ]
-        mean_squares = self._group.all_reduce(paddle.concat(terms, 1))
-        scales = paddle.rsqrt(mean_squares + self.spec.qk_norm_epsilon)
-        (_, q_norm), (_, k_norm) = self._norms
-        q, k = q * scales[:, :1] * q_norm.value, k * scales[:, 1:] * k_norm.value
-        return paddle.concat([q, k, v], 1).astype(qkv.dtype)
+    def _normalize(self, qkv: paddle.Tensor) -> paddle.Tensor:
+        q_norm, k_norm = (weight.value for _, weight in self._norms)
+        epsilon, group = self.spec.qk_norm_epsilon, self._group
+        if self.spec.qk_norm == "each head" or group.size == 1:
+            return ops.qk_norm(qkv, q_norm, k_norm, *self._normed_heads, epsilon)
+        # The ranks exchange only their sums of squares.
+        options = *self._summed_channels, epsilon, group.communicator.number
+        return library.sharded_qk_norm(qkv, q_norm, k_norm, *options)[0]

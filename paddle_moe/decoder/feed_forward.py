@@ -82,9 +82,9 @@ class Moe:
 
     def count_tokens(self) -> paddle.Tensor:
         """Starts counting this replica's tokens for each expert. Call it before the first step."""
-        zeros = np.zeros(self.spec.num_experts, np.int64)
+        zeros = np.zeros(self.spec.num_experts + 1, np.int64)  # the last counts the padding
         self.token_counts = self.down.precision.device.tensor(zeros)
-        return self.token_counts
+        return self.token_counts._slice(0, self.spec.num_experts)
 
     def sources(self, prefix: str) -> Iterator[WeightSource]:
         yield from self.router.sources(prefix)
@@ -112,7 +112,8 @@ class Moe:
         if self.shared_gate:
             yield from self.shared_gate.sources(prefix)
 
-    def __call__(self, x: paddle.Tensor) -> paddle.Tensor:
+    def __call__(self, x: paddle.Tensor, real_tokens: paddle.Tensor | None = None) -> paddle.Tensor:
+        """`real_tokens` is given in a step that all replicas have padded to one size."""
         if x.shape[0] == 0:
             if self.exchange.group.size > 1:  # other ranks still dispatch tokens to this one
                 no_routing = paddle.empty([0, self.spec.routing.top_k])
@@ -121,17 +122,19 @@ class Moe:
             return x
         logits = self.router(x, float32_output=True)
         weights, expert_ids = ops.route(logits, bias=self.bias and self.bias.value, **self._routing)
+        if real_tokens is not None:
+            expert_ids = self.exchange.drop_padding(expert_ids, real_tokens)
         if self.token_counts is not None:
             ops.tally(expert_ids, self.token_counts)
+        exchange = self.exchange if real_tokens is None else self.exchange.padded
         if self.latent_projections:
             descend, ascend = self.latent_projections
-            return ascend(self.exchange(self.local_experts, descend(x), weights, expert_ids))
+            return ascend(exchange(self.local_experts, descend(x), weights, expert_ids))
+        routed = exchange(self.local_experts, x, weights, expert_ids)
         if not self.shared:
-            return self.exchange(self.local_experts, x, weights, expert_ids)
-        shared = self.shared(x)  # before the exchange, which may overwrite x
+            return routed
         gate = self.shared_gate and self.shared_gate(x, float32_output=True)
-        routed = self.exchange(self.local_experts, x, weights, expert_ids)
-        return ops.add_shared(routed, shared, gate)
+        return ops.add_shared(routed, self.shared(x), gate)
 
     def local_experts(
         self, x: paddle.Tensor, weights: paddle.Tensor, expert_ids: paddle.Tensor

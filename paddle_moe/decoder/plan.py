@@ -47,3 +47,5 @@ class StepPlan(NamedTuple):
     """The rows that get logits, or None for all."""
     latent_parts: Sequence[StepPart] = ()
     """How MLA layers divide a step with a long prefill. Without parts they absorb all of it."""
+    real_tokens: paddle.Tensor | None = None
+    """How many tokens come before the padding, if all replicas pad this step to one size."""

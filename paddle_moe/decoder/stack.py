@@ -75,6 +75,8 @@ class Decoder:
         self.moe_layers = {
             each.layer_index: each.module for each in self.sublayers if isinstance(each.module, Moe)
         }
+        self.exchanges_tokens = bool(self.moe_layers) and ranks.data.size > 1
+        """Whether the replicas need each other's experts, and so must all take every step."""
         self.final_norm = RmsNorm(spec.final_norm, spec.hidden_size, device, spec.logit_scale)
         shared = spec.tied_embeddings and for_head == for_embedding
         self.head = self.embedding if shared else Matrix(self.embedding.shape, for_head)
@@ -164,6 +166,8 @@ class Decoder:
         for (_, _, module, scale), next_norm in zip(self.sublayers, next_norms, strict=True):
             if isinstance(module, Mixer):
                 x = module(x, plan, rope_tables.get(module.spec.rope), next(remaining_caches))
+            elif isinstance(module, Moe):
+                x = module(x, plan.real_tokens)
             else:
                 x = module(x)
             if module is self.mixers[-1] and plan.logit_rows is not None:

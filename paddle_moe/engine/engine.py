@@ -155,7 +155,7 @@ class Engine:
         start, pacer = time.perf_counter(), self._pacer
         chunks = self.scheduler.schedule(pacer.step_tokens if pacer else None)
         if not chunks:
-            self._decoder.dummy_step()
+            self._runner.run_without_tokens()
             return []
         try:
             outputs = self._run(chunks)

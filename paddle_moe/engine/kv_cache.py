@@ -37,9 +37,13 @@ def _activation_bytes(decoder: Decoder, options: Options, max_length: int, step_
     widest_mixer = max(mixer.floats_per_token for mixer in decoder.mixers)
     width = 5 * decoder.spec.hidden_size + widest_mixer + widest
     # Recorded steps keep up to four rows of logits for each sequence, and sampling takes three.
-    logit_rows = 7 * options.max_batch_size + MAX_LOGITS_CHUNK
-    expanded = decoder.expansion_floats(max_length, options.max_batch_size)
-    return 4 * (step_tokens * width + expanded + logit_rows * decoder.spec.vocab_size)
+    # Tensor-parallel ranks also keep their shards, before and after these are gathered.
+    layout, batch = decoder.ranks.layout, options.max_batch_size
+    logit_rows = (7 if layout.tensor == 1 else 13) * batch + MAX_LOGITS_CHUNK
+    # In a recorded step, the experts get the tokens of all replicas.
+    gathered = 4 * layout.data * batch * widest if decoder.exchanges_tokens else 0
+    expanded = decoder.expansion_floats(max_length, batch)
+    return 4 * (step_tokens * width + expanded + gathered + logit_rows * decoder.spec.vocab_size)
 
 
 def _blocks_in_use(kind: CacheKind, options: Options, max_length: int, step_tokens: int) -> int:
@@ -106,13 +110,16 @@ class KvCache:
         )
         self._idle_limit = min(ranks.all_gather_object(idle_blocks))
 
-        self.nbytes = sum(self._blocks[kind] * size for kind, size in self._block_bytes.items())
+        self.padding_blocks = dict(self._blocks) if decoder.exchanges_tokens else {}
+        """For each kind, a block after those of the pool, for the tokens that only pad a step."""
+        allocated = {kind: n + (kind in self.padding_blocks) for kind, n in self._blocks.items()}
+        self.nbytes = sum(allocated[kind] * size for kind, size in self._block_bytes.items())
         what = f"a KV cache of {max(self._blocks.values()) * BLOCK_SIZE} tokens"
         advice = "; a lower total_max_length or kv_cache_tokens needs less"
         host.require_memory(self.nbytes, free, what, advice)
         self._checked_bytes = self.nbytes if device.is_gpu else 0
         self.layers = [
-            [device.zeros((self._blocks[kind], *shape), dtype) for kind, shape, dtype in layer]
+            [device.zeros((allocated[kind], *shape), dtype) for kind, shape, dtype in layer]
             for layer in layers
         ]
         self.managers: dict[CacheKind, BlockManager] = {}

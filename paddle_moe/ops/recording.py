@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from paddle_moe.ops.native import library, paddle
@@ -12,7 +11,7 @@ class Recording:
     """Calls `function` once, recording the kernels that it launches.
 
     `replay` launches them again on whatever their input tensors then hold, and refreshes `output`.
-    Only paddle_moe's ops are recorded, so any other work must go through `unrecorded`.
+    Only paddle_moe's ops and collectives are recorded, so `function` must do no other work.
     """
 
     def __init__(
@@ -21,59 +20,31 @@ class Recording:
         *,
         use_graph: bool = True,
         sharing: "Recording | None" = None,
+        on_all_ranks: Callable[[bool], bool] = bool,
     ) -> None:
         """With `use_graph`, a GPU replays the kernels as a CUDA graph. This recording uses the same
-        buffers as `sharing`, so running either may overwrite the other's output."""
+        buffers as `sharing`, so running either may overwrite the other's output. `on_all_ranks`
+        says whether something holds on every rank that takes part in the recorded collectives."""
         self._launches: Any = library.Recording(sharing and sharing._launches)
-        self._launches.between_segments = []
         self.output: paddle.Tensor = self._launches.borrow(self._launches.record(function))
-        self._wants_graph = use_graph
+        self._wants_graph, self._on_all_ranks = use_graph, on_all_ranks
 
     def replay(self) -> paddle.Tensor:
         if self._wants_graph:  # Capture waits until now, as many recordings are never replayed.
             self._wants_graph = False
-            try:
-                self._launches.capture()
-            except ValueError as error:
-                warnings.warn(
-                    f"{error}; the kernels are launched one by one instead",
-                    RuntimeWarning,
-                    stacklevel=2,
-                )
-        self._launches.replay(0)
-        for segment, work in enumerate(self._launches.between_segments, 1):
-            work()
-            self._launches.replay(segment)
+            self._capture()
+        self._launches.replay()
         return self.output
 
-
-def run_unrecorded(prepare: Callable[..., Callable[[], None]], *tensors: paddle.Tensor) -> None:
-    """Calls `work = prepare(*tensors)` and then `work()`. A replay calls only `work()` again."""
-    launches = library.Recording.active()
-    if launches is None:
-        prepare(*tensors)()
-        return
-    # Borrowing lets the pool go on reusing these buffers for later layers.
-    borrowed = [launches.borrow(tensor) for tensor in tensors]
-    work = prepare(*borrowed)
-    launches.between_segments.append(work)
-    launches.interrupt(work)
-
-
-def unrecorded(
-    function: Callable[..., paddle.Tensor], x: paddle.Tensor, *others: paddle.Tensor
-) -> paddle.Tensor:
-    """Returns `function(x, *others)`, and has each replay call it again, as a collective needs.
-
-    The result must have the shape and type of `x`, and may overwrite it.
-    """
-    if library.Recording.active() is None:
-        return function(x, *others)
-
-    def overwrite(target: paddle.Tensor, *inputs: paddle.Tensor) -> None:
-        result = function(target, *inputs)
-        if result is not target:
-            paddle.assign(result, target)
-
-    run_unrecorded(lambda *tensors: partial(overwrite, *tensors), x, *others)
-    return x
+    def _capture(self) -> None:
+        failure = None
+        try:
+            self._launches.capture()
+        except ValueError as error:
+            failure = str(error)
+        # NCCL lets a collective be in a graph only if it is in one on all of its ranks.
+        if not self._on_all_ranks(failure is None):
+            self._launches.discard_graph()
+        if failure:
+            message = f"{failure}; the kernels are launched one by one instead"
+            warnings.warn(message, RuntimeWarning, stacklevel=3)

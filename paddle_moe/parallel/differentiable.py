@@ -56,11 +56,11 @@ def copy_to_group(group: Group, x: paddle.Tensor) -> paddle.Tensor:
     """Returns a replicated `x` unchanged, and all-reduces its gradient."""
     if group.size == 1:
         return x
-    return linear_map(x, _identity, lambda gradient: group.all_reduce(gradient.clone()))
+    return linear_map(x, _identity, group.all_reduce)
 
 
 def reduce_from_group(group: Group, x: paddle.Tensor) -> paddle.Tensor:
-    """All-reduces `x`, perhaps in place, which is safe as no op's backward reads its output."""
+    """All-reduces `x`, and passes its gradient on unchanged."""
     return x if group.size == 1 else linear_map(x, group.all_reduce, _identity)
 
 

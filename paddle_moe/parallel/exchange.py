@@ -1,14 +1,12 @@
 """Expert parallelism: dispatches tokens to the ranks of their experts, and combines the results."""
 
 from collections.abc import Callable
-from functools import partial
 
 import numpy as np
 
 from paddle_moe import ops
 from paddle_moe.ops.device import Device
-from paddle_moe.ops.native import paddle
-from paddle_moe.ops.recording import unrecorded
+from paddle_moe.ops.native import library, paddle
 from paddle_moe.parallel.group import Group, NeverCopied
 from paddle_moe.parallel.ranks import Ranks
 
@@ -25,7 +23,7 @@ class Exchange(NeverCopied):
 
     def __init__(self, ranks: Ranks, num_experts: int, device: Device) -> None:
         self.group = group = ranks.data
-        self._device = device
+        self._device, self._num_experts = device, num_experts
         experts_by_rank = [ranks.layout.experts(rank, num_experts) for rank in group.ranks]
         ranges = [(experts.start, experts.stop) for experts in experts_by_rank]
         if ranges[-1][1] < num_experts:
@@ -34,35 +32,45 @@ class Exchange(NeverCopied):
         self._ranges = device.tensor(np.array(ranges, np.int32))
         self.expert_map: paddle.Tensor | None = None
         """Each expert's local index, or -1 if it is not on this rank. None if all are local."""
-        if len(local := experts_by_rank[group.index]) < num_experts:
-            indices = [local.index(each) if each in local else -1 for each in range(num_experts)]
+        # In a group of several ranks, one more expert takes the padding, and is on none of them.
+        mapped = num_experts + (group.size > 1)
+        if len(local := experts_by_rank[group.index]) < mapped:
+            indices = [local.index(each) if each in local else -1 for each in range(mapped)]
             self.expert_map = device.tensor(np.array(indices, np.int32))
         self._rank_map = device.tensor(np.array([*range(group.size), -1, -1], np.int32))
 
     def __call__(
         self, local: LocalExperts, x: paddle.Tensor, weights: paddle.Tensor, ids: paddle.Tensor
     ) -> paddle.Tensor:
-        """Returns each token's sum of `local` over the group's ranks. It may overwrite `x`.
+        """Returns each token's sum of `local` over the group's ranks.
 
         A rank that has no tokens must call it too, as the other ranks need its experts.
         """
         if self.group.size == 1:
             return local(x, weights, ids)
-        return unrecorded(partial(self._dispatch_and_combine, local), x, weights, ids)
-
-    def plan(self, ids: paddle.Tensor) -> "DispatchPlan":
-        size = self.group.size
-        if ids.shape[0] == 0:
-            return DispatchPlan(self.group, self._device, None, [0] * size)
-        maps = ops.dispatch(ops.token_ranks(ids, self._ranges), size, self._rank_map)
-        return DispatchPlan(self.group, self._device, maps, np.diff(maps.offsets.numpy()).tolist())
-
-    def _dispatch_and_combine(
-        self, local: LocalExperts, x: paddle.Tensor, weights: paddle.Tensor, ids: paddle.Tensor
-    ) -> paddle.Tensor:
         plan = self.plan(ids)
         rows, routing = plan.dispatch(x), plan.dispatch_routing(weights, ids)
         return plan.combine(local(rows, *routing) if plan.num_received else rows)
+
+    def padded(
+        self, local: LocalExperts, x: paddle.Tensor, weights: paddle.Tensor, ids: paddle.Tensor
+    ) -> paddle.Tensor:
+        """The same for ranks that have equally many tokens. It can be recorded.
+
+        No size may depend on the routing, so every rank gets every token. That sends no more than
+        an all-to-all with room for the worst case would, and needs no counts.
+        """
+        return self.group.reduce_scatter(local(*self.group.all_gather(x, weights, ids)))
+
+    def drop_padding(self, ids: paddle.Tensor, real_tokens: paddle.Tensor) -> paddle.Tensor:
+        """Routes the tokens after the first `real_tokens` to the expert that no rank holds."""
+        return library.drop_padding(ids, real_tokens, self._num_experts)[0]
+
+    def plan(self, ids: paddle.Tensor) -> "DispatchPlan":
+        size, maps = self.group.size, None
+        if ids.shape[0]:
+            maps = ops.dispatch(ops.token_ranks(ids, self._ranges), size, self._rank_map)
+        return DispatchPlan(self.group, self._device, maps)
 
 
 class DispatchPlan:
@@ -71,14 +79,14 @@ class DispatchPlan:
     The methods avoid passing an empty tensor to an op, as Paddle may lose such a tensor's place.
     """
 
-    def __init__(
-        self, group: Group, device: Device, maps: ops.Dispatch | None, sent: list[int]
-    ) -> None:
-        self._group, self._place, self._sent = group, device.place, sent
+    def __init__(self, group: Group, device: Device, maps: ops.Dispatch | None) -> None:
+        self._group, self._place = group, device.place
+        offsets = maps.offsets if maps else device.tensor(np.zeros(group.size + 1, np.int32))
+        # Gathering the offsets first gives the counts in both directions with one wait.
+        counts = np.diff(group.all_gather(offsets)[0].numpy().reshape(group.size, -1))
+        self._sent, self._received = counts[group.index].tolist(), counts[:, group.index].tolist()
         self._num_tokens = maps.token_rows.shape[0] if maps else 0
-        self._maps = maps if any(sent) else None
-        counts, one_each = device.tensor(np.array(sent, np.int32)[:, None]), [1] * group.size
-        self._received = group.all_to_all(counts, one_each, one_each).numpy().ravel().tolist()
+        self._maps = maps if any(self._sent) else None
         self.num_received: int = sum(self._received)
 
     def dispatch(self, x: paddle.Tensor) -> paddle.Tensor:

@@ -1,15 +1,17 @@
 """Collectives among a group of ranks, over any transport."""
 
-import math
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
+import numpy as np
+
+from paddle_moe.ops.device import Device
 from paddle_moe.ops.memory import byte_count
-from paddle_moe.ops.native import paddle
-from paddle_moe.ops.recording import run_unrecorded, unrecorded
+from paddle_moe.ops.native import library, paddle
 from paddle_moe.parallel.layout import split
-from paddle_moe.parallel.transport import Communicator, Supervisor
+from paddle_moe.parallel.transport import Communicator
+
+_SUMMED_TYPES = paddle.float32, paddle.float16, paddle.bfloat16
 
 
 class NeverCopied:
@@ -22,21 +24,32 @@ class NeverCopied:
 class Group(NeverCopied):
     """A process group, in which every rank must call the same collectives in the same order.
 
-    This base class communicates with nobody, which is right for a group of one rank.
+    This base class communicates with nobody, which is right for a group of one rank. A `Recording`
+    can hold every collective but `all_to_all` and `share`.
     """
+
+    communicator = Communicator(-1, "nothing", can_be_captured=True)
 
     def __init__(self, ranks: range = range(1), index: int = 0) -> None:
         self.ranks, self.index, self.size = ranks, index, len(ranks)
         self.bytes_sent = 0
-        """The bytes sent to other ranks so far. An all-reduce is counted as a ring all-reduce."""
+        """The bytes sent to other ranks so far, not counting replays. An all-reduce is a ring's."""
 
     def shard(self, count: int, unit: int = 1) -> range:
         """Returns this rank's part of an axis of length `count`."""
         return split(count, self.size, unit)[self.index]
 
     def all_reduce(self, x: paddle.Tensor) -> paddle.Tensor:
-        """Returns the sum of `x` over the ranks. It may overwrite `x`."""
+        """Returns the sum of `x` over the ranks."""
         return x
+
+    def reduce_scatter(self, rows: paddle.Tensor) -> paddle.Tensor:
+        """Returns this rank's equal part of the rows of the sum over the ranks."""
+        return rows
+
+    def all_gather(self, *tensors: paddle.Tensor) -> list[paddle.Tensor]:
+        """Joins the ranks' equal numbers of rows, for up to three tensors in one message."""
+        return list(tensors)
 
     def gather_columns(self, x: paddle.Tensor, count: int) -> paddle.Tensor:
         """All-gathers a last axis of length `count`, of which `x` holds `shard(count)`."""
@@ -48,79 +61,62 @@ class Group(NeverCopied):
         """Sends the next sent[r] rows to each rank r, and returns received[r] rows from each."""
         return rows
 
+    def share(self, values: list[int]) -> list[list[int]]:
+        """Returns each rank's `values`, without waiting for a GPU. All groups must call it."""
+        return [values]
+
+    def on_all_ranks(self, holds: bool) -> bool:
+        return holds
+
 
 class ConnectedGroup(Group):
-    """A group of several ranks. Tensors that the transport cannot reach are copied to its place."""
+    """A group of several ranks, whose tensors are on `device`."""
 
     def __init__(
         self,
         ranks: range,
         index: int,
+        device: Device,
         communicator: Communicator,
-        supervisor: Supervisor,
-        transport_place: paddle.base.core.Place,
-        place: paddle.base.core.Place,
+        share: Callable[[list[int]], list[list[int]]],
     ) -> None:
         super().__init__(ranks, index)
-        self._communicator, self._supervisor = communicator, supervisor
-        self._transport_place, self._place = transport_place, place
-        self._staged = type(transport_place) is not type(place)
+        self.communicator, self._device, self._share = communicator, device, share
 
     def all_reduce(self, x: paddle.Tensor) -> paddle.Tensor:
         if 0 in x.shape:
             return x
-        if self._staged or self._needs_float32(x) or not x.is_contiguous():
-            return unrecorded(self._all_reduce_a_copy, x)
-        run_unrecorded(self._bind_all_reduce, x)
-        return x
+        if x.dtype not in _SUMMED_TYPES:
+            return self.all_reduce(x.astype("float32")).astype(x.dtype)
+        return self._run("all_reduce", 2 * byte_count(x) * (self.size - 1) // self.size, x)[0]
+
+    def reduce_scatter(self, rows: paddle.Tensor) -> paddle.Tensor:
+        return self._run("reduce_scatter", byte_count(rows) * (self.size - 1) // self.size, rows)[0]
+
+    def all_gather(self, *tensors: paddle.Tensor) -> list[paddle.Tensor]:
+        bytes_sent, absent = (self.size - 1) * sum(map(byte_count, tensors)), 3 - len(tensors)
+        return self._run("all_gather", bytes_sent, *tensors, *[None] * absent)
 
     def gather_columns(self, x: paddle.Tensor, count: int) -> paddle.Tensor:
-        *leading, own = x.shape
-        widths = [len(shard) for shard in split(count, self.size)]
-        rows, max_width, place = math.prod(leading), max(widths), self._transport_place
-        if rows == 0:
-            return paddle.empty([*leading, count], x.dtype, device=self._place)
-        part = self._stage(x).reshape([rows, own])
-        if own < max_width:
-            padding = paddle.zeros([rows, max_width - own], x.dtype, device=place)
-            part = paddle.concat([part, padding], 1)
-        parts = paddle.empty([self.size * rows, max_width], x.dtype, device=place)
-        self._run(self._communicator.all_gather, (self.size - 1) * byte_count(part), part, parts)
-        if rows > 1 or min(widths) < max_width:
-            pieces = zip(range(0, self.size * rows, rows), widths, strict=True)
-            parts = paddle.concat(
-                [parts[at : at + rows, :width] for at, width in pieces if width], 1
-            )
-        return self._unstage(parts).reshape([*leading, count])
+        if 0 in x.shape[:-1]:
+            return paddle.empty([*x.shape[:-1], count], x.dtype, device=self._device.place)
+        return self._run("gather_columns", (self.size - 1) * byte_count(x), x, count)[0]
 
     def all_to_all(
         self, rows: paddle.Tensor, sent: Sequence[int], received: Sequence[int]
     ) -> paddle.Tensor:
-        out = paddle.empty([sum(received), rows.shape[1]], rows.dtype, device=self._transport_place)
         bytes_sent = (sum(sent) - sent[self.index]) * rows.shape[1] * rows.element_size()
-        self._run(self._communicator.all_to_all, bytes_sent, self._stage(rows), sent, out, received)
-        return self._unstage(out)
+        counts = (" ".join(map(str, each)) for each in (sent, received))
+        return self._run("all_to_all", bytes_sent, self._device.handle, rows, *counts)[0]
 
-    def _needs_float32(self, x: paddle.Tensor) -> bool:
-        # MPI has no 16-bit all-reduce, and gloo's gives wrong results.
-        return isinstance(self._transport_place, paddle.CPUPlace) and x.dtype != paddle.float32
+    def share(self, values: list[int]) -> list[list[int]]:
+        return self._share(values)
 
-    def _bind_all_reduce(self, x: paddle.Tensor) -> Callable[[], None]:
-        bytes_sent = 2 * byte_count(x) * (self.size - 1) // self.size
-        return partial(self._run, self._communicator.bind_all_reduce(x), bytes_sent)
+    def on_all_ranks(self, holds: bool) -> bool:
+        return not self.all_reduce(self._device.tensor(np.array([not holds], np.float32))).numpy()[
+            0
+        ]
 
-    def _all_reduce_a_copy(self, x: paddle.Tensor) -> paddle.Tensor:
-        copy = self._stage(x.astype("float32") if self._needs_float32(x) else x)
-        self._bind_all_reduce(copy)()
-        return self._unstage(copy).astype(x.dtype)
-
-    def _stage(self, x: paddle.Tensor) -> paddle.Tensor:
-        x = x if x.is_contiguous() else x.contiguous()
-        return x._copy_to(self._transport_place, True) if self._staged else x
-
-    def _unstage(self, x: paddle.Tensor) -> paddle.Tensor:
-        return x._copy_to(self._place, True) if self._staged else x
-
-    def _run(self, collective: Callable[..., object], bytes_sent: int, *arguments: Any) -> None:
+    def _run(self, op: str, bytes_sent: int, *arguments: Any) -> list[paddle.Tensor]:
         self.bytes_sent += bytes_sent
-        self._supervisor.run_collective(self.ranks, collective, *arguments)
+        return getattr(library, op)(*arguments, self.communicator.number)

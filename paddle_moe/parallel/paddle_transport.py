@@ -1,50 +1,34 @@
-"""The transport of `paddle.distributed`: NCCL on NVIDIA, RCCL on DCU and gloo on CPU."""
+"""The transport of `paddle.distributed`, of which only gloo carries tensors."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from itertools import accumulate, combinations
 from typing import Any
 
+import numpy as np
+
+from paddle_moe.ops.memory import from_numpy
 from paddle_moe.ops.native import paddle
 from paddle_moe.parallel.network import LOOPBACK, confine_to_loopback, free_port
-from paddle_moe.parallel.transport import Communicator, Supervisor
+from paddle_moe.parallel.transport import Link, Supervisor
 
 distributed = paddle.distributed
 # Our gloo groups are numbered from here, above the ids of Paddle's own groups.
 _FIRST_GLOO_GROUP = 1 << 20
 
 
-class _NcclCommunicator:
-    """Runs collectives on the compute stream, so that the host never waits for them."""
-
-    def __init__(self, group: Any) -> None:
-        self._options = {"group": group, "use_calc_stream": True}
-
-    def bind_all_reduce(self, x: paddle.Tensor) -> Callable[[], object]:
-        return partial(distributed.stream.all_reduce, x, **self._options)
-
-    def all_gather(self, x: paddle.Tensor, out: paddle.Tensor) -> None:
-        distributed.stream.all_gather(out, x, **self._options)
-
-    def all_to_all(
-        self, rows: paddle.Tensor, sent: Sequence[int], out: paddle.Tensor, received: Sequence[int]
-    ) -> None:
-        distributed.stream.alltoall_single(out, rows, list(received), list(sent), **self._options)
-
-
-class _GlooCommunicator:
+class _GlooLink:
     def __init__(self, group: Any, pairs: dict[int, Any]) -> None:
         """`pairs` maps each other rank's index to the two-rank process group shared with it."""
         self._group, self._pairs = group, pairs
 
-    def bind_all_reduce(self, x: paddle.Tensor) -> Callable[[], object]:
-        return partial(self._group.all_reduce, x, paddle.base.core.ReduceOp.SUM, True)
+    def all_reduce(self, floats: np.ndarray) -> None:
+        self._group.all_reduce(from_numpy(floats), paddle.base.core.ReduceOp.SUM, True)
 
-    def all_gather(self, x: paddle.Tensor, out: paddle.Tensor) -> None:
-        self._group.all_gather_into_tensor(out, x, True)
+    def all_gather(self, data: np.ndarray, out: np.ndarray) -> None:
+        self._group.all_gather_into_tensor(from_numpy(out), from_numpy(data), True)
 
     def all_to_all(
-        self, rows: paddle.Tensor, sent: Sequence[int], out: paddle.Tensor, received: Sequence[int]
+        self, data: np.ndarray, sent: Sequence[int], out: np.ndarray, received: Sequence[int]
     ) -> None:
         """Paddle's gloo has no all-to-all, so the ranks send and receive in pairs. Each pair needs
         its own process group, as a group tags all its sends and receives from one counter."""
@@ -52,40 +36,34 @@ class _GlooCommunicator:
         send_at, receive_at = ([0, *accumulate(counts)] for counts in (sent, received))
         for round_ in range(size):
             other = (round_ - own) % size
-            outgoing = rows[send_at[other] : send_at[other + 1]] if sent[other] else None
-            incoming = out[receive_at[other] : receive_at[other + 1]] if received[other] else None
+            outgoing = data[send_at[other] : send_at[other + 1]]
+            incoming = out[receive_at[other] : receive_at[other + 1]]
             if other == own:
-                if outgoing is not None:
-                    out[receive_at[own] : receive_at[own + 1]] = outgoing
+                incoming[:] = outgoing
                 continue
             steps = [(self._pairs[other].send, outgoing), (self._pairs[other].recv, incoming)]
             for transfer, part in steps if own < other else reversed(steps):
-                if part is not None:
-                    transfer(part, int(own < other), True)
+                if part.size:
+                    transfer(from_numpy(part), int(own < other), True)
 
 
 class PaddleTransport:
-    def __init__(self) -> None:
-        if not distributed.is_initialized():
-            distributed.init_parallel_env()
-        self.rank, self.size = distributed.get_rank(), distributed.get_world_size()
-        self._on_gpu = distributed.get_backend().lower() != "gloo"
+    name = "gloo"
+
+    def __init__(self, rank: int, size: int) -> None:
+        self.rank, self.size = rank, size
         self._gloo_groups: dict[tuple[int, ...], Any] = {}
-        self.name, self.place = "gloo", paddle.CPUPlace()
-        if self._on_gpu:
-            self.name = "RCCL" if paddle.is_compiled_with_rocm() else "NCCL"
-            self.place = paddle.CUDAPlace(distributed.ParallelEnv().device_id)
 
     def all_gather_object(self, value: Any) -> list[Any]:
+        # Ranks that we spawn never get here, and so do without Paddle's own communicator.
+        if not distributed.is_initialized():
+            distributed.init_parallel_env()
         values: list[Any] = []
         distributed.all_gather_object(values, value)
         return values
 
-    def new_communicator(self, groups: Sequence[range], supervisor: Supervisor) -> Communicator:
-        index, own = next((i, tuple(group)) for i, group in enumerate(groups) if self.rank in group)
-        if self._on_gpu:
-            process_groups = [distributed.new_group(list(group)) for group in groups]
-            return _NcclCommunicator(process_groups[index])
+    def new_link(self, groups: Sequence[range], supervisor: Supervisor) -> Link:
+        own = next(tuple(group) for group in groups if self.rank in group)
         wanted = [ranks for group in groups for ranks in (tuple(group), *combinations(group, 2))]
         missing = [ranks for ranks in dict.fromkeys(wanted) if ranks not in self._gloo_groups]
         self._open_gloo(missing, supervisor)
@@ -94,7 +72,7 @@ class PaddleTransport:
             for index, other in enumerate(own)
             if other != self.rank
         }
-        return _GlooCommunicator(self._gloo_groups[own], pairs)
+        return _GlooLink(self._gloo_groups[own], pairs)
 
     def _open_gloo(self, groups: list[tuple[int, ...]], supervisor: Supervisor) -> None:
         """Gives each group its own TCPStore, on its first rank. With `new_group`, all gloo groups

@@ -1,9 +1,23 @@
 """The interfaces that collectives rest on: a transport for tensors, and a supervisor of ranks."""
 
+import os
+import time
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from paddle_moe.ops.native import paddle
+import numpy as np
+
+# After spinning, a wait sleeps between polls for this fraction of the time waited so far.
+_SLEEP_FRACTION, _MAX_SLEEP_SECONDS = 1e-3, 5e-3
+
+
+class Communicator(NamedTuple):
+    """A group's connection in the native library, through which its collectives are launched."""
+
+    number: int
+    name: str
+    can_be_captured: bool = False
+    """Whether a GPU's graph can hold its collectives."""
 
 
 class Supervisor(Protocol):
@@ -18,32 +32,42 @@ class Supervisor(Protocol):
         """Runs a collective among `ranks`, and raises RankError if one of them has gone."""
 
 
-class Communicator(Protocol):
-    """The collectives of one group. Tensors are contiguous, and at the transport's `place`."""
+def wait_until(supervisor: Supervisor, is_ready: Callable[[], bool], spin_seconds: float) -> None:
+    """Polls, so as to notice a failed rank, and not to starve a rank on the same core."""
+    start = time.monotonic()
+    while not is_ready():
+        waited = time.monotonic() - start
+        if waited < spin_seconds:
+            os.sched_yield()
+        else:
+            supervisor.raise_if_failed(min(waited * _SLEEP_FRACTION, _MAX_SLEEP_SECONDS))
 
-    def bind_all_reduce(self, x: paddle.Tensor) -> Callable[[], object]:
-        """Returns a function that all-reduces `x` in place. On the CPU, `x` must be float32."""
 
-    def all_gather(self, x: paddle.Tensor, out: paddle.Tensor) -> None: ...
+class Link(Protocol):
+    """One group's collectives in a transport, on flat arrays in host memory."""
+
+    def all_reduce(self, floats: np.ndarray) -> None:
+        """Sums float32 values in place."""
+
+    def all_gather(self, data: np.ndarray, out: np.ndarray) -> None: ...
 
     def all_to_all(
-        self, rows: paddle.Tensor, sent: Sequence[int], out: paddle.Tensor, received: Sequence[int]
+        self, data: np.ndarray, sent: Sequence[int], out: np.ndarray, received: Sequence[int]
     ) -> None:
-        """Sends sent[r] rows to each rank r, and receives received[r] rows from it into `out`."""
+        """Sends sent[r] bytes to each rank r, and receives received[r] from it into `out`."""
 
 
 class Transport(Protocol):
-    """A communication library: MPI, gloo, NCCL or RCCL."""
+    """The library that the ranks were started with: MPI, or Paddle's gloo."""
 
     name: str
     rank: int
     size: int
-    place: paddle.base.core.Place
 
     def all_gather_object(self, value: Any) -> list[Any]:
         """Gathers a value from every rank. It is used only until the coordinator is connected."""
 
-    def new_communicator(self, groups: Sequence[range], supervisor: Supervisor) -> Communicator:
+    def new_link(self, groups: Sequence[range], supervisor: Supervisor) -> Link:
         """Connects this rank's group. Every rank must call it with the same `groups`."""
 
     def close(self) -> None: ...

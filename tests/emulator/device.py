@@ -29,6 +29,7 @@ def install():
     with emulator.locked(folder):
         # csrc/paddle/device.cc finds the kernels through this name.
         build_library(folder, units, [*libraries, "-Wl,-soname,libpaddle_moe_emulator.so"])
+    os.environ["PADDLE_MOE_NCCL_LIBRARY"] = str(kernels)  # which holds nccl.cc's stand-in
     # Paddle would log the plug-in's loading, and would cache the small cards' memory.
     os.environ.update(
         CUSTOM_DEVICE_ROOT=str(folder), GLOG_minloglevel="1", FLAGS_free_idle_chunk="1"

@@ -17,11 +17,12 @@ class SharedExecutor(SpawnExecutor):
 
 @pytest.fixture(scope="module")
 def spawned(request):
-    """The parameter is (transport, size)."""
+    """The parameter is (transport, size). The transport is "shared", "mpi", "paddle" or "cards"."""
     transport, size = request.param
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PADDLE_MOE_TRANSPORT", transport)
-        executor = SharedExecutor(size, on_gpu=False)
+        patch.setenv("PADDLE_MOE_TRANSPORT", "paddle" if transport == "paddle" else "mpi")
+        patch.setenv("PADDLE_MOE_SHARED_MEMORY", "0" if transport in ("mpi", "paddle") else "1")
+        executor = SharedExecutor(size, on_gpu=transport == "cards")
     executor.size, executor.transport = size, transport
     yield executor
     executor.close()

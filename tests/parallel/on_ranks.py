@@ -3,23 +3,102 @@
 import copy
 import os
 import time
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
+from functools import partialmethod
+from unittest import mock
 
 import numpy as np
 
 from paddle_moe import layers, ops, parallel
+from paddle_moe.engine.runner import Runner
 from paddle_moe.ops.device import Device
 from paddle_moe.ops.native import library, paddle
+from paddle_moe.ops.recording import Recording
 from paddle_moe.parallel.exchange import Exchange
-from paddle_moe.parallel.launch.context import get_context
+from paddle_moe.parallel.launch.launcher import launcher_rank
+from tests.emulator.device import counting
 
 
 def transport_name():
-    return get_context().transport.name
+    return parallel.join().tensor.communicator.name
 
 
-def use_backend(path):
+def use_backend(path, nccl=""):
     library.override_cpu_backend(path)
+    os.environ["PADDLE_MOE_NCCL_LIBRARY"] = nccl
+
+
+def card_name():
+    return paddle.get_device()
+
+
+def set_on_rank_one(variable, value):
+    if launcher_rank() == 1:
+        os.unsetenv(variable) if value is None else os.putenv(variable, value)
+
+
+_patches, _steps = ExitStack(), []
+
+
+def count_steps():
+    """Starts counting what each step asks of the emulated card, before its logits are sampled."""
+
+    def counted(runner, method, *arguments):
+        with counting() as counts:
+            result = method(runner, *arguments)
+        _steps.append(counts.as_dict())
+        return result
+
+    _steps.clear()
+    for method in (Runner.run, Runner.run_without_tokens):
+        replacement = partialmethod(counted, method)
+        _patches.enter_context(mock.patch.object(Runner, method.__name__, replacement))
+
+
+def counted_steps():
+    _patches.close()
+    return _steps
+
+
+def collectives(x, ids, counts):
+    """Each argument has a part for every rank."""
+    group = parallel.join().tensor
+    rank, rows, shard = group.index, ids.shape[1], group.shard(x.shape[2]) or [0]
+    own, columns = paddle.to_tensor(x[rank]), x[0, :rows][:, shard].astype(np.float16)
+    gathered = group.all_gather(paddle.to_tensor(x[rank, :rows]), paddle.to_tensor(ids[rank]))
+    return (
+        group.all_reduce(own).numpy(),
+        group.reduce_scatter(own).numpy(),
+        [each.numpy() for each in gathered],
+        group.gather_columns(paddle.to_tensor(columns), x.shape[2]).numpy(),
+        group.all_to_all(own, counts[rank], counts[:, rank]).numpy(),
+        group.share(counts[rank].tolist()),
+    )
+
+
+def error_of(function, *arguments):
+    try:
+        function(*arguments)
+    except ValueError as error:
+        return str(error)
+
+
+def collective_errors():
+    group = parallel.join().tensor
+    x, ones = paddle.ones([group.size, 4]), [1] * group.size
+    return [
+        error_of(group.reduce_scatter, x[1:]),
+        error_of(group.gather_columns, x, 100),
+        error_of(group.all_to_all, x, ones, [-1] * group.size),
+        error_of(group.all_to_all, x[1:], ones, ones),
+        error_of(Recording, lambda: group.all_to_all(x, ones, ones)),
+        error_of(library.all_reduce, x, 10**6),
+    ]
+
+
+def sum_of_unequal_sizes():
+    group = parallel.join().tensor
+    return error_of(group.all_reduce, paddle.ones([1 + group.index]))
 
 
 class CountingReads:
@@ -52,10 +131,7 @@ def embed_and_score(table, ids, x):
 
 
 def embedding_error(rows, token):
-    try:
-        layers.VocabParallelEmbedding(rows, 4)(paddle.to_tensor([token]))
-    except ValueError as error:
-        return str(error)
+    return error_of(layers.VocabParallelEmbedding(rows, 4), paddle.to_tensor([token]))
 
 
 @paddle.no_grad()

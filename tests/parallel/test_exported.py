@@ -14,7 +14,7 @@ LAYOUTS = pytest.mark.parametrize(
     ids=["sharded experts", "whole experts"],
 )
 pytestmark = [
-    pytest.mark.parametrize("spawned", [("mpi", 2)], indirect=True, ids=str),
+    pytest.mark.parametrize("spawned", [("shared", 2)], indirect=True, ids=str),
     pytest.mark.usefixtures("executor"),
 ]
 

@@ -115,8 +115,8 @@ def test_a_paddlenlp_script_under_run(launcher, tmp_path):
 @pytest.mark.slow
 def test_doctor(launcher):
     report = launcher.run(PADDLE_MOE, "doctor")
-    assert report.count("right among all ranks") == 3
-    assert {"mpi": "MPI", "paddle": "gloo"}[launcher.name] + ", 2 ranks" in report
+    assert report.count("right among all ranks") == 4
+    assert "shared memory, 2 ranks" in report
 
 
 def test_commands_start_their_own_ranks(model_folder):
@@ -127,4 +127,4 @@ def test_commands_start_their_own_ranks(model_folder):
     assert execute([*COMMAND, "generate", *flags]).stdout == expected.text + "\n"
     report = execute([*COMMAND, "doctor", "--data_parallel_degree", 2]).stdout
     assert "Rank 1" in report
-    assert report.count("right among all ranks") == 3
+    assert report.count("right among all ranks") == 4

@@ -1,4 +1,4 @@
-"""Runs real ranks on both transports, and compares them with NumPy, transformers and one rank."""
+"""Runs real ranks on each transport, and compares them with NumPy, transformers and one rank."""
 
 import math
 
@@ -20,7 +20,7 @@ from tests.training.test_bigmac import IDS, VERSION_1
 from tests.training.test_layer import naive_gradients
 from tools.benchmarks.parallel import copies_per_token
 
-WORLDS = [(transport, size) for transport in ("mpi", "paddle") for size in (2, 3, 4)] + [("mpi", 8)]
+WORLDS = [("shared", size) for size in (2, 3, 4, 8)] + [("mpi", 3), ("paddle", 2), ("paddle", 4)]
 pytestmark = pytest.mark.parametrize(
     "spawned", WORLDS, indirect=True, ids=lambda t: f"{t[0]}{t[1]}"
 )
@@ -71,8 +71,47 @@ def model_layouts(executor, name):
 
 
 def test_the_transport_is_the_one_asked_for(executor):
-    expected = {"mpi": "MPI", "paddle": "gloo"}[executor.transport]
+    expected = {"shared": "shared memory", "mpi": "MPI", "paddle": "gloo"}[executor.transport]
     assert executor.call(on_ranks.transport_name) == [expected] * executor.size
+
+
+@pytest.mark.parametrize(("rows", "width"), [(1, 24), (3, 5), (7, 20011)])
+def test_each_collective(executor, rng, rows, width):
+    """The widest rows take several rounds through shared memory."""
+    size = executor.size
+    x, ids = normal(rng, size, size * rows, width), rng.integers(99, size=(size, rows, 2))
+    counts = rng.multinomial(size * rows, rng.dirichlet([0.3] * size), size)
+    results = executor.call(on_ranks.collectives, x, ids, counts)
+    parts = [np.split(own, np.cumsum(sent)) for own, sent in zip(x, counts, strict=True)]
+    for rank, (total, scattered, gathered, columns, received, shared) in enumerate(results):
+        np.testing.assert_allclose(total, x.sum(0, float), atol=1e-5)
+        np.testing.assert_array_equal(total, results[0][0])
+        np.testing.assert_allclose(scattered, np.split(total, size)[rank], atol=1e-5)
+        for actual, given in zip(gathered, (x[:, :rows], ids), strict=True):
+            np.testing.assert_array_equal(actual, np.concatenate(given), strict=True)
+        np.testing.assert_array_equal(columns, x[0, :rows].astype(np.float16), strict=True)
+        np.testing.assert_array_equal(received, np.concatenate([each[rank] for each in parts]))
+        assert shared == counts.tolist()
+
+
+def test_bad_arguments_to_a_collective_are_refused(executor):
+    expected = [
+        "as many rows for each",
+        "must end in this rank's",
+        "a count for each",
+        "rows must have shape",
+        "cannot be recorded",
+        "there is no communicator",
+    ]
+    for errors in executor.call(on_ranks.collective_errors):
+        for error, words in zip(errors, expected, strict=True):
+            assert words in error
+
+
+def test_shared_memory_notices_ranks_whose_sizes_differ(executor):
+    if executor.transport != "shared":
+        pytest.skip("MPI and gloo do not check")
+    assert all("another size" in error for error in executor.call(on_ranks.sum_of_unequal_sizes))
 
 
 @pytest.mark.parametrize("vocabulary", [101, 3])
@@ -141,7 +180,7 @@ def test_a_token_is_dispatched_to_a_rank_once(executor, rng):
         for rank in range(size)
         for token in step[rank][2]
     )
-    counts = size * (size - 1) * 4
+    counts = size * (size - 1) * (size + 1) * 4
     assert sum(sent for [(_, sent)] in results) == copies * 4 * (2 * hidden + 2 * top_k) + counts
 
 
@@ -201,6 +240,16 @@ def test_a_lossy_format_loses_no_more_than_on_one_rank(executor, model_folder, o
             assert 0 < error(llm) < limit
 
 
+def test_the_padding_of_a_step_reaches_no_expert(executor, model_folder):
+    def expert_tokens(layout):
+        with load(model_folder("mixtral"), layout, count_expert_tokens=True) as llm:
+            llm.generate(PROMPTS[1:3], PARAMS[1:3])
+            return llm.client.status().expert_tokens
+
+    counted = expert_tokens(Layout(1, executor.size, executor.size))
+    np.testing.assert_equal(counted, expert_tokens(Layout()))
+
+
 def test_ranks_draw_the_same_tokens_without_a_seed(executor, model_folder):
     params = SamplingParams(max_tokens=20, temperature=5, ignore_eos=True, logprobs=True)
     with load(model_folder("mixtral"), model_layouts(executor, "mixtral")[-1]) as llm:
@@ -217,10 +266,12 @@ def test_on_an_emulated_gpu_in_16_bits(executor, model_folder, name):
         model_folder(name),
         SamplingParams(max_tokens=4, ignore_eos=True, logprobs=True),
     )
-    if (executor.transport, executor.size) not in (("mpi", 4), ("paddle", 2)):
+    if (executor.transport, executor.size) not in (("shared", 4), ("paddle", 2)):
         pytest.skip("emulation is slow")
     expected = load(folder).generate(PROMPTS[1:3], params)
-    executor.call(on_ranks.use_backend, str(emulator.library(emulator.QUICK_TARGETS[0])))
+    path = str(emulator.library(emulator.QUICK_TARGETS[0]))
+    # The pair of ranks gets no NCCL, so its tensors go through the host.
+    executor.call(on_ranks.use_backend, path, path if executor.size == 4 else "/no/libnccl.so")
     try:
         for layout in {
             Layout(2, executor.size // 2, executor.size),
@@ -278,6 +329,10 @@ def training_case(rng, options, counts):
     ids=["gated", "bigmac"],
 )
 def test_gradients_equal_one_ranks(executor, rng, options):
+    assert_gradients_equal_one_ranks(executor, rng, options)
+
+
+def assert_gradients_equal_one_ranks(executor, rng, options):
     for layout in layouts(executor.size)[:: 3 if executor.size == 8 else 1]:
         counts = [6, 0, 1, 9, 0, 2, 3, 4][: layout.data]
         arguments, balance, outputs, inputs = training_case(

@@ -9,7 +9,7 @@ PROMPTS = [PROMPT[:60], PROMPT[3:9], PROMPT[20:90]]
 PARAMS = SamplingParams(150, temperature=0.7, top_k=3, seed=3, ignore_eos=True, logprobs=True)
 
 
-@pytest.mark.parametrize("spawned", [("mpi", 2), ("paddle", 2)], indirect=True, ids=str)
+@pytest.mark.parametrize("spawned", [("shared", 2), ("paddle", 2)], indirect=True, ids=str)
 @pytest.mark.parametrize("degree", ["tensor_parallel_degree", "data_parallel_degree"])
 def test_drafts_save_steps_and_change_no_answer(executor, model_folder, monkeypatch, degree):
     calls, call = [], executor.call

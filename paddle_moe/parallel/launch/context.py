@@ -4,22 +4,21 @@ import atexit
 import os
 import sys
 import threading
-from collections.abc import Sequence
 from contextlib import suppress
 
 from paddle_moe import ops
 from paddle_moe.ops.device import Device, gpu_count, select_gpu
-from paddle_moe.parallel.group import ConnectedGroup, Group
+from paddle_moe.parallel.connector import Connector
 from paddle_moe.parallel.launch import machine
 from paddle_moe.parallel.launch.channel import start_thread
 from paddle_moe.parallel.launch.coordinator import Coordinator
 from paddle_moe.parallel.launch.errors import RankError
-from paddle_moe.parallel.launch.launcher import launcher_name, launcher_world_size
+from paddle_moe.parallel.launch.launcher import launcher_name, launcher_rank, launcher_world_size
 from paddle_moe.parallel.launch.worker import Worker
 from paddle_moe.parallel.layout import choose_layout, rank_count
 from paddle_moe.parallel.network import LOOPBACK, external_addresses
 from paddle_moe.parallel.ranks import Ranks
-from paddle_moe.parallel.transport import Communicator, Transport
+from paddle_moe.parallel.transport import Transport
 
 _context: "DistributedContext | None" = None
 
@@ -31,7 +30,7 @@ def _open_transport() -> Transport:
         return MpiTransport()
     from paddle_moe.parallel.paddle_transport import PaddleTransport
 
-    return PaddleTransport()
+    return PaddleTransport(launcher_rank(), launcher_world_size())
 
 
 def _rendezvous(transport: Transport) -> tuple[Coordinator | None, Worker]:
@@ -54,22 +53,10 @@ class DistributedContext:
         self.coordinator, self.worker = (None, worker) if worker else _rendezvous(self.transport)
         self.driven_by_rank_zero = False
         """Whether only rank 0 runs the user's program, and the other ranks serve its calls."""
-        self._communicators: dict[tuple[range, ...], Communicator] = {}
+        self.group = Connector(self.transport, self.worker, machine.network_id()).group
         self._pid = os.getpid()
         atexit.register(self._leave)
         self._divide_host(divide_threads=worker is None)
-
-    def group(self, groups: Sequence[range], device: Device) -> Group:
-        """Returns this rank's group among `groups`. Every rank must call it with the same ones."""
-        worker, transport, key = self.worker, self.transport, tuple(groups)
-        own = next(group for group in groups if worker.rank in group)
-        if len(own) == 1:
-            return Group(own)
-        if key not in self._communicators:
-            worker.all_gather_object(None)  # a transport would spin or time out on a late rank
-            self._communicators[key] = transport.new_communicator(groups, worker)
-        index, communicator = own.index(worker.rank), self._communicators[key]
-        return ConnectedGroup(own, index, communicator, worker, transport.place, device.place)
 
     def let_rank_zero_drive(self) -> bool:
         """Returns True on rank 0. Other ranks serve its calls until it exits, then return False."""

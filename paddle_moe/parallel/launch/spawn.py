@@ -22,7 +22,7 @@ from paddle_moe.parallel.launch.coordinator import Coordinator
 from paddle_moe.parallel.launch.errors import RankError, timeout_seconds
 from paddle_moe.parallel.launch.launcher import LAUNCHER_VARIABLES
 from paddle_moe.parallel.launch.machine import SHARED_MEMORY, unlink_shared_memory
-from paddle_moe.parallel.network import LOOPBACK, free_port
+from paddle_moe.parallel.network import LOOPBACK
 
 # A rank gets its parent's import paths, but never imports the user's script.
 _PROGRAM = """
@@ -36,7 +36,7 @@ main()
 # The memory of a process that has imported Paddle, and of MPICH's queues for one rank.
 _RANK_BYTES, _MPI_SHARED_BYTES = 250 << 20, 5_400_000
 _EXIT_SECONDS = 3
-# Paddle holds the GIL while it waits for the other ranks to start, which stops the heartbeat.
+# Loading Paddle or starting MPI holds the GIL, which stops the heartbeat.
 _STARTUP_SECONDS = 60
 # A service manager sends SIGTERM to every process, but the parent needs its ranks to finish up.
 _IGNORING_SIGTERM = ["/bin/sh", "-c", 'trap "" TERM; exec "$@"', "sh"]
@@ -70,16 +70,12 @@ def _mpiexec() -> str | None:
 
 
 def _paddle_variables(size: int, on_gpu: bool) -> list[dict[str, str]]:
-    """Returns the environment variables that Paddle's launcher would give each rank."""
-    master = f"{LOOPBACK}:{free_port()}"
+    """Returns each rank's environment variables, which are a few of those of Paddle's launcher."""
     return [
         {
-            "PADDLE_MASTER": master,
-            "PADDLE_CURRENT_ENDPOINT": master,
-            "PADDLE_TRAINER_ENDPOINTS": ",".join([master] * size),
+            "PADDLE_CURRENT_ENDPOINT": f"{LOOPBACK}:0",
             "PADDLE_TRAINERS_NUM": str(size),
             "PADDLE_TRAINER_ID": str(rank),
-            "PADDLE_DISTRI_BACKEND": "nccl" if on_gpu else "gloo",
             **({"FLAGS_selected_gpus": str(rank)} if on_gpu else {}),
         }
         for rank in range(size)
@@ -162,7 +158,7 @@ class SpawnExecutor:
         children: list[subprocess.Popen[bytes]] = []
         pipes = ExitStack()
         self.close = weakref.finalize(self, _stop, coordinator, children, pipes, os.getpid())
-        hidden = *LAUNCHER_VARIABLES, "MASTER_ADDR", "MASTER_PORT"
+        hidden = *LAUNCHER_VARIABLES, "FLAGS_selected_gpus"
         inherited = {name: value for name, value in os.environ.items() if name not in hidden}
         settings = {
             "PADDLE_MOE_COORDINATOR": f"{coordinator.port} {coordinator.key.hex()}",
