@@ -153,7 +153,7 @@ void all_to_all(Call& call) {
   call.launch(a);
 }
 
-// `on_device` gives the device, as Paddle may lose the place of `rows` when there are none.
+// `on_device` gives the device, even if there are no `rows`.
 const Op all_to_all_op("all_to_all",
                        {"on_device", "rows", option("sent", ""), option("received", ""),
                         communicator_option()},

@@ -33,7 +33,9 @@ class PaddleCall final : public Call {
 
  private:
   void prepare() override {
-    const std::string& first_name = op->parameters[0].name;
+    // The first tensor that has elements gives the device, as Paddle may lose an empty one's place.
+    const auto name_on_device = [&] { return op->parameters[on_device_].name.c_str(); };
+    bool is_placed = false;
     for (size_t i = 0; i < values.size(); ++i) {
       TensorView* view = std::get_if<TensorView>(&values[i]);
       if (!view) continue;
@@ -42,18 +44,19 @@ class PaddleCall final : public Call {
       if (!*view) continue;
       const Tensor& tensor = tensor_of(*view);
       *view = view_of(name, tensor);
-      if (i == 0) place_ = tensor.place();
+      if (!is_placed && (i == 0 || view->data)) on_device_ = i, place_ = tensor.place();
       if (!view->data) continue;
-      require(tensor.place() == place_, name, " is on ", tensor.place(), " but ", first_name,
+      is_placed = true;
+      require(tensor.place() == place_, name, " is on ", tensor.place(), " but ", name_on_device(),
               " is on ", place_);
       if (recording_) recording_->retain(tensor);
     }
     try {
-      const Device device = open_device(tensor_of(first()));
+      const Device device = open_device(on_device());
       backend_ = device.backend;
       stream_ = device.stream;
     } catch (const std::invalid_argument& error) {
-      require(false, first_name, " is on ", place_, ": ", error.what());
+      require(false, name_on_device(), " is on ", place_, ": ", error.what());
     }
     is_recorded_ = recording_;
   }
@@ -78,7 +81,7 @@ class PaddleCall final : public Call {
   }
 
   void record(std::function<const char*(void*)> launch) override {
-    recording_->add(op->name.c_str(), tensor_of(first()), *backend_, std::move(launch));
+    recording_->add(op->name.c_str(), on_device(), *backend_, std::move(launch));
   }
 
   Tensor allocate(const Shape& shape, DataType dtype) const {
@@ -86,6 +89,9 @@ class PaddleCall final : public Call {
                       : allocate_tensor(shape, dtype, place_);
   }
 
+  const Tensor& on_device() const { return tensor_of(std::get<TensorView>(values[on_device_])); }
+
+  size_t on_device_ = 0;  // the index of the parameter that gives the device
   phi::Place place_;
   Recording* recording_ = Recording::active();
   Tensors temporaries_;

@@ -88,6 +88,8 @@ class ConnectedGroup(Group):
             return x
         if x.dtype not in _SUMMED_TYPES:
             return self.all_reduce(x.astype("float32")).astype(x.dtype)
+        if not x.place._equals(self._device.handle.place):  # as a sum of no elements may be
+            x = x._copy_to(self._device.place, True)
         return self._run("all_reduce", 2 * byte_count(x) * (self.size - 1) // self.size, x)[0]
 
     def reduce_scatter(self, rows: paddle.Tensor) -> paddle.Tensor:
