@@ -124,11 +124,15 @@ struct MmaTile {
 
   template <int kM>
   static PM_DEVICE void mma(Acc (&acc)[kM], const A (&a)[kM], const T* b, int stride) {
-    const A quarters = load_a(b, stride);
+    // The quarters come in the order top left, top right, bottom left, bottom right, because an
+    // instruction's two must be in adjacent registers.
+    A quarters;
+    ldmatrix<false>(quarters.word, b + (lane_index() / 16 * 8 + lane_index() % 8) * stride +
+                                       lane_index() / 8 % 2 * 8);
     PM_UNROLL
     for (int m = 0; m < kM; ++m) {
-      mma_sync<kBFloat16>(acc[m], a[m].word, quarters.word[0], quarters.word[2]);
-      mma_sync<kBFloat16>(acc[m] + 4, a[m].word, quarters.word[1], quarters.word[3]);
+      mma_sync<kBFloat16>(acc[m], a[m].word, quarters.word[0], quarters.word[1]);
+      mma_sync<kBFloat16>(acc[m] + 4, a[m].word, quarters.word[2], quarters.word[3]);
     }
   }
 
