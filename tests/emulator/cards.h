@@ -35,7 +35,8 @@ class Access {
 
 // device.py has the same fields, and describes them.
 struct Counts {
-  int64_t read_backs, blocking_uploads, async_uploads, synchronizations, launches, graph_launches;
+  int64_t read_backs, blocking_uploads, async_uploads, synchronizations, launches, graph_launches,
+      busy_blocks;
 };
 
 }  // namespace pm::gpu::emulated

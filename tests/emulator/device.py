@@ -49,6 +49,7 @@ class Counts(ctypes.Structure):
             "synchronizations",  # waits for a stream, of which a blocking copy makes at least one
             "launches",  # kernels launched one by one, outside any graph
             "graph_launches",
+            "busy_blocks",  # blocks that reach a barrier, which those without work do not
         )
     )
 

@@ -152,7 +152,8 @@ void run_block(int threads) {
   for (int thread = 0; thread < threads; ++thread) start_thread(thread);
   std::vector<int> warps(threads / kLanes);
   std::iota(warps.begin(), warps.end(), 0);
-  while (!machine.error) {
+  for (int barriers = 0; !machine.error; ++barriers) {
+    emulated_counts.busy_blocks += barriers == 1;
     std::shuffle(warps.begin(), warps.end(), machine.random);
     for (int warp : warps) run_warp(warp);
     int done = 0;
