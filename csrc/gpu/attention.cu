@@ -1,5 +1,5 @@
 // The attention ops, and the kernels that apply RoPE and write the KV cache for the paged ones.
-#include "gpu/attention_problem.h"
+#include "gpu/attention_plan.h"
 #include "gpu/latent_expansion.h"
 
 namespace pm::gpu {
@@ -29,7 +29,8 @@ struct CacheWrite {
   AttentionProblem problem;
   const float* rope;
   HeadCopy copies[4];  // unused entries have zero heads
-  int32_t blocks_per_token;
+  int32_t blocks_per_token = 0;
+  AttentionPlan plan{};  // which the first blocks write
 };
 
 // Overflow is stored as NaN, because an infinite key could score -inf and vanish from the softmax.
@@ -39,10 +40,12 @@ PM_DEVICE float nan_on_overflow(float value, DType dtype) {
 
 PM_KERNEL(kMaxThreads) void rope_and_cache_kernel(const CacheWrite w) {
   const AttentionProblem& p = w.problem;
-  const int row = block_index() / w.blocks_per_token, s = p.sequence_of(row);
+  const int block = block_index() - w.plan.blocks();
+  if (block < 0) return w.plan.write(p, block_index());
+  const int row = block / w.blocks_per_token, s = p.sequence_of(row);
   const Sequence sequence = p.sequence(s);
   const int64_t query = row - sequence.first_query;
-  int index = block_index() % w.blocks_per_token * kMaxThreads + thread_index();
+  int index = block % w.blocks_per_token * kMaxThreads + thread_index();
   HeadCopy copy = w.copies[0];
   PM_UNROLL
   for (int next = 1; next < 4; ++next) {
@@ -241,7 +244,7 @@ AttentionProblem problem_of(const ExpandedAttentionArgs& a) {
 struct Targets {
   // `p` has the caches, and `attention` reads the queries.
   Targets(Arena& arena, const AttentionProblem& p, const AttentionProblem& attention) {
-    const int64_t query_heads = p.paged() ? int64_t{p.rows} * p.heads : 0;
+    const int64_t query_heads = int64_t{p.rows} * p.heads;
     queries =
         arena.alloc<char>(query_heads * attention.qk_head_dim * element_bytes(attention.q.dtype));
     const Source sources[] = {{queries, attention.q.dtype}, p.k, p.v};
@@ -266,9 +269,8 @@ struct Targets {
 };
 
 struct Workspace : Targets {
-  Workspace(Arena& arena, const AttentionProblem& p)
-      : Targets(arena, p, p), partial_states(arena.alloc<float>(partial_state_floats(p))) {}
-  float* partial_states;
+  Workspace(Arena& arena, const AttentionProblem& p) : Targets(arena, p, p), plan(arena, p) {}
+  AttentionPlan plan;
 };
 
 struct ExpandedWorkspace : Targets {
@@ -297,8 +299,8 @@ void write_cache(CacheWrite w, const Targets& t, void* stream) {
   int64_t threads = 0;
   for (const HeadCopy& copy : w.copies) threads += copy.threads();
   w.blocks_per_token = ceil_div(threads, kMaxThreads);
-  launch(rope_and_cache_kernel, int64_t{w.problem.rows} * w.blocks_per_token, kMaxThreads, 0,
-         stream, w);
+  launch(rope_and_cache_kernel, w.plan.blocks() + int64_t{w.problem.rows} * w.blocks_per_token,
+         kMaxThreads, AttentionPlan::kSharedBytes, stream, w);
   transform_heads({w.problem, {t.transforms[0], t.transforms[1], t.transforms[2]}, 0}, stream);
 }
 
@@ -322,8 +324,9 @@ CacheWrite latent_write(const LatentAttentionArgs& a, int32_t q_dim, const Targe
 
 void attend_paged(CacheWrite w, const Workspace& workspace, void* stream) {
   w.problem.q.data = workspace.queries;
+  w.plan = workspace.plan;
   write_cache(w, workspace, stream);
-  launch_attention(w.problem, workspace.partial_states, stream);
+  w.plan.launch_attention(w.problem, stream);
 }
 
 }  // namespace
@@ -375,7 +378,7 @@ void run(const ExpandedAttentionArgs& a, void* memory, void* stream) {
   w.expansion.attend(write.problem, w.queries, stream);
 }
 
-size_t workspace_bytes(const AttentionArgs& a) { return bytes_of<Workspace>(problem_of(a)); }
+size_t workspace_bytes(const AttentionArgs& a) { return bytes_of<AttentionPlan>(problem_of(a)); }
 
 void run(const AttentionArgs& a, void* memory, void* stream) {
   check_dim("a head", max64(a.qk_head_dim, a.v_head_dim), kMaxHeadDim);
@@ -387,7 +390,9 @@ void run(const AttentionArgs& a, void* memory, void* stream) {
     check(PM_RUNTIME(MemsetAsync)(a.out, 0, bytes, static_cast<Stream>(stream)),
           "clearing the padding");
   }
-  launch_attention(p, lay_out<Workspace>(memory, p).partial_states, stream);
+  const auto plan = lay_out<AttentionPlan>(memory, p);
+  plan.launch_planning(p, stream);
+  plan.launch_attention(p, stream);
 }
 
 }  // namespace pm::gpu

@@ -83,7 +83,8 @@ struct AttentionProblem {
 
   // Returns a key's row in k and v, in units of head_dim, or -1 if its block is out of range.
   // Within a cache block, the following keys are key_step() rows apart.
-  PM_DEVICE int64_t key_index(int s, const Sequence& sequence, int position, int kv_head) const {
+  PM_DEVICE int64_t key_index(int s, const Sequence& sequence, uint32_t position,
+                              int kv_head) const {
     if (!paged()) return (sequence.first_key + position) * kv_heads + kv_head;
     const int64_t block = block_tables[s * max_seq_blocks + position / kCacheBlockTokens];
     if (!faults.check(block >= 0 && block < blocks, Fault::kBlockTables)) return -1;
@@ -92,9 +93,5 @@ struct AttentionProblem {
   }
   PM_DEVICE int key_step() const { return head_major ? 1 : kv_heads; }
 };
-
-// launch_attention needs this many floats of workspace.
-int64_t partial_state_floats(const AttentionProblem& problem);
-void launch_attention(const AttentionProblem& problem, float* partial_states, void* stream);
 
 }  // namespace pm::gpu

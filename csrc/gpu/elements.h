@@ -39,6 +39,13 @@ PM_DEVICE T maximum(T a, T b) {
   return a > b ? a : b;
 }
 
+// Returns `word`, but keeps hipcc from moving what is computed from it out of a loop.
+PM_DEVICE uint32_t opaque(uint32_t word) {
+  float bits = reinterpret_bits<float>(word);
+  finish_before_loads(bits);
+  return reinterpret_bits<uint32_t>(bits);
+}
+
 PM_HOST_DEVICE inline bool is_aligned(const void* pointer) {
   return reinterpret_cast<uintptr_t>(pointer) % sizeof(Chunk) == 0;
 }

@@ -126,9 +126,9 @@ LatentExpansion::LatentExpansion(Arena& arena, const ExpandedAttentionArgs& a,
     gemm.weight = {weights_[part], format, false, 1, p.heads * dim, width, false, {}};
     (part == 0 ? p.k : p.v).data = gemm.out = arena.alloc<char>(keys * p.heads * dim * size);
   }
-  scratch_ =
-      arena.alloc<char>(max64(partial_state_floats(p) * sizeof(float),
-                              max64(workspace_bytes(gemms_[0]), workspace_bytes(gemms_[1]))));
+  gemm_workspace_ =
+      arena.alloc<char>(max64(workspace_bytes(gemms_[0]), workspace_bytes(gemms_[1])));
+  plan_ = AttentionPlan(arena, p);
 }
 
 void LatentExpansion::attend(const AttentionProblem& cached, const char* queries,
@@ -147,15 +147,16 @@ void LatentExpansion::attend(const AttentionProblem& cached, const char* queries
     clear(w.out, size * p.row_heads * w.head_dim * width, stream);
     launch(write_expansion_kernel, ceil_div(w.threads(), kMaxThreads), kMaxThreads, 0, stream, w);
   }
+  plan_.launch_planning(p, stream);
   for (int64_t head = 0; head < p.row_heads; head += p.heads) {
     for (int part = 0; part < 2; ++part) {
       MatmulArgs gemm = gemms_[part];
       gemm.weight.data = weights_[part] + head * dims[part] * width * size;
-      run(gemm, scratch_, stream);
+      run(gemm, gemm_workspace_, stream);
     }
     p.q.data = queries + head * p.qk_head_dim * size;
     p.out = static_cast<char*>(group_.out) + head * p.v_head_dim * element_bytes(p.out_dtype);
-    launch_attention(p, static_cast<float*>(scratch_), stream);
+    plan_.launch_attention(p, stream);
   }
 }
 

@@ -2,7 +2,7 @@
 // attention runs. A query then costs 320 multiply-adds a key at DeepSeek's sizes, and not 1,088.
 #pragma once
 
-#include "gpu/attention_problem.h"
+#include "gpu/attention_plan.h"
 
 namespace pm::gpu {
 
@@ -18,9 +18,10 @@ class LatentExpansion {
   Weight key_up_, value_up_;
   AttentionProblem group_;  // the first of the groups of heads that are expanded at a time
   MatmulArgs gemms_[2];     // that group's keys and values
+  AttentionPlan plan_;
   int32_t* block_tables_;
   char *latents_, *weights_[2];
-  void* scratch_;
+  void* gemm_workspace_;
 };
 
 }  // namespace pm::gpu

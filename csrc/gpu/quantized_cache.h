@@ -1,7 +1,8 @@
 // Reads the keys and values of an 8-bit cache.
 #pragma once
 
-#include "gpu/dequantize.h"
+#include "gpu/packed.h"
+#include "gpu/reduce.h"
 
 namespace pm::gpu {
 
@@ -25,7 +26,7 @@ PM_DEVICE void hadamard_transform(float* x, int dim, int size) {
 // Locates a key or value of a quantised cache, given its AttentionProblem::key_index.
 struct QuantizedKey {
   PM_DEVICE QuantizedKey(const void* cache, int head_dim, int64_t index) {
-    const int slot = index % kCacheBlockTokens;
+    const int slot = uint64_t(index) % kCacheBlockTokens;
     char* block =
         static_cast<char*>(const_cast<void*>(cache)) + (index - slot) * (head_dim + sizeof(float));
     codes = block + slot * head_dim;
@@ -35,41 +36,75 @@ struct QuantizedKey {
   float* scale;
 };
 
-// Dequantises `keys` keys of one block, from `first` on, into a tile and zeroes the rest. Unlike
-// DequantizingCopy it holds nothing in registers during the GEMMs, which need them all.
-template <class T, int kRows, int kColumns, int kThreads>
-PM_DEVICE void dequantize_keys(T* tile, Source cache, int head_dim, int64_t first, int keys) {
-  constexpr int kStride = kColumns + sizeof(Chunk) / sizeof(T);
-  constexpr int kRowVecs = kColumns / kVec, kVecs = kRows * kRowVecs, kBatch = kLanes == 32 ? 4 : 2;
-  const QuantizedKey start(cache.data, head_dim, maximum<int64_t>(first, 0));
-  PM_NO_UNROLL
-  for (int batch = thread_index(); batch < kVecs; batch += kBatch * kThreads) {
-    QuantizedVec held[kBatch] = {};
-    PM_UNROLL
-    for (int i = 0; i < kBatch; ++i) {
-      const int key = (batch + i * kThreads) / kRowVecs,
-                column = (batch + i * kThreads) % kRowVecs * kVec;
-      if (first < 0 || key >= minimum(keys, kRows) || column >= head_dim) continue;
-      const char* codes = start.codes + key * head_dim + column;
-      held[i].scale = start.scale[key];
-      if (sizeof(T) == 2 || head_dim % kVec == 0) {
-        held[i].bits = *reinterpret_cast<const Words<2>*>(codes);
-      } else {
+// Returns codes 2i and 2i + 1 of `quad`, exactly, divided by kCodeDivisor. That leaves the largest
+// below 2, so that a scale times the divisor is a float16 of about its values' own size.
+template <KvQuantMode kMode>
+inline constexpr float kCodeDivisor = kMode == KvQuantMode::kInt8 ? 64 : kE4M3Factor<Float16>;
+
+template <KvQuantMode kMode>
+PM_DEVICE Pair code_pair(uint32_t quad, int i) {
+  if (kMode == KvQuantMode::kE4M3) return e4m3_pair<Float16>(quad, i);
+  constexpr Pair kOneOver64 = 0x24002400, kMinus18 = 0xcc80cc80;  // 18 is (1024 + 128) / 64
+  return fma_pair<Float16>(spread_bytes(quad ^ 0x80808080, i, kFloat16IntegerByte), kOneOver64,
+                           kMinus18);
+}
+
+// Expands `keys` rows of `dim` codes into a tile, and zeroes its other rows. Its columns past `dim`
+// are finite unless the key's scale is NaN. All of these are in shared memory.
+template <int kKeys, int kDim, int kStride, int kThreads, KvQuantMode kMode, class T>
+PM_DEVICE void expand_codes(T* tile, const char* codes, const float* scales, int dim, int keys) {
+  const auto scale_of = [&](int key) { return key < keys ? scales[key] * kCodeDivisor<kMode> : 0; };
+  if constexpr (sizeof(T) == 4) {
+    PM_NO_UNROLL
+    for (uint32_t i = thread_index(); i < kKeys * kDim; i += kThreads) {
+      const int key = i / kDim, column = i % kDim;
+      tile[key * kStride + column] =
+          from_float16(code_pair<kMode>(uint8_t(codes[key * dim + column]), 0)) * scale_of(key);
+    }
+  } else {
+    // A batch's loads overlap, and fit the registers that attention leaves.
+    constexpr int kRowVecs = kDim / kVec, kVecs = kKeys * kRowVecs;
+    constexpr int kPasses = ceil_div(kVecs, kThreads),
+                  kBatch = kPasses % 4 ? (kPasses % 3 ? 1 : 3) : 4;
+    PM_NO_UNROLL
+    for (uint32_t first = thread_index(); first < kVecs; first += kBatch * kThreads) {
+      const auto key = [&](int i) {
+        return kThreads % kRowVecs ? (first + i * kThreads) / kRowVecs
+                                   : first / kRowVecs + i * kThreads / kRowVecs;
+      };
+      const auto column = [&](int i) {
+        return (first + i * kThreads % kRowVecs) % kRowVecs * kVec;
+      };
+      Words<2> quads[kBatch];
+      float scale[kBatch];
+      PM_UNROLL
+      for (int i = 0; i < kBatch; ++i) {
+        quads[i] = *reinterpret_cast<const Words<2>*>(codes + key(i) * dim + column(i));
+        scale[i] = scale_of(key(i));
+      }
+      PM_UNROLL
+      for (int i = 0; i < kBatch; ++i) {
+        Chunk pairs;
         PM_UNROLL
-        for (int j = 0; j < kVec; ++j)
-          held[i].bits.word[j / 4] |=
-              column + j < head_dim ? uint32_t{uint8_t(codes[j])} << j % 4 * 8 : 0;
+        for (int j = 0; j < 4; ++j)
+          pairs.word[j] =
+              fma_pair<T>(code_pair<kMode>(quads[i].word[j / 2], j % 2), pair_of<T>(scale[i]), 0);
+        *reinterpret_cast<Chunk*>(tile + key(i) * kStride + column(i)) = pairs;
       }
     }
-    PM_UNROLL
-    for (int i = 0; i < kBatch; ++i) {
-      const int vec = batch + i * kThreads;
-      if (vec >= kVecs) continue;
-      const auto format = cache.quant_mode == KvQuantMode::kInt8 ? WeightFormat::kWeightOnlyInt8
-                                                                 : WeightFormat::kFp8;
-      store_aligned_vec(tile + vec / kRowVecs * kStride + vec % kRowVecs * kVec,
-                        dequantize(held[i], format));
-    }
+    static_assert(kBatch == 1 || kVecs % kThreads == 0);
+  }
+}
+
+template <int kKeys, int kDim, int kStride, int kThreads, class T>
+PM_DEVICE void expand_codes(T* tile, const char* codes, const float* scales, KvQuantMode mode,
+                            int dim, int keys) {
+  if (mode == KvQuantMode::kInt8) {
+    expand_codes<kKeys, kDim, kStride, kThreads, KvQuantMode::kInt8>(tile, codes, scales, dim,
+                                                                     keys);
+  } else {
+    expand_codes<kKeys, kDim, kStride, kThreads, KvQuantMode::kE4M3>(tile, codes, scales, dim,
+                                                                     keys);
   }
 }
 

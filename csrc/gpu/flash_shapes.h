@@ -1,0 +1,107 @@
+// The tiles of the flash attention kernels, and their shared memory.
+#pragma once
+
+#include "gpu/attention_plan.h"
+#include "gpu/key_stream.h"
+
+namespace pm::gpu {
+
+// A block's warps divide the rows, the keys or the channels.
+enum class WarpsDivide { kRows, kKeys, kChannels };
+
+template <class Mma>
+inline constexpr bool kUsesMatrix = !std::is_same_v<typename Mma::Tile, FmaTile<typename Mma::T>>;
+
+// Each warp has kM tiles of rows. Only MLA divides the channels, as one head's accumulators do not
+// fit a warp's registers. Its key tile is also its value tile.
+template <class Mma, int kQkDim_, int kVDim, WarpsDivide kDivide, int kWarps, int kM_, int kKeys_>
+struct FlashShape {
+  using T = typename Mma::T;
+  static constexpr bool kLatent = kDivide == WarpsDivide::kChannels;
+  static constexpr int kRowWarps = kDivide == WarpsDivide::kRows ? kWarps : 1,
+                       kKeyWarps = kDivide == WarpsDivide::kKeys ? kWarps : 1,
+                       kChannelWarps = kLatent ? kWarps : 1, kThreads = kWarps * kLanes;
+  static constexpr int kQkDim = kQkDim_, kWarpDim = kVDim / kChannelWarps, kKeys = kKeys_, kM = kM_,
+                       kN = kKeys / kKeyWarps / kTileSize, kRows = kRowWarps * kM * kTileSize;
+  static_assert(kCacheBlockTokens % kKeys == 0, "a tile of keys must lie in one cache block");
+
+  // Caches are never bfloat16, and MLA's expanded heads are not cached.
+  static constexpr bool kMayBeQuantized =
+      kDType<T> != DType::kBFloat16 && (kLatent || kQkDim == kVDim);
+  using Keys = KeyStream<Mma, kKeys, kQkDim, kThreads, kMayBeQuantized>;
+  using Values = KeyStream<Mma, kKeys, kVDim, kThreads, kMayBeQuantized>;
+
+  // The output, the scores and the queries may take 208 of a lane's 255 registers. With 32 lanes
+  // and heads of 128 they do not fit. Reading the queries again then costs less than halving kM
+  // would, which doubles the reads of keys and values.
+  // Without a matrix instruction, only MLA's queries are held, as they do not fit shared memory.
+  static constexpr int kRowRegisters = kWarpDim + kN * kTileSize + kQkDim / kChannelWarps / 2;
+  static constexpr bool kQueriesInRegisters =
+      kUsesMatrix<Mma> ? kM * kTileSize * kRowRegisters <= 208 * kLanes : kLatent;
+  static constexpr int kQueryBytes = kRows * Keys::kStride * sizeof(T);
+  static constexpr int kExchangeBytes = kLatent ? kWarps * kRows * kKeys * sizeof(float) : 0;
+  // The epilogue passes this many channels of one row tile from each warp through shared memory.
+  static constexpr int kSlice = min64(kWarpDim, 128);
+  static constexpr int kEpilogueBytes = kWarps * kTileSize * state_floats(kSlice) * sizeof(float);
+
+  // A stage has a tile of keys and one of values, and all but one of the tiles can be in flight.
+  static constexpr int kStageTiles = kLatent ? 1 : 2;
+  static constexpr int kMinStages = Mma::kAsyncCopies && kLatent ? 2 : 1,
+                       kMaxStages = !Mma::kAsyncCopies ? 1
+                                    : kRowWarps > 1    ? 2
+                                                       : 4;
+
+  // The keys come first in shared memory.
+  struct Offsets {
+    int values, exchange, queries, end;
+  };
+
+  static PM_HOST_DEVICE constexpr Offsets offsets(int stages, bool quantized_keys,
+                                                  bool quantized_values) {
+    const int values = Keys::bytes(stages, quantized_keys),
+              exchange = values + (kLatent ? 0 : Values::bytes(stages, quantized_values));
+    // Queries that move to registers pass through the tiles that the first fetches leave alone.
+    const int queries = !kQueriesInRegisters ? exchange + kExchangeBytes
+                        : Mma::kAsyncCopies
+                            ? exchange - (kLatent ? Keys::kTileBytes : Values::kTileBytes)
+                            : 0;
+    return {values, exchange, queries,
+            int(max64(max64(exchange + kExchangeBytes, queries + kQueryBytes), kEpilogueBytes))};
+  }
+
+  static constexpr bool kFits = offsets(kMinStages, true, true).end <= Mma::kSharedBytes;
+};
+
+template <class First, class... Others>
+constexpr auto first_that_fits() {
+  if constexpr (First::kFits) {
+    return First{};
+  } else {
+    return first_that_fits<Others...>();
+  }
+}
+
+template <class... Shapes>
+using FirstThatFits = decltype(first_that_fits<Shapes...>());
+
+// With a matrix instruction and heads up to 128, this is FlashAttention-2's 128 rows by 64 keys.
+template <class Mma, int kQkDim, int kVDim, int kM = kUsesMatrix<Mma> && kVDim <= 128 ? 2 : 1>
+using ManyRowsShape =
+    FirstThatFits<FlashShape<Mma, kQkDim, kVDim, WarpsDivide::kRows, 4, kM, kVDim <= 128 ? 64 : 32>,
+                  FlashShape<Mma, kQkDim, kVDim, WarpsDivide::kRows, 4, kM, 32>,
+                  FlashShape<Mma, kQkDim, kVDim, WarpsDivide::kRows, 4, kM, 16>,
+                  FlashShape<Mma, kQkDim, kVDim, WarpsDivide::kKeys, 1, 1, 16>>;
+
+template <class Mma, int kDim>
+using FewRowsShape = FirstThatFits<FlashShape<Mma, kDim, kDim, WarpsDivide::kKeys, 4, 1, 64>,
+                                   FlashShape<Mma, kDim, kDim, WarpsDivide::kKeys, 2, 1, 32>,
+                                   FlashShape<Mma, kDim, kDim, WarpsDivide::kKeys, 1, 1, 16>>;
+
+// The registers hold two tiles of scores. Many rows take two of rows, which halves the copies of
+// keys.
+template <class Mma, bool kFewRows>
+using LatentShape =
+    FlashShape<Mma, kMaxLatentKeyDim, kMaxLatentDim, WarpsDivide::kChannels, 4,
+               kUsesMatrix<Mma> && !kFewRows ? 2 : 1, kUsesMatrix<Mma> && kFewRows ? 32 : 16>;
+
+}  // namespace pm::gpu
