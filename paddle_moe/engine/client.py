@@ -28,6 +28,8 @@ class Handle:
 
     def __init__(self, client: "EngineClient", streaming: bool, listener: Listener | None) -> None:
         self._client, self._streaming = client, streaming
+        # A listener belongs to a server, whose next request should not wait either.
+        self._can_wait = not (streaming or listener)
         self._deliveries: SimpleQueue[Delivery] = SimpleQueue()
         self._deliver = listener or self._deliveries.put
         # Only the engine's thread uses these. The credit is the number of deliveries still wanted.
@@ -166,7 +168,10 @@ class EngineClient:
 
     def _step(self) -> None:
         self._is_stepping = True
-        outputs = self.engine.step()
+        if isinstance(self.engine, DistributedEngine):
+            outputs = self.engine.step(may_burst=all(each._can_wait for each in self._handles))
+        else:
+            outputs = self.engine.step()
         self._is_stepping = False
         deliveries: defaultdict[Handle, list[Delta]] = defaultdict(list)
         for output in outputs:

@@ -22,6 +22,8 @@ _Command = tuple[str, tuple[Any, ...]]
 # The engines on this rank, by the key of the `DistributedEngine` that loaded them.
 _engines: dict[int, tuple[Engine, Ranks]] = {}
 _keys = itertools.count()
+# A round trip to the ranks takes about half a millisecond, which is several percent of a step.
+_STEPS_PER_BURST = 16
 
 
 def _load(
@@ -41,13 +43,13 @@ def _load(
     return engine.limits, engine.weight_bytes
 
 
-def _run(key: int, commands: list[list[_Command]], query: str) -> Any:
-    """Runs this replica's commands, then `query`. Only its first rank returns a result."""
+def _run(key: int, commands: list[list[_Command]], query: str, times: int) -> list[Any]:
+    """Runs this replica's commands, then `query` that many times. Only its first rank answers."""
     engine, ranks = _engines[key]
     for method, arguments in commands[ranks.data.index]:
         getattr(engine, method)(*arguments)
-    result = getattr(engine, query)()
-    return result if ranks.tensor.index == 0 else None
+    results = [getattr(engine, query)() for _ in range(times)]
+    return results if ranks.tensor.index == 0 else []
 
 
 def _unload(key: int) -> None:
@@ -89,6 +91,7 @@ class DistributedEngine:
         self._commands: list[list[_Command]] = [[("reset", ())] for _ in self._replicas]
         self._loads = [0 for _ in self._replicas]
         self._placed: dict[int, tuple[int, int]] = {}
+        self._before_first_token: set[int] = set()
 
     def add(self, request: Request) -> None:
         replica = min(self._replicas, key=self._loads.__getitem__)
@@ -96,23 +99,28 @@ class DistributedEngine:
         tokens = len(request.prompt) + (max_tokens or 0)
         self._loads[replica] += tokens
         self._placed[request.id] = replica, tokens
+        self._before_first_token.add(request.id)
         self._commands[replica].append(("add", (request,)))
 
     def abort(self, request_id: int) -> None:
         if request_id in self._placed:
             replica, tokens = self._placed.pop(request_id)
             self._loads[replica] -= tokens
+            self._before_first_token.discard(request_id)
             self._commands[replica].append(("abort", (request_id,)))
 
-    def step(self) -> list[StepOutput]:
-        return list(itertools.chain(*self._ask_replicas("step")))
+    def step(self, *, may_burst: bool = False) -> list[StepOutput]:
+        """With `may_burst`, it takes several steps at once if every request is decoding."""
+        steps = _STEPS_PER_BURST if may_burst and not self._before_first_token else 1
+        outputs = list(itertools.chain(*self._ask_replicas("step", steps)))
+        self._before_first_token -= {out.request_id for out in outputs if out.token_id is not None}
+        return outputs
 
     def status(self) -> Status:
         *counts, by_replica = zip(*self._ask_replicas("status"), strict=True)
         tokens = {layer: sum(each[layer] for each in by_replica) for layer in by_replica[0]}
         return Status._make([*map(sum, counts), tokens])
 
-    def _ask_replicas(self, query: str) -> list[Any]:
+    def _ask_replicas(self, query: str, times: int = 1) -> list[Any]:
         commands, self._commands = self._commands, [[] for _ in self._replicas]
-        results = self._executor.call(_run, self._key, commands, query)
-        return [result for result in results if result is not None]
+        return list(itertools.chain(*self._executor.call(_run, self._key, commands, query, times)))

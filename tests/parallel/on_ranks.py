@@ -46,7 +46,8 @@ def count_steps():
     def counted(runner, method, *arguments):
         with counting() as counts:
             result = method(runner, *arguments)
-        _steps.append(counts.as_dict())
+        if any(counts.as_dict().values()):  # a burst may go on after the last request has ended
+            _steps.append(counts.as_dict())
         return result
 
     _steps.clear()

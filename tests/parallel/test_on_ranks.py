@@ -250,6 +250,22 @@ def test_the_padding_of_a_step_reaches_no_expert(executor, model_folder):
     np.testing.assert_equal(counted, expert_tokens(Layout()))
 
 
+def test_generate_decodes_in_bursts_and_a_stream_step_by_step(executor, model_folder, monkeypatch):
+    folder, calls, call = model_folder("mixtral"), [], executor.call
+    params = SamplingParams(33, ignore_eos=True)
+    [whole] = load(folder).generate(PROMPTS[2], params)
+    stopping = SamplingParams(33, ignore_eos=True, stop=[whole.text[8:11]])
+    [stopped] = load(folder).generate(PROMPTS[2], stopping)
+    assert 1 < len(stopped.token_ids) < 17  # within the first burst
+    with load(folder, model_layouts(executor, "mixtral")[0]) as llm:
+        assert llm.generate(PROMPTS[2], stopping) == [stopped]
+        monkeypatch.setattr(executor, "call", lambda *given: calls.append(1) or call(*given))
+        assert llm.generate(PROMPTS[2], params) == [whole]
+        assert len(calls) == 3
+        list(llm.stream_tokens([PROMPTS[2]], params))
+        assert len(calls) == 3 + 33
+
+
 def test_ranks_draw_the_same_tokens_without_a_seed(executor, model_folder):
     params = SamplingParams(max_tokens=20, temperature=5, ignore_eos=True, logprobs=True)
     with load(model_folder("mixtral"), model_layouts(executor, "mixtral")[-1]) as llm:
