@@ -1,10 +1,11 @@
 """Measures running on several ranks, and prints Markdown tables.
 
-    python -m tools.benchmarks.parallel layouts traffic link training
+    python -m tools.benchmarks.parallel decode layouts traffic link training
 
-`layouts` compares 2 ranks with one rank that has all the threads. `traffic` counts the bytes of
-dispatch and combine. `link` times one layer, and `training` one training step, over a slow link
-between two network namespaces. Those two need root.
+`layouts` compares 2 ranks with one rank that has all the threads, and `decode` does so more exactly
+for one sequence in the best layout. `traffic` counts the bytes of dispatch and combine. `link`
+times one layer, and `training` one training step, over a slow link between two network namespaces.
+Those two need root.
 """
 
 import math
@@ -25,6 +26,17 @@ _ROUNDS = 3
 def copies_per_token(ranks: int, experts: int, top_k: int) -> float:
     """Returns the mean number of ranks that a token is sent to, under uniform routing."""
     return ranks * (1 - math.comb(experts - experts // ranks, top_k) / math.comb(experts, top_k))
+
+
+def decode(rounds: int = 9) -> None:
+    print_heading("Decode", "One rank", "Two ranks", "Share")
+    alone = LLM(GRANITE, quant_type="a8w8")
+    with LLM(GRANITE, quant_type="a8w8", tensor_parallel_degree=2, expert_parallel_degree=1) as two:
+        # A workload with a context is timed through a stream.
+        for name, work in (("generate", Workload(1, 64)), ("stream", Workload(2, 64))):
+            rates = (partial(tokens_per_second, llm, work) for llm in (alone, two))
+            base, ours = medians(rounds, *rates)
+            print_row(name, f"{base:.1f}", f"{ours:.1f}", f"{ours / base:.0%}")
 
 
 def layouts() -> None:
@@ -68,4 +80,4 @@ def training() -> None:
 
 
 if __name__ == "__main__":
-    run_chosen(__doc__, layouts, traffic, link, training)
+    run_chosen(__doc__, decode, layouts, traffic, link, training)
