@@ -85,6 +85,21 @@ def test_a_rank_that_raises_exits_or_makes_another_call_ends_all(
     assert message in launcher.script(code, model_folder("mixtral"), status=None)
 
 
+@pytest.mark.slow
+def test_a_wait_in_shared_memory_for_a_rank_that_has_left_raises(launcher):
+    code = """
+    import paddle
+    from paddle_moe.parallel import join
+    group = join().tensor
+    try:
+        group.index or group.all_reduce(paddle.ones([1]))
+    except RankError as error:
+        say([group.communicator.name, str(error)])
+    """
+    expected = ["shared memory", "rank 1 ended while rank 0 was waiting for it"]
+    assert printed_values(launcher.script(code, "", status=None)) == [expected]
+
+
 def test_rank_zero_alone_writes_a_commands_output(launcher, model_folder, tmp_path):
     prompts = ["one", "二", "three " * 9]
     (tmp_path / "in.json").write_text("".join(json.dumps({"src": p}) + "\n" for p in prompts))
