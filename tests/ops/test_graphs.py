@@ -70,6 +70,7 @@ class MoeBlock(paddle.nn.Layer):
 
 
 @pytest.mark.parametrize("full_graph", [True, False])
+@pytest.mark.also_on_device
 def test_a_layer_under_to_static(rng, full_graph):
     block = MoeBlock(rng)
     static = paddle.jit.to_static(block, full_graph=full_graph)
@@ -142,6 +143,7 @@ def test_saving_refuses_an_in_place_op_that_it_cannot_keep(tmp_path):
 
 
 @pytest.mark.parametrize("full_graph", [True, False])
+@pytest.mark.also_on_device
 def test_a_graph_writes_the_callers_cache(full_graph):
     call = valid_calls(5)["paged_attention"]
     caches = {name: tensor(call[name]) for name in ("key_cache", "value_cache")}

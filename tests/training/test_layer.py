@@ -9,6 +9,8 @@ from tests.support import tiny_models
 from tests.support.tensors import normal
 from tests.training import naive
 
+pytestmark = pytest.mark.also_on_device
+
 
 def naive_gradients(layer, batches, seeds):
     """Returns the outputs, the balance loss, and the gradients of the batches' mean loss."""
