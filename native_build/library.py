@@ -8,6 +8,7 @@ import re
 import shutil
 import sys
 import sysconfig
+from dataclasses import replace
 from pathlib import Path
 
 from native_build import cpu, gpu
@@ -59,8 +60,15 @@ def _binding_units(paddle: Path, toolkit: gpu.Toolkit | None) -> list[Unit]:
         raise BuildError(f"Python.h is not in {python_headers}: install python3-dev")
     flags = [*BINDING_FLAGS, "-idirafter", str(SOURCES / "paddle/missing_headers")]
     for folder in (paddle / "include", paddle / "include/third_party", python_headers):
-        flags += ["-isystem", str(folder)]
-    return host_units("paddle/*.cc", "paddle", [*flags, "-DPM_HAS_GPU"] if toolkit else flags)
+        flags += ["-isystem", str(folder.resolve())]
+    units = host_units("paddle/*.cc", "paddle", flags)
+    # Only one file depends on the toolkit, so a build for GPU reuses the rest of a build for CPU.
+    return [
+        replace(unit, command=[*unit.command, "-DPM_HAS_GPU"])
+        if toolkit and unit.source.name == "device.cc"
+        else unit
+        for unit in units
+    ]
 
 
 def build(target: Path) -> None:

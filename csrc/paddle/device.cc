@@ -13,6 +13,12 @@
 namespace pm::binding {
 namespace {
 
+#ifdef PM_HAS_GPU
+const Backend* (*built_backend)() = paddle_moe_gpu_backend;
+#else
+const Backend* (*built_backend)() = nullptr;
+#endif
+
 std::atomic<const Backend*> cpu_override{nullptr};
 
 const Backend* load_backend(const char* library_name, int flags) {
@@ -28,14 +34,13 @@ const Backend* gpu_backend(const phi::Place& place) {
     require(emulator, "there are no kernels for ", place);
     return emulator;
   }
-#ifdef PM_HAS_GPU
-  return paddle_moe_gpu_backend();
-#else
-  throw std::invalid_argument(kNoGpuKernels);
-#endif
+  require(built_backend, kNoGpuKernels);
+  return built_backend();
 }
 
 }  // namespace
+
+bool has_gpu_kernels() { return built_backend != nullptr; }
 
 Device open_device(const Tensor& tensor) {
   const phi::Place place = tensor.place();

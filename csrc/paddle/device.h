@@ -12,6 +12,7 @@ constexpr const char* kNoGpuKernels =
     "paddle_moe was built without GPU kernels. Rebuild it beside this Paddle, from its source "
     "folder: pip install --no-build-isolation --force-reinstall --no-deps . (NVIDIA), or "
     "python setup_hip.py install (DCU)";
+bool has_gpu_kernels();
 
 struct Device {
   const Backend* backend;

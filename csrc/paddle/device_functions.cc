@@ -117,11 +117,7 @@ void synchronize(const Tensor& on_device) {
 }  // namespace
 
 void define_device_functions(py::module_& module) {
-#ifdef PM_HAS_GPU
-  module.attr("NO_GPU_KERNELS") = py::none();
-#else
-  module.attr("NO_GPU_KERNELS") = kNoGpuKernels;
-#endif
+  module.attr("NO_GPU_KERNELS") = has_gpu_kernels() ? py::none() : py::cast(kNoGpuKernels);
   module.def("packed_bytes", packed_bytes);
   module.def("cpu_packed_bytes", cpu_packed_bytes);
   module.def("has_runtime", has_runtime);
