@@ -12,9 +12,14 @@ TORCH := .venv/with-torch
 CXX_SOURCES = $(shell find csrc tests tools -name '*.cc' -o -name '*.h' -o -name '*.cu')
 # Tests of one file share their ranks and servers, so a file stays in one process.
 PYTEST := pytest --numprocesses 2 --dist loadfile
+ON_DEVICE := (device or also_on_device)
+# The DCU guide needs Paddle 3.2.1. Its tests run in a copy of the sources, with its own library.
+OLD := build/paddle-3.2
+OLD_COPIES := csrc models native_build paddle_moe tests tools pyproject.toml setup.py README.md LICENSE
+TOOLKITS := build/cuda-12.0/bin/nvcc build/cuda-12.6/bin/nvcc build/rocm-6/triton
 SANITIZED := $(CURDIR)/build/sanitized
 
-.PHONY: run build test test-sanitized test-full gpu-compile lint format clean
+.PHONY: run build test test-sanitized test-old-paddle test-full gpu-compile lint format clean
 
 run: build
 	@$(BIN)/paddle-moe generate --model_name_or_path "$(MODEL)" --prompt "$$PROMPT"
@@ -42,7 +47,7 @@ build: .venv/installed
 
 test: $(NLP)/installed build
 	$(BIN)/$(PYTEST) -m "not (slow or toolkits or paddlenlp or device)"
-	PADDLE_MOE_TEST_DEVICE=sm_90 $(BIN)/$(PYTEST) -m "device and not slow"
+	PADDLE_MOE_TEST_DEVICE=sm_90 $(BIN)/$(PYTEST) -m "$(ON_DEVICE) and not slow"
 	$(NLP)/bin/$(PYTEST) -m "paddlenlp and not slow"
 
 # Python is not built with ASan, so the runtime is preloaded, with libstdc++ for it to hook `throw`.
@@ -56,13 +61,34 @@ test-sanitized: .venv/installed
 	PADDLE_MOE_TEST_LIBRARY_DIR="$(SANITIZED)/library" \
 	$(BIN)/$(PYTEST) --capture=sys -m "not slow or emulated" tests/ops tests/engine tests/training/test_gradients.py tests/gpu/test_emulated_models.py
 
-test-full: test test-sanitized $(TORCH)/installed
-	$(BIN)/$(PYTEST) -m "slow and not (emulated or paddlenlp)"
-	$(NLP)/bin/$(PYTEST) -m "slow and paddlenlp"
+test-old-paddle:
+	mkdir -p $(OLD) && cd $(OLD) && rm -rf $(OLD_COPIES)
+	tar -c --exclude='_native*.so' --exclude=_build.json --format=posix $(OLD_COPIES) | tar -x -C $(OLD)
+	cd $(OLD) && $(PYTHON) -m venv .venv && $(BIN)/pip install paddlepaddle==3.2.1 "setuptools>=77" ninja >&2
+	cd $(OLD) && $(BIN)/pip install --no-build-isolation --editable ".[dev,serve]" >&2
+	cd $(OLD) && $(BIN)/$(PYTEST) -m "not slow" -k "not emulated" tests/ops tests/training tests/engine/test_families.py
+	cd $(OLD) && PADDLE_MOE_TEST_DEVICE=gfx928 $(BIN)/$(PYTEST) tests/gpu/test_on_device.py tests/training/test_layer.py
 
-# Needs nvcc, and Debian's hipcc, libamdhip64-dev and rocm-device-libs.
+build/cuda-%/bin/nvcc:
+	micromamba create -q -y -p "$(CURDIR)/build/cuda-$*" -c conda-forge \
+	  cuda-version=$* cuda-nvcc-impl cuda-nvcc-tools cuda-cudart-dev cuda-cccl
+
+# A compiler for gfx942. Triton's wheel is there only for the HIP 6.1 headers in it.
+build/rocm-6/triton: | .venv/installed
+	micromamba create -q -y -p "$(CURDIR)/$(@D)" -c conda-forge rocm-device-libs=6.4 clang-tools=19 clang=19 lld=19
+	$(BIN)/pip download --no-deps --only-binary :all: --python-version 3.11 -d $(@D) triton==3.2.0 >&2
+	unzip -q $(@D)/triton-*.whl 'triton/backends/amd/include/*' -d $(@D) && rm $(@D)/triton-*.whl
+
+# Needs micromamba and unzip, and what gpu-compile needs.
+test-full: test test-sanitized test-old-paddle $(TORCH)/installed $(TOOLKITS)
+	$(BIN)/$(PYTEST) -m "slow and not (emulated or paddlenlp or device)"
+	$(NLP)/bin/$(PYTEST) -m "slow and paddlenlp"
+	PADDLE_MOE_TEST_DEVICE=gfx928 $(BIN)/$(PYTEST) -m "$(ON_DEVICE)"
+	PADDLE_MOE_TEST_DEVICE=sm_90 $(BIN)/$(PYTEST) tests/training/test_gradients.py
+
+# Needs nvcc, cuobjdump and nvdisasm, and Debian's hipcc, libamdhip64-dev and rocm-device-libs.
 gpu-compile: build
-	$(BIN)/pytest -m toolkits
+	$(BIN)/pytest -m "toolkits and not slow"
 
 lint: .venv/installed
 	$(BIN)/ruff check

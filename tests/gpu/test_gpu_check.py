@@ -95,6 +95,7 @@ def test_timing_fails_on_a_wrong_result(tmp_path):
     assert done.returncode == 1 and "FAILED tiny MoE, attention, 2 x 1" in done.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.toolkits
 def test_its_own_build_exports_the_back_end():
     from tools.gpu_check import build_kernels

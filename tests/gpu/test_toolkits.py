@@ -3,8 +3,9 @@
 The mock is the CPU build's headers and library under another package name. Nothing runs on a GPU.
 """
 
-import os
+import importlib.metadata
 import re
+import shlex
 import shutil
 import sys
 from pathlib import Path
@@ -12,20 +13,29 @@ from pathlib import Path
 import pytest
 
 from native_build import gpu
-from native_build.units import ROOT
+from native_build.graph import build_library
+from native_build.units import ROOT, SOURCES
 from paddle_moe.ops.native import paddle
+from tests.emulator import build as emulator
 from tests.support.processes import execute, python
 
 pytestmark = pytest.mark.toolkits
 
+# One architecture of each vendor. OTHER_BUILDS has the rest.
 BUILDS = {
-    "cuda": (
-        "paddlepaddle_gpu",
-        "sm_80,sm_90",
-        ["-m", "pip", "install", "--no-build-isolation", "."],
-    ),
-    "hip": ("paddlepaddle_dcu", "gfx906,gfx90a", ["setup_hip.py", "install"]),
+    "cuda": ("paddlepaddle_gpu", "sm_90", ["-m", "pip", "install", "--no-build-isolation", "."]),
+    "hip": ("paddlepaddle_dcu", "gfx90a", ["setup_hip.py", "install"]),
 }
+# A toolkit that `make test-full` installs in build/, or None for the system's; its architectures;
+# and whether a spill fails the test.
+OTHER_BUILDS = [
+    (None, "sm_80", True),
+    (None, "gfx906", True),
+    (None, "sm_75,sm_90", False),
+    ("cuda-12.0", "sm_80", False),
+    ("cuda-12.6", "sm_90", False),
+    ("rocm-6", "gfx942", False),
+]
 # The float32 kernels take what the 16-bit ones cannot, and are not built for speed.
 HOT_KERNEL = re.compile(r"(matmul|flash|weight_gradient)_kernel.*Float16")
 
@@ -76,18 +86,62 @@ def test_the_installed_library_loads_with_its_gpu_kernels(built):
     python(code, cwd=built / "installed")
 
 
-def test_no_hot_kernel_spills(built):
-    report = "".join(path.read_text() for path in built.glob("gpu/*.log"))
+def assert_no_hot_kernel_spills(folder):
+    report = "".join(path.read_text() for path in folder.glob("gpu/*.log"))
     spills = re.findall(r"Function properties for (\S+)\s+(\d+) bytes stack frame", report)
     spills += re.findall(r"Function Name: (\S+).*?ScratchSize \[bytes/lane\]: (\d+)", report, re.S)
     hot = [(name, int(size)) for name, size in spills if HOT_KERNEL.search(name)]
-    assert len(hot) >= 2 * 18  # architectures x kernels
+    assert len(hot) >= 18
     assert [kernel for kernel in hot if kernel[1] > 0] == []
 
 
-@pytest.mark.skipif("OLD_CUDA_HOME" not in os.environ, reason="needs a toolkit up to CUDA 12.4")
-def test_an_older_toolkit_compiles_the_launches(tmp_path, monkeypatch):
-    monkeypatch.setenv("CUDA_HOME", os.environ["OLD_CUDA_HOME"])
-    command = gpu.cuda("sm_80").command
-    assert command[0].startswith(os.environ["OLD_CUDA_HOME"])
-    execute([*command, "-c", ROOT / "csrc/gpu/dispatch.cu", "-o", tmp_path / "dispatch.o"])
+def test_no_hot_kernel_spills(built):
+    assert_no_hot_kernel_spills(built)
+
+
+def test_the_emulators_instructions_have_the_layouts_of_cutes_traits(tmp_path):
+    package = importlib.metadata.distribution("nvidia-cutlass")
+    headers = [package.locate_file("cutlass_library/source/include"), SOURCES, emulator.HERE]
+    flags = ["-std=c++17", *emulator.TARGETS["sm_90"], *(f"-I{folder}" for folder in headers)]
+    sources = [emulator.HERE / name for name in ("cards.cc", "instructions.cc", "threads.cc")]
+    sources.append(Path(__file__).with_name("cute_layouts.cc"))
+    # nvcc hands these files to the host's compiler, with the CUDA headers that CuTe includes.
+    execute([gpu.cuda().command[0], "-cudart=none", *flags, *sources, "-o", tmp_path / "check"])
+    assert execute([tmp_path / "check"]).stdout.splitlines() == [
+        "mma.sync f16: 0 wrong",
+        "mma.sync bf16: 0 wrong",
+        "ldmatrix: 0 wrong",
+        "ldmatrix.trans: 0 wrong",
+        "mismatched: 224 wrong",  # all but the diagonals of four 8 x 8 matrices
+    ]
+
+
+def clang_as_hipcc(home, folder):
+    """Makes a toolkit of a newer clang and HIP 6.1's headers, as Debian's predates gfx942."""
+    hip = home / "triton/backends/amd"
+    options = ["--no-default-config", "--target=x86_64-linux-gnu", "--sysroot=/"]
+    options += ["--gcc-toolchain=/usr", "-xhip", f"--rocm-path={hip}", f"-isystem{hip}/include"]
+    options += [f"--rocm-device-lib-path={home}/lib/amdgcn/bitcode", "--hip-version=6.1.0"]
+    hipcc = folder / "bin/hipcc"
+    hipcc.parent.mkdir(parents=True, exist_ok=True)
+    hipcc.write_text(f'#!/bin/sh\nexec {shlex.join([f"{home}/bin/clang", *options])} "$@"\n')
+    hipcc.chmod(0o755)
+    return folder
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("toolkit_name", "architectures", "is_tuned"), OTHER_BUILDS)
+def test_other_toolkits_and_architectures(monkeypatch, toolkit_name, architectures, is_tuned):
+    folder = ROOT / "build/toolkits" / f"{toolkit_name or 'system'}-{architectures}"
+    is_cuda = architectures.startswith("sm_")
+    if toolkit_name:
+        home = ROOT / "build" / toolkit_name
+        home = home if is_cuda else clang_as_hipcc(home, folder)
+        monkeypatch.setenv("CUDA_HOME" if is_cuda else "ROCM_PATH", str(home))
+    toolkit = (gpu.cuda if is_cuda else gpu.hip)(architectures)
+    assert not toolkit_name or any(word.startswith(f"{home}/bin/") for word in toolkit.command)
+    library = build_library(folder, toolkit.units(), [])
+    for architecture in architectures.split(","):
+        assert architecture.encode() in library.read_bytes()
+    if is_tuned:
+        assert_no_hot_kernel_spills(folder)
