@@ -31,10 +31,12 @@ run: build
 	$(BIN)/pip install --no-build-isolation --editable ".[cpu,dev,mpi,serve]" >&2
 	touch $@
 
-# Old pip cannot build one of PaddleNLP's dependencies without PEP 517.
+# Old pip cannot build one of PaddleNLP's dependencies without PEP 517. This install compiles the
+# binding against pip's temporary Paddle, so it gets a build folder of its own.
 $(NLP)/installed: .venv/installed
 	$(PYTHON) -m venv $(NLP)
-	$(NLP)/bin/pip install --use-pep517 --editable ".[cpu,dev,mpi,serve,paddlenlp]" >&2
+	cp -aT build/native build/with-paddlenlp
+	PADDLE_MOE_BUILD_DIR=build/with-paddlenlp $(NLP)/bin/pip install --use-pep517 --editable ".[cpu,dev,mpi,serve,paddlenlp]" >&2
 	touch $@
 
 $(TORCH)/installed: .venv/installed

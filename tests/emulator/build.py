@@ -30,7 +30,7 @@ TARGETS = {
 QUICK_TARGETS = ["sm_90", "gfx928"]
 
 
-def build(target, folder, sources=SOURCES):
+def _units(target, sources=SOURCES):
     # The kernels compile several times as fast without loop unrolling.
     flags = ["-O2", "-fno-strict-aliasing", "-DPM_UNROLL=", *TARGETS[target]]
     kernel_flags = [
@@ -42,8 +42,8 @@ def build(target, folder, sources=SOURCES):
         "-xc++",
     ]
     units = host_units("gpu/*.cu", "gpu", kernel_flags, sources)
-    units += host_units("*.cc", "emulator", flags, HERE) + host_units("common/*.cc", "common", [])
-    return build_library(folder, units, [])
+    units += host_units("*.cc", "emulator", flags, HERE)
+    return units + host_units("common/*.cc", "common", [])
 
 
 @contextmanager
@@ -59,7 +59,14 @@ def locked(folder):
 def library(target):
     folder = ROOT / "build" / ("emulator-sanitized" if sanitizer_flags() else "emulator") / target
     with locked(folder):
-        return build(target, folder)
+        return build_library(folder, _units(target), [])
+
+
+def changed_library(target, folder, sources, stems):
+    """Compiles only the kernel files in `stems` from `sources`, and reuses the other objects."""
+    units, objects = _units(target, sources), library(target).parent
+    reused = [str(objects / unit.output) for unit in units if unit.source.stem not in stems]
+    return build_library(folder, [unit for unit in units if unit.source.stem in stems], reused)
 
 
 if __name__ == "__main__":

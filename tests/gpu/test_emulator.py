@@ -49,7 +49,8 @@ def test_a_planted_fault_is_caught(tmp_path, target, file, right, wrong, case):
     text = (sources / "gpu" / file).read_text()
     assert text.count(right) == 1
     (sources / "gpu" / file).write_text(text.replace(right, wrong))
-    done = doctor(emulator.build(target, tmp_path / "build", sources), case)
+    stems = ["matmul", "tiled_gemm"] if case == SMALL_GEMM else ["route"]
+    done = doctor(emulator.changed_library(target, tmp_path / "build", sources, stems), case)
     assert done.returncode == 1 and f"FAILED      {case}" in done.stdout
 
 
