@@ -181,7 +181,7 @@ struct RmsNormArgs {
 struct HeadNorm {
   const float* weight;
   int64_t heads, head_dim;
-  int64_t whole_dim;  // more than head_dim if other ranks hold the rest of each head
+  int64_t whole_dim;  // divides a sum of squares; over head_dim if other ranks have a part
 };
 
 // Normalises the query heads and the key heads that each row starts with, and copies the rest.
@@ -192,7 +192,7 @@ struct QkNormArgs {
   float epsilon;
   int64_t tokens, channels;
   void* out;
-  // Each head's sum of squares, [tokens, all heads], or null. If `out` is null, they are all that
+  // Each head's mean square, [tokens, all heads], or null. If `out` is null, they are all that
   // the kernel writes. Otherwise it reads them, so they can be summed over ranks in between.
   float* squares;
 };

@@ -51,14 +51,14 @@ PM_KERNEL(kMaxThreads) void qk_norm_kernel(const QkNormArgs a) {
     PM_UNROLL
     for (float value : vec.value) squares += value * value;
   }
-  squares = warp_reduce(squares, Add{});
+  float mean = warp_reduce(squares, Add{}) / part.whole_width;
   const int64_t head = item - token;  // each earlier token has one segment that is not a head
   if (!a.out) {
-    if (part.weight && lane_index() == 0) a.squares[head] = squares;
+    if (part.weight && lane_index() == 0) a.squares[head] = mean;
     return;
   }
-  if (a.squares && part.weight) squares = a.squares[head];
-  const float scale = 1 / sqrtf(squares / part.whole_width + a.epsilon);
+  if (a.squares && part.weight) mean = a.squares[head];
+  const float scale = 1 / sqrtf(mean + a.epsilon);
   for (int64_t i = lane_index() * kVec; i < part.width; i += kLanes * kVec) {
     Vec vec = load_vec(a.qkv, start + i, a.dtype, part.width - i);
     if (part.weight) apply_norm(vec, scale, part.weight, i, part.width);

@@ -94,6 +94,6 @@ class Attention:
         epsilon, group = self.spec.qk_norm_epsilon, self._group
         if self.spec.qk_norm == "each head" or group.size == 1:
             return ops.qk_norm(qkv, q_norm, k_norm, *self._normed_heads, epsilon)
-        # The ranks exchange only their sums of squares.
+        # The ranks exchange only their parts of the mean squares.
         options = *self._summed_channels, epsilon, group.communicator.number
         return library.sharded_qk_norm(qkv, q_norm, k_norm, *options)[0]

@@ -72,14 +72,15 @@ void run(const QkNormArgs& a, void*, void*) {
       const QkNormSegment part(a, index);
       const float* x = static_cast<const float*>(a.qkv) + token * a.channels + part.start;
       const int64_t head = token * (a.queries.heads + a.keys.heads) + index;
+      const auto own_mean = [&] { return sum_of_squares(x, part.width) / part.whole_width; };
       if (!a.out) {
-        if (part.weight) a.squares[head] = sum_of_squares(x, part.width);
+        if (part.weight) a.squares[head] = own_mean();
         continue;
       }
       float* out = static_cast<float*>(a.out) + token * a.channels + part.start;
       if (part.weight) {
-        const float squares = a.squares ? a.squares[head] : sum_of_squares(x, part.width);
-        normalize(x, part.weight, squares / part.whole_width + a.epsilon, part.width, out);
+        const float mean = a.squares ? a.squares[head] : own_mean();
+        normalize(x, part.weight, mean + a.epsilon, part.width, out);
       } else {
         std::memcpy(out, x, part.width * sizeof(float));
       }
