@@ -34,7 +34,7 @@ def doctor(library, case, **options):
         ),
         pytest.param(
             "gfx928",
-            "matmul.cu",
+            "tiled_gemm.cu",
             "if (m > 0) barrier();",
             "",
             SMALL_GEMM,
