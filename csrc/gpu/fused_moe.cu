@@ -8,51 +8,66 @@ namespace {
 // Longer inputs are processed in passes, which bounds the workspace.
 constexpr int64_t kPassRows = 1 << 16;
 
-struct Workspace {
-  Workspace(Arena& arena, const FusedMoeArgs& a)
-      : hidden_dtype(operand_type(nullptr, a.dtype, a.down)),
-        tokens(min64(a.selected.tokens, ceil_div(kPassRows, a.selected.top_k))),
-        rows(tokens * a.selected.top_k),
+// The buffers and the two GEMMs of one pass, whose `a` has only that pass's tokens.
+struct Pass {
+  Pass(Arena& arena, const FusedMoeArgs& a)
+      : rows(a.selected.tokens * a.selected.top_k),
         offsets(arena.alloc<int32_t>(a.down.groups + 1)),
         row_tokens(arena.alloc<int32_t>(rows)),
-        token_rows(arena.alloc<int32_t>(rows)),
-        hidden(arena.alloc<char>(rows * a.down.inputs * element_bytes(hidden_dtype))),
-        outputs(arena.alloc<float>(rows * a.down.outputs)),
-        reordered(arena.alloc<char>(max64(reordered_bytes(a.gate_up, rows, a.dtype),
-                                          reordered_bytes(a.down, rows, hidden_dtype)))) {}
-  DType hidden_dtype;
-  int64_t tokens, rows;
+        token_rows(arena.alloc<int32_t>(rows)) {
+    const DType hidden_dtype = operand_type(nullptr, a.dtype, a.down);
+    void* hidden = arena.alloc<char>(rows * a.down.inputs * element_bytes(hidden_dtype));
+    void* outputs = arena.alloc<float>(rows * a.down.outputs);
+    gate_up = {a.dtype,    a.x,          a.selected.tokens, a.gate_up, nullptr, offsets,
+               row_tokens, a.activation, hidden_dtype,      hidden,    rows,    /*per_head=*/false};
+    down = {hidden_dtype, hidden,          rows,    a.down, nullptr,           offsets, nullptr,
+            Activation{}, DType::kFloat32, outputs, rows,   /*per_head=*/false};
+    // A GEMM is planned by which of its arrays it has, and an Arena that only measures returns
+    // null.
+    static const int32_t kPresent = 0;
+    if (!offsets) gate_up.offsets = gate_up.gather = down.offsets = &kPresent;
+    gemm_workspace = arena.alloc<char>(max64(workspace_bytes(gate_up), workspace_bytes(down)));
+  }
+
+  int64_t rows;
   int32_t *offsets, *row_tokens, *token_rows;
-  char* hidden;
-  float* outputs;
-  char* reordered;
+  MatmulArgs gate_up, down;
+  void* gemm_workspace;
 };
+
+template <class Body>
+void for_each_pass(const FusedMoeArgs& a, Body body) {
+  const int64_t top_k = a.selected.top_k, tokens = ceil_div(kPassRows, top_k);
+  for (int64_t first = 0; first < a.selected.tokens; first += tokens) {
+    FusedMoeArgs part = a;
+    part.selected.tokens = min64(tokens, a.selected.tokens - first);
+    part.selected.expert_ids += first * top_k;
+    part.weights += first * top_k;
+    part.x = static_cast<const char*>(a.x) + first * a.gate_up.inputs * element_bytes(a.dtype);
+    part.out = static_cast<char*>(a.out) + first * a.down.outputs * element_bytes(a.dtype);
+    body(part);
+  }
+}
 
 }  // namespace
 
-size_t workspace_bytes(const FusedMoeArgs& a) { return bytes_of<Workspace>(a); }
+size_t workspace_bytes(const FusedMoeArgs& whole) {
+  size_t bytes = 0;
+  for_each_pass(whole, [&](const FusedMoeArgs& a) { bytes = max64(bytes, bytes_of<Pass>(a)); });
+  return bytes;
+}
 
-void run(const FusedMoeArgs& a, void* memory, void* stream) {
-  const auto w = lay_out<Workspace>(memory, a);
-  for (int64_t first = 0; first < a.selected.tokens; first += w.tokens) {
-    SelectedExperts selected = a.selected;
-    selected.tokens = min64(w.tokens, a.selected.tokens - first);
-    selected.expert_ids += first * selected.top_k;
-    const int64_t rows = selected.tokens * selected.top_k, bytes = element_bytes(a.dtype);
-    const char* x = static_cast<const char*>(a.x) + first * a.gate_up.inputs * bytes;
-    char* out = static_cast<char*>(a.out) + first * a.down.outputs * bytes;
-    run(DispatchArgs{selected, a.down.groups, w.offsets, w.row_tokens, w.token_rows}, nullptr,
-        stream);
-    launch_matmul({a.dtype, x, selected.tokens, a.gate_up, nullptr, w.offsets, w.row_tokens,
-                   a.activation, w.hidden_dtype, w.hidden, rows, /*per_head=*/false},
-                  /*zero_tail=*/false, w.reordered, stream);
-    launch_matmul({w.hidden_dtype, w.hidden, rows, a.down, nullptr, w.offsets, nullptr,
-                   Activation{}, DType::kFloat32, w.outputs, rows, /*per_head=*/false},
-                  /*zero_tail=*/false, w.reordered, stream);
-    launch_combine({a.dtype, w.outputs, a.weights + first * selected.top_k, w.token_rows, rows,
-                    selected.tokens, selected.top_k, a.down.outputs, out},
-                   DType::kFloat32, stream);
-  }
+void run(const FusedMoeArgs& whole, void* memory, void* stream) {
+  for_each_pass(whole, [&](const FusedMoeArgs& a) {
+    const auto pass = lay_out<Pass>(memory, a);
+    run(DispatchArgs{a.selected, a.down.groups, pass.offsets, pass.row_tokens, pass.token_rows},
+        nullptr, stream);
+    launch_matmul(pass.gate_up, /*zero_tail=*/false, pass.gemm_workspace, stream);
+    launch_matmul(pass.down, /*zero_tail=*/false, pass.gemm_workspace, stream);
+    launch_combine({a.dtype, pass.down.out, a.weights, pass.token_rows, pass.rows,
+                    a.selected.tokens, a.selected.top_k, a.down.outputs, a.out},
+                   pass.down.out_dtype, stream);
+  });
 }
 
 }  // namespace pm::gpu

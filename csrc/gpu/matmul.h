@@ -1,4 +1,4 @@
-// The parts of the grouped GEMM that the fused MoE and gradient kernels also use.
+// The grouped GEMM's interface to its kernels, and to the fused MoE and gradient kernels.
 #pragma once
 
 #include "gpu/launch.h"
@@ -44,10 +44,30 @@ void launch_transposed_matmul(const MatmulArgs& args, void* stream);
 // Returns the GEMM's operand type, which is 16 bits only if the operands match and are aligned.
 DType operand_type(const void* x, DType dtype, const Weight& weight);
 
-// The workspace of a GEMM, which only a weight with an input order needs.
-inline int64_t reordered_bytes(const Weight& weight, int64_t rows, DType dtype) {
-  return rows * weight.groupwise.slots * element_bytes(dtype);
+PM_HOST_DEVICE inline int64_t output_width(const MatmulArgs& a) {
+  return a.weight.outputs >> a.activation.gated;
 }
+
+// Returns the same GEMM on rows of x that are gathered already.
+inline MatmulArgs reading_from(const void* gathered, MatmulArgs a) {
+  a.x = gathered;
+  a.x_rows = a.rows;
+  a.gather = nullptr;
+  return a;
+}
+
+// Returns the same GEMM without its bias and activation, which finish_sums then applies.
+inline MatmulArgs writing_sums_to(void* sums, DType dtype, MatmulArgs a) {
+  a.bias = nullptr;
+  a.activation = {};
+  a.out = sums;
+  a.out_dtype = dtype;
+  return a;
+}
+
+// Computes args.out from `sums` [splits, rows, outputs].
+void finish_sums(const MatmulArgs& args, const void* sums, DType sums_dtype, int splits,
+                 void* stream);
 
 // Copies each row of x into the workspace, in its expert's input order, and returns the GEMM that
 // reads it from there.

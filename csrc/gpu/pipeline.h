@@ -26,6 +26,24 @@ struct Source {
   PM_HOST_DEVICE bool quantized() const { return quant_mode != KvQuantMode::kNone; }
 };
 
+// Copies the 16 bytes at `offset` in `array` to shared memory, or zeros unless `read`.
+template <bool kAsync>
+struct ChunkCopy {
+  PM_DEVICE void start(void* to, const char* array, int64_t offset, bool read) {
+    if constexpr (kAsync) return copy_async(to, array + offset, read);
+    // A masked chunk loads from the array's start, because a branch would delay the next load.
+    const Chunk chunk = *reinterpret_cast<const Chunk*>(array + (read ? offset : 0));
+    PM_UNROLL
+    for (int i = 0; i < 4; ++i) staged.word[i] = read ? chunk.word[i] : 0;
+  }
+
+  PM_DEVICE void finish(void* to) const {
+    if constexpr (!kAsync) *static_cast<Chunk*>(to) = staged;
+  }
+
+  Chunk staged;
+};
+
 // One thread's share of copying a [kRows][kColumns] tile to shared memory. Rows are padded by 16
 // bytes there, which avoids bank conflicts when a column is read.
 //
@@ -53,39 +71,31 @@ class TileCopy {
       const int64_t start = start_of(pass);
       const int count = start < 0 ? 0 : columns - column(pass);
       const int64_t at = count > 0 ? start + column(pass) : 0;
-      const T* from = static_cast<const T*>(source.data) + (sizeof(T) == 2 ? at : 0);
-      if constexpr (kAsync) {
-        copy_async(destination(tile, pass), from, count > 0);
-      } else if constexpr (sizeof(T) == 2) {
-        // Masked chunks load from the source's start, because a branch would delay the next load.
-        const Chunk chunk = *reinterpret_cast<const Chunk*>(from);
-        PM_UNROLL
-        for (int i = 0; i < 4; ++i) staged_[pass].word[i] = count > 0 ? chunk.word[i] : 0;
+      const T* from = static_cast<const T*>(source.data);
+      if constexpr (sizeof(T) == 2) {
+        copies_[pass].start(destination(tile, pass), reinterpret_cast<const char*>(from),
+                            at * sizeof(T), count > 0);
       } else if (source.dtype == DType::kFloat32 && count >= kChunkElements &&
                  is_aligned(from + at)) {
-        staged_[pass] = *reinterpret_cast<const Chunk*>(from + at);
+        copies_[pass].staged = *reinterpret_cast<const Chunk*>(from + at);
       } else {
         PM_UNROLL
         for (int i = 0; i < kChunkElements; ++i) {
           const float value = i < count ? load_element(source.data, at + i, source.dtype) : 0;
-          staged_[pass].word[i] = reinterpret_bits<uint32_t>(value);
+          copies_[pass].staged.word[i] = reinterpret_bits<uint32_t>(value);
         }
       }
     }
   }
 
   PM_DEVICE void finish(T* tile) const {
-    if constexpr (!kAsync) {
-      PM_UNROLL
-      for (int pass = 0; pass < kPasses; ++pass) {
-        if (has_chunk(pass)) *destination(tile, pass) = staged_[pass];
-      }
+    PM_UNROLL
+    for (int pass = 0; pass < kPasses; ++pass) {
+      if (has_chunk(pass)) copies_[pass].finish(destination(tile, pass));
     }
   }
 
  private:
-  static constexpr bool kAsync = Mma::kAsyncCopies;
-
   static PM_DEVICE bool has_chunk(int pass) { return kChunks % kThreads == 0 || row(pass) < kRows; }
   static PM_DEVICE int column(int pass) {
     return (thread_index() + pass * kThreads) % kRowChunks * kChunkElements;
@@ -94,7 +104,7 @@ class TileCopy {
     return reinterpret_cast<Chunk*>(tile + row(pass) * kStride + column(pass));
   }
 
-  Chunk staged_[kAsync ? 1 : kPasses];
+  ChunkCopy<Mma::kAsyncCopies> copies_[kPasses];
 };
 
 // Calls compute(step, stage) for each step, once the copies of start(step, stage) and finish(stage)
@@ -112,7 +122,7 @@ PM_DEVICE void run_pipeline(int steps, Start start, Finish finish, Compute compu
     commit_copies();
   };
   for (int step = 0; step < kAhead; ++step) fill(step);
-  for (int step = 0; step < steps; ++step) {
+  for (int step = 0, stage = 0, next_stage = kAhead; step < steps; ++step) {
     wait_for_copies<kAhead - 1>();
     barrier();  // this step's tile is complete, and the previous one is no longer being read
     if constexpr (kStages == 1) {
@@ -121,10 +131,12 @@ PM_DEVICE void run_pipeline(int steps, Start start, Finish finish, Compute compu
       fill(step + 1);
     } else {
       const int next = step + kAhead;
-      if (next < steps) start(next, next % kStages);
+      if (next < steps) start(next, next_stage);
       commit_copies();
-      compute(step, step % kStages);
-      if (next < steps) finish(next % kStages);
+      compute(step, stage);
+      if (next < steps) finish(next_stage);
+      next_stage = stage;
+      stage = stage + 1 < kStages ? stage + 1 : 0;
     }
   }
   wait_for_copies<0>();

@@ -50,11 +50,7 @@ PM_KERNEL(kThreads) void reorder_kernel(const ReorderParams p) {
 MatmulArgs reorder_inputs(const MatmulArgs& a, void* workspace, void* stream) {
   launch(reorder_kernel, a.rows, kThreads, 0, stream,
          {a, matrix_bytes(a.weight), order_offset(a.weight), workspace, fault_flag()});
-  MatmulArgs reordered = a;
-  reordered.x = workspace;
-  reordered.x_rows = a.rows;
-  reordered.gather = nullptr;
-  return reordered;
+  return reading_from(workspace, a);
 }
 
 }  // namespace pm::gpu

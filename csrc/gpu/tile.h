@@ -5,6 +5,9 @@
 //   mma              acc[m] += a[m] * b^T, where b is [column][depth] in shared memory
 //   mma_row_major_b  acc[m] += a[m] * b, where b is [depth][column]
 //   reduce_row       reduces a value over the lanes that hold parts of the same row
+//   mma_fragments    acc += left * right^T, from registers; only a matrix instruction has it. A
+//   lane
+//                    gives quarter() of the depth of rows slot_row(slot) and right_row(slot).
 //
 // A lane holds parts of kRowSlots rows. Its element i is at slot_row(slot(i)), column(i).
 #pragma once
@@ -145,6 +148,16 @@ struct MmaTile {
       mma_sync<kBFloat16>(acc[m] + 4, a[m].word, quarters.word[2], quarters.word[3]);
     }
   }
+
+  static PM_DEVICE int quarter() { return lane_index() % 4; }
+  static PM_DEVICE int right_row(int slot) { return slot_row(slot); }
+
+  static PM_DEVICE void mma_fragments(Acc& acc, const Words<2> (&left)[2],
+                                      const Words<2> (&right)[2]) {
+    const A a{{left[0].word[0], left[1].word[0], left[0].word[1], left[1].word[1]}};
+    mma_sync<kBFloat16>(acc, a.word, right[0].word[0], right[0].word[1]);
+    mma_sync<kBFloat16>(acc + 4, a.word, right[1].word[0], right[1].word[1]);
+  }
 };
 
 #elif defined(PM_HAS_MFMA) || defined(PM_HAS_MMAC)
@@ -195,6 +208,13 @@ struct MmaTile : RowLayout {
     PM_UNROLL
     for (int m = 0; m < kM; ++m) mma_once(acc[m], a[m], part);
   }
+
+  static PM_DEVICE int quarter() { return lane_index() / kTileSize; }
+  static PM_DEVICE int right_row(int) { return b_column(); }
+
+  static PM_DEVICE void mma_fragments(Acc& acc, const A (&left)[1], const A (&right)[1]) {
+    mma_once(acc, left[0], right[0]);
+  }
 };
 
 #else
@@ -213,6 +233,7 @@ template <class Element, bool kMatrix>
 struct MmaConfig {
   using T = Element;
   using Tile = std::conditional_t<kMatrix, MmaTile<T>, FmaTile<T>>;
+  static constexpr bool kHasMatrixInstruction = kMatrix;
   // What a kernel may assume of any card that it is launched on. card() has the real limit.
   static constexpr int kSharedBytes = kMatrix ? kMatrixSharedBytes : 64 * 1024;
   static constexpr bool kAsyncCopies = kMatrix && kMatrixAsyncCopies;

@@ -11,6 +11,7 @@
 
 #define PM_DEVICE inline
 #define PM_KERNEL(threads)
+#define PM_KERNEL_WITH_ALL_REGISTERS(threads)
 #define PM_RUNTIME(name) emulated::name
 
 namespace pm::gpu {
@@ -79,6 +80,8 @@ inline int count_bits(uint64_t bits) { return __builtin_popcountll(bits); }
 inline uint32_t atomic_add(uint32_t* sum, uint32_t value) { return (*sum += value) - value; }
 inline int64_t atomic_add(int64_t* sum, int64_t value) { return (*sum += value) - value; }
 inline void finish_before_loads(float&) {}
+template <class T>
+void keep_in_registers(T&) {}
 inline float fast_exp2(float x) { return __builtin_exp2f(x); }
 
 extern const float* const kFloat16Values;

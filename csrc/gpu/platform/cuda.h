@@ -13,6 +13,8 @@
 
 #define PM_DEVICE __device__ __forceinline__
 #define PM_KERNEL(threads) __global__ __launch_bounds__(threads)
+// For a kernel whose shared memory limits its occupancy, so that saving registers gains nothing.
+#define PM_KERNEL_WITH_ALL_REGISTERS(threads) __global__ __launch_bounds__(threads, 1)
 #define PM_RUNTIME(name) cuda##name
 
 #if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 800
@@ -59,6 +61,13 @@ PM_DEVICE int64_t atomic_add(int64_t* sum, int64_t value) {
 // Forces `value` to be computed before any later load. Some compilers would otherwise hoist all the
 // loads of an unrolled loop, and spill.
 PM_DEVICE void finish_before_loads(float&) {}
+
+// These stop the compiler from computing a value again in every iteration of a later loop.
+PM_DEVICE void keep_in_registers(uint32_t& value) { asm volatile("" : "+r"(value)); }
+PM_DEVICE void keep_in_registers(const char*& pointer) {
+  asm volatile("" : "+l"(pointer));
+  __builtin_assume(__isGlobal(pointer));
+}
 
 PM_DEVICE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));

@@ -10,6 +10,7 @@
 
 #define PM_DEVICE __device__ __forceinline__
 #define PM_KERNEL(threads) __global__ __launch_bounds__(threads)
+#define PM_KERNEL_WITH_ALL_REGISTERS(threads) PM_KERNEL(threads)
 #define PM_RUNTIME(name) hip##name
 
 #if defined(PM_NO_MATRIX_INSTRUCTION)
@@ -57,6 +58,8 @@ PM_DEVICE int64_t atomic_add(int64_t* sum, int64_t value) {
   return atomicAdd(reinterpret_cast<unsigned long long*>(sum), value);
 }
 PM_DEVICE void finish_before_loads(float& value) { asm volatile("" : "+v"(value) : : "memory"); }
+template <class T>
+PM_DEVICE void keep_in_registers(T&) {}
 PM_DEVICE float fast_exp2(float x) { return exp2f(x); }
 
 PM_DEVICE float from_float16(uint16_t bits) { return __builtin_bit_cast(_Float16, bits); }
