@@ -1,8 +1,10 @@
 """Compiles the GPU back end's one set of sources with either nvcc or hipcc."""
 
+import importlib.metadata
 import os
 import re
 import shutil
+import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,9 +21,10 @@ def platform_flags(header: str) -> list[str]:
 class Toolkit:
     command: list[str]
     link_flags: list[str]
+    other_units: tuple[Unit, ...] = ()
 
     def units(self) -> list[Unit]:
-        return [
+        return list(self.other_units) + [
             Unit(path, f"gpu/{path.stem}.o", self.command)
             for path in sorted(SOURCES.glob("gpu/*.cu"))
         ]
@@ -58,6 +61,19 @@ def _architectures(given: str | None, default: str, pattern: str) -> list[str]:
     return names
 
 
+def _cutlass_headers(nvcc: str) -> Path | None:
+    """Returns the headers of the nvidia-cutlass package, if this nvcc can compile their GEMM."""
+    package = next(iter(importlib.metadata.distributions(name="nvidia-cutlass")), None)
+    if package is None or not package.version.startswith("4."):
+        return None
+    version = subprocess.run([nvcc, "--version"], capture_output=True, text=True).stdout
+    release = re.search(r"release (\d+)\.(\d+)", version)
+    # A grouped GEMM changes its TMA descriptors on the device, which needs CUDA 12.3.
+    if release is None or tuple(map(int, release.groups())) < (12, 3):
+        return None
+    return Path(str(package.locate_file("cutlass_library/source/include")))
+
+
 def cuda(architectures: str | None = None) -> Toolkit:
     nvcc, home = _find(
         "nvcc",
@@ -79,13 +95,18 @@ def cuda(architectures: str | None = None) -> Toolkit:
         "-Xptxas=-v",
         f"-DPM_CUDA_OLDEST_ARCH={numbers[0]}",
         *platform_flags("gpu/platform/cuda.h"),
-        *targets,
     ]
-    return Toolkit(
-        command,
-        # Static, so that it need not be the version that Paddle brings.
-        [f"-L{home}/lib64", f"-L{home}/lib", "-lcudart_static", "-ldl", "-lrt"],
-    )
+    cutlass: tuple[Unit, ...] = ()
+    if 90 in numbers and (headers := _cutlass_headers(nvcc)):
+        command.append("-DPM_HAS_CUTLASS")
+        flags = ["-gencode=arch=compute_90a,code=sm_90a", f"-I{headers}"]
+        # With its assertions, CUTLASS makes ptxas serialise the wgmma instructions.
+        flags += ["-DNDEBUG", "--expt-relaxed-constexpr"]
+        source = SOURCES / "gpu/cutlass/grouped_gemm.cu"
+        cutlass = (Unit(source, "gpu/cutlass.o", command + flags),)
+    # Static, so that it need not be the version that Paddle brings.
+    libraries = [f"-L{home}/lib64", f"-L{home}/lib", "-lcudart_static", "-ldl", "-lrt"]
+    return Toolkit(command + targets, libraries, cutlass)
 
 
 def hip(architectures: str | None = None) -> Toolkit:

@@ -8,9 +8,11 @@ namespace pm::gpu {
 // A variant is a library call or a kernel that can replace a plain kernel, and is used only on a
 // card where it was found to be right and faster. paddle_moe/ops/tuning has a trial for each.
 // Each entry has the enumerator, the name, and whether this build has it for `card`.
-#define PM_FOR_EACH_VARIANT(VARIANT)                                 \
-  VARIANT(kOneRowGemm, "one_row_gemm", !card.has_matrix_instruction) \
-  VARIANT(kSplitDepth, "split_depth", true)                          \
+#define PM_FOR_EACH_VARIANT(VARIANT)                                  \
+  VARIANT(kBlas, "blas", has_blas())                                  \
+  VARIANT(kCutlass, "cutlass", kHasCutlass&& card.architecture == 90) \
+  VARIANT(kOneRowGemm, "one_row_gemm", !card.has_matrix_instruction)  \
+  VARIANT(kSplitDepth, "split_depth", true)                           \
   VARIANT(kPackedDequantization, "packed_dequantization", card.has_matrix_instruction)
 
 enum class Variant {

@@ -1,5 +1,6 @@
 // Fused MoE: dispatch, two grouped GEMMs and combine. The experts' outputs stay in float32 until
-// they are weighted and summed, because a single one can overflow float16.
+// they are weighted and summed, because a single one can overflow float16. Only CUTLASS writes them
+// in bfloat16.
 #include "gpu/matmul.h"
 
 namespace pm::gpu {
@@ -7,6 +8,8 @@ namespace {
 
 // Longer inputs are processed in passes, which bounds the workspace.
 constexpr int64_t kPassRows = 1 << 16;
+
+constexpr GemmResult kIntermediate = GemmResult::kIntermediate;
 
 // The buffers and the two GEMMs of one pass, whose `a` has only that pass's tokens.
 struct Pass {
@@ -17,16 +20,18 @@ struct Pass {
         token_rows(arena.alloc<int32_t>(rows)) {
     const DType hidden_dtype = operand_type(nullptr, a.dtype, a.down);
     void* hidden = arena.alloc<char>(rows * a.down.inputs * element_bytes(hidden_dtype));
-    void* outputs = arena.alloc<float>(rows * a.down.outputs);
     gate_up = {a.dtype,    a.x,          a.selected.tokens, a.gate_up, nullptr, offsets,
                row_tokens, a.activation, hidden_dtype,      hidden,    rows,    /*per_head=*/false};
-    down = {hidden_dtype, hidden,          rows,    a.down, nullptr,           offsets, nullptr,
-            Activation{}, DType::kFloat32, outputs, rows,   /*per_head=*/false};
+    down = {hidden_dtype, hidden,           rows,    a.down, nullptr,           offsets, nullptr,
+            Activation{}, DType::kBFloat16, nullptr, rows,   /*per_head=*/false};
     // A GEMM is planned by which of its arrays it has, and an Arena that only measures returns
     // null.
     static const int32_t kPresent = 0;
     if (!offsets) gate_up.offsets = gate_up.gather = down.offsets = &kPresent;
-    gemm_workspace = arena.alloc<char>(max64(workspace_bytes(gate_up), workspace_bytes(down)));
+    if (!suits_cutlass(down, kIntermediate)) down.out_dtype = DType::kFloat32;
+    down.out = arena.alloc<char>(rows * a.down.outputs * element_bytes(down.out_dtype));
+    gemm_workspace = arena.alloc<char>(max64(matmul_workspace_bytes(gate_up, kIntermediate),
+                                             matmul_workspace_bytes(down, kIntermediate)));
   }
 
   int64_t rows;
@@ -62,8 +67,8 @@ void run(const FusedMoeArgs& whole, void* memory, void* stream) {
     const auto pass = lay_out<Pass>(memory, a);
     run(DispatchArgs{a.selected, a.down.groups, pass.offsets, pass.row_tokens, pass.token_rows},
         nullptr, stream);
-    launch_matmul(pass.gate_up, /*zero_tail=*/false, pass.gemm_workspace, stream);
-    launch_matmul(pass.down, /*zero_tail=*/false, pass.gemm_workspace, stream);
+    launch_matmul(pass.gate_up, kIntermediate, pass.gemm_workspace, stream);
+    launch_matmul(pass.down, kIntermediate, pass.gemm_workspace, stream);
     launch_combine({a.dtype, pass.down.out, a.weights, pass.token_rows, pass.rows,
                     a.selected.tokens, a.selected.top_k, a.down.outputs, a.out},
                    pass.down.out_dtype, stream);

@@ -217,8 +217,7 @@ PM_KERNEL(kMaxThreads) void activation_gradient_kernel(const ActivationGradientA
 }  // namespace
 
 void launch_transposed_matmul(const MatmulArgs& a, void* stream) {
-  const size_t bytes = a.rows * a.weight.outputs * element_bytes(a.out_dtype);
-  check(PM_RUNTIME(MemsetAsync)(a.out, 0, bytes, static_cast<Stream>(stream)), "clearing the rows");
+  clear_output(a, stream);
   with_mma_config(a.dtype == float_type(a.weight.format) ? a.dtype : DType::kFloat32,
                   [&](auto config) {
                     using Mma = decltype(config);

@@ -68,6 +68,15 @@ inline void check(PM_RUNTIME(Error_t) error, const char* action) {
   fail("%s failed: %s", action, PM_RUNTIME(GetErrorString)(error));
 }
 
+// Lets this thread allocate and wait even while the caller is capturing a graph of its own.
+struct RelaxedCapture {
+  RelaxedCapture() { exchange(); }
+  ~RelaxedCapture() { exchange(); }
+  void exchange() { static_cast<void>(PM_RUNTIME(ThreadExchangeStreamCaptureMode)(&mode)); }
+
+  PM_RUNTIME(StreamCaptureMode) mode = PM_RUNTIME(StreamCaptureModeRelaxed);
+};
+
 template <class Args>
 void launch(void (*kernel)(Args), int64_t blocks, int threads, int shared_bytes, void* stream,
             const Args& args) {

@@ -54,14 +54,23 @@ GemmPlan plan_of(const MatmulArgs& a) {
   return {GemmKernel::kTiled, many ? ManyRows::kRows : SomeRows::kRows};
 }
 
+// Returns the GEMM that is left once an act-order weight's inputs are in `reordered`.
+MatmulArgs after_reordering(const MatmulArgs& a, const void* reordered) {
+  return is_reordered(a.weight) ? reading_from(reordered, a) : a;
+}
+
+size_t scratch_bytes(const MatmulArgs& a, GemmResult result) {
+  if (suits_cutlass(a, result)) return cutlass_workspace_bytes(a);
+  const int splits = plan_of(a).splits;
+  return max64(splits > 1 ? splits * a.rows * a.weight.outputs * sizeof(float) : 0,
+               suits_blas(a) ? blas_workspace_bytes(a) : 0);
+}
+
 struct Workspace {
-  Workspace(Arena& arena, const MatmulArgs& a)
+  Workspace(Arena& arena, const MatmulArgs& a, GemmResult result)
       : reordered(arena.alloc<char>(a.rows * a.weight.groupwise.slots * element_bytes(a.dtype))),
-        plan(plan_of(is_reordered(a.weight) ? reading_from(reordered, a) : a)),
-        sums(arena.alloc<float>(plan.splits > 1 ? plan.splits * a.rows * a.weight.outputs : 0)) {}
-  char* reordered;
-  GemmPlan plan;
-  float* sums;
+        scratch(arena.alloc<char>(scratch_bytes(after_reordering(a, reordered), result))) {}
+  void *reordered, *scratch;
 };
 
 struct FinishParams {
@@ -112,18 +121,23 @@ void finish_sums(const MatmulArgs& a, const void* sums, DType sums_dtype, int sp
          kMaxThreads, 0, stream, {a, sums, sums_dtype, splits});
 }
 
-void launch_matmul(const MatmulArgs& given, bool zero_tail, void* memory, void* stream) {
+size_t matmul_workspace_bytes(const MatmulArgs& a, GemmResult result) {
+  return a.rows == 0 || a.weight.transposed ? 0 : bytes_of<Workspace>(a, result);
+}
+
+void launch_matmul(const MatmulArgs& given, GemmResult result, void* memory, void* stream) {
   if (given.rows == 0) return;
   if (given.weight.transposed) return launch_transposed_matmul(given, stream);
-  const auto w = lay_out<Workspace>(memory, given);
-  const MatmulArgs a =
-      is_reordered(given.weight) ? reorder_inputs(given, w.reordered, stream) : given;
-  const int splits = w.plan.splits;
-  const GemmParams p(splits > 1 ? writing_sums_to(w.sums, DType::kFloat32, a) : a, splits,
-                     zero_tail);
-  switch (w.plan.kernel) {
+  const auto w = lay_out<Workspace>(memory, given, result);
+  const MatmulArgs a = is_reordered(given.weight) ? gather_rows(given, w.reordered, stream) : given;
+  if (suits_cutlass(a, result)) return matmul_with_cutlass(a, result, w.scratch, stream);
+  if (suits_blas(a) && matmul_with_blas(a, w.scratch, stream)) return;
+  const GemmPlan plan = plan_of(a);
+  const GemmParams p(plan.splits > 1 ? writing_sums_to(w.scratch, DType::kFloat32, a) : a,
+                     plan.splits, /*zero_tail=*/result == GemmResult::kFinal);
+  switch (plan.kernel) {
     case GemmKernel::kTiled:
-      launch_tiled_gemm(p, w.plan.tile_rows, stream);
+      launch_tiled_gemm(p, plan.tile_rows, stream);
       break;
     case GemmKernel::kPacked:
       launch_packed_gemm(p, stream);
@@ -131,15 +145,15 @@ void launch_matmul(const MatmulArgs& given, bool zero_tail, void* memory, void* 
     case GemmKernel::kOneRow:
       launch_one_row_gemm(p, stream);
   }
-  if (splits > 1) finish_sums(a, w.sums, DType::kFloat32, splits, stream);
+  if (plan.splits > 1) finish_sums(a, w.scratch, DType::kFloat32, plan.splits, stream);
 }
 
 size_t workspace_bytes(const MatmulArgs& a) {
-  return a.rows == 0 || a.weight.transposed ? 0 : bytes_of<Workspace>(a);
+  return matmul_workspace_bytes(a, GemmResult::kFinal);
 }
 
 void run(const MatmulArgs& a, void* workspace, void* stream) {
-  launch_matmul(a, /*zero_tail=*/true, workspace, stream);
+  launch_matmul(a, GemmResult::kFinal, workspace, stream);
 }
 
 }  // namespace pm::gpu

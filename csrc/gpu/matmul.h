@@ -69,11 +69,29 @@ inline MatmulArgs writing_sums_to(void* sums, DType dtype, MatmulArgs a) {
 void finish_sums(const MatmulArgs& args, const void* sums, DType sums_dtype, int splits,
                  void* stream);
 
-// Copies each row of x into the workspace, in its expert's input order, and returns the GEMM that
-// reads it from there.
-MatmulArgs reorder_inputs(const MatmulArgs& args, void* workspace, void* stream);
+// Copies each row of x into the workspace, in its expert's input order if it has one, and returns
+// the GEMM that reads it from there.
+MatmulArgs gather_rows(const MatmulArgs& args, void* workspace, void* stream);
 
-// Rows past the last offset are zeroed only if `zero_tail`.
-void launch_matmul(const MatmulArgs& args, bool zero_tail, void* workspace, void* stream);
+inline void clear_output(const MatmulArgs& a, void* stream) {
+  const size_t bytes = a.rows * output_width(a) * element_bytes(a.out_dtype);
+  check(PM_RUNTIME(MemsetAsync)(a.out, 0, bytes, static_cast<Stream>(stream)), "clearing the rows");
+}
+
+// An intermediate result of fused MoE may be rounded more than once, and its rows past the last
+// offset are left as they are.
+enum class GemmResult { kFinal, kIntermediate };
+
+bool suits_blas(const MatmulArgs& args);
+size_t blas_workspace_bytes(const MatmulArgs& args);
+// Returns false if the library declines, and the GEMM then has to be done another way.
+bool matmul_with_blas(const MatmulArgs& args, void* workspace, void* stream);
+
+bool suits_cutlass(const MatmulArgs& args, GemmResult result);
+size_t cutlass_workspace_bytes(const MatmulArgs& args);
+void matmul_with_cutlass(const MatmulArgs& args, GemmResult result, void* workspace, void* stream);
+
+size_t matmul_workspace_bytes(const MatmulArgs& args, GemmResult result);
+void launch_matmul(const MatmulArgs& args, GemmResult result, void* workspace, void* stream);
 
 }  // namespace pm::gpu

@@ -1,4 +1,4 @@
-// Puts a GEMM's activations in the input order of an act-order weight.
+// Gathers a GEMM's activations: into the input order of an act-order weight, or for a library.
 #include "gpu/matmul.h"
 
 namespace pm::gpu {
@@ -34,6 +34,13 @@ PM_KERNEL(kThreads) void reorder_kernel(const ReorderParams p) {
   if (group == a.weight.groups) return;
   const int64_t source = a.gather ? a.gather[row] : row;
   const bool valid = p.faults.check(source >= 0 && source < a.x_rows, Fault::kRowTokens);
+  if (slots == 0) {
+    const int64_t width = a.weight.inputs;
+    for (int64_t i = thread_index() * kVec; i < width; i += kThreads * kVec) {
+      store_vec(p.out, row * width + i, a.dtype, width - i,
+                valid ? load_vec(a.x, source * width + i, a.dtype, width - i) : Vec{});
+    }
+  }
   const auto* order = reinterpret_cast<const uint32_t*>(static_cast<const char*>(a.weight.data) +
                                                         group * p.weight_stride + p.order_offset);
   for (int64_t slot = thread_index(); slot < slots; slot += kThreads) {
@@ -47,7 +54,7 @@ PM_KERNEL(kThreads) void reorder_kernel(const ReorderParams p) {
 
 }  // namespace
 
-MatmulArgs reorder_inputs(const MatmulArgs& a, void* workspace, void* stream) {
+MatmulArgs gather_rows(const MatmulArgs& a, void* workspace, void* stream) {
   launch(reorder_kernel, a.rows, kThreads, 0, stream,
          {a, matrix_bytes(a.weight), order_offset(a.weight), workspace, fault_flag()});
   return reading_from(workspace, a);

@@ -3,11 +3,11 @@
 #include <cstdlib>
 #include <mutex>
 #include <string>
-#include <vector>
 
 #include "common/backend_table.h"
 #include "gpu/launch.h"
 #include "gpu/nccl.h"
+#include "gpu/vendor_gemms.h"
 
 namespace pm::gpu {
 namespace {
@@ -45,23 +45,22 @@ void report_fault() {
        kArguments[static_cast<int>(fault)]);
 }
 
-// Returns the names of the variants that this build has for the card, and null for the others.
-std::vector<const char*> offered_variants(const Card& card) {
-#define PM_NAME(enumerator, name, offered) offered ? name : nullptr,
-  return {PM_FOR_EACH_VARIANT(PM_NAME)};
-#undef PM_NAME
+// Calls visit(variant, name) for each of the named variants that this build has for the card.
+// `names` is "all", or a list with commas. Only those are looked for, as that can load a library.
+template <class Visit>
+void for_each_variant(const Card& card, const std::string& names, Visit visit) {
+  const auto is_named = [&](const std::string& name) {
+    return names == "all" || ("," + names + ",").find("," + name + ",") != std::string::npos;
+  };
+#define PM_VISIT(enumerator, name, offered) \
+  if (is_named(name) && (offered)) visit(Variant::enumerator, name);
+  PM_FOR_EACH_VARIANT(PM_VISIT)
+#undef PM_VISIT
 }
 
-// `names` is "all", "none", or a list with commas. A variant that the card lacks is left out.
 uint32_t parse_variants(const Card& card, const std::string& names) {
-  const std::vector<const char*> offered = offered_variants(card);
   uint32_t bits = 0;
-  for (size_t i = 0; i < offered.size(); ++i) {
-    bits |= (offered[i] &&
-             (names == "all" ||
-              ("," + names + ",").find(std::string(",") + offered[i] + ",") != std::string::npos))
-            << i;
-  }
+  for_each_variant(card, names, [&](Variant variant, const char*) { bits |= 1 << int(variant); });
   return bits;
 }
 
@@ -74,15 +73,6 @@ struct OwnStream {
   ~OwnStream() { static_cast<void>(PM_RUNTIME(StreamDestroy)(stream)); }
 
   Stream stream = nullptr;
-};
-
-// Lets this thread allocate and wait even while the caller is capturing a graph of its own.
-struct RelaxedCapture {
-  RelaxedCapture() { exchange(); }
-  ~RelaxedCapture() { exchange(); }
-  void exchange() { static_cast<void>(PM_RUNTIME(ThreadExchangeStreamCaptureMode)(&mode)); }
-
-  PM_RUNTIME(StreamCaptureMode) mode = PM_RUNTIME(StreamCaptureModeRelaxed);
 };
 
 void initialize(DeviceState& state) {
@@ -137,9 +127,8 @@ const char* describe(char* text, size_t size) {
 const char* list_variants(char* text, size_t size) {
   return catch_errors([&] {
     std::string list;
-    for (const char* name : offered_variants(card())) {
-      if (name) list += (list.empty() ? "" : ",") + std::string(name);
-    }
+    for_each_variant(card(), "all",
+                     [&](Variant, const char* name) { (list += list.empty() ? "" : ",") += name; });
     std::snprintf(text, size, "%s", list.c_str());
   });
 }

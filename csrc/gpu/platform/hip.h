@@ -16,7 +16,14 @@
 #if defined(PM_NO_MATRIX_INSTRUCTION)
 #elif defined(__gfx90a__) || defined(__gfx942__)
 #define PM_HAS_MFMA
-#elif defined(__gfx928__) || defined(__gfx936__)
+#elif defined(__gfx938__) || defined(__gfx946__)
+// With both of its layout options off, this is the instruction of the older chips.
+#if __has_builtin(__builtin_hcu_mmac_f32_16x16x16_f16_lit_lts)
+#define PM_HAS_MMAC
+#define PM_MMAC_F16(...) __builtin_hcu_mmac_f32_16x16x16_f16_lit_lts(__VA_ARGS__, false, false)
+#define PM_MMAC_BF16(...) __builtin_hcu_mmac_f32_16x16x16_bf16_lit_lts(__VA_ARGS__, false, false)
+#endif
+#elif defined(__gfx928__) || defined(__gfx936__) || defined(__gfx92a__)
 // Newer releases of DTK renamed the built-ins.
 #if __has_builtin(__builtin_hcu_mmac_f32_16x16x16_f16)
 #define PM_HAS_MMAC

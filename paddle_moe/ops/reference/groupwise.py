@@ -75,10 +75,10 @@ def random_groupwise(
     return f"groupwise:{parameters}", arguments | {"rows": codes, "scales": scales}, values
 
 
-@case("groupwise {}", *((kind,) for kind in GROUPWISE_FORMATS), dtypes=("float32", "float16"))
+@case("groupwise {}", *((kind,) for kind in GROUPWISE_FORMATS))
 def _check_groupwise(check: Check, kind: str) -> None:
     ops = check.target.ops
-    for rows, outputs, inputs in ((3, 76, 328), (70, 40, 72)):
+    for rows, outputs, inputs in ((3, 76, 328), (70, 40, 72), (2, 12, 1096)):
         format, arguments, values = random_groupwise(check, kind, outputs, inputs)
         # Integers with a 127 in every 16 are not changed by rounding to int8.
         integers = check.rng.integers(-127, 128, (rows, inputs))
@@ -94,3 +94,20 @@ def _check_groupwise(check: Check, kind: str) -> None:
             check.compare(
                 "embedding", ops.embedding(check.upload(ids), packed), embedding(ids, values)
             )
+
+
+@case("fp8 weights")
+def _check_fp8_weights(check: Check) -> None:
+    for format, group, rows, outputs, inputs in (
+        ("fp8", 128, 3, 76, 328),
+        ("fp8_by_64", 64, 20, 12, 1096),
+    ):
+        codes = check.rng.integers(0x7F, size=(outputs, inputs), dtype=np.uint8)
+        codes |= check.rng.integers(2, size=codes.shape, dtype=np.uint8) << 7
+        scales = check.rng.uniform(0.002, 0.01, (outputs, -(-inputs // group))) / inputs**0.5
+        packed = check.target.ops.PackedWeight((outputs, inputs), format)
+        packed.write_rows(check.upload(codes), scales=check.upload(scales.astype(np.float32)))
+        values = dequantize_fp8(codes, np.ones(outputs)) * scales.repeat(group, 1)[:, :inputs]
+        x = check.normal(rows, inputs)
+        actual = check.target.ops.linear(check.upload(x), packed)
+        check.compare("quantized linear", actual, linear(x.values, values))
