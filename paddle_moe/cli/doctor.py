@@ -3,8 +3,6 @@
 import platform
 from collections.abc import Iterator
 from functools import partial
-from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
 
@@ -13,6 +11,7 @@ from paddle_moe.cli.doctor_collectives import check_collectives
 from paddle_moe.engine.options import Options
 from paddle_moe.ops.device import Device
 from paddle_moe.ops.native import library, paddle
+from paddle_moe.ops.paddle_target import PaddleTarget
 from paddle_moe.ops.recording import Recording
 from paddle_moe.ops.reference.cases import all_cases
 from paddle_moe.parallel.launch.executor import create_executor
@@ -20,22 +19,6 @@ from paddle_moe.parallel.layout import choose_layout
 
 # The references take seconds, but many ranks may share a core.
 _DEVICE_SECONDS = 600
-
-
-class PaddleTarget:
-    def __init__(self, device: Device) -> None:
-        self._device, self.is_gpu = device, device.is_gpu
-        on_device = {"PackedWeight": partial(ops.PackedWeight, device=device)}
-        self.ops: Any = SimpleNamespace(**{n: getattr(ops, n) for n in ops.__all__} | on_device)
-
-    def upload(self, array: np.ndarray, dtype: str) -> paddle.Tensor:
-        return self._device.tensor(array.astype(dtype))
-
-    def download(self, tensor: paddle.Tensor) -> tuple[np.ndarray, str]:
-        self._device.synchronize()
-        dtype = tensor.dtype.name.lower()
-        values = tensor.numpy()
-        return (values.view(dtype).astype(np.float32) if dtype == "bfloat16" else values), dtype
 
 
 def _check_replay(device: Device) -> None:

@@ -16,13 +16,13 @@ from paddle_moe.checkpoint.exported import panels
 from paddle_moe.checkpoint.exported.manifest import FORMAT_VERSION
 from paddle_moe.checkpoint.footprint import Footprint
 from paddle_moe.checkpoint.locate import locate
-from paddle_moe.cli.doctor import PaddleTarget
 from paddle_moe.config import CheckpointError, Config
 from paddle_moe.export import calibration, writer
 from paddle_moe.formats import QUANT_TYPES
 from paddle_moe.ops import reference
 from paddle_moe.ops.device import Device
 from paddle_moe.ops.native import library
+from paddle_moe.ops.paddle_target import PaddleTarget
 from paddle_moe.ops.reference.cases import Check
 from paddle_moe.ops.reference.groupwise import GROUPWISE_FORMATS, random_groupwise
 from paddle_moe.parallel import Layout

@@ -1,7 +1,7 @@
 import pytest
 
-from paddle_moe.cli.doctor import PaddleTarget
 from paddle_moe.ops.device import Device
+from paddle_moe.ops.paddle_target import PaddleTarget
 from paddle_moe.ops.reference.cases import all_cases
 
 

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from paddle_moe import ops
-from paddle_moe.cli.doctor import PaddleTarget
 from paddle_moe.ops import reference
 from paddle_moe.ops.device import Device
 from paddle_moe.ops.exact_formats import QuantizedPart, exact_format, pack_arguments
+from paddle_moe.ops.paddle_target import PaddleTarget
 from paddle_moe.ops.quantized_rows import Encoding, QuantizedRows, level_values
 from paddle_moe.ops.reference.cases import Check
 from paddle_moe.ops.reference.groupwise import GROUPWISE_FORMATS, random_groupwise
