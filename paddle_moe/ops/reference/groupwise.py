@@ -78,7 +78,7 @@ def random_groupwise(
 @case("groupwise {}", *((kind,) for kind in GROUPWISE_FORMATS))
 def _check_groupwise(check: Check, kind: str) -> None:
     ops = check.target.ops
-    for rows, outputs, inputs in ((3, 76, 328), (70, 40, 72), (2, 12, 1096)):
+    for rows, outputs, inputs in ((3, 76, 328), (70, 40, 72), (2, 20, 1096)):
         format, arguments, values = random_groupwise(check, kind, outputs, inputs)
         # Integers with a 127 in every 16 are not changed by rounding to int8.
         integers = check.rng.integers(-127, 128, (rows, inputs))
