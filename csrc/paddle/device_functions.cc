@@ -1,4 +1,6 @@
 // The functions behind paddle_moe.ops.device. Each finds its back end from a tensor on the device.
+#include <set>
+
 #include "buffer_pool.h"
 #include "cpu/backend.h"
 #include "paddle_call.h"
@@ -116,12 +118,24 @@ void synchronize(const Tensor& on_device) {
 
 }  // namespace
 
+void prepare_device(const Tensor& on_device) {
+  static std::set<int> prepared;  // the GIL guards it
+  if (!on_device.initialized() || on_device.is_cpu()) return;
+  const int card = on_device.place().GetDeviceId();
+  if (prepared.count(card)) return;
+  py::module_::import("paddle_moe.ops.tuning.choice")
+      .attr("choose_variants")(
+          py::reinterpret_steal<py::object>(paddle::pybind::ToPyObject(on_device)), card);
+  prepared.insert(card);
+}
+
 void define_device_functions(py::module_& module) {
   module.attr("NO_GPU_KERNELS") = has_gpu_kernels() ? py::none() : py::cast(kNoGpuKernels);
   module.def("packed_bytes", packed_bytes);
   module.def("cpu_packed_bytes", cpu_packed_bytes);
   module.def("has_runtime", has_runtime);
   module.def("describe_device", describe_device);
+  module.def("prepare_device", prepare_device);
   module.def("list_variants", list_variants);
   module.def("choose_variants", choose_variants);
   module.def("free_bytes", free_bytes);

@@ -71,6 +71,7 @@ py::object call_eagerly(const Op& op, const py::args& given) {
         handle_of(tensors.emplace_back(paddle::pybind::CastPyArg2Tensor(value.ptr(), 0)));
     differentiable |= needs_gradient(value);
   }
+  prepare_device(tensors[0]);
   // The registered op would move a tensor from the CPU on every call, where run_op refuses it.
   if (differentiable && !op.is_eager_only && !Recording::active() && share_a_place(tensors) &&
       is_grad_enabled())

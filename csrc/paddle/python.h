@@ -23,6 +23,9 @@ void without_gil(const Work& work) {
   if (error) std::rethrow_exception(error);
 }
 
+// Has a GPU's kernel variants chosen, unless they have been. The caller must hold the GIL.
+void prepare_device(const Tensor& on_device);
+
 void define_device_functions(py::module_& module);
 void define_communicators(py::module_& module);
 

@@ -8,12 +8,14 @@ import numpy as np
 
 from paddle_moe import __version__, ops
 from paddle_moe.cli.doctor_collectives import check_collectives
+from paddle_moe.cli.doctor_speed import report_speed
 from paddle_moe.engine.options import Options
-from paddle_moe.ops.device import Device
+from paddle_moe.ops.device import Device, means_gpu
 from paddle_moe.ops.native import library, paddle
 from paddle_moe.ops.paddle_target import PaddleTarget
 from paddle_moe.ops.recording import Recording
 from paddle_moe.ops.reference.cases import all_cases
+from paddle_moe.ops.tuning.choice import forget_verdicts
 from paddle_moe.parallel.launch.executor import create_executor
 from paddle_moe.parallel.layout import choose_layout
 
@@ -70,9 +72,13 @@ def examine(options: Options) -> Iterator[str]:
     yield f"Paddle      {paddle.__version__}, built for {_paddle_build()}"
     back_ends = ", ".join([*ops.available_isas(), *([] if library.NO_GPU_KERNELS else ["gpu"])])
     yield f"paddle_moe  {__version__}, with kernels for {back_ends}"
+    if means_gpu(options.device):
+        forget_verdicts()
     layout = choose_layout(options.rank_count, *options.degrees)
     if layout.size == 1:
         yield from _report_devices([_check_device(options.device)])
+        if (device := Device.named(options.device)).is_gpu:
+            yield from report_speed(device)
         return
     executor = create_executor(layout.size, options.device)
     yield from _report_devices(

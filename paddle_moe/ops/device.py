@@ -59,6 +59,7 @@ class Device:
         self.handle = memory.from_numpy(np.zeros(1, np.uint8))._copy_to(place, True)
         """A tensor on this device, which identifies the device to the native library."""
         self.is_gpu: bool = library.has_runtime(self.handle)
+        library.prepare_device(self.handle)  # now, while the card has room for the trials
 
     @classmethod
     def named(cls, name: str | None) -> "Device":

@@ -1,5 +1,6 @@
 """Loads the compiled library, registers its ops with Paddle, and calls them."""
 
+import contextlib
 import importlib
 import json
 import logging
@@ -95,6 +96,10 @@ def _register(name: str) -> None:
     paddle.utils.cpp_extension.load_op_meta_info_and_register_op(library.__file__)
     for each in declared:
         library.attach_symbolic_shapes(each)
+    # A graph runs its ops without Python, so its GPU's kernel variants have to be chosen now.
+    if paddle.get_device() != "cpu":
+        with contextlib.suppress(ValueError):  # the first op says what is wrong with the GPU
+            importlib.import_module("paddle_moe.ops.device").Device.named(None)
 
 
 def register() -> None:
