@@ -7,6 +7,7 @@ import pytest
 
 from paddle_moe import SamplingParams
 from paddle_moe.cli.doctor_collectives import check_collectives
+from paddle_moe.decoder.latent_attention import MIN_EXPANDED_QUERIES
 from paddle_moe.parallel import Layout
 from tests.parallel import on_ranks
 from tests.parallel.jobs import Job
@@ -22,9 +23,9 @@ PROMPTS = [PROMPT[:9], PROMPT[5:8], PROMPT[2:4]]
 PARAMS = [SamplingParams(tokens, ignore_eos=True, logprobs=True) for tokens in (9, 5, 5)]
 
 
-def assert_answers_as_on_cpu(llm, folder):
-    expected = load(folder, device="cpu").generate(PROMPTS, PARAMS)
-    for answer, on_cpu in zip(llm.generate(PROMPTS, PARAMS), expected, strict=True):
+def assert_answers_as_on_cpu(llm, folder, prompts=PROMPTS):
+    expected = load(folder, device="cpu").generate(prompts, PARAMS)
+    for answer, on_cpu in zip(llm.generate(prompts, PARAMS), expected, strict=True):
         assert answer.token_ids == on_cpu.token_ids
         np.testing.assert_allclose(answer.logprobs, on_cpu.logprobs, atol=1e-4)
 
@@ -58,6 +59,13 @@ def test_a_decode_step_is_one_graph_and_reads_nothing_back(executor, model_folde
         assert [step["graph_launches"] for step in steps] == [0, *[0, 1, 1, 1] * 2]
         for step in steps[3:5] + steps[7:]:
             assert {name: step[name] for name in replayed} == replayed
+
+
+@on_two_cards
+def test_each_rank_expands_its_own_heads_of_a_long_prefill(executor, model_folder):
+    prompts = [PROMPTS[0], (PROMPT * 2)[:MIN_EXPANDED_QUERIES], PROMPTS[2]]
+    with load(model_folder("deepseek_v2_lite"), Layout(2)) as llm:
+        assert_answers_as_on_cpu(llm, model_folder("deepseek_v2_lite"), prompts)
 
 
 @on_two_cards
