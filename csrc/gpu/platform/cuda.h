@@ -168,8 +168,9 @@ template <class Args>
 cudaError_t launch_kernel(void (*kernel)(Args), int blocks, int threads, int shared_bytes,
                           cudaStream_t stream, Args args) {
   if (shared_bytes > 48 * 1024) {
-    const cudaError_t error =
-        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes);
+    // The limit is the card's, so that no launch lowers it under another thread's or a graph's.
+    const cudaError_t error = cudaFuncSetAttribute(
+        kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, card().shared_bytes);
     if (error != cudaSuccess) return error;
   }
   void* arguments[] = {&args};
