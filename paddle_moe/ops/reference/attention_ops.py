@@ -64,6 +64,13 @@ def _check_attention(check: Check, heads: int, head_dim: int) -> None:
         )
 
 
+@case("attention with split keys")
+def _check_split_attention(check: Check) -> None:
+    k, v = check.normal(1, 800, 1, 64), check.normal(1, 800, 1, 64)
+    for queries in (1, 5):
+        check(attention, check.normal(1, queries, 8, 64), k, v)
+
+
 def rope_table(positions: Array, frequencies: Array, scale: float = 1.0) -> Array:
     # The angle is rounded to float32, as in the code that the models were trained with.
     angles = as_float64(np.outer(positions.astype(np.float32), frequencies.astype(np.float32)))
