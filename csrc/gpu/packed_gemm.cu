@@ -54,7 +54,7 @@ class StageCopy {
 
  public:
   PM_DEVICE StageCopy(const GemmParams& p, const GemmBlock<Shape>& block)
-      : depth_(p.depth), last_chunk_(p.quantized_row.bytes - sizeof(Chunk)) {
+      : depth_(p.depth), last_chunk_(p.quantized_row.bytes / sizeof(Chunk) - 1) {
     PM_UNROLL
     for (int pass = 0; pass < kCodePasses; ++pass) rows_[pass] = row_of(p, block, column(pass));
     const int32_t row = block.x_row(thread_index() / kXThreads);
@@ -68,7 +68,9 @@ class StageCopy {
 
   // Past the depth, x is zero and the codes are whatever ends the row.
   PM_DEVICE void start(int step, int stage) {
-    const uint32_t offset = minimum<uint32_t>(step * S::kRowBytes + chunk_offset(), last_chunk_);
+    const int64_t offset =
+        sizeof(Chunk) *
+        minimum<uint32_t>((step * S::kRowBytes + chunk_offset()) / sizeof(Chunk), last_chunk_);
     PM_UNROLL
     for (int pass = 0; pass < kCodePasses; ++pass) {
       if (has_codes()) copies_[pass].start(code_place(stage, pass), rows_[pass], offset, true);

@@ -62,8 +62,11 @@ PM_DEVICE Pair nibble_weights(uint32_t word, uint32_t selector, bool first_is_hi
                        scale);  // -1032 and -72
 }
 
+// A shift would take nvcc one more instruction.
+PM_DEVICE float second_byte(uint32_t word) { return int8_t(permute_bytes(word, 0, 1)); }
+
 PM_DEVICE uint32_t load_word(const char* row, uint32_t offset) {
-  return *reinterpret_cast<const uint32_t*>(row + (offset & ~3u));
+  return reinterpret_cast<const uint32_t*>(row)[offset / 4];
 }
 
 // What a format has unless it says otherwise.
@@ -133,18 +136,20 @@ struct Int8Codes : Codes {
 struct Int4Codes : Codes {
   static constexpr int kBits = 4;
   // A step of up to 127^2 times a code would overflow float16.
-  static constexpr float kStepDivisor = 16;
+  static constexpr float kStepDivisor = 8;
   using Fields = uint32_t;
   using Codes::Codes;
 
   PM_DEVICE Fields load(const char* row, uint32_t column) const {
-    return reinterpret_cast<const uint16_t*>(row + groups)[column / kInt4GroupSize];
+    Fields header = reinterpret_cast<const uint16_t*>(row + groups)[column / kInt4GroupSize];
+    keep_in_registers(header);  // as 32 bits, which the load gives anyway
+    return header;
   }
 
   template <class T>
   PM_DEVICE Scale scale_of(Fields header, uint32_t) const {
-    const float sqrt_step = int8_t(header), step = sqrt_step * sqrt_step * (1 / kStepDivisor);
-    return affine_scale<T>(step, (8 - int8_t(header >> 8) * (1 / kInt4ZeroSteps)) * step, 8);
+    const float sqrt_step = int8_t(header), step = sqrt_step * (1 / kStepDivisor) * sqrt_step;
+    return affine_scale<T>(step, (8 - second_byte(header) * (1 / kInt4ZeroSteps)) * step, 8);
   }
 
   template <class T>
@@ -166,7 +171,7 @@ struct Fp8Codes : Codes {
       : Codes(layout), group_shift(__builtin_ctz(fp8_group_size(layout.format))) {}
 
   PM_DEVICE Fields load(const char* row, uint32_t column) const {
-    return load_word(row, scales + 4 * (column >> group_shift));
+    return reinterpret_cast<const uint32_t*>(row)[scales / 4 + (column >> group_shift)];
   }
   template <class T>
   PM_DEVICE Scale scale_of(Fields bits, uint32_t) const {
@@ -180,6 +185,28 @@ struct Fp8Codes : Codes {
   int group_shift;
 };
 
+// The doubled magnitudes of E2M1 as bytes, and then as the high bytes of float16.
+constexpr Chunk kE2M1Magnitudes{{0x03020100, 0x0c080604, 0x42403c00, 0x4a484644}};
+constexpr Chunk kIq4NlBytes{{uint32_t(kIq4NlLevels.low), uint32_t(kIq4NlLevels.low >> 32),
+                             uint32_t(kIq4NlLevels.high), uint32_t(kIq4NlLevels.high >> 32)}};
+
+// Returns the doubled E2M1 values of the low or the high nibbles of bytes 2i and 2i + 1.
+template <class T>
+PM_DEVICE Pair e2m1_pair(uint32_t word, bool is_high, int i, const uint32_t* table) {
+  const uint32_t indices = word & 0x77777777, signs = (is_high ? word : word << 4) & 0x80808080;
+  if constexpr (kIsBFloat16<T>) {
+    const uint32_t magnitudes = permute_bytes(table[0], table[1], indices >> 16 * i);
+    return permute_bytes(magnitudes, signs, 0x5240 + is_high * 0x0101 + i * 0x2020);
+  } else {
+    const auto look_up = [&](uint32_t nibbles) {
+      return permute_bytes(table[2], table[3], nibbles);
+    };
+    const uint32_t magnitudes =
+        permute_bytes(look_up(indices), look_up(indices >> 16), is_high ? 0x7531 : 0x6420);
+    return permute_bytes(magnitudes | signs, 0, i ? 0x3424 : 0x1404);
+  }
+}
+
 // Returns the shift that divides a column by `size`, or -1 if none does.
 inline int shift_for(int64_t size, int64_t depth) {
   return size >= depth ? 31 : size & (size - 1) ? -1 : __builtin_ctzll(size);
@@ -187,9 +214,9 @@ inline int shift_for(int64_t size, int64_t depth) {
 
 // The parameters that differ between groupwise formats are byte selectors and not branches, so a
 // few kernels serve them all. Each field is picked out of the aligned word that holds it.
-template <int kCodeBits, int kCodeSpan, bool kHasTable = false>
+template <CodeType kType, int kCodeSpan, bool kHasGroupBytes = true>
 struct GroupwiseCodes : Codes {
-  static constexpr int kBits = kCodeBits, kSpan = kCodeSpan;
+  static constexpr int kBits = code_bits(kType), kSpan = kCodeSpan;
   struct Fields {
     uint32_t floats, bytes;
   };
@@ -208,13 +235,10 @@ struct GroupwiseCodes : Codes {
     bytes_selector = (multipliers ? 0 : 4) | (offsets ? multipliers : 5) << 4;
     bytes_selector_step = multipliers | offsets << 4;
     if (group_bytes == 0) groups = scales;
-    const int middle = kHasTable ? format.bias : 1 << (kBits - 1);
+    const int middle = 1 << (kType == CodeType::kIq4Nl ? 7 : kBits - 1);
     middle_code = middle;
     middle_level = middle - format.bias;
     minus_middle = (0xe400 + middle) * 0x10001u;
-    const LevelTable levels = format.codes == CodeType::kE2M1 ? kE2M1Levels : kIq4NlLevels;
-    table = {{uint32_t(levels.low), uint32_t(levels.low >> 32), uint32_t(levels.high),
-              uint32_t(levels.high >> 32)}};
   }
 
   PM_DEVICE uint32_t block_at(uint32_t column) const {
@@ -225,7 +249,8 @@ struct GroupwiseCodes : Codes {
   }
 
   PM_DEVICE Fields load(const char* row, uint32_t column) const {
-    return {load_word(row, block_at(column)), load_word(row, group_at(column))};
+    return {load_word(row, block_at(column)),
+            kHasGroupBytes ? load_word(row, group_at(column)) : 0};
   }
 
   template <class T>
@@ -234,28 +259,35 @@ struct GroupwiseCodes : Codes {
       return format.scale_dtype == DType::kFloat16 ? from_float16(bits >> 16)
                                                    : reinterpret_bits<float>(bits);
     };
+    float step =
+        widen(permute_bytes(fields.floats, 0, scale_selector + block_at(column) % 4 * 0x1100));
     const uint32_t bytes =
         permute_bytes(fields.bytes, 1, bytes_selector + group_at(column) % 4 * bytes_selector_step);
-    const bool is_e4m3 = kHasTable && kSpan == 16 && format.multipliers == GroupMultipliers::kE4M3;
-    const float step =
-        widen(permute_bytes(fields.floats, 0, scale_selector + block_at(column) % 4 * 0x1100)) *
-        (is_e4m3 ? 256 * e4m3_div256(bytes) : float(int8_t(bytes)));
+    if constexpr (kType == CodeType::kE2M1) {
+      if (kHasGroupBytes)
+        step *= format.multipliers == GroupMultipliers::kE4M3 ? 256 * e4m3_div256(bytes)
+                                                              : int8_t(bytes);
+      return {pair_of<T>(kIsBFloat16<T> ? step * kBFloat16StepFactor : step), 0};
+    }
+    step *= int8_t(bytes);
     const bool has_minimums = kSpan < 64 && format.offsets == GroupOffsets::kMinimums;
     const float offset_unit = has_minimums ? widen(fields.floats & 0xffff0000) : step;
-    return affine_scale<T>(step, middle_level * step - int8_t(bytes >> 8) * offset_unit,
+    return affine_scale<T>(step, middle_level * step - second_byte(bytes) * offset_unit,
                            middle_code);
   }
 
   template <class T>
   PM_DEVICE Pair expand(const uint32_t* unit, int i, Scale scale) const {
     const int quad = i / 2;
-    const uint32_t low = unit[low_word(kBits, quad)];
-    if constexpr (kHasTable) {
+    const uint32_t low = unit[low_word(kBits, quad)], *table = lookup_table.word;
+    if constexpr (kType == CodeType::kE2M1) {
+      return fma_pair<T>(e2m1_pair<T>(low, quad % 2, i % 2, table), scale.step, 0);
+    } else if constexpr (kType == CodeType::kIq4Nl) {
       // The nibbles select levels as they are. Each half of the word gives two codes of each quad.
       const uint32_t half = low >> i % 2 * 16, index = half & 0x7777;
-      const uint32_t levels = permute_bytes(permute_bytes(table.word[0], table.word[1], index),
-                                            permute_bytes(table.word[2], table.word[3], index),
-                                            (half >> 1 & 0x4444) + 0x3210);
+      const uint32_t levels =
+          permute_bytes(permute_bytes(table[0], table[1], index),
+                        permute_bytes(table[2], table[3], index), (half >> 1 & 0x4444) + 0x3210);
       const Pair codes = permute_bytes(levels, integer_byte<T>(), quad % 2 ? 0x4341 : 0x4240);
       return to_weights<T>(codes, minus_middle, scale);
     } else if constexpr (kBits == 4) {
@@ -274,7 +306,7 @@ struct GroupwiseCodes : Codes {
   uint32_t block_bytes, group_bytes, scale_selector, bytes_selector, bytes_selector_step;
   float middle_code, middle_level;
   Pair minus_middle;
-  Chunk table;
+  Chunk lookup_table = kType == CodeType::kE2M1 ? kE2M1Magnitudes : kIq4NlBytes;
 };
 
 // Calls body(codes) with the traits of a quantised weight. Returns false for the rare groupwise
@@ -290,24 +322,27 @@ bool with_codes(const Weight& w, Body body) {
   const int64_t depth = code_count(w);
   const int shift = shift_for(g.group, depth);
   if (shift < 0 || shift_for(g.block, depth) < 0) return false;
-  const bool is_e4m3 = g.multipliers == GroupMultipliers::kE4M3, by_16 = shift == 4 || is_e4m3;
-  if (g.codes == CodeType::kE2M1 || g.codes == CodeType::kIq4Nl) {
-    return by_16 ? call(GroupwiseCodes<4, 16, true>(layout, depth))
-                 : call(GroupwiseCodes<4, 32, true>(layout, depth));
-  }
-  if (is_e4m3) return false;
+  const bool is_e4m3 = g.multipliers == GroupMultipliers::kE4M3, by_16 = shift == 4;
+  if (is_e4m3 && g.codes != CodeType::kE2M1) return false;
   switch (g.codes) {
     case CodeType::kUint4:
       if (shift >= 6 && g.offsets != GroupOffsets::kMinimums)
-        return call(GroupwiseCodes<4, kMaxSpan>(layout, depth));
-      return by_16 ? call(GroupwiseCodes<4, 16>(layout, depth))
-                   : call(GroupwiseCodes<4, 32>(layout, depth));
+        return call(GroupwiseCodes<CodeType::kUint4, kMaxSpan>(layout, depth));
+      return by_16 ? call(GroupwiseCodes<CodeType::kUint4, 16>(layout, depth))
+                   : call(GroupwiseCodes<CodeType::kUint4, 32>(layout, depth));
     case CodeType::kUint5:
-      return !by_16 && call(GroupwiseCodes<5, 32>(layout, depth));
+      return !by_16 && call(GroupwiseCodes<CodeType::kUint5, 32>(layout, depth));
     case CodeType::kUint6:
-      return call(GroupwiseCodes<6, 16>(layout, depth));
+      return call(GroupwiseCodes<CodeType::kUint6, 16>(layout, depth));
+    case CodeType::kUint8:
+      return !by_16 && call(GroupwiseCodes<CodeType::kUint8, 32>(layout, depth));
+    case CodeType::kE2M1:
+      if (g.offsets != GroupOffsets::kNone) return false;
+      return by_16 || layout.group_bytes
+                 ? call(GroupwiseCodes<CodeType::kE2M1, 16>(layout, depth))
+                 : call(GroupwiseCodes<CodeType::kE2M1, 32, false>(layout, depth));
     default:
-      return !by_16 && call(GroupwiseCodes<8, 32>(layout, depth));
+      return !by_16 && call(GroupwiseCodes<CodeType::kIq4Nl, 32>(layout, depth));
   }
 }
 
