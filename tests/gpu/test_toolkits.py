@@ -18,6 +18,7 @@ from native_build.units import ROOT, SOURCES
 from paddle_moe.ops.native import paddle
 from tests.emulator import build as emulator
 from tests.support.processes import execute, python
+from tests.support.sass import main_loops
 
 pytestmark = pytest.mark.toolkits
 
@@ -37,7 +38,23 @@ OTHER_BUILDS = [
     ("rocm-6", "gfx942", False),
 ]
 # The float32 kernels take what the 16-bit ones cannot, and are not built for speed.
-HOT_KERNEL = re.compile(r"(matmul|flash|weight_gradient)_kernel.*Float16")
+HOT_KERNEL = re.compile(r"(gemm|matmul|flash|weight_gradient)_kernel.*Float16")
+# The most instructions in the main loop, for bfloat16 and float16. The goal is 3, and the formats
+# that miss it are held to what they take.
+INSTRUCTIONS_PER_WEIGHT = {
+    "Int8Codes": (3, 3),
+    "Int4Codes": (3, 3),
+    "Fp8Codes": (3, 3),
+    "GroupwiseCodes<0, 64, true>": (3, 3),  # GPTQ and AWQ
+    "GroupwiseCodes<4, 32, false>": (3, 3),  # MXFP4
+    "GroupwiseCodes<0, 32, true>": (3, 3.25),  # Q4_0 and Q4_K
+    "GroupwiseCodes<3, 32, true>": (3, 3.2),  # Q8_0
+    "GroupwiseCodes<0, 16, true>": (3.9, 4.1),  # Q2_K and Q3_K
+    "GroupwiseCodes<1, 32, true>": (3.9, 4.25),  # Q5_K
+    "GroupwiseCodes<4, 16, true>": (4.2, 4.25),  # NVFP4
+    "GroupwiseCodes<5, 32, true>": (4.5, 4.95),  # IQ4_NL and IQ4_XS
+    "GroupwiseCodes<2, 16, true>": (4.75, 5),  # Q6_K
+}
 
 
 def mock_paddle(site, package):
@@ -91,12 +108,37 @@ def assert_no_hot_kernel_spills(folder):
     spills = re.findall(r"Function properties for (\S+)\s+(\d+) bytes stack frame", report)
     spills += re.findall(r"Function Name: (\S+).*?ScratchSize \[bytes/lane\]: (\d+)", report, re.S)
     hot = [(name, int(size)) for name, size in spills if HOT_KERNEL.search(name)]
-    assert len(hot) >= 18
+    assert len(hot) >= 42
     assert [kernel for kernel in hot if kernel[1] > 0] == []
 
 
 def test_no_hot_kernel_spills(built):
     assert_no_hot_kernel_spills(built)
+
+
+@pytest.mark.parametrize("built", ["cuda"], indirect=True)
+def test_the_instructions_for_each_weight_in_quantized_decode(built):
+    counts = {}
+    for name, opcodes in main_loops(built / "gpu/packed_gemm.o", "sm_90").items():
+        dtype, codes = re.search(r"MmaConfig<(\w+), true>, (\w+(?:<.*?>)?)", name).groups()
+        assert opcodes["LDGSTS"] > 0 and opcodes["STS"] == 0  # codes are copied asynchronously
+        # A lane's eight weights of a 16 x 16 tile take two MMAs.
+        counts[codes, dtype] = opcodes.total() / (4 * opcodes["HMMA"])
+    limits = {
+        (codes, dtype): limit
+        for codes, pair in INSTRUCTIONS_PER_WEIGHT.items()
+        for dtype, limit in zip(("BFloat16", "Float16"), pair, strict=True)
+    }
+    assert counts.keys() == limits.keys()
+    assert {key: count for key, count in counts.items() if round(count, 2) > limits[key]} == {}
+
+
+def test_cutlass_is_built_with_hoppers_instructions(built):
+    is_built = (built / "gpu/cutlass.o").exists()
+    assert is_built == (built.name == "mock-cuda")
+    if is_built:
+        assert "HGMMA" in execute(["cuobjdump", "-sass", built / "gpu/cutlass.o"]).stdout
+        assert "serialized" not in (built / "gpu/cutlass.o.log").read_text()
 
 
 def test_the_emulators_instructions_have_the_layouts_of_cutes_traits(tmp_path):

@@ -20,6 +20,8 @@ def main_loops(path, architecture):
         branches = [(int(rest.split()[-1], 16), at) for at, op, rest in code if op == "BRA"]
         around = [(start, end) for start, end in branches if start <= mmas[0] and mmas[-1] < end]
         start, end = min(around, key=lambda loop: loop[1] - loop[0])
-        name = execute(["c++filt", function.split()[0]]).stdout
+        name = re.sub(
+            r"pm::gpu::|\(pm::CodeType\)", "", execute(["c++filt", function.split()[0]]).stdout
+        )
         loops[name] = Counter(op for at, op, _ in code if start <= at <= end)
     return loops
