@@ -17,9 +17,10 @@ struct SmemLayout {
       std::conditional_t<kQuantized, DequantizingCopy<T, Shape::kColumns, kDepth, kThreads>,
                          TileCopy<Mma, Shape::kColumns, kDepth, kThreads>>;
   static constexpr int kStageElements = XCopy::kElements + WeightCopy::kElements;
-  // Quantised weights run only one tile ahead, so shared memory is better spent on more blocks.
-  static constexpr int kStages =
-      min64(stage_count<Mma>(kStageElements * sizeof(T)), kQuantized ? 2 : 4);
+  // Quantised weights run only one tile ahead, so shared memory is better spent on more blocks. So
+  // it is with FewRows, of which a fourth stage would leave an A100 one block a multiprocessor.
+  static constexpr int kMaxStages = kQuantized ? 2 : Shape::kRows == FewRows::kRows ? 3 : 4;
+  static constexpr int kStages = min64(stage_count<Mma>(kStageElements * sizeof(T)), kMaxStages);
   static constexpr int kBytes = kStages * kStageElements * sizeof(T);
   static_assert(Shape::kSumBytes <= kBytes);
 };
