@@ -193,7 +193,7 @@ template <class Mma, class Shape>
 PM_KERNEL(Shape::kThreads)
 void flash_kernel(const FlashKernel::Params f) {
   // An architecture without a matrix instruction never launches the kernels that use one.
-  if constexpr (!kUsesMatrix<Mma> || Mma::Tile::kInstruction != 0) run_job<Mma, Shape>(f);
+  if constexpr (!Mma::kHasMatrixInstruction || Mma::Tile::kInstruction != 0) run_job<Mma, Shape>(f);
 }
 
 // Two blocks on a multiprocessor hide each other's barriers, so they come before more stages.

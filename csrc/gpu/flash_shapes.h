@@ -9,9 +9,6 @@ namespace pm::gpu {
 // A block's warps divide the rows, the keys or the channels.
 enum class WarpsDivide { kRows, kKeys, kChannels };
 
-template <class Mma>
-inline constexpr bool kUsesMatrix = !std::is_same_v<typename Mma::Tile, FmaTile<typename Mma::T>>;
-
 // Each warp has kM tiles of rows. Only MLA divides the channels, as one head's accumulators do not
 // fit a warp's registers. Its key tile is also its value tile.
 template <class Mma, int kQkDim_, int kVDim, WarpsDivide kDivide, int kWarps, int kM_, int kKeys_>
@@ -37,7 +34,7 @@ struct FlashShape {
   // Without a matrix instruction, only MLA's queries are held, as they do not fit shared memory.
   static constexpr int kRowRegisters = kWarpDim + kN * kTileSize + kQkDim / kChannelWarps / 2;
   static constexpr bool kQueriesInRegisters =
-      kUsesMatrix<Mma> ? kM * kTileSize * kRowRegisters <= 208 * kLanes : kLatent;
+      Mma::kHasMatrixInstruction ? kM * kTileSize * kRowRegisters <= 208 * kLanes : kLatent;
   static constexpr int kQueryBytes = kRows * Keys::kStride * sizeof(T);
   static constexpr int kExchangeBytes = kLatent ? kWarps * kRows * kKeys * sizeof(float) : 0;
   // The epilogue passes this many channels of one row tile from each warp through shared memory.
@@ -85,7 +82,8 @@ template <class... Shapes>
 using FirstThatFits = decltype(first_that_fits<Shapes...>());
 
 // With a matrix instruction and heads up to 128, this is FlashAttention-2's 128 rows by 64 keys.
-template <class Mma, int kQkDim, int kVDim, int kM = kUsesMatrix<Mma> && kVDim <= 128 ? 2 : 1>
+template <class Mma, int kQkDim, int kVDim,
+          int kM = Mma::kHasMatrixInstruction && kVDim <= 128 ? 2 : 1>
 using ManyRowsShape =
     FirstThatFits<FlashShape<Mma, kQkDim, kVDim, WarpsDivide::kRows, 4, kM, kVDim <= 128 ? 64 : 32>,
                   FlashShape<Mma, kQkDim, kVDim, WarpsDivide::kRows, 4, kM, 32>,
@@ -100,8 +98,8 @@ using FewRowsShape = FirstThatFits<FlashShape<Mma, kDim, kDim, WarpsDivide::kKey
 // The registers hold two tiles of scores. Many rows take two of rows, which halves the copies of
 // keys.
 template <class Mma, bool kFewRows>
-using LatentShape =
-    FlashShape<Mma, kMaxLatentKeyDim, kMaxLatentDim, WarpsDivide::kChannels, 4,
-               kUsesMatrix<Mma> && !kFewRows ? 2 : 1, kUsesMatrix<Mma> && kFewRows ? 32 : 16>;
+using LatentShape = FlashShape<Mma, kMaxLatentKeyDim, kMaxLatentDim, WarpsDivide::kChannels, 4,
+                               Mma::kHasMatrixInstruction && !kFewRows ? 2 : 1,
+                               Mma::kHasMatrixInstruction && kFewRows ? 32 : 16>;
 
 }  // namespace pm::gpu
