@@ -64,7 +64,7 @@ JobList size_list(Arena& arena, const AttentionProblem& p, bool few_rows, int32_
   list.min_keys = max64(2 * tile_rows, 2 * kCacheBlockTokens);
   list.wave = card().multiprocessors * kernel.resident_blocks / p.kv_heads;
   const int64_t max_keys = min64(p.max_length, p.window), max_splits = max_keys / list.min_keys;
-  if (max_splits > 1) {
+  if (max_splits > 1 && (few_rows || uses(Variant::kSplitKeys))) {
     list.slots = fminf(list.useful_jobs(float(tiles) * max_keys),
                        min64(list.wave * kernel.max_waves, tiles * max_splits));
   }

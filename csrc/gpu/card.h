@@ -12,6 +12,7 @@ namespace pm::gpu {
   VARIANT(kBlas, "blas", has_blas())                                  \
   VARIANT(kCutlass, "cutlass", kHasCutlass&& card.architecture == 90) \
   VARIANT(kOneRowGemm, "one_row_gemm", !card.has_matrix_instruction)  \
+  VARIANT(kSplitKeys, "split_keys", true)                             \
   VARIANT(kSplitDepth, "split_depth", true)                           \
   VARIANT(kPackedDequantization, "packed_dequantization", card.has_matrix_instruction)
 

@@ -42,6 +42,17 @@ def test_few_queries_split_their_keys(rng, backend, counts, launches, blocks):
     assert counted.busy_blocks > blocks and counted.launches <= launches
 
 
+def test_without_its_variant_only_decode_splits_its_keys(rng, backend, choose_variants):
+    choose_variants("none")
+    paged = Paged(rng, (5, 1, 16, 16), [1030], "float16", rotated=0)
+    prefill(paged, [1024])
+    with counting(backend) as drafts:
+        step(paged, [5])
+    with counting(backend) as decode:
+        step(paged, [1])
+    assert (drafts.launches, decode.launches) == (2, 3)  # the third merges the splits
+
+
 def test_more_sequences_and_jobs_than_a_planning_block_has_threads(rng):
     paged = Paged(rng, (2, 1, 8, 8), [2] * 290 + [601] + [2] * 9, "float16", rotated=0)
     prefill(paged, [0] * 290 + [600] + [0] * 9)

@@ -51,11 +51,16 @@ def _any_decode(make: Workloads) -> Iterator[Workload]:
     yield from _quantized_decode(make)
 
 
+def _few_queries(make: Workloads) -> Iterator[Workload]:
+    yield make.attention(1, make.size(5, 9), make.size(8192, 512))
+
+
 _FORMATS = ("groupwise", "fp8 weights", "weight_only")
 TRIALS = {
     "blas": Trial(_dense_prefill, ("linear 140",)),
     "cutlass": Trial(_moe_prefill, ("MoE of 350",)),
     "one_row_gemm": Trial(_any_decode, (*_FORMATS, "linear 3 ")),
+    "split_keys": Trial(_few_queries, ("paged_attention",)),
     "split_depth": Trial(_narrow_decode, ("linear 3 ",)),
     "packed_dequantization": Trial(_quantized_decode, _FORMATS),
 }
