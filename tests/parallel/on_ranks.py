@@ -1,6 +1,7 @@
 """Functions that the tests run on every rank."""
 
 import copy
+import ctypes
 import os
 import time
 from contextlib import ExitStack, nullcontext
@@ -16,7 +17,8 @@ from paddle_moe.ops.native import library, paddle
 from paddle_moe.ops.recording import Recording
 from paddle_moe.parallel.exchange import Exchange
 from paddle_moe.parallel.launch.launcher import launcher_rank
-from tests.emulator.device import counting
+from tests.emulator import build as emulator
+from tests.emulator.device import TARGET, counting
 
 
 def transport_name():
@@ -269,3 +271,15 @@ def clipped_training(layout, options, batches, clip):
         return model(paddle.to_tensor(batches[0])).numpy()
     except RuntimeError as error:
         return str(error)
+
+
+def launches_when_rank_one_lacks_blas():
+    """The launches of a GEMM that suits split_depth, and the library calls of one for blas."""
+    os.environ["PADDLE_MOE_GPU_VARIANTS"] = "split_depth" if launcher_rank() == 1 else "all"
+    parallel.join(2)
+    device = Device.named(None)
+    deep, tall = (device.tensor(np.ones(shape, np.float16)) for shape in ((1, 1024), (64, 8)))
+    with counting() as counts:
+        ops.linear(deep, deep)
+    ops.linear(tall, tall)
+    return counts.launches, ctypes.CDLL(emulator.library(TARGET)).emulated_library_calls()

@@ -86,6 +86,16 @@ def test_a_training_step(executor, rng):
     assert_gradients_equal_one_ranks(executor, rng, {"expert_size": 11, "num_experts": 7})
 
 
+def test_ranks_use_only_the_variants_that_all_of_them_chose(jobs):
+    code = """
+    from paddle_moe.engine import startup
+    from tests.parallel import on_ranks
+    say(startup.create_executor(2, None).call(on_ranks.launches_when_rank_one_lacks_blas))
+    """
+    jobs.append(Job.python(code, ""))
+    assert json.loads(jobs[-1].finish()[0]) == [[2, 0], [2, 0]]
+
+
 def test_if_one_rank_cannot_join_nccl_then_tensors_go_through_the_host(jobs, model_folder):
     code = """
     from paddle_moe.engine import startup

@@ -11,11 +11,13 @@ import sys
 import tempfile
 import threading
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 from filelock import FileLock
 
+from paddle_moe.ops.device import Device
 from paddle_moe.ops.native import library, paddle
 
 SETTING = "PADDLE_MOE_GPU_VARIANTS"
@@ -45,6 +47,7 @@ class _NotTried(Exception):
 
 
 verdicts_by_card: dict[int, dict[str, Verdict]] = {}
+_names_by_card: dict[int, set[str]] = {}
 
 
 def load_blas() -> None:
@@ -137,5 +140,16 @@ def choose_variants(on_device: paddle.Tensor, card: int) -> None:
             names = ",".join(name for name, verdict in verdicts.items() if verdict.is_chosen)
         if {"blas", "all"} & set(names.split(",")):
             load_blas()
-        library.choose_variants(on_device, names)
+        _use(on_device, card, library.list_variants(on_device) if names == "all" else names)
         verdicts_by_card[card] = verdicts
+
+
+def _use(on_device: paddle.Tensor, card: int, names: str) -> None:
+    library.choose_variants(on_device, names)
+    _names_by_card[card] = set(names.split(","))
+
+
+def keep_common_variants(device: Device, all_gather: Callable[[set[str]], list[set[str]]]) -> None:
+    """Ranks route and sample the same tokens separately, so their kernels must round alike."""
+    card = device.handle.place.gpu_device_id()
+    _use(device.handle, card, ",".join(set.intersection(*all_gather(_names_by_card[card]))))

@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from paddle_moe import ops
 from paddle_moe.ops.device import Device, gpu_count, select_gpu
+from paddle_moe.ops.tuning.choice import keep_common_variants
 from paddle_moe.parallel.connector import Connector
 from paddle_moe.parallel.launch import machine
 from paddle_moe.parallel.launch.channel import start_thread
@@ -141,6 +142,8 @@ def join(
         )
     context = get_context()
     own_device = Device.named(device)
+    if own_device.is_gpu:
+        keep_common_variants(own_device, context.worker.all_gather_object)
     return Ranks(
         layout,
         context.worker.rank,
