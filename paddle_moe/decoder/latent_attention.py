@@ -103,7 +103,7 @@ class LatentAttention:
             reduced_over=ranks.tensor,
         )
         self.cache = CacheSpec(CacheKind(), [(1, cached)])
-        self.floats_per_token = 4 * spec.num_heads * (nope_dim + spec.v_head_dim + latent)
+        self.floats_per_token = 4 * len(heads) * (nope_dim + spec.v_head_dim + latent)
         head_dims = nope_dim + spec.rope.dim, spec.v_head_dim
         self.can_expand = precision.device.is_gpu and max(head_dims) <= _MAX_GPU_HEAD_DIM
         # The latents and one head's keys and values. The op adds heads only up to 256 MiB.

@@ -20,6 +20,8 @@ BLOCK_SIZE = ops.CACHE_BLOCK_TOKENS
 _IDLE_BYTES = 1 << 30
 # The cache's share of a GPU's free memory. The rest is for fragmentation and for CUDA graphs.
 _GPU_MEMORY_FRACTION = 0.9
+# What one GPU op takes beside its activations, mostly to dequantise a matrix for the vendor's GEMM.
+_MAX_WORKSPACE_BYTES = 650 << 20
 # A default cache holds at least this many tokens, or the whole context if that is shorter.
 _MIN_TOKENS = 4096
 # On CPU, the free memory is checked again whenever the cache has grown by this much.
@@ -43,7 +45,9 @@ def _activation_bytes(decoder: Decoder, options: Options, max_length: int, step_
     # In a recorded step, the experts get the tokens of all replicas.
     gathered = 4 * layout.data * batch * widest if decoder.exchanges_tokens else 0
     expanded = decoder.expansion_floats(max_length, batch)
-    return 4 * (step_tokens * width + expanded + gathered + logit_rows * decoder.spec.vocab_size)
+    hidden_size, vocab_size = decoder.spec.hidden_size, decoder.spec.vocab_size
+    workspace = min(4 * hidden_size * max(vocab_size, widest), _MAX_WORKSPACE_BYTES)
+    return 4 * (step_tokens * width + expanded + gathered + logit_rows * vocab_size) + workspace
 
 
 def _blocks_in_use(kind: CacheKind, options: Options, max_length: int, step_tokens: int) -> int:
