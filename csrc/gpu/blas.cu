@@ -125,11 +125,15 @@ struct RocBlas {
 
   bool gemm(Opaque handle, const BlasGemm& g, void* stream) const {
     const int type = type_of(g.dtype), out_type = type_of(g.out_dtype);
-    return set_stream(handle, stream) && set_atomics(handle, kNoAtomics) &&
-           set_workspace(handle, g.scratch, kVendorScratchBytes) &&
-           gemm_ex(handle, kTransposed, kAsIs, g.outputs, g.rows, g.depth, &kOne, g.weight, type,
-                   g.depth, g.x, type, g.depth, &kZero, g.out, out_type, g.outputs, g.out, out_type,
-                   g.outputs, kFloat32, /*algorithm*/ 0, /*solution*/ 0, /*flags*/ 0);
+    const bool launched =
+        set_stream(handle, stream) && set_atomics(handle, kNoAtomics) &&
+        set_workspace(handle, g.scratch, kVendorScratchBytes) &&
+        gemm_ex(handle, kTransposed, kAsIs, g.outputs, g.rows, g.depth, &kOne, g.weight, type,
+                g.depth, g.x, type, g.depth, &kZero, g.out, out_type, g.outputs, g.out, out_type,
+                g.outputs, kFloat32, /*algorithm*/ 0, /*solution*/ 0, /*flags*/ 0);
+    // The next set_stream would query this stream, which a graph's capture destroys when it ends.
+    set_stream(handle, nullptr);
+    return launched;
   }
 
   void* library = open_library("rocblas_create_handle", {"librocblas.so", "librocblas.so.4",
