@@ -34,6 +34,9 @@ settings.load_profile("seeded")
 HAS_PADDLENLP = importlib.util.find_spec("paddlenlp") is not None
 collect_ignore = [] if HAS_PADDLENLP else ["paddlenlp_plugin"]
 
+# Stands for the emulated GPU while that overrides the CPU's back end.
+ON_CPU = paddle.to_tensor([0], place="cpu")
+
 
 def pytest_itemcollected(item):
     if item.path.parent.name == "paddlenlp_plugin":
@@ -76,6 +79,7 @@ def backend(request):
     before = ops.get_isa()
     if request.param in emulator.TARGETS:
         library.override_cpu_backend(str(emulator.library(request.param)))
+        library.choose_variants(ON_CPU, os.environ["PADDLE_MOE_GPU_VARIANTS"])
     else:
         ops.set_isa(request.param)
     yield request.param
@@ -86,14 +90,7 @@ def backend(request):
 @pytest.fixture
 def choose_variants(backend):
     """Sets the emulated GPU's variants: "all", "none", or a list with commas."""
-    if backend not in emulator.TARGETS:
-        yield lambda names: None
-        return
-    choose = partial(library.choose_variants, paddle.zeros([1]))
-    yield choose
-    if not device.TARGET:
-        library.override_cpu_backend(str(emulator.library(backend)))
-    choose(os.environ["PADDLE_MOE_GPU_VARIANTS"])
+    return partial(library.choose_variants, ON_CPU)
 
 
 @pytest.fixture

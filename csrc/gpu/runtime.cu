@@ -58,12 +58,6 @@ void for_each_variant(const Card& card, const std::string& names, Visit visit) {
 #undef PM_VISIT
 }
 
-uint32_t parse_variants(const Card& card, const std::string& names) {
-  uint32_t bits = 0;
-  for_each_variant(card, names, [&](Variant variant, const char*) { bits |= 1 << int(variant); });
-  return bits;
-}
-
 // A stream that is independent of all others, even of the default one.
 struct OwnStream {
   OwnStream() {
@@ -99,8 +93,6 @@ void initialize(DeviceState& state) {
   }
   if (state.matrix.wrong && !kHasFmaFallback) fail("the matrix instruction gave a wrong result");
   card.has_matrix_instruction = state.matrix.instruction > 0 && !state.matrix.wrong;
-  const char* variants = std::getenv("PADDLE_MOE_GPU_VARIANTS");
-  card.variants = parse_variants(card, variants ? variants : "none");
   state.opened = true;
 }
 
@@ -134,8 +126,12 @@ const char* list_variants(char* text, size_t size) {
 }
 
 const char* choose_variants(const char* names) {
-  return catch_errors(
-      [&] { devices[current_device].card.variants = parse_variants(card(), names); });
+  return catch_errors([&] {
+    uint32_t bits = 0;
+    for_each_variant(card(), names,
+                     [&](Variant variant, const char*) { bits |= 1 << int(variant); });
+    devices[current_device].card.variants = bits;
+  });
 }
 
 const char* free_bytes(size_t* bytes) {
