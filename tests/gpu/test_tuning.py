@@ -2,6 +2,8 @@
 
 import json
 import re
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -92,6 +94,44 @@ def test_trials_that_cannot_start_give_a_warning_and_are_not_cached(tmp_path, mo
     finally:
         library.choose_variants(handle, "all")
     assert not list(tmp_path.glob("paddle_moe/*.json"))
+
+
+# Stands in for the trials: "slow" is tried before the time runs out in "quick", which follows it.
+SLOW_CHILD = """import json, os, sys, time
+_, _, skipped, descriptor = json.loads(sys.argv[1])
+def report(**fields):
+    os.write(descriptor, json.dumps(fields).encode() + b"\\n")
+if "slow" not in skipped:
+    report(variant="slow", verdict=[2, ""]), report(running="quick"), time.sleep(99)
+if "quick" not in skipped:
+    report(variant="quick", verdict=[3, ""])
+if "hangs" not in skipped:
+    report(running="hangs"), time.sleep(99)
+report(finished=True)
+"""
+
+
+def test_a_time_out_is_blamed_only_on_a_variant_that_had_all_the_time(monkeypatch):
+    monkeypatch.setattr(choice, "_CHILD", SLOW_CHILD)
+    monkeypatch.setattr(choice, "_CHILD_SECONDS", 2)
+    hung = Verdict(None, "did not finish in 2 s")
+    assert choice._try_variants(0) == {"slow": Verdict(2), "quick": Verdict(3), "hangs": hung}
+
+
+def test_ranks_that_waited_do_not_repeat_trials_that_could_not_start(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    attempts = []
+
+    def fail(card):
+        attempts.append(card)
+        time.sleep(1)
+        raise choice._NotTried("the card is full")
+
+    monkeypatch.setattr(choice, "_try_variants", fail)
+    with ThreadPoolExecutor() as pool:
+        ranks = [pool.submit(choice._cached_verdicts, card, "a card") for card in range(3)]
+    assert [str(rank.exception()) for rank in ranks] == ["the card is full"] * 3
+    assert len(attempts) == 1
 
 
 @pytest.mark.slow

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -58,7 +59,7 @@ def load_blas() -> None:
 
 
 def _run_child(card: int, verdicts: dict[str, Verdict]) -> bool:
-    """Adds verdicts until a variant fails. Returns whether every variant has one."""
+    """Adds at least one verdict, unless none is missing. Returns whether every variant has one."""
     with tempfile.TemporaryFile() as lines:
         arguments = json.dumps([list(map(str, sys.path)), card, list(verdicts), lines.fileno()])
         try:
@@ -79,12 +80,14 @@ def _run_child(card: int, verdicts: dict[str, Verdict]) -> bool:
             raise _NotTried(error) from None
         lines.seek(0)
         reports = [json.loads(line) for line in lines]
-    verdicts.update({r["variant"]: Verdict(*r["verdict"]) for r in reports if "verdict" in r})
+    found = {each["variant"]: Verdict(*each["verdict"]) for each in reports if "verdict" in each}
     last = reports[-1] if reports else {}
-    if "running" in last:
-        verdicts[last["running"]] = Verdict(None, ending)
-    elif "finished" not in last and not ("variant" in last and verdicts[last["variant"]].failure):
+    # A variant is blamed only if it ran first, and so had all the time and an unspoilt card.
+    if not found and "running" in last:
+        found[last["running"]] = Verdict(None, ending)
+    if not found and "finished" not in last:
         raise _NotTried(messages.strip().rpartition("\n")[2] or ending)
+    verdicts.update(found)
     return "finished" in last
 
 
@@ -112,6 +115,7 @@ def _cached_verdicts(card: int, description: str) -> dict[str, Verdict]:
     build = Path(library.__file__).stat()
     identity = f"{description} {paddle.__version__} {build.st_size} {build.st_mtime_ns}"
     path = _cache_folder() / f"variants-{hashlib.sha256(identity.encode()).hexdigest()[:16]}.json"
+    began, excuse = time.time(), path.with_suffix(".untried")
     with contextlib.ExitStack() as held:
         # Ranks start together, and one tries for all. A read-only folder costs only the caching.
         with contextlib.suppress(OSError, NotImplementedError):
@@ -119,7 +123,15 @@ def _cached_verdicts(card: int, description: str) -> dict[str, Verdict]:
             held.enter_context(FileLock(path.with_suffix(".lock")))
         with contextlib.suppress(OSError, ValueError):
             return {name: Verdict(*each) for name, each in json.loads(path.read_bytes()).items()}
-        verdicts = _try_variants(card)
+        with contextlib.suppress(OSError):
+            if excuse.stat().st_mtime > began:  # another rank failed to try while this one waited
+                raise _NotTried(excuse.read_text())
+        try:
+            verdicts = _try_variants(card)
+        except _NotTried as error:
+            with contextlib.suppress(OSError):
+                excuse.write_text(str(error))
+            raise
         with contextlib.suppress(OSError):
             path.write_text(json.dumps(verdicts))
         return verdicts

@@ -15,8 +15,9 @@ from paddle_moe.ops.reference.cases import all_cases
 from paddle_moe.ops.tuning.choice import Verdict, load_blas
 from paddle_moe.ops.tuning.workloads import Workload, Workloads
 
-# Both sides round to bfloat16 a few times, which is under 1% of a row's typical value.
-_TOLERANCE = 0.05
+# This finds gross errors, and the check cases find the rest. An activation that multiplies two
+# rounded sums can differ by half as much in a correct kernel.
+_TOLERANCE = 0.1
 
 
 class Trial(NamedTuple):
@@ -27,7 +28,7 @@ class Trial(NamedTuple):
 
 def _dense_prefill(make: Workloads) -> Iterator[Workload]:
     rows = make.size(1024, 64)
-    yield make.linear("bfloat16", rows)
+    yield make.linear("float16", rows)  # a T4 and a V100 have tensor cores for this type alone
     yield make.linear("bfloat16", rows, gated=True)
 
 
@@ -57,7 +58,7 @@ def _few_queries(make: Workloads) -> Iterator[Workload]:
 
 _FORMATS = ("groupwise", "fp8 weights", "weight_only")
 TRIALS = {
-    "blas": Trial(_dense_prefill, ("linear 140",)),
+    "blas": Trial(_dense_prefill, ("linear 1290", "weight_only")),
     "cutlass": Trial(_moe_prefill, ("MoE of 350",)),
     "one_row_gemm": Trial(_any_decode, (*_FORMATS, "linear 3 ")),
     "split_keys": Trial(_few_queries, ("paged_attention",)),
@@ -101,9 +102,14 @@ def main(card: int, skipped: list[str], descriptor: int) -> None:
     device = Device.named("gpu")
     load_blas()
     for variant in library.list_variants(device.handle).split(","):
-        if variant not in skipped:
+        if variant in skipped:
+            continue
+        try:
             verdict = _try(variant, device, report)
-            report(variant=variant, verdict=verdict)
-            if verdict.failure:  # it may have left the card unusable for this process
-                return
+        except MemoryError:
+            report(out_of_memory=variant)  # which is not the variant's fault
+            raise
+        report(variant=variant, verdict=verdict)
+        if verdict.failure:  # it may have left the card unusable for this process
+            return
     report(finished=True)

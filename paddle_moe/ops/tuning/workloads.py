@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from paddle_moe import ops
+from paddle_moe.formats import QUANT_TYPES
 from paddle_moe.ops.device import Device
 from paddle_moe.ops.native import paddle
 from paddle_moe.ops.recording import Recording
@@ -15,6 +16,10 @@ from paddle_moe.ops.recording import Recording
 # Together, the weights that a workload cycles through are larger than any card's L2 cache.
 _BYTES_PAST_L2 = 128 << 20
 _CALLS = 8
+
+
+def _float_type(format: str) -> str:
+    return "bfloat16" if format in QUANT_TYPES else format
 
 
 class Workload(NamedTuple):
@@ -40,8 +45,8 @@ class Workloads:
         return self.device.tensor(np.resize(period, shape))
 
     def _weight(self, format: str, *shape: int) -> ops.PackedWeight:
-        floats = self.normal(*shape, scale=shape[-1] ** -0.5)
-        return ops.pack(floats, None if format == "bfloat16" else format)
+        floats = self.normal(*shape, scale=shape[-1] ** -0.5, dtype=_float_type(format))
+        return ops.pack(floats, format if format in QUANT_TYPES else None)
 
     def linear(self, format: str, rows: int, outputs: int = 0, gated: bool = False) -> Workload:
         outputs, inputs = (
@@ -53,7 +58,7 @@ class Workloads:
         copies = self.size(min(-(-_BYTES_PAST_L2 // nbytes), _CALLS), 1)
         weights += [self._weight(format, outputs, inputs) for _ in range(copies - 1)]
         linear = partial(ops.linear, activation="silu", gated=True) if gated else ops.linear
-        x = self.normal(rows, inputs)
+        x = self.normal(rows, inputs, dtype=_float_type(format))
         return Workload(
             f"{'gated ' * gated}linear, {rows} x {outputs} x {inputs}, {format}",
             lambda call: linear(x, weights[call % copies]),
