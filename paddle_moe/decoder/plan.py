@@ -35,7 +35,7 @@ class StepPart(NamedTuple):
 
 
 class StepPlan(NamedTuple):
-    """One step's sequences, packed without padding. It is made once and read by every layer."""
+    """One step's sequences, packed end to end. It is made once and read by every layer."""
 
     token_ids: paddle.Tensor
     positions: paddle.Tensor

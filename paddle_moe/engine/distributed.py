@@ -1,6 +1,7 @@
 """An engine whose model is spread over ranks, each of which runs an `Engine` of its own."""
 
 import itertools
+import time
 import weakref
 from collections.abc import Collection
 from dataclasses import replace
@@ -24,6 +25,8 @@ _engines: dict[int, tuple[Engine, Ranks]] = {}
 _keys = itertools.count()
 # A round trip to the ranks takes about half a millisecond, which is several percent of a step.
 _STEPS_PER_BURST = 16
+# Other threads' calls, and Ctrl-C, wait for a burst to end.
+_BURST_SECONDS = 0.25
 
 
 def _load(
@@ -43,13 +46,22 @@ def _load(
     return engine.limits, engine.weight_bytes
 
 
-def _run(key: int, commands: list[list[_Command]], query: str, times: int) -> list[Any]:
-    """Runs this replica's commands, then `query` that many times. Only its first rank answers."""
+def _run(
+    key: int, commands: list[list[_Command]], query: str, times: int
+) -> tuple[list[Any], float]:
+    """Runs this replica's commands, then `query` that many times. Only its first rank answers.
+
+    Also returns the seconds that the slowest query took.
+    """
     engine, ranks = _engines[key]
     for method, arguments in commands[ranks.data.index]:
         getattr(engine, method)(*arguments)
-    results = [getattr(engine, query)() for _ in range(times)]
-    return results if ranks.tensor.index == 0 else []
+    results, slowest = [], 0.0
+    for _ in range(times):
+        start = time.perf_counter()
+        results.append(getattr(engine, query)())
+        slowest = max(slowest, time.perf_counter() - start)
+    return results if ranks.tensor.index == 0 else [], slowest
 
 
 def _unload(key: int) -> None:
@@ -81,6 +93,7 @@ class DistributedEngine:
             raise
         self.limits = loaded[0][0]
         self.weight_bytes = max(weight_bytes for _, weight_bytes in loaded)
+        self._burst_steps = 1
         self.reset()
 
     @property
@@ -111,16 +124,24 @@ class DistributedEngine:
 
     def step(self, *, may_burst: bool = False) -> list[StepOutput]:
         """With `may_burst`, it takes several steps at once if every request is decoding."""
-        steps = _STEPS_PER_BURST if may_burst and not self._before_first_token else 1
-        outputs = list(itertools.chain(*self._ask_replicas("step", steps)))
+        is_decoding = not self._before_first_token
+        results, seconds = self._ask_replicas(
+            "step", self._burst_steps if may_burst and is_decoding else 1
+        )
+        if is_decoding:  # A launcher's ranks all get the same seconds, and so agree on the steps.
+            self._burst_steps = int(max(min(_BURST_SECONDS / seconds, _STEPS_PER_BURST), 1))
+        outputs = list(itertools.chain(*results))
         self._before_first_token -= {out.request_id for out in outputs if out.token_id is not None}
         return outputs
 
     def status(self) -> Status:
-        *counts, by_replica = zip(*self._ask_replicas("status"), strict=True)
+        *counts, by_replica = zip(*self._ask_replicas("status")[0], strict=True)
         tokens = {layer: sum(each[layer] for each in by_replica) for layer in by_replica[0]}
         return Status._make([*map(sum, counts), tokens])
 
-    def _ask_replicas(self, query: str, times: int = 1) -> list[Any]:
+    def _ask_replicas(self, query: str, times: int = 1) -> tuple[list[Any], float]:
         commands, self._commands = self._commands, [[] for _ in self._replicas]
-        return list(itertools.chain(*self._executor.call(_run, self._key, commands, query, times)))
+        results, seconds = zip(
+            *self._executor.call(_run, self._key, commands, query, times), strict=True
+        )
+        return list(itertools.chain(*results)), max(seconds)

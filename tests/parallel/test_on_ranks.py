@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from paddle_moe import LLM, SamplingParams
+from paddle_moe.engine import distributed
 from paddle_moe.layers import ClipGradByGlobalNorm, MoE
 from paddle_moe.ops import reference
 from paddle_moe.ops.native import paddle
@@ -252,6 +253,7 @@ def test_the_padding_of_a_step_reaches_no_expert(executor, model_folder):
 
 def test_generate_decodes_in_bursts_and_a_stream_step_by_step(executor, model_folder, monkeypatch):
     folder, calls, call = model_folder("mixtral"), [], executor.call
+    monkeypatch.setattr(distributed, "_BURST_SECONDS", 1e9)
     params = SamplingParams(33, ignore_eos=True)
     [whole] = load(folder).generate(PROMPTS[2], params)
     stopping = SamplingParams(33, ignore_eos=True, stop=[whole.text[8:11]])
@@ -264,6 +266,9 @@ def test_generate_decodes_in_bursts_and_a_stream_step_by_step(executor, model_fo
         assert len(calls) == 3
         list(llm.stream_tokens([PROMPTS[2]], params))
         assert len(calls) == 3 + 33
+        monkeypatch.setattr(distributed, "_BURST_SECONDS", 0)  # as if the steps were very slow
+        assert llm.generate(PROMPTS[2], params) == [whole]
+        assert len(calls) == 3 + 33 + 18
 
 
 def test_ranks_draw_the_same_tokens_without_a_seed(executor, model_folder):
