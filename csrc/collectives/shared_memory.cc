@@ -23,6 +23,8 @@ struct alignas(128) Slot {
   std::atomic<uint64_t> round;  // the latest round whose data this slot holds
   uint64_t call;                // identifies the kind of collective and its size
   bool has_more;                // in an all-to-all, whether this rank needs another round
+  // Set in the first slot once a wait has been given up, which leaves the ranks out of step.
+  std::atomic<bool> is_broken;
   alignas(128) char data[kSlotBytes];
 };
 static_assert(std::atomic<uint64_t>::is_always_lock_free);
@@ -120,14 +122,26 @@ class SharedMemory : public Communicator {
   const Slot& incoming(int peer) const { return slots_[2 * peer + round_ % 2]; }
 
   void exchange() {
+    const auto check_in_step = [&] {
+      if (slots_[0].is_broken)
+        fail("the group is unusable, as a rank's collective was interrupted");
+    };
+    check_in_step();
     Slot& own = outgoing();
     own.call = call_;
     own.round.store(++round_, std::memory_order_release);
     for (int peer = 0; peer < size; ++peer) {
       const Slot& slot = incoming(peer);
       const auto is_ready = [&] { return slot.round.load(std::memory_order_acquire) >= round_; };
-      if (!is_ready() && !cpu::spin_until(is_ready, kSpinTime)) slow_wait_(is_ready);
+      if (is_ready() || cpu::spin_until(is_ready, kSpinTime)) continue;
+      try {
+        slow_wait_([&] { return is_ready() || slots_[0].is_broken; });
+      } catch (...) {
+        slots_[0].is_broken = true;
+        throw;
+      }
     }
+    check_in_step();
     for (int peer = 0; peer < size; ++peer) {
       if (incoming(peer).call != call_)
         fail("rank %d of the group called another collective, or gave it another size", peer);

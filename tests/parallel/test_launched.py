@@ -100,6 +100,29 @@ def test_a_wait_in_shared_memory_for_a_rank_that_has_left_raises(launcher):
     assert printed_values(launcher.script(code, "", status=None)) == [expected]
 
 
+@pytest.mark.parametrize("launcher", ["mpi"], indirect=True)
+def test_an_interrupted_wait_in_shared_memory_cannot_give_wrong_sums_later(launcher):
+    code = """
+    import paddle, signal
+    from paddle_moe.parallel import join
+    ranks = join()
+    if ranks.rank == 0:
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.alarm(1)
+        try:
+            ranks.tensor.all_reduce(paddle.full([1], 1000.0))
+        except KeyboardInterrupt:
+            pass
+    ranks.all_gather_object(None)
+    try:
+        say(ranks.tensor.all_reduce(paddle.ones([1])).tolist())
+    except ValueError as error:
+        say([str(error)])
+    """
+    refusal = "all_reduce: the group is unusable, as a rank's collective was interrupted"
+    assert printed_values(launcher.script(code, "")) == [[refusal]] * 2
+
+
 def test_rank_zero_alone_writes_a_commands_output(launcher, model_folder, tmp_path):
     prompts = ["one", "二", "three " * 9]
     (tmp_path / "in.json").write_text("".join(json.dumps({"src": p}) + "\n" for p in prompts))
