@@ -39,7 +39,8 @@ class Connector:
             if on_host
             else partial(self._share_through_supervisor, own)
         )
-        return ConnectedGroup(own, own.index(self._transport.rank), device, communicator, share)
+        index, counts = own.index(self._transport.rank), self._supervisor.collective_counts
+        return ConnectedGroup(own, index, device, communicator, share, counts)
 
     def _own(self, groups: Groups) -> range:
         return next(group for group in groups if self._transport.rank in group)

@@ -1,5 +1,6 @@
 """Collectives among a group of ranks, over any transport."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -79,9 +80,11 @@ class ConnectedGroup(Group):
         device: Device,
         communicator: Communicator,
         share: Callable[[list[int]], list[list[int]]],
+        collective_counts: Counter[range],
     ) -> None:
         super().__init__(ranks, index)
         self.communicator, self._device, self._share = communicator, device, share
+        self._collective_counts = collective_counts
 
     def all_reduce(self, x: paddle.Tensor) -> paddle.Tensor:
         if 0 in x.shape:
@@ -115,10 +118,14 @@ class ConnectedGroup(Group):
         return self._share(values)
 
     def on_all_ranks(self, holds: bool) -> bool:
-        return not self.all_reduce(self._device.tensor(np.array([not holds], np.float32))).numpy()[
-            0
-        ]
+        exceptions = self.all_reduce(self._device.tensor(np.array([not holds], np.float32)))
+        return not exceptions.item()
 
     def _run(self, op: str, bytes_sent: int, *arguments: Any) -> list[paddle.Tensor]:
         self.bytes_sent += bytes_sent
-        return getattr(library, op)(*arguments, self.communicator.number)
+        self._collective_counts[self.ranks] += 1  # first, as even a launch can wait for the others
+        try:
+            return getattr(library, op)(*arguments, self.communicator.number)
+        except (TypeError, ValueError):
+            self._collective_counts[self.ranks] -= 1
+            raise

@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -22,6 +23,9 @@ class Communicator(NamedTuple):
 
 class Supervisor(Protocol):
     """The failure detection that collectives rely on. `launch.worker.Worker` implements it."""
+
+    collective_counts: Counter[range]
+    """The collectives that this rank has started in each of its groups, not counting replays."""
 
     def all_gather_object(self, value: Any) -> list[Any]: ...
 

@@ -11,6 +11,7 @@ from paddle_moe.decoder.latent_attention import MIN_EXPANDED_QUERIES
 from paddle_moe.parallel import Layout
 from tests.parallel import on_ranks
 from tests.parallel.jobs import Job
+from tests.parallel.test_launched import Launcher
 from tests.parallel.test_on_ranks import assert_gradients_equal_one_ranks, load
 from tests.parallel.test_spawned import DECODES_FOR_EVER
 from tests.support.tiny_models import PROMPT
@@ -120,3 +121,16 @@ def test_a_dead_rank_ends_the_one_that_waits_in_nccl(jobs, model_folder):
     job.rank(1).kill()
     assert "rank 1 died" in job.line()
     job.finish()
+
+
+@pytest.mark.slow
+def test_a_rank_that_exits_cleanly_ends_the_one_that_waits_in_nccl(jobs, tmp_path):
+    code = """
+    import paddle
+    from paddle_moe.parallel import join
+    group = join().tensor
+    say(group.communicator.name)
+    group.index or group.all_reduce(paddle.ones([1])).item()
+    """
+    written = Launcher("mpi", tmp_path, jobs).script(code, "", status=None)
+    assert '"NCCL"' in written and "rank 1 ended while rank 0 was waiting for it" in written

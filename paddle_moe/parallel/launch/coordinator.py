@@ -143,9 +143,9 @@ class Coordinator:
                     if len(self._gathered) == self.size:
                         values = [self._gathered.pop(each) for each in range(self.size)]
                         self._broadcast("gathered", values)
-                case ("left",):
+                case "left", counts:
                     self._departed.add(rank)
-                    self._broadcast("left", rank)
+                    self._broadcast("left", rank, counts)
                 case "failed", summary, trace:
                     self.fail(summary, trace)
             if self._gathered and self._departed:

@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 import traceback
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from multiprocessing import AuthenticationError
@@ -47,7 +48,9 @@ class Worker:
         self.failure: RankError | None = None
         # The ranks of the running collective. A new tuple for each call tells two calls apart.
         self._collective: tuple[range] | None = None
-        self._departed: set[int] = set()
+        self.collective_counts: Counter[range] = Counter()
+        # The collective_counts of each rank that has left.
+        self._departed: dict[int, Counter[range]] = {}
         self._all_left, self._failed = threading.Event(), threading.Event()
         self._calls: SimpleQueue[Message | None] = SimpleQueue()
         self._gathered: SimpleQueue[list[Any]] = SimpleQueue()
@@ -108,7 +111,7 @@ class Worker:
         if error:
             self._report(error)
         else:
-            self._channel.send("left")
+            self._channel.send("left", self.collective_counts)
         self._all_left.wait()
         if self.failure:
             self._exit()
@@ -125,8 +128,8 @@ class Worker:
                 self._gathered.put(values)
             case ("stop",):
                 self._calls.put(None)
-            case "left", rank:
-                self._departed.add(rank)
+            case "left", rank, counts:
+                self._departed[rank] = counts
                 if len(self._departed) == 1:
                     start_thread(self._watch_for_departed)
                 if len(self._departed) == self.size:
@@ -142,8 +145,15 @@ class Worker:
         """Reports a collective that waits for a rank which exited cleanly, as no transport does."""
         earlier = None
         while not self._all_left.wait(GRACE_SECONDS):
-            now = self._collective
-            if now and now is earlier and (absent := self._departed.intersection(now[0])):
+            now, own_counts = self._collective, self.collective_counts.copy()
+            waits_in = now[0] if now and now is earlier else ()
+            # On a card the wait is inside a kernel, where only the counts show it.
+            absent = [
+                rank
+                for rank, counts in self._departed.copy().items()
+                if rank in waits_in or any(rank in group for group in own_counts - counts)
+            ]
+            if absent:
                 summary = f"rank {min(absent)} ended while rank {self.rank} was waiting for it"
                 self._channel.send("failed", summary, "")
             earlier = now
