@@ -125,7 +125,7 @@ PYBIND11_MODULE(_native, module) {
       .def(py::init<const Recording*>())
       .def("record", record)
       .def("borrow", &Recording::borrow)
-      .def("capture", &Recording::capture)
+      .def("capture", [](Recording& recording) { without_gil([&] { recording.capture(); }); })
       .def("discard_graph", &Recording::discard_graph)
       .def("replay", [](const Recording& recording) { without_gil([&] { recording.replay(); }); });
   module.def("available_isas", cpu::available_isas);

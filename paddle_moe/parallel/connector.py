@@ -21,6 +21,7 @@ class Connector:
         """Only ranks with equal values of `host` may share memory."""
         self._transport, self._supervisor, self._host = transport, supervisor, host
         self._communicators: dict[tuple[Groups, str], Communicator] = {}
+        self._card = ""
         self._in_shared_memory = cache(self._connect_shared_memory)
 
     def group(self, groups: Sequence[range], device: Device) -> Group:
@@ -29,6 +30,12 @@ class Connector:
         own = self._own(groups)
         if len(own) == 1:
             return Group(own)
+        if device.is_gpu:
+            self._card = self._card or str(device.handle.place)
+            if self._card != str(device.handle.place):
+                raise ValueError(
+                    f"this rank has joined the others on {self._card}, and cannot change its card"
+                )
         key = groups, str(device) if device.is_gpu else "cpu"
         if key not in self._communicators:
             self._communicators[key] = self._connect(groups, device)

@@ -3,6 +3,7 @@
 import os
 import re
 import threading
+import time
 from pathlib import Path
 
 import psutil
@@ -12,6 +13,8 @@ from paddle_moe.ops.native import library, paddle
 from paddle_moe.parallel.transport import Communicator, Supervisor
 
 _POLL_SECONDS = 1
+# Behind a firewall or on the wrong network, NCCL can try for ever.
+_CONNECT_SECONDS = 180
 
 
 class UnavailableError(Exception):
@@ -63,7 +66,10 @@ def connect(own: range, rank: int, device: Device, supervisor: Supervisor) -> Co
     # If one rank fails, NCCL can leave the others waiting for ever, so they wait in a thread.
     thread = threading.Thread(target=join_group, name="paddle_moe NCCL", daemon=True)
     thread.start()
+    deadline = time.monotonic() + _CONNECT_SECONDS
     while None in _gather(supervisor, outcome):
         thread.join(_POLL_SECONDS)
+        if outcome is None and time.monotonic() > deadline:
+            outcome = ValueError(f"no connection in {_CONNECT_SECONDS} s; check NCCL_SOCKET_IFNAME")
     assert isinstance(outcome, int)
     return Communicator(outcome, _name(), can_be_captured=True)

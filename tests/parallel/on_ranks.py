@@ -12,7 +12,7 @@ import numpy as np
 
 from paddle_moe import layers, ops, parallel
 from paddle_moe.engine.runner import Runner
-from paddle_moe.ops.device import Device
+from paddle_moe.ops.device import Device, select_gpu
 from paddle_moe.ops.native import library, paddle
 from paddle_moe.ops.recording import Recording
 from paddle_moe.parallel.exchange import Exchange
@@ -283,3 +283,14 @@ def launches_when_rank_one_lacks_blas():
         ops.linear(deep, deep)
     ops.linear(tall, tall)
     return counts.launches, ctypes.CDLL(emulator.library(TARGET)).emulated_library_calls()
+
+
+def swap_cards():
+    rank = parallel.join().rank
+    select_gpu(1 - rank)
+    try:
+        parallel.join()
+    except ValueError as error:
+        return str(error)
+    finally:
+        select_gpu(rank)

@@ -1,6 +1,8 @@
 """Two ranks on the emulated device's two cards, joined by the stand-in for NCCL."""
 
 import json
+import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,7 +10,8 @@ import pytest
 from paddle_moe import SamplingParams
 from paddle_moe.cli.doctor_collectives import check_collectives
 from paddle_moe.decoder.latent_attention import MIN_EXPANDED_QUERIES
-from paddle_moe.parallel import Layout
+from paddle_moe.ops.device import Device
+from paddle_moe.parallel import Layout, nccl
 from tests.parallel import on_ranks
 from tests.parallel.jobs import Job
 from tests.parallel.test_launched import Launcher
@@ -134,3 +137,19 @@ def test_a_rank_that_exits_cleanly_ends_the_one_that_waits_in_nccl(jobs, tmp_pat
     """
     written = Launcher("mpi", tmp_path, jobs).script(code, "", status=None)
     assert '"NCCL"' in written and "rank 1 ended while rank 0 was waiting for it" in written
+
+
+def test_a_connection_that_never_completes_is_given_up(monkeypatch):
+    released = threading.Event()
+    stuck = SimpleNamespace(load_nccl=lambda *_: b"", connect_nccl=lambda *_: released.wait())
+    monkeypatch.setattr(nccl, "library", stuck)
+    monkeypatch.setattr(nccl, "_CONNECT_SECONDS", 0)
+    alone = SimpleNamespace(all_gather_object=lambda value: [value])
+    with pytest.raises(nccl.UnavailableError, match="no connection in 0 s"):
+        nccl.connect(range(1), 0, Device.named(None), alone)
+    released.set()
+
+
+@on_two_cards
+def test_a_rank_cannot_change_its_card(executor):
+    assert all("cannot change its card" in each for each in executor.call(on_ranks.swap_cards))
