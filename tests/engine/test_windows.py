@@ -37,7 +37,7 @@ def test_a_sequence_holds_the_window_a_chunk_and_a_block(folder, monkeypatch):
     held, run = [], Runner.run
 
     def counting(self, chunks, rows):
-        pool = self._managers[CacheKind(WINDOW)].pool
+        pool = self._kv.managers[CacheKind(WINDOW)].pool
         held.append(pool.capacity - pool.available)
         return run(self, chunks, rows)
 
