@@ -93,7 +93,7 @@ def _run_child(card: int, verdicts: dict[str, Verdict]) -> bool:
 
 def _try_variants(card: int) -> dict[str, Verdict]:
     logging.getLogger("paddle_moe").warning(
-        "Trying the kernel variants on this GPU. This is done once, and takes up to a minute."
+        "Trying the kernel variants on this GPU. This is done only once."
     )
     verdicts: dict[str, Verdict] = {}
     while not _run_child(card, verdicts):
