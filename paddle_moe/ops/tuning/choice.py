@@ -164,4 +164,8 @@ def _use(on_device: paddle.Tensor, card: int, names: str) -> None:
 def keep_common_variants(device: Device, all_gather: Callable[[set[str]], list[set[str]]]) -> None:
     """Ranks route and sample the same tokens separately, so their kernels must round alike."""
     card = device.handle.place.gpu_device_id()
-    _use(device.handle, card, ",".join(set.intersection(*all_gather(_names_by_card[card]))))
+    _use(
+        device.handle,
+        card,
+        ",".join(set.intersection(*all_gather(_names_by_card.get(card, set())))),
+    )
