@@ -1,6 +1,7 @@
 """Where tensors live: the CPU, or a GPU of either vendor."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext, suppress
 
 import numpy as np
 
@@ -23,6 +24,20 @@ def gpu_count() -> int:
 
 def gpu_place(card: int) -> paddle.base.core.Place:
     return paddle.CustomPlace("emulator", card) if _EMULATED else paddle.CUDAPlace(card)
+
+
+def _current_gpu() -> paddle.base.core.Place:
+    return gpu_place(int(paddle.get_device().partition(":")[2] or 0))
+
+
+def prepare_current_gpu() -> None:
+    """Has the kernel variants chosen, if Paddle's device is a GPU. It works in static mode too."""
+    if gpu_count() and paddle.get_device() != "cpu":
+        eager = (
+            nullcontext() if paddle.in_dynamic_mode() else paddle.base.dygraph.guard(_current_gpu())
+        )
+        with eager, suppress(ValueError):  # the first op says what is wrong with the GPU
+            Device.named(None)
 
 
 def select_gpu(card: int) -> None:
@@ -64,10 +79,7 @@ class Device:
     @classmethod
     def named(cls, name: str | None) -> "Device":
         """`name` is "cpu", "gpu" for Paddle's current card, or None for a card if there is one."""
-        if not means_gpu(name):
-            return cls(paddle.CPUPlace())
-        current = paddle.get_device()
-        return cls(gpu_place(int(current.partition(":")[2] or 0)))
+        return cls(_current_gpu() if means_gpu(name) else paddle.CPUPlace())
 
     def __str__(self) -> str:
         if self.is_gpu:

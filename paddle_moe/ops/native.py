@@ -1,6 +1,5 @@
 """Loads the compiled library, registers its ops with Paddle, and calls them."""
 
-import contextlib
 import importlib
 import json
 import logging
@@ -97,9 +96,7 @@ def _register(name: str) -> None:
     for each in declared:
         library.attach_symbolic_shapes(each)
     # A graph runs its ops without Python, so its GPU's kernel variants have to be chosen now.
-    if paddle.get_device() != "cpu":
-        with contextlib.suppress(ValueError):  # the first op says what is wrong with the GPU
-            importlib.import_module("paddle_moe.ops.device").Device.named(None)
+    importlib.import_module("paddle_moe.ops.device").prepare_current_gpu()
 
 
 def register() -> None:

@@ -61,6 +61,18 @@ def test_the_first_op_has_the_variants_tried_and_later_processes_do_not(tmp_path
     assert json.loads(cached.read_text()) == {"blas": [0.5, ""]}
 
 
+def test_registering_the_ops_chooses_the_variants_even_in_static_mode():
+    code = """
+        import paddle
+        paddle.enable_static()
+        from paddle_moe import ops
+        from paddle_moe.ops.tuning import choice
+        ops.register()
+        assert list(choice.verdicts_by_card) == [0]
+        """
+    python(code)
+
+
 def test_a_cache_that_cannot_be_written_costs_only_the_caching(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
