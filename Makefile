@@ -1,5 +1,10 @@
 # Every target sets up what it needs, in .venv and build/.
-PYTHON ?= python3
+# Paddle has no build for a Python after 3.13, and PaddleNLP's NumPy has none after 3.12.
+find_python = $(or $(shell for version in $1; do PYENV_VERSION=$$version python$$version \
+  -c 'import sys; print(sys.executable)' 2>/dev/null && break; done), \
+  $(error Found none of the Python versions $1. Install one, or set PYTHON and NLP_PYTHON))
+PYTHON ?= $(call find_python,3.13 3.12 3.11 3.10)
+NLP_PYTHON ?= $(call find_python,3.12 3.11 3.10)
 MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
 PROMPT ?= Why is the sky blue? Answer in three sentences.
 export PROMPT
@@ -34,14 +39,14 @@ run: build
 # Old pip cannot build one of PaddleNLP's dependencies without PEP 517. This install compiles the
 # binding against pip's temporary Paddle, so it gets a build folder of its own.
 $(NLP)/installed: .venv/installed
-	$(PYTHON) -m venv $(NLP)
+	$(NLP_PYTHON) -m venv $(NLP)
 	cp -aT build/native build/with-paddlenlp
 	PADDLE_MOE_BUILD_DIR=build/with-paddlenlp $(NLP)/bin/pip install --use-pep517 --editable ".[cpu,dev,mpi,serve,paddlenlp]" >&2
 	touch $@
 
 $(TORCH)/installed: .venv/installed
 	$(PYTHON) -m venv $(TORCH)
-	$(TORCH)/bin/pip install numpy torch==2.13.0 >&2
+	$(TORCH)/bin/pip install numpy torch==2.16.0 >&2
 	touch $@
 
 build: .venv/installed
