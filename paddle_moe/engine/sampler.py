@@ -30,7 +30,7 @@ class Sampled(NamedTuple):
 
 
 def _op_arguments(rows: Sequence[Row]) -> dict[str, np.ndarray]:
-    arguments = {}
+    arguments: dict[str, np.ndarray] = {}
     if any(row.params.temperature for row in rows):
         arguments["temperature"] = np.array([row.params.temperature for row in rows], np.float32)
         arguments["seeds"] = np.array([(row.seed, row.position) for row in rows], np.int64)
@@ -54,7 +54,7 @@ def _bias_arguments(rows: Sequence[Row]) -> dict[str, np.ndarray]:
     if not any(counts):
         return {}
     biases = [bias for row in rows for bias in row.changes.bias.values()]
-    arguments = {
+    arguments: dict[str, np.ndarray] = {
         "row_indices": np.repeat(np.arange(len(rows)), counts),
         "tokens": np.array([token for row in rows for token in row.changes.bias]),
         "bias": np.array(biases, np.float32),

@@ -55,7 +55,7 @@ class _StoredMatrix:
     def _unpack(self, rows: range) -> Any:
         matrices, outputs = np.divmod(rows, self.outputs)
         chunks, positions, count = [], [], 0
-        for matrix in np.unique(matrices):
+        for matrix in np.unique(matrices).tolist():
             own = outputs[matrices == matrix]
             first, end = own[0] // PANEL_ROWS, own[-1] // PANEL_ROWS + 1
             chunks.append(self._bytes(matrix, first * self._panel_bytes, end * self._panel_bytes))

@@ -58,7 +58,7 @@ def random_groupwise(
         multipliers = dequantize_fp8(fields[0], np.ones(outputs))
     size = 1 / (np.abs(levels).max() * np.abs(multipliers.astype(float)).max() * inputs**0.5)
     floats: list[Array] = [
-        check.normal(outputs, blocks[-1] + 1, scale=scale, dtype=given["scales"]).values
+        check.normal(outputs, int(blocks[-1]) + 1, scale=scale, dtype=given["scales"]).values
         for scale in (size, 0.1 / inputs**0.5)[: 1 + (given.get("offsets") == "minimums")]
     ]
     steps = floats[0].astype(float)[:, blocks] * multipliers[:, groups]
