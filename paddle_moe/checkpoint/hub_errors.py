@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES)
+_MAX_TIMEOUT_SECONDS = 86400
 
 
 class Unavailable(Exception):
@@ -19,8 +20,10 @@ class Absent(Unavailable):
 @contextmanager
 def hub_errors(name: str) -> Iterator[None]:
     """Classifies a hub client's errors, which come from several libraries with no common base."""
-    from huggingface_hub import errors  # slow to import, and a folder does not need it
+    from huggingface_hub import constants, errors  # slow to import, and a folder does not need it
 
+    # People set this very high to mean no limit, and the HTTP client overflows past 24 days.
+    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, _MAX_TIMEOUT_SECONDS)
     try:
         yield
     except errors.GatedRepoError:

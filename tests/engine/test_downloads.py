@@ -54,6 +54,12 @@ def test_a_cache_with_only_some_files_is_completed_once(tmp_path, folder, older_
         assert "chat_template.jinja" in look_up(environment, "acme/a") and not fetched
 
 
+def test_a_timeout_that_stands_for_no_limit(tmp_path, folder):
+    with hubs.serve(tmp_path, hugging_face={"acme/a": folder}) as (environment, fetched):
+        look_up(environment | {"HF_HUB_ETAG_TIMEOUT": "1500000000"}, "acme/a")
+        assert "model.safetensors" in fetched
+
+
 def test_pytorch_files_are_fetched_only_without_safetensors(tmp_path, folder):
     torch_files.save(tiny_models.weights("llama"), folder / "part.bin")
     index = {"weight_map": {"lm_head.weight": "part.bin"}}

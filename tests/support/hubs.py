@@ -82,6 +82,7 @@ def serve(home, *, hugging_face=None, paddlenlp=None):
             "HF_ENDPOINT": address,
             "HF_HUB_CACHE": str(home / "hugging_face"),
             "HF_HUB_DISABLE_XET": "1",
+            "HF_HUB_ETAG_TIMEOUT": "60",
             "PPNLP_ENDPOINT": f"{address}/paddlenlp",
             "PPNLP_HOME": str(home / "paddlenlp"),
             "NO_PROXY": "127.0.0.1",
