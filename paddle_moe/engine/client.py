@@ -52,7 +52,8 @@ class Handle:
 
     def cancel(self) -> None:
         """Aborts the unfinished jobs before the next step. It never blocks."""
-        self._client._commands.put(partial(self._client._end, self))
+        # It uses no global, as a stream may be collected after the interpreter has cleared them.
+        self._client._commands.put(lambda: self._client._end(self))
 
     def _add_credit(self) -> None:
         self._credit += 1
