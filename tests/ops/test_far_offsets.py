@@ -26,7 +26,7 @@ def test_the_last_row_of_a_table(rng):
 def test_the_last_expert(rng):
     weight, x = vast(2**13 + 1, 64, 4096), normal(rng, 3, 4096, dtype="float16")
     weight[-1] = tensor(last := matrices(rng, 64, 4096, dtype="float16"))
-    offsets = np.append(np.zeros(len(weight), np.int32), 3)
+    offsets = np.append(np.zeros(len(weight), np.int32), np.int32(3))
     assert_close(run("grouped_matmul", x, weight, offsets), reference.linear(x, last))
 
 
