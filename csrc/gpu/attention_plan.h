@@ -21,6 +21,13 @@ struct Job {
     const uint32_t group = p.group_size(), query = row / group;
     return (sequence.first_query + query) * p.row_heads + kv_head * group + (row - query * group);
   }
+
+  // A row sees the keys before this one. Rows past the last see what the last does.
+  PM_DEVICE int visible_keys(const AttentionProblem& p, int row) const {
+    const int query =
+        uint32_t(minimum(row, sequence.queries * p.group_size() - 1)) / p.group_size();
+    return p.causal ? sequence.length - sequence.queries + 1 + query : sequence.length;
+  }
 };
 
 // A row's softmax state is its unnormalised output in whole Vecs, and then its max and its sum.

@@ -3,14 +3,12 @@
 //
 // Tiles of keys and of values arrive in turn, and each is fetched while earlier ones are
 // multiplied.
+#include "gpu/flash_job.h"
 #include "gpu/flash_shapes.h"
 #include "gpu/warp_attention.h"
 
 namespace pm::gpu {
 namespace {
-
-// The heads of DeepSeek's expanded MLA.
-constexpr int kExpandedQkDim = 192, kExpandedVDim = 128;
 
 // Waits for the oldest tile in flight. The instruction takes only a constant.
 template <class Shape, int kStages = Shape::kMaxStages>
@@ -31,45 +29,6 @@ PM_DEVICE void negate_queries(T* queries) {
   barrier();
 }
 
-// Merges the warps that divided the keys, and writes the output or the split's state in whole Vecs.
-template <class Shape, class Attention>
-PM_DEVICE void write_results(const FlashKernel::Params& f, const Attention& attention) {
-  constexpr int kSlice = Shape::kSlice, kStride = state_floats(kSlice), kRowVecs = kSlice / kVec;
-  constexpr int kWarpFloats = kTileSize * kStride, kWarpVecs = kTileSize * kRowVecs;
-  const AttentionProblem& p = f.problem;
-  const Job job = f.list.jobs[block_index() / p.kv_heads];
-  const int kv_head = block_index() % p.kv_heads;
-  const int rows = job.sequence.queries * p.group_size() - job.first_row;
-  float* const states = reinterpret_cast<float*>(shared_memory());
-  PM_UNROLL
-  for (int pass = 0; pass < Shape::kM * Shape::kWarpDim / kSlice; ++pass) {
-    const int m = pass % Shape::kM, first_channel = pass / Shape::kM * kSlice;
-    barrier();
-    attention.template store<kSlice>(states + warp_index() * kWarpFloats, m, first_channel);
-    barrier();
-    PM_NO_UNROLL
-    for (uint32_t vec = thread_index(); vec < Shape::kRowWarps * Shape::kChannelWarps * kWarpVecs;
-         vec += Shape::kThreads) {
-      const int warp = vec / kWarpVecs, column = vec % kRowVecs * kVec;
-      const int row =
-          ((Shape::kLatent ? 0 : warp * Shape::kM) + m) * kTileSize + vec / kRowVecs % kTileSize;
-      const int channel = (Shape::kLatent ? warp * Shape::kWarpDim : 0) + first_channel + column;
-      if (row >= rows || channel >= p.v_head_dim) continue;
-      const float* state = states + vec / kRowVecs * kStride;
-      SoftmaxPart part = SoftmaxPart::load(state, kSlice, column);
-      PM_UNROLL
-      for (int other = 1; other < Shape::kKeyWarps; ++other)
-        part.merge(SoftmaxPart::load(state + other * kWarpFloats, kSlice, column));
-      if (job.splits == 1) {
-        part.write_output(p, job.head_index(p, kv_head, job.first_row + row), channel);
-      } else {
-        part.store(f.list.state(p, job.first_slot + job.split, kv_head, row), p.v_head_dim,
-                   channel);
-      }
-    }
-  }
-}
-
 template <class Mma, class Shape>
 PM_DEVICE void run_job(const FlashKernel::Params& f) {
   using T = typename Mma::T;
@@ -84,16 +43,9 @@ PM_DEVICE void run_job(const FlashKernel::Params& f) {
   if (job.splits == 0) return;
   const Sequence& sequence = job.sequence;
   const int kv_head = block_index() % p.kv_heads, rows = sequence.queries * p.group_size();
-  const auto visible_keys = [&](int row) {
-    const int query = uint32_t(minimum(row, rows - 1)) / p.group_size();
-    return p.causal ? sequence.length - sequence.queries + 1 + query : sequence.length;
-  };
-  const int tile_end = visible_keys(job.first_row + Shape::kRows - 1);
-  // Tiles before the window are not read: their cache blocks may have been freed and reused.
-  const int tile_begin = maximum(visible_keys(job.first_row) - p.window, 0) / kKeys * kKeys;
-  const int split_keys = (tile_end - tile_begin - 1) / (kKeys * job.splits) * kKeys + kKeys;
-  const int begin = tile_begin + job.split * split_keys,
-            end = minimum(begin + split_keys, tile_end);
+  const auto visible_keys = [&](int row) { return job.visible_keys(p, row); };
+  const KeyRange range = keys_of<Shape>(p, job);
+  const int begin = range.begin, end = range.end;
 
   const int stages = Shape::kMaxStages == 1 ? 1 : f.stages;
   const auto offsets = Shape::offsets(stages, p.k.quantized(), p.v.quantized());
@@ -176,7 +128,7 @@ PM_DEVICE void run_job(const FlashKernel::Params& f) {
           return visible_keys(first_row + m * kTileSize + Tile::slot_row(slot)) - warp_first;
         });
       }
-      attention.update_softmax(scores, fabsf(p.scale) * kLog2E);
+      attention.rescale(attention.update_softmax(scores, fabsf(p.scale) * kLog2E));
       attention.add_values(
           scores,
           kLatent ? keys.tile(stage) + first_channel : values.tile(stage) + warp_key * kValueStride,

@@ -126,11 +126,17 @@ class WarpAttention {
     });
   }
 
-  // Turns scores into unnormalised probabilities. `scale` must be positive.
+  struct Rescaling {
+    bool is_needed;
+    float factors[kM][Tile::kRowSlots];
+  };
+
+  // Turns scores into unnormalised probabilities. `scale` must be positive. The output must be
+  // rescaled before their values are added.
   //
   // A row's max may lag by kSlack, which float16 probabilities have room for. After the first tiles
   // it seldom lags by more, so most steps skip both the shuffles and the rescaling of the output.
-  PM_DEVICE void update_softmax(Scores& scores, float scale) {
+  PM_DEVICE Rescaling update_softmax(Scores& scores, float scale) {
     constexpr float kSlack = 8;
     float own_max[kM][kSlots];
     bool lags = false;
@@ -140,13 +146,12 @@ class WarpAttention {
       max *= scale;
       lags |= max > row_max_[m][slot] + kSlack;
     });
-    if (ballot(lags)) {
+    Rescaling rescaling{ballot(lags) != 0, {}};
+    if (rescaling.is_needed) {
       for_each_row([&](int m, int slot) {
         const float max = fmaxf(row_max_[m][slot], Tile::reduce_row(own_max[m][slot], Max{}));
-        const float factor = fast_exp2(row_max_[m][slot] - max);
+        row_sum_[m][slot] *= rescaling.factors[m][slot] = fast_exp2(row_max_[m][slot] - max);
         row_max_[m][slot] = max;
-        row_sum_[m][slot] *= factor;
-        for_each_value(out_, m, slot, [&](float& value, int) { value *= factor; });
       });
     }
     for_each_row([&](int m, int slot) {
@@ -154,7 +159,18 @@ class WarpAttention {
         row_sum_[m][slot] += score = fast_exp2(score * scale - row_max_[m][slot]);
       });
     });
+    return rescaling;
   }
+
+  PM_DEVICE void rescale(const Rescaling& rescaling) {
+    if (!rescaling.is_needed) return;
+    for_each_row([&](int m, int slot) {
+      for_each_value(out_, m, slot,
+                     [&](float& value, int) { value *= rescaling.factors[m][slot]; });
+    });
+  }
+
+  PM_DEVICE auto& output() { return out_; }
 
   PM_DEVICE void add_values(const Scores& probabilities, const T* values, int dim) {
     PM_UNROLL
