@@ -61,15 +61,15 @@ def _architectures(given: str | None, default: str, pattern: str) -> list[str]:
     return names
 
 
-def _cutlass_headers(nvcc: str) -> Path | None:
-    """Returns the headers of the nvidia-cutlass package, if this nvcc can compile their GEMM."""
-    package = next(iter(importlib.metadata.distributions(name="nvidia-cutlass")), None)
-    if package is None or not package.version.startswith("4."):
-        return None
+def _release(nvcc: str) -> tuple[int, ...]:
     version = subprocess.run([nvcc, "--version"], capture_output=True, text=True).stdout
     release = re.search(r"release (\d+)\.(\d+)", version)
-    # A grouped GEMM changes its TMA descriptors on the device, which needs CUDA 12.3.
-    if release is None or tuple(map(int, release.groups())) < (12, 3):
+    return tuple(map(int, release.groups())) if release else ()
+
+
+def _cutlass_headers() -> Path | None:
+    package = next(iter(importlib.metadata.distributions(name="nvidia-cutlass")), None)
+    if package is None or not package.version.startswith("4."):
         return None
     return Path(str(package.locate_file("cutlass_library/source/include")))
 
@@ -85,7 +85,11 @@ def cuda(architectures: str | None = None) -> Toolkit:
         int(name.removeprefix("sm_"))
         for name in _architectures(architectures, "sm_80,sm_90", r"sm_\d+")
     )
-    targets = [f"-gencode=arch=compute_{number},code=sm_{number}" for number in numbers]
+    # CUTLASS's grouped GEMM needs CUDA 12.3, and our own wgmma kernel is given the same limit.
+    has_wgmma = 90 in numbers and _release(nvcc) >= (12, 3)
+    # Only sm_90a has wgmma, and it runs on every sm_90 card.
+    names = ["90a" if number == 90 and has_wgmma else number for number in numbers]
+    targets = [f"-gencode=arch=compute_{name},code=sm_{name}" for name in names]
     targets.append(f"-gencode=arch=compute_{numbers[-1]},code=compute_{numbers[-1]}")  # newer cards
     command = [
         nvcc,
@@ -96,8 +100,10 @@ def cuda(architectures: str | None = None) -> Toolkit:
         f"-DPM_CUDA_OLDEST_ARCH={numbers[0]}",
         *platform_flags("gpu/platform/cuda.h"),
     ]
+    if has_wgmma:
+        command.append("-DPM_HAS_WGMMA")
     cutlass: tuple[Unit, ...] = ()
-    if 90 in numbers and (headers := _cutlass_headers(nvcc)):
+    if has_wgmma and (headers := _cutlass_headers()):
         command.append("-DPM_HAS_CUTLASS")
         flags = ["-gencode=arch=compute_90a,code=sm_90a", f"-I{headers}"]
         # With its assertions, CUTLASS makes ptxas serialise the wgmma instructions.

@@ -11,6 +11,7 @@ namespace pm::gpu {
 #define PM_FOR_EACH_VARIANT(VARIANT)                                  \
   VARIANT(kBlas, "blas", has_blas())                                  \
   VARIANT(kCutlass, "cutlass", kHasCutlass&& card.architecture == 90) \
+  VARIANT(kWgmmaAttention, "wgmma_attention", has_wgmma(card))        \
   VARIANT(kOneRowGemm, "one_row_gemm", !card.has_matrix_instruction)  \
   VARIANT(kSplitKeys, "split_keys", true)                             \
   VARIANT(kSplitDepth, "split_depth", true)                           \
@@ -31,6 +32,14 @@ struct Card {
 };
 
 const Card& card();
+
+inline bool has_wgmma([[maybe_unused]] const Card& card) {
+#ifdef PM_HAS_WGMMA
+  return card.architecture == 90 && card.has_matrix_instruction;
+#else
+  return false;
+#endif
+}
 
 inline bool uses(Variant variant) { return card().variants >> int(variant) & 1; }
 

@@ -204,6 +204,9 @@ FlashKernel choose(const AttentionProblem& p, bool few_rows) {
 }  // namespace
 
 FlashKernel choose_flash_kernel(const AttentionProblem& p, bool few_rows) {
+#ifdef PM_HAS_WGMMA
+  if (!few_rows && suits_wgmma(p)) return wgmma_flash_kernel(p);
+#endif
   FlashKernel kernel{};
   with_mma_config(p.operand_dtype,
                   [&](auto config) { kernel = choose<decltype(config)>(p, few_rows); });

@@ -63,4 +63,7 @@ PM_DEVICE void write_results(const FlashKernel::Params& f, const Attention& atte
   }
 }
 
+bool suits_wgmma(const AttentionProblem& p);
+FlashKernel wgmma_flash_kernel(const AttentionProblem& p);
+
 }  // namespace pm::gpu

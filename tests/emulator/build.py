@@ -19,7 +19,7 @@ def _card(lanes, shared_kib, architecture, *features):
 
 
 TARGETS = {
-    "sm_90": _card(32, 227, 90, "MMA_SYNC", "ASYNC_COPIES", "CUTLASS"),
+    "sm_90": _card(32, 227, 90, "MMA_SYNC", "ASYNC_COPIES", "CUTLASS", "WGMMA"),
     "gfx928": _card(64, 64, 0, "MMAC"),
     "sm_86": _card(32, 99, 86, "MMA_SYNC", "ASYNC_COPIES"),
     "gfx90a": _card(64, 64, 0, "MFMA"),

@@ -1,5 +1,6 @@
 // Warp-wide instructions, each with the lane layout that its vendor documents: the PTX manual's
 // fragment figures, AMD's CDNA 2 manual, and the traits in Hygon's hytlass.
+#include <algorithm>
 #include <cstdlib>
 #include <cstring>
 #include <vector>
@@ -134,6 +135,22 @@ void ldmatrix(uint32_t (&r)[4], const void* shared_row) {
 //   A: row g + 8 (i / 2 % 2), depth 2t + i % 2 + 8 (i / 4)
 //   B: depth 2t + i % 2 + 8 (i / 2), column g
 //   C: row g + 8 (i / 2), column 2t + i % 2
+// wgmma has the same A, and one such C for every 8 columns.
+template <bool kBFloat16, class Operands, int kColumns>
+static void multiply_fragments(void* const* lanes, const float (&right)[kColumns][16]) {
+  float left[16][16];
+  for (int lane = 0; lane < kLanes; ++lane) {
+    for (int i = 0; i < 8; ++i)
+      left[lane / 4 + 8 * (i / 2 % 2)][lane % 4 * 2 + i % 2 + 8 * (i / 4)] =
+          element<kBFloat16>(operands_of<Operands>(lanes, lane).a[i / 2], i % 2);
+  }
+  for (int lane = 0; lane < kLanes; ++lane) {
+    for (int i = 0; i < kColumns / 2; ++i)
+      operands_of<Operands>(lanes, lane).c[i] +=
+          dot16(left[lane / 4 + 8 * (i / 2 % 2)], right[i / 4 * 8 + lane % 4 * 2 + i % 2]);
+  }
+}
+
 template <bool kBFloat16>
 void mma_sync(float* c, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
   struct Mma {
@@ -142,21 +159,13 @@ void mma_sync(float* c, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
     uint32_t b[2];
   } own{c, a, {b0, b1}};
   emulated::warp_instruction(&own, [](void* const* lanes) {
-    float left[16][16], right[8][16];
-    for (int lane = 0; lane < kLanes; ++lane) {
-      const Mma& m = operands_of<Mma>(lanes, lane);
-      const int g = lane / 4, t = lane % 4;
-      for (int i = 0; i < 8; ++i)
-        left[g + 8 * (i / 2 % 2)][2 * t + i % 2 + 8 * (i / 4)] =
-            element<kBFloat16>(m.a[i / 2], i % 2);
-      for (int i = 0; i < 4; ++i)
-        right[g][2 * t + i % 2 + 8 * (i / 2)] = element<kBFloat16>(m.b[i / 2], i % 2);
-    }
+    float right[8][16];
     for (int lane = 0; lane < kLanes; ++lane) {
       for (int i = 0; i < 4; ++i)
-        operands_of<Mma>(lanes, lane).c[i] +=
-            dot16(left[lane / 4 + 8 * (i / 2)], right[lane % 4 * 2 + i % 2]);
+        right[lane / 4][lane % 4 * 2 + i % 2 + 8 * (i / 2)] =
+            element<kBFloat16>(operands_of<Mma>(lanes, lane).b[i / 2], i % 2);
     }
+    multiply_fragments<kBFloat16, Mma>(lanes, right);
   });
 }
 
@@ -164,6 +173,47 @@ template void ldmatrix<false>(uint32_t (&)[4], const void*);
 template void ldmatrix<true>(uint32_t (&)[4], const void*);
 template void mma_sync<false>(float*, const uint32_t (&)[4], uint32_t, uint32_t);
 template void mma_sync<true>(float*, const uint32_t (&)[4], uint32_t, uint32_t);
+
+#ifdef PM_HAS_WGMMA
+// A descriptor has a start, a leading offset and a stride offset, in units of 16 bytes. Only the
+// 128-byte swizzle is emulated: it XORs bits 7 to 9 of an address into bits 4 to 6.
+template <bool kBFloat16, int kColumns, bool kRowMajorB>
+void wgmma(float* c, const uint32_t (&a)[4], uint64_t b, bool accumulate) {
+  if (b >> 62 != 1) emulated::trap("wgmma has another swizzle");
+  struct Mma {
+    float* c;
+    const uint32_t* a;
+    uint64_t b;
+  };
+  start_wgmma([own = Mma{c, a, b}, accumulate]() mutable {
+    if (!accumulate) std::fill_n(own.c, kColumns / 2, 0);
+    emulated::warp_instruction(&own, [](void* const* lanes) {
+      const uint64_t descriptor = operands_of<Mma>(lanes, 0).b;
+      const auto field = [&](int bit) { return (descriptor >> bit & 0x3fff) * 16; };
+      const uint32_t start = field(0), leading = field(16), stride = field(32);
+      const uint16_t* memory = reinterpret_cast<const uint16_t*>(shared_memory());
+      float right[kColumns][16];
+      for (int n = 0; n < kColumns; ++n) {
+        for (int k = 0; k < 16; ++k) {
+          const uint32_t address =
+              start + (kRowMajorB ? n % 64 * 2 + n / 64 * leading + k % 8 * 128 + k / 8 * stride
+                                  : k * 2 + n % 8 * 128 + n / 8 * stride);
+          right[n][k] = element<kBFloat16>(memory[(address ^ (address >> 3 & 0x70)) / 2], 0);
+        }
+      }
+      multiply_fragments<kBFloat16, Mma>(lanes, right);
+    });
+  });
+}
+
+#define INSTANTIATE_WGMMA(...)                                                            \
+  template void wgmma<false, __VA_ARGS__>(float*, const uint32_t (&)[4], uint64_t, bool); \
+  template void wgmma<true, __VA_ARGS__>(float*, const uint32_t (&)[4], uint64_t, bool);
+INSTANTIATE_WGMMA(64, false)
+INSTANTIATE_WGMMA(64, true)
+INSTANTIATE_WGMMA(128, false)
+INSTANTIATE_WGMMA(128, true)
+#endif
 
 #elif defined(PM_HAS_MFMA) || defined(PM_HAS_MMAC)
 

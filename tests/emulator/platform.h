@@ -105,6 +105,29 @@ void wait_for_copies() {
 }
 #endif
 
+#ifdef PM_HAS_WGMMA
+constexpr bool kCompilingWgmma = true;
+uint32_t shared_address(const void* pointer);
+template <int>
+void lower_registers() {}
+template <int>
+void raise_registers() {}
+inline void publish_to_wgmma() {}
+void wait_at_barrier(int id, int threads);
+void arrive_at_barrier(int id, int threads);
+inline void begin_wgmmas() {}
+void start_wgmma(std::function<void()> multiply);
+void commit_wgmmas();
+void complete_wgmmas(int still_in_flight);
+template <int kStillInFlight>
+void wait_for_wgmmas() {
+  complete_wgmmas(kStillInFlight);
+}
+inline void pin_register(float&) {}
+template <bool kBFloat16, int kColumns, bool kRowMajorB>
+void wgmma(float* c, const uint32_t (&a)[4], uint64_t b, bool accumulate);
+#endif
+
 template <bool kTransposed>
 void ldmatrix(uint32_t (&r)[4], const void* shared_row);
 template <bool kBFloat16>

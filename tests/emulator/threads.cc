@@ -2,7 +2,8 @@
 //
 // A warp runs alone until it reaches a barrier or ends, and warps and lanes are scheduled in random
 // order, so a missing barrier makes some thread read too early or too late. Shared memory starts as
-// NaN, and an asynchronous copy's destination holds NaN until the copy is waited for.
+// NaN, and an asynchronous copy's destination holds NaN until the copy is waited for. A wgmma
+// too runs only when it is waited for.
 #include <algorithm>
 #include <cstring>
 #include <deque>
@@ -44,11 +45,18 @@ namespace pm::gpu {
 namespace emulated {
 namespace {
 
-constexpr int kMaxBlockThreads = 256;
+// Only a third warpgroup, which copies for the other two, may end while they are at a barrier.
+constexpr int kUsualThreads = 256;
+#ifdef PM_HAS_WGMMA
+constexpr int kMaxBlockThreads = 384;
+#else
+constexpr int kMaxBlockThreads = kUsualThreads;
+#endif
+constexpr int kNamedBarriers = 16;
 // The extra 320 bytes keep the tops of the stacks in different cache sets.
 constexpr size_t kStackBytes = 256 * 1024 + 320;
 
-enum class State { kReady, kAtWarpInstruction, kAtBarrier, kDone };
+enum class State { kReady, kAtWarpInstruction, kAtBarrier, kAtNamedBarrier, kDone };
 
 struct Copy {
   void* to;
@@ -61,6 +69,8 @@ struct Fiber {
   void* operands;
   void (*execute)(void* const*);
   std::deque<std::vector<Copy>> copy_groups;  // the last group is not yet committed
+  std::deque<std::vector<std::function<void()>>> wgmma_groups;
+  int named_barrier;
 };
 
 struct Machine {
@@ -73,6 +83,7 @@ struct Machine {
   const void* scheduler_stack;
   size_t scheduler_stack_bytes;
   int block, thread;
+  int arrivals[kNamedBarriers];
   char* shared;
   size_t shared_bytes;
   Error_t error;
@@ -120,6 +131,7 @@ void start_thread(int thread) {
   fiber.stack_pointer = frame;
   fiber.state = State::kReady;
   fiber.copy_groups.assign(1, {});
+  fiber.wgmma_groups.assign(1, {});
 }
 
 // Runs a warp until all its lanes are at a barrier or done.
@@ -152,17 +164,31 @@ void run_block(int threads) {
   for (int thread = 0; thread < threads; ++thread) start_thread(thread);
   std::vector<int> warps(threads / kLanes);
   std::iota(warps.begin(), warps.end(), 0);
+  std::fill_n(machine.arrivals, kNamedBarriers, 0);
+  const auto count = [](int first_threads, State state) {
+    return std::count_if(machine.fibers, machine.fibers + first_threads,
+                         [&](const Fiber& fiber) { return fiber.state == state; });
+  };
   for (int barriers = 0; !machine.error; ++barriers) {
     emulated_counts.busy_blocks += barriers == 1;
-    std::shuffle(warps.begin(), warps.end(), machine.random);
-    for (int warp : warps) run_warp(warp);
-    int done = 0;
-    for (int thread = 0; thread < threads; ++thread) {
-      done += machine.fibers[thread].state == State::kDone;
-      machine.fibers[thread].state = State::kReady;
+    do {
+      std::shuffle(warps.begin(), warps.end(), machine.random);
+      for (int warp : warps) run_warp(warp);
+    } while (!machine.error && count(threads, State::kReady) > 0);
+    if (machine.error) return;
+    if (count(threads, State::kDone) == threads) {
+      if (*std::max_element(machine.arrivals, machine.arrivals + kNamedBarriers) > 0)
+        machine.error = "a block ended with a named barrier half reached";
+      return;
     }
-    if (done == threads) return;
-    if (done > 0 && !machine.error) machine.error = "only part of a block reached a barrier";
+    if (count(threads, State::kAtNamedBarrier) > 0 ||
+        count(std::min(threads, kUsualThreads), State::kDone) > 0) {
+      machine.error = "only part of a block reached a barrier";
+    }
+    for (int thread = 0; thread < threads; ++thread) {
+      State& state = machine.fibers[thread].state;
+      if (state == State::kAtBarrier) state = State::kReady;
+    }
   }
 }
 
@@ -231,6 +257,51 @@ void complete_copies(int still_in_flight) {
     for (const Copy& copy : groups.front()) {
       copy.from ? std::memcpy(copy.to, copy.from, kCopyBytes) : std::memset(copy.to, 0, kCopyBytes);
     }
+  }
+}
+#endif
+
+#ifdef PM_HAS_WGMMA
+uint32_t shared_address(const void* pointer) {
+  return static_cast<const char*>(pointer) - machine.shared;
+}
+
+// Whole warps arrive. The last one releases those that wait, and does not have to wait itself.
+static void reach_barrier(int id, int threads, bool waits) {
+  if (id < 1 || id >= kNamedBarriers) trap("there is no such barrier");
+  struct Arrival {
+    Fiber* fiber;
+    int id, threads;
+    bool waits;
+  } own{&current(), id, threads, waits};
+  warp_instruction(&own, [](void* const* lanes) {
+    const Arrival& first = *static_cast<Arrival*>(lanes[0]);
+    for (int lane = 0; first.waits && lane < kLanes; ++lane) {
+      first.fiber[lane].state = State::kAtNamedBarrier;
+      first.fiber[lane].named_barrier = first.id;
+    }
+    if ((machine.arrivals[first.id] += kLanes) < first.threads) return;
+    machine.arrivals[first.id] = 0;
+    for (Fiber& fiber : machine.fibers) {
+      if (fiber.state == State::kAtNamedBarrier && fiber.named_barrier == first.id)
+        fiber.state = State::kReady;
+    }
+  });
+}
+
+void wait_at_barrier(int id, int threads) { reach_barrier(id, threads, true); }
+void arrive_at_barrier(int id, int threads) { reach_barrier(id, threads, false); }
+
+void start_wgmma(std::function<void()> multiply) {
+  current().wgmma_groups.back().push_back(std::move(multiply));
+}
+
+void commit_wgmmas() { current().wgmma_groups.emplace_back(); }
+
+void complete_wgmmas(int still_in_flight) {
+  for (auto& groups = current().wgmma_groups; int(groups.size()) > still_in_flight + 1;
+       groups.pop_front()) {
+    for (const auto& multiply : groups.front()) multiply();
   }
 }
 #endif

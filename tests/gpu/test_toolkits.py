@@ -18,7 +18,7 @@ from native_build.units import ROOT, SOURCES
 from paddle_moe.ops.native import paddle
 from tests.emulator import build as emulator
 from tests.support.processes import execute, python
-from tests.support.sass import main_loops
+from tests.support.sass import kernels, main_loops
 
 pytestmark = pytest.mark.toolkits
 
@@ -141,6 +141,20 @@ def test_cutlass_is_built_with_hoppers_instructions(built):
         assert "serialized" not in (built / "gpu/cutlass.o.log").read_text()
 
 
+@pytest.mark.parametrize("built", ["cuda"], indirect=True)
+def test_attentions_wgmmas_overlap_its_softmax(built):
+    assert "serialized" not in (built / "gpu/wgmma_attention.o.log").read_text()
+    found = kernels(built / "gpu/wgmma_attention.o", "sm_90")
+    assert len(found) == 5
+    for code in found.values():
+        waits = [
+            i for i, (_, op, rest) in enumerate(code) if op == "WARPGROUP" and "DEPBAR" in rest
+        ]
+        [scores] = [i for i in waits if code[i][2].split()[-1] == "0x1"]
+        values = waits[waits.index(scores) + 1]
+        assert sum(op == "MUFU" for _, op, _ in code[scores:values]) >= 32
+
+
 def test_the_emulators_instructions_have_the_layouts_of_cutes_traits(tmp_path):
     package = importlib.metadata.distribution("nvidia-cutlass")
     headers = [package.locate_file("cutlass_library/source/include"), SOURCES, emulator.HERE]
@@ -154,6 +168,8 @@ def test_the_emulators_instructions_have_the_layouts_of_cutes_traits(tmp_path):
         "mma.sync bf16: 0 wrong",
         "ldmatrix: 0 wrong",
         "ldmatrix.trans: 0 wrong",
+        "wgmma: 0 wrong",
+        "wgmma, row-major b: 0 wrong",
         "mismatched: 224 wrong",  # all but the diagonals of four 8 x 8 matrices
     ]
 

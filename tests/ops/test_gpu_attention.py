@@ -53,6 +53,18 @@ def test_without_its_variant_only_decode_splits_its_keys(rng, backend, choose_va
     assert (drafts.launches, decode.launches) == (2, 3)  # the third merges the splits
 
 
+@pytest.mark.parametrize("variants", ["none", "wgmma_attention"])
+@pytest.mark.parametrize(
+    ("head_dims", "window"), [((72, 128), 600), ((64, 40), None), ((192, 128), None)], ids=str
+)
+def test_a_prefill_through_every_stage(rng, choose_variants, variants, head_dims, window):
+    """Without splits, one block reuses each stage. The window starts in an odd block."""
+    choose_variants(variants)
+    paged = Paged(rng, (3, 1, *head_dims), [730], "float16", rotated=0)
+    prefill(paged, [700])
+    step(paged, [30], window=window)
+
+
 def test_more_sequences_and_jobs_than_a_planning_block_has_threads(rng):
     paged = Paged(rng, (2, 1, 8, 8), [2] * 290 + [601] + [2] * 9, "float16", rotated=0)
     prefill(paged, [0] * 290 + [600] + [0] * 9)

@@ -23,6 +23,10 @@
 #define PM_HAS_REDUX
 #endif
 
+#ifdef PM_HAS_WGMMA
+#include "gpu/platform/hopper.h"
+#endif
+
 namespace pm::gpu {
 
 constexpr int kLanes = 32;  // the warp size
@@ -37,7 +41,7 @@ PM_DEVICE int block_index() { return blockIdx.x; }
 PM_DEVICE void barrier() { __syncthreads(); }
 
 PM_DEVICE char* shared_memory() {
-  extern __shared__ __align__(16) char memory[];
+  extern __shared__ __align__(1024) char memory[];
   return memory;
 }
 

@@ -56,10 +56,17 @@ def _few_queries(make: Workloads) -> Iterator[Workload]:
     yield make.attention(1, make.size(5, 9), make.size(8192, 512))
 
 
+def _attention_prefill(make: Workloads) -> Iterator[Workload]:
+    yield make.attention(1, make.size(2048, 20), make.size(4096, 192))
+
+
 _FORMATS = ("groupwise", "fp8 weights", "weight_only")
 TRIALS = {
     "blas": Trial(_dense_prefill, ("linear 1290", "weight_only")),
     "cutlass": Trial(_moe_prefill, ("MoE of 350",)),
+    "wgmma_attention": Trial(
+        _attention_prefill, ("attention", "paged_attention", "expanded_attention")
+    ),
     "one_row_gemm": Trial(_any_decode, (*_FORMATS, "linear 3 ")),
     "split_keys": Trial(_few_queries, ("paged_attention",)),
     "split_depth": Trial(_narrow_decode, ("linear 3 ",)),
