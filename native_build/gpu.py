@@ -98,6 +98,7 @@ def cuda(architectures: str | None = None) -> Toolkit:
         "-Xcompiler=-fPIC,-fvisibility=hidden",
         "-Xptxas=-v",
         f"-DPM_CUDA_OLDEST_ARCH={numbers[0]}",
+        f"-DPM_CUDA_NEWEST_ARCH={numbers[-1]}",
         *platform_flags("gpu/platform/cuda.h"),
     ]
     if has_wgmma:

@@ -39,6 +39,7 @@ PM_DEVICE float nan_on_overflow(float value, DType dtype) {
 }
 
 PM_KERNEL(kMaxThreads) void rope_and_cache_kernel(const CacheWrite w) {
+  wait_for_earlier_kernels();
   const AttentionProblem& p = w.problem;
   const int block = block_index() - w.plan.blocks();
   if (block < 0) return w.plan.write(p, block_index());
@@ -106,6 +107,7 @@ struct HeadTransforms {
 
 // Each warp handles one head.
 PM_KERNEL(kLanes) void transform_heads_kernel(const HeadTransforms t) {
+  wait_for_earlier_kernels();
   const AttentionProblem& p = t.problem;
   const int row = block_index() / t.heads_per_token, s = p.sequence_of(row);
   const Sequence sequence = p.sequence(s);

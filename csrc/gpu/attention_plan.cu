@@ -10,11 +10,13 @@ struct Planned {
 };
 
 PM_KERNEL(kMaxThreads) void plan_kernel(const Planned params) {
+  wait_for_earlier_kernels();
   params.plan.write(params.problem, block_index());
 }
 
 // Each split's block merges an equal share of its tile, and so reads about one tile of states.
 PM_KERNEL(kMaxThreads) void merge_states_kernel(const Planned params) {
+  wait_for_earlier_kernels();
   const AttentionProblem& p = params.problem;
   const int kv_head = block_index() % p.kv_heads;
   int slot = block_index() / p.kv_heads;

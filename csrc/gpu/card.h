@@ -8,13 +8,14 @@ namespace pm::gpu {
 // A variant is a library call or a kernel that can replace a plain kernel, and is used only on a
 // card where it was found to be right and faster. paddle_moe/ops/tuning has a trial for each.
 // Each entry has the enumerator, the name, and whether this build has it for `card`.
-#define PM_FOR_EACH_VARIANT(VARIANT)                                  \
-  VARIANT(kBlas, "blas", has_blas())                                  \
-  VARIANT(kCutlass, "cutlass", kHasCutlass&& card.architecture == 90) \
-  VARIANT(kWgmmaAttention, "wgmma_attention", has_wgmma(card))        \
-  VARIANT(kOneRowGemm, "one_row_gemm", !card.has_matrix_instruction)  \
-  VARIANT(kSplitKeys, "split_keys", true)                             \
-  VARIANT(kSplitDepth, "split_depth", true)                           \
+#define PM_FOR_EACH_VARIANT(VARIANT)                                       \
+  VARIANT(kBlas, "blas", has_blas())                                       \
+  VARIANT(kCutlass, "cutlass", kHasCutlass&& card.architecture == 90)      \
+  VARIANT(kWgmmaAttention, "wgmma_attention", has_wgmma(card))             \
+  VARIANT(kDependentLaunch, "dependent_launch", card.has_dependent_launch) \
+  VARIANT(kOneRowGemm, "one_row_gemm", !card.has_matrix_instruction)       \
+  VARIANT(kSplitKeys, "split_keys", true)                                  \
+  VARIANT(kSplitDepth, "split_depth", true)                                \
   VARIANT(kPackedDequantization, "packed_dequantization", card.has_matrix_instruction)
 
 enum class Variant {
@@ -27,7 +28,7 @@ struct Card {
   int multiprocessors;
   int shared_bytes;  // the most that one block can have
   int architecture;  // NVIDIA's compute capability, such as 90; 0 on other cards
-  bool has_matrix_instruction;
+  bool has_matrix_instruction, has_dependent_launch;
   uint32_t variants;  // a bit for each one in use
 };
 

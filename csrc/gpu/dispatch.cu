@@ -49,6 +49,7 @@ constexpr int kFewPairs = 1024;
 // Dispatches a decode step with no barrier. A warp finds one pair's row or one expert's offset, by
 // counting the pairs that sort before it. The last block checks the map.
 PM_KERNEL(kMaxThreads) void rank_kernel(const Checked<DispatchArgs> d) {
+  wait_for_earlier_kernels();
   const DispatchArgs& a = d.args;
   const int top_k = a.selected.top_k, pairs = a.selected.tokens * top_k;
   const int item = block_index() * kMaxWarps + warp_index(), items = pairs + a.experts + 1;
@@ -113,6 +114,7 @@ PM_DEVICE uint32_t count_window(const SortParams& p, int window) {
 
 // The first launch also clears `token_rows`, for the pairs that get no row.
 PM_KERNEL(kMaxThreads) void count_kernel(const SortParams p) {
+  wait_for_earlier_kernels();
   const DispatchArgs& a = p.args;
   const int64_t size = kMaxWarps * p.warp_pairs, begin = block_index() * size;
   for (int64_t i = begin + thread_index(); i < min64(begin + size, p.pairs); i += kMaxThreads)
@@ -135,6 +137,7 @@ PM_DEVICE uint64_t lanes_with(int slot) {
 }
 
 PM_KERNEL(kMaxThreads) void place_kernel(const SortParams p) {
+  wait_for_earlier_kernels();
   const DispatchArgs& a = p.args;
   uint32_t rows = 0;  // of the earlier windows
   for (int window = 0; window < a.experts; window += kMaxThreads) {
@@ -174,6 +177,7 @@ PM_KERNEL(kMaxThreads) void place_kernel(const SortParams p) {
 }
 
 PM_KERNEL(kMaxThreads) void invert_kernel(const Checked<DispatchArgs> d) {
+  wait_for_earlier_kernels();
   const DispatchArgs& a = d.args;
   const int64_t pair = int64_t{block_index()} * kMaxThreads + thread_index();
   if (block_index() == 0) check_map(d);
@@ -185,6 +189,7 @@ PM_KERNEL(kMaxThreads) void invert_kernel(const Checked<DispatchArgs> d) {
 }
 
 PM_KERNEL(kMaxThreads) void token_ranks_kernel(const Checked<TokenRanksArgs> p) {
+  wait_for_earlier_kernels();
   const TokenRanksArgs& a = p.args;
   const int64_t item = int64_t{block_index()} * kMaxThreads + thread_index();
   if (item >= a.tokens * a.ranks) return;
@@ -199,6 +204,7 @@ PM_KERNEL(kMaxThreads) void token_ranks_kernel(const Checked<TokenRanksArgs> p) 
 
 // Each block counts one expert.
 PM_KERNEL(kMaxThreads) void tally_kernel(const Checked<TallyArgs> p) {
+  wait_for_earlier_kernels();
   const TallyArgs& a = p.args;
   int32_t count = 0;
   for (int64_t pair = thread_index(); pair < a.pairs; pair += kMaxThreads) {
@@ -217,6 +223,7 @@ struct CombineParams {
 
 // Each thread computes one Vec of the output.
 PM_KERNEL(kMaxThreads) void combine_kernel(const CombineParams c) {
+  wait_for_earlier_kernels();
   const CombineArgs& a = c.args;
   const int64_t item = int64_t{block_index()} * kMaxThreads + thread_index();
   const int64_t vecs = ceil_div(a.width, kVec), token = item / vecs, column = item % vecs * kVec;

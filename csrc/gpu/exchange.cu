@@ -7,6 +7,7 @@ namespace {
 constexpr int kColumnsPerBlock = 8 * kMaxThreads;
 
 PM_KERNEL(kMaxThreads) void drop_padding_kernel(const DropPaddingArgs a) {
+  wait_for_earlier_kernels();
   const int64_t pair = int64_t{block_index()} * kMaxThreads + thread_index();
   if (pair < a.tokens * a.top_k)
     a.out[pair] = pair < *a.real_tokens * a.top_k ? a.expert_ids[pair] : a.no_expert;
@@ -21,6 +22,7 @@ PM_HOST_DEVICE int64_t blocks_per_shard_row(const JoinColumnsArgs& a) {
 template <class Word>
 PM_KERNEL(kMaxThreads)
 void join_columns_kernel(const JoinColumnsArgs a) {
+  wait_for_earlier_kernels();
   const int64_t pieces = blocks_per_shard_row(a), item = block_index() / pieces,
                 row = item / a.ranks, rank = item % a.ranks, words = a.element_bytes / sizeof(Word);
   const ColumnShard shard(a, rank);

@@ -144,6 +144,7 @@ PM_DEVICE void run_job(const FlashKernel::Params& f) {
 template <class Mma, class Shape>
 PM_KERNEL(Shape::kThreads)
 void flash_kernel(const FlashKernel::Params f) {
+  wait_for_earlier_kernels();
   // An architecture without a matrix instruction never launches the kernels that use one.
   if constexpr (!Mma::kHasMatrixInstruction || Mma::Tile::kInstruction != 0) run_job<Mma, Shape>(f);
 }

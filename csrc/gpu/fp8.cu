@@ -10,6 +10,7 @@ PM_DEVICE bool is_whole_vec(const uint8_t* codes, int64_t count) {
 
 // Each warp handles one row.
 PM_KERNEL(kMaxThreads) void to_fp8_kernel(const ToFp8Args a) {
+  wait_for_earlier_kernels();
   const Fp8 fp8(a.format);
   const int64_t row = int64_t{block_index()} * kMaxWarps + warp_index(), start = row * a.width;
   if (row >= a.rows) return;
@@ -40,6 +41,7 @@ PM_KERNEL(kMaxThreads) void to_fp8_kernel(const ToFp8Args a) {
 
 // Each thread handles one Vec.
 PM_KERNEL(kMaxThreads) void from_fp8_kernel(const FromFp8Args a) {
+  wait_for_earlier_kernels();
   const Fp8 fp8(a.format);
   const int64_t item = int64_t{block_index()} * kMaxThreads + thread_index();
   const int64_t vecs = ceil_div(a.width, kVec), row = item / vecs, column = item % vecs * kVec;

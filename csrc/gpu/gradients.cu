@@ -104,6 +104,7 @@ PM_DEVICE void gemm_tile(int depth, Left left, Right right, Store store) {
 template <class Mma>
 PM_KERNEL(kThreads)
 void transposed_matmul_kernel(const Checked<MatmulArgs> p) {
+  wait_for_earlier_kernels();
   const MatmulArgs& a = p.args;
   const Weight& w = a.weight;
   const auto rows_of = [&](int group) {
@@ -139,6 +140,7 @@ void transposed_matmul_kernel(const Checked<MatmulArgs> p) {
 template <class Mma>
 PM_KERNEL(kThreads)
 void weight_gradient_kernel(const Checked<WeightGradientArgs> p) {
+  wait_for_earlier_kernels();
   const WeightGradientArgs& a = p.args;
   const int m_tiles = ceil_div(a.left.width, kSide), n_tiles = ceil_div(a.right.width, kSide);
   const int group = block_index() / n_tiles / m_tiles,
@@ -186,6 +188,7 @@ PM_DEVICE float derivative(Nonlinearity kind, float x) {
 
 // Each warp handles one row.
 PM_KERNEL(kMaxThreads) void activation_gradient_kernel(const ActivationGradientArgs a) {
+  wait_for_earlier_kernels();
   const int64_t row = int64_t{block_index()} * kMaxWarps + warp_index();
   if (row >= a.rows) return;
   const bool gated = a.activation.gated;

@@ -20,6 +20,7 @@ struct GatherParams {
 
 // Each warp copies one cached key, and undoes its quantisation. Rows without a key are zeros.
 PM_KERNEL(kLanes) void gather_latents_kernel(const GatherParams g) {
+  wait_for_earlier_kernels();
   const AttentionProblem& p = g.cached;
   const auto find_block = [&](int block) {
     return find_work_item(block, p.sequences, [&](int s) {
@@ -68,6 +69,7 @@ struct WeightParams {
 };
 
 PM_KERNEL(kMaxThreads) void write_expansion_kernel(const WeightParams p) {
+  wait_for_earlier_kernels();
   const int64_t thread = int64_t{block_index()} * kMaxThreads + thread_index();
   if (thread >= p.threads()) return;
   Weight w = p.weight;

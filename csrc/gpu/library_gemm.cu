@@ -57,6 +57,7 @@ struct DequantizeParams {
 
 // Each block handles one row.
 PM_KERNEL(kMaxThreads) void dequantize_kernel(const DequantizeParams p) {
+  wait_for_earlier_kernels();
   const int64_t row = block_index();
   for (int column = thread_index() * kVec; column < p.depth; column += kMaxThreads * kVec) {
     const QuantizedVec codes = load_quantized(p.codes + row * p.layout.bytes, p.layout, column);
@@ -89,6 +90,7 @@ struct DescribeParams {
 
 // Each thread describes one group, so that the host never needs the offsets.
 PM_KERNEL(kMaxThreads) void describe_groups_kernel(const DescribeParams p) {
+  wait_for_earlier_kernels();
   const MatmulArgs& a = p.args;
   const Weight& w = a.weight;
   const int group = block_index() * kMaxThreads + thread_index();

@@ -82,6 +82,7 @@ struct FinishParams {
 
 // Each thread computes one Vec of the output.
 PM_KERNEL(kMaxThreads) void finish_sums_kernel(const FinishParams p) {
+  wait_for_earlier_kernels();
   const MatmulArgs& a = p.args;
   const int64_t item = int64_t{block_index()} * kMaxThreads + thread_index();
   const int width = output_width(a), vecs = ceil_div(width, kVec);

@@ -23,6 +23,7 @@ PM_DEVICE void chain_gemms(const T* a, const T* b, float* out) {
 template <class T>
 PM_KERNEL(kLanes)
 void compare_tiles(MatrixCheck* result) {
+  wait_for_earlier_kernels();
   float* sums = reinterpret_cast<float*>(shared_memory());
   T* operands = reinterpret_cast<T*>(sums + 2 * kSquare);
   // These integers are so small that every sum is exact, so the two results must be equal.

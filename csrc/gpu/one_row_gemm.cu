@@ -21,6 +21,7 @@ struct OneRowParams {
 template <class T, class Codes>
 PM_KERNEL(Shape::kThreads)
 void one_row_gemm_kernel(const OneRowParams<Codes> p) {
+  wait_for_earlier_kernels();
   // A row of codes is padded to whole units, but a row of floats only to whole Vecs.
   constexpr int kLaneCodes = Codes::kBits == 16 ? kVec : kUnitCodes;
   constexpr int kSpan = min64(Codes::kSpan, kLaneCodes), kSpans = kLaneCodes / kSpan;

@@ -48,6 +48,7 @@ PM_DEVICE char* target_matrix(const PackArgs& a) {
 
 // Each warp packs one row that is quantised already.
 PM_KERNEL(kLanes) void copy_rows_kernel(const PackArgs a) {
+  wait_for_earlier_kernels();
   const Weight& w = a.weight;
   const QuantizedRow layout(w);
   const int64_t output = (a.first_row + block_index()) % w.outputs;
@@ -61,6 +62,7 @@ PM_KERNEL(kLanes) void copy_rows_kernel(const PackArgs a) {
 
 // Each warp quantises one row, and each lane 32 weights at a time.
 PM_KERNEL(kLanes) void quantize_rows_kernel(const PackArgs a) {
+  wait_for_earlier_kernels();
   const QuantizedRow layout(a.weight);
   const int64_t start = block_index() * a.weight.inputs;
   char* to = target_matrix(a) + (a.first_row + block_index()) % a.weight.outputs * layout.bytes;

@@ -234,6 +234,7 @@ struct PackedParams {
 template <class Mma, class Codes>
 PM_KERNEL_WITH_ALL_REGISTERS(Shape::kThreads)
 void packed_gemm_kernel(const PackedParams<Codes> p) {
+  wait_for_earlier_kernels();
   // A build also compiles this for its architectures that have no matrix instruction.
   if constexpr (Mma::Tile::kInstruction != 0) {
     using S = Stage<Mma, Codes>;

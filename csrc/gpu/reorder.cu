@@ -29,6 +29,7 @@ PM_DEVICE int64_t group_of_row(const MatmulArgs& a, int64_t row) {
 }
 
 PM_KERNEL(kThreads) void reorder_kernel(const ReorderParams p) {
+  wait_for_earlier_kernels();
   const MatmulArgs& a = p.args;
   const int64_t row = block_index(), group = group_of_row(a, row), slots = a.weight.groupwise.slots;
   if (group == a.weight.groups) return;

@@ -57,6 +57,7 @@ PM_DEVICE Scored choose_groups(const RouteArgs& a, int group_size, float* group_
 template <bool kCached>
 PM_KERNEL(kLanes)
 void route_kernel(const RouteArgs a) {
+  wait_for_earlier_kernels();
   const int experts = a.experts, top_k = a.top_k;
   const float* logits = a.logits + block_index() * a.experts;
   const bool softmax = a.scoring == Scoring::kSoftmax;

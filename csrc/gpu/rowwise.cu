@@ -13,6 +13,7 @@ PM_DEVICE void apply_norm(Vec& vec, float scale, const float* weights, int64_t c
 
 // Each block handles one row. The second pass reloads the row, which is still in cache.
 PM_KERNEL(kMaxThreads) void rms_norm_kernel(const RmsNormArgs a) {
+  wait_for_earlier_kernels();
   const int64_t start = block_index() * a.width;
   const auto load_sum = [&](int64_t i) {
     Vec vec = load_vec(a.x, start + i, a.dtype, a.width - i);
@@ -40,6 +41,7 @@ PM_KERNEL(kMaxThreads) void rms_norm_kernel(const RmsNormArgs a) {
 
 // Each warp handles one head, and one more warp per token copies the rest of the row.
 PM_KERNEL(kMaxThreads) void qk_norm_kernel(const QkNormArgs a) {
+  wait_for_earlier_kernels();
   const int64_t item = int64_t{block_index()} * kMaxWarps + warp_index(),
                 token = item / QkNormSegment::count(a);
   if (token >= a.tokens) return;
@@ -67,6 +69,7 @@ PM_KERNEL(kMaxThreads) void qk_norm_kernel(const QkNormArgs a) {
 }
 
 PM_KERNEL(kMaxThreads) void add_shared_kernel(const AddSharedArgs a) {
+  wait_for_earlier_kernels();
   const int64_t start = block_index() * a.width;
   const float gate = a.gate ? sigmoid(a.gate[block_index()]) : 1;
   for (int64_t i = thread_index() * kVec; i < a.width; i += kMaxThreads * kVec) {
@@ -79,6 +82,7 @@ PM_KERNEL(kMaxThreads) void add_shared_kernel(const AddSharedArgs a) {
 }
 
 PM_KERNEL(kMaxThreads) void embedding_kernel(const Checked<EmbeddingArgs> p) {
+  wait_for_earlier_kernels();
   const EmbeddingArgs& a = p.args;
   const int64_t width = a.table.inputs, token_id = a.ids[block_index()], id = token_id - a.first_id;
   const bool valid = p.faults.check(token_id >= 0 && token_id < a.vocab_size, Fault::kIds) &&
@@ -92,6 +96,7 @@ PM_KERNEL(kMaxThreads) void embedding_kernel(const Checked<EmbeddingArgs> p) {
 }
 
 PM_KERNEL(kLanes) void rope_table_kernel(const Checked<RopeTableArgs> p) {
+  wait_for_earlier_kernels();
   const RopeTableArgs& a = p.args;
   const int32_t position = a.positions[block_index()];
   p.faults.check(position >= 0 && position < INT32_MAX, Fault::kPositions);

@@ -187,6 +187,7 @@ PM_DEVICE Share penalize(const SampleLaunch& p, int64_t row, int slice, float pe
 }
 
 PM_KERNEL(kMaxThreads) void summarize_kernel(const SampleLaunch p) {
+  wait_for_earlier_kernels();
   const SampleArgs& a = p.args;
   const Workspace& w = p.workspace;
   const int64_t row = block_index() / w.slices;
@@ -208,6 +209,7 @@ PM_KERNEL(kMaxThreads) void summarize_kernel(const SampleLaunch p) {
 }
 
 PM_KERNEL(kMaxThreads) void histogram_kernel(const SampleLaunch p) {
+  wait_for_earlier_kernels();
   const Row row(p, block_index() / p.workspace.slices);
   if (!row.truncates()) return;
   const Share share = row.share(block_index() % p.workspace.slices);
@@ -266,6 +268,7 @@ PM_DEVICE CandidateBins find_candidate_bins(const Row& row, const int64_t* all_b
 }
 
 PM_KERNEL(kMaxThreads) void filter_kernel(const SampleLaunch p) {
+  wait_for_earlier_kernels();
   const Workspace& w = p.workspace;
   const Row row(p, block_index() / w.slices);
   if (!row.truncates()) return;
@@ -397,6 +400,7 @@ PM_DEVICE int draw_token(const SampleLaunch& p, const Row& row) {
 }
 
 PM_KERNEL(kMaxThreads) void draw_kernel(const SampleLaunch p) {
+  wait_for_earlier_kernels();
   const SampleArgs& a = p.args;
   const Row row(p, block_index());
   float raw_max = -kInfinity, raw_sum = 0;

@@ -28,6 +28,7 @@ struct SmemLayout {
 template <class Mma, class Shape, bool kQuantized>
 PM_KERNEL(kThreads)
 void tiled_gemm_kernel(const GemmParams p) {
+  wait_for_earlier_kernels();
   using T = typename Mma::T;
   using Tile = typename Mma::Tile;
   using L = SmemLayout<Mma, Shape, kQuantized>;

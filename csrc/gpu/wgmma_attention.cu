@@ -201,6 +201,7 @@ PM_DEVICE void multiply_tiles(const FlashKernel::Params& f, const Job& job, KeyR
 template <class Mma, class Shape>
 PM_KERNEL_WITH_ALL_REGISTERS(kBlockThreads)
 void warpgroup_flash_kernel(const FlashKernel::Params f) {
+  wait_for_earlier_kernels();
   if constexpr (kCompilingWgmma) {
     const Job job = f.list.jobs[block_index() / f.problem.kv_heads];
     if (job.splits == 0) return;

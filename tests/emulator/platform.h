@@ -67,11 +67,13 @@ void warp_instruction(void* operands, void (*execute)(void* const* lanes));
 // Ends the launch with an error.
 [[noreturn]] void trap(const char* message);
 bool is_shared(const void* address, size_t bytes);
+void expect_to_have_waited();
 
 }  // namespace emulated
 
 int thread_index();
 int block_index();
+void wait_for_earlier_kernels();
 void barrier();
 char* shared_memory();
 uint32_t shuffle_word(uint32_t word, int lane);
@@ -140,7 +142,10 @@ emulated::Error_t launch_kernel(void (*kernel)(Args), int blocks, int threads, i
                                 emulated::Stream_t stream, Args args) {
   emulated_counts.launches += !emulated::is_capturing(stream);
   return emulated::submit(stream, [=] {
-    return emulated::run_grid(blocks, threads, shared_bytes, [&] { kernel(args); });
+    return emulated::run_grid(blocks, threads, shared_bytes, [&] {
+      kernel(args);
+      emulated::expect_to_have_waited();
+    });
   });
 }
 

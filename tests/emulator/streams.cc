@@ -123,6 +123,7 @@ emulated::Error_t read_card(int, Card* card, char* name, size_t size) {
   card->multiprocessors = 128;
   card->shared_bytes = EMULATED_SHARED_KIB * 1024;
   card->architecture = EMULATED_ARCHITECTURE;
+  card->has_dependent_launch = EMULATED_ARCHITECTURE >= 90;
   return std::snprintf(name, size, "emulator"), emulated::Success;
 }
 

@@ -71,6 +71,7 @@ struct Fiber {
   std::deque<std::vector<Copy>> copy_groups;  // the last group is not yet committed
   std::deque<std::vector<std::function<void()>>> wgmma_groups;
   int named_barrier;
+  bool has_waited;  // for earlier kernels
 };
 
 struct Machine {
@@ -132,6 +133,7 @@ void start_thread(int thread) {
   fiber.state = State::kReady;
   fiber.copy_groups.assign(1, {});
   fiber.wgmma_groups.assign(1, {});
+  fiber.has_waited = false;
 }
 
 // Runs a warp until all its lanes are at a barrier or done.
@@ -229,12 +231,17 @@ bool is_shared(const void* address, size_t bytes) {
          offset % bytes == 0;
 }
 
+void expect_to_have_waited() {
+  if (!current().has_waited) trap("a kernel does not wait for earlier kernels");
+}
+
 }  // namespace emulated
 
 using namespace emulated;
 
 int thread_index() { return machine.thread; }
 int block_index() { return machine.block; }
+void wait_for_earlier_kernels() { current().has_waited = true; }
 void barrier() { pause(State::kAtBarrier); }
 char* shared_memory() { return machine.shared; }
 

@@ -155,6 +155,17 @@ def test_attentions_wgmmas_overlap_its_softmax(built):
         assert sum(op == "MUFU" for _, op, _ in code[scores:values]) >= 32
 
 
+@pytest.mark.parametrize("built", ["cuda"], indirect=True)
+def test_no_kernel_touches_memory_before_the_earlier_ones_have_ended(built):
+    ours = [path for path in built.glob("gpu/*.o") if path.stem != "cutlass"]
+    found = {name: code for path in ours for name, code in kernels(path, "sm_90").items()}
+    assert len(found) > 100
+    for name, code in found.items():
+        opcodes = [op for _, op, _ in code]
+        early = set(opcodes[: opcodes.index("ACQBULK")])
+        assert not early & {"LD", "LDG", "LDGSTS", "ST", "STG", "ATOMG", "RED", "BRA"}, name
+
+
 def test_the_emulators_instructions_have_the_layouts_of_cutes_traits(tmp_path):
     package = importlib.metadata.distribution("nvidia-cutlass")
     headers = [package.locate_file("cutlass_library/source/include"), SOURCES, emulator.HERE]

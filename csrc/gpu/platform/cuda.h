@@ -38,6 +38,15 @@ constexpr bool kHasFmaFallback = PM_CUDA_OLDEST_ARCH < 80;
 
 PM_DEVICE int thread_index() { return threadIdx.x; }
 PM_DEVICE int block_index() { return blockIdx.x; }
+
+// Every kernel starts with this, as it may be launched while the one before it still runs. Once all
+// its blocks have passed, the next kernel may be launched in the same way.
+PM_DEVICE void wait_for_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
 PM_DEVICE void barrier() { __syncthreads(); }
 
 PM_DEVICE char* shared_memory() {
@@ -177,10 +186,12 @@ cudaError_t launch_kernel(void (*kernel)(Args), int blocks, int threads, int sha
         kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, card().shared_bytes);
     if (error != cudaSuccess) return error;
   }
+  cudaLaunchAttribute overlap{cudaLaunchAttributeProgrammaticStreamSerialization};
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{dim3(blocks), dim3(threads), size_t(shared_bytes),
+                                  stream,       &overlap,      uses(Variant::kDependentLaunch)};
   void* arguments[] = {&args};
-  // Up to CUDA 12.4, the overload for a typed pointer does not accept a function.
-  return cudaLaunchKernel(reinterpret_cast<const void*>(kernel), blocks, threads, arguments,
-                          shared_bytes, stream);
+  return cudaLaunchKernelExC(&config, reinterpret_cast<const void*>(kernel), arguments);
 }
 
 // Allocates host memory that kernels on any device can write to.
@@ -199,6 +210,8 @@ inline cudaError_t read_card(int device, Card* card, char* name, size_t size) {
   card->multiprocessors = p.multiProcessorCount;
   card->shared_bytes = p.sharedMemPerBlockOptin;
   card->architecture = 10 * p.major + p.minor;
+  // Kernels that were compiled for an older card do not wait, and older graphs cannot be captured.
+  card->has_dependent_launch = p.major >= 9 && PM_CUDA_NEWEST_ARCH >= 90 && CUDART_VERSION >= 12030;
   std::snprintf(name, size, "CUDA, %.100s, sm_%d", p.name, card->architecture);
   return error;
 }

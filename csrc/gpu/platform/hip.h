@@ -50,6 +50,7 @@ constexpr bool kHasFmaFallback = true;
 
 PM_DEVICE int thread_index() { return threadIdx.x; }
 PM_DEVICE int block_index() { return blockIdx.x; }
+PM_DEVICE void wait_for_earlier_kernels() {}
 PM_DEVICE void barrier() { __syncthreads(); }
 
 PM_DEVICE char* shared_memory() {

@@ -60,6 +60,12 @@ def _attention_prefill(make: Workloads) -> Iterator[Workload]:
     yield make.attention(1, make.size(2048, 20), make.size(4096, 192))
 
 
+def _short_kernels(make: Workloads) -> Iterator[Workload]:
+    yield make.rms_norm(16)
+    yield make.attention(1, 1, make.size(2048, 256))
+    yield make.experts("bfloat16", 1)
+
+
 _FORMATS = ("groupwise", "fp8 weights", "weight_only")
 TRIALS = {
     "blas": Trial(_dense_prefill, ("linear 1290", "weight_only")),
@@ -67,6 +73,7 @@ TRIALS = {
     "wgmma_attention": Trial(
         _attention_prefill, ("attention", "paged_attention", "expanded_attention")
     ),
+    "dependent_launch": Trial(_short_kernels, ("sample", "linear 3 ")),
     "one_row_gemm": Trial(_any_decode, (*_FORMATS, "linear 3 ")),
     "split_keys": Trial(_few_queries, ("paged_attention",)),
     "split_depth": Trial(_narrow_decode, ("linear 3 ",)),
