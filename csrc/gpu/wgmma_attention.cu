@@ -76,6 +76,7 @@ PM_DEVICE void copy_tiles(const AttentionProblem& p, const Job& job, KeyRange ra
     }
   };
   const auto publish = [&](int step) {
+    wait_for_copies<0>();
     publish_to_wgmma();
     for (int warpgroup = 0; warpgroup < 2; ++warpgroup)
       arrive_at_barrier(full_barrier(step % Shape::kStages, warpgroup), kPair);
@@ -85,17 +86,13 @@ PM_DEVICE void copy_tiles(const AttentionProblem& p, const Job& job, KeyRange ra
   for (int step = 0; step <= steps; ++step) {
     const int stage = step % Shape::kStages, first = range.begin + step * Shape::kKeys;
     const Blocks blocks = find_blocks(first);
+    if (step > 0) publish(step - 1);
     if (step >= Shape::kStages) wait_at_barrier(empty_barrier(stage), kBlockThreads);
     if (step < steps) copy(Shape::keys(stage), p.k, p.qk_head_dim, blocks, first);
     if (step > 0) copy(Shape::values(stage), p.v, p.v_head_dim, previous, first - Shape::kKeys);
     commit_copies();
-    if (step > 0) {
-      wait_for_copies<1>();
-      publish(step - 1);
-    }
     previous = blocks;
   }
-  wait_for_copies<0>();
   publish(steps);
 }
 
