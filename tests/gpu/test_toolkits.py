@@ -163,7 +163,9 @@ def test_no_kernel_touches_memory_before_the_earlier_ones_have_ended(built):
     for name, code in found.items():
         opcodes = [op for _, op, _ in code]
         early = set(opcodes[: opcodes.index("ACQBULK")])
-        assert not early & {"LD", "LDG", "LDGSTS", "ST", "STG", "ATOMG", "RED", "BRA"}, name
+        assert not early & {"LD", "LDG", "LDGSTS", "ST", "STG", "ATOM", "ATOMG", "REDG", "BRA"}, (
+            name
+        )
 
 
 def test_the_emulators_instructions_have_the_layouts_of_cutes_traits(tmp_path):

@@ -23,6 +23,12 @@
 #define PM_HAS_REDUX
 #endif
 
+// A kernel for an older card cannot wait, and an older CUDA cannot capture such a launch in a
+// graph.
+#if PM_CUDA_NEWEST_ARCH >= 90 && CUDART_VERSION >= 12030
+#define PM_HAS_DEPENDENT_LAUNCH
+#endif
+
 #ifdef PM_HAS_WGMMA
 #include "gpu/platform/hopper.h"
 #endif
@@ -39,11 +45,11 @@ constexpr bool kHasFmaFallback = PM_CUDA_OLDEST_ARCH < 80;
 PM_DEVICE int thread_index() { return threadIdx.x; }
 PM_DEVICE int block_index() { return blockIdx.x; }
 
-// Every kernel starts with this, as it may be launched while the one before it still runs. Once all
-// its blocks have passed, the next kernel may be launched in the same way.
+// Every kernel starts with this, as it may be launched before the one before it has fully ended.
+// None signals launch_dependents, which would start a vendor's next kernel early, variant or not.
 PM_DEVICE void wait_for_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+  asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
@@ -186,12 +192,19 @@ cudaError_t launch_kernel(void (*kernel)(Args), int blocks, int threads, int sha
         kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, card().shared_bytes);
     if (error != cudaSuccess) return error;
   }
-  cudaLaunchAttribute overlap{cudaLaunchAttributeProgrammaticStreamSerialization};
-  overlap.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{dim3(blocks), dim3(threads), size_t(shared_bytes),
-                                  stream,       &overlap,      uses(Variant::kDependentLaunch)};
   void* arguments[] = {&args};
-  return cudaLaunchKernelExC(&config, reinterpret_cast<const void*>(kernel), arguments);
+  // Up to CUDA 12.4, the overload for a typed pointer does not accept a function.
+  const void* function = reinterpret_cast<const void*>(kernel);
+#ifdef PM_HAS_DEPENDENT_LAUNCH
+  if (uses(Variant::kDependentLaunch)) {
+    cudaLaunchAttribute overlap{cudaLaunchAttributeProgrammaticStreamSerialization};
+    overlap.val.programmaticStreamSerializationAllowed = 1;
+    const cudaLaunchConfig_t config{dim3(blocks), dim3(threads), size_t(shared_bytes),
+                                    stream,       &overlap,      1};
+    return cudaLaunchKernelExC(&config, function, arguments);
+  }
+#endif
+  return cudaLaunchKernel(function, blocks, threads, arguments, shared_bytes, stream);
 }
 
 // Allocates host memory that kernels on any device can write to.
@@ -210,8 +223,9 @@ inline cudaError_t read_card(int device, Card* card, char* name, size_t size) {
   card->multiprocessors = p.multiProcessorCount;
   card->shared_bytes = p.sharedMemPerBlockOptin;
   card->architecture = 10 * p.major + p.minor;
-  // Kernels that were compiled for an older card do not wait, and older graphs cannot be captured.
-  card->has_dependent_launch = p.major >= 9 && PM_CUDA_NEWEST_ARCH >= 90 && CUDART_VERSION >= 12030;
+#ifdef PM_HAS_DEPENDENT_LAUNCH
+  card->has_dependent_launch = p.major >= 9;
+#endif
   std::snprintf(name, size, "CUDA, %.100s, sm_%d", p.name, card->architecture);
   return error;
 }
