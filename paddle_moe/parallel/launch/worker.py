@@ -51,7 +51,8 @@ class Worker:
         self.collective_counts: Counter[range] = Counter()
         # The collective_counts of each rank that has left.
         self._departed: dict[int, Counter[range]] = {}
-        self._all_left, self._failed = threading.Event(), threading.Event()
+        self._one_left, self._all_left = threading.Event(), threading.Event()
+        self._failed = threading.Event()
         self._calls: SimpleQueue[Message | None] = SimpleQueue()
         self._gathered: SimpleQueue[list[Any]] = SimpleQueue()
         self._channel = _connect(hosts, port, key)
@@ -59,6 +60,8 @@ class Worker:
         # The user may suspend or debug the parent process for as long as they like.
         timeout = math.inf if spawned else timeout_seconds()
         self._channel.listen(self._receive, self._on_lost, timeout)
+        # Ranks leave while Python exits, and by then Python 3.12.1 cannot start a thread.
+        start_thread(self._watch_for_departed)
 
     def raise_if_failed(self, wait: float = 0) -> None:
         if self._failed.wait(wait):
@@ -130,8 +133,7 @@ class Worker:
                 self._calls.put(None)
             case "left", rank, counts:
                 self._departed[rank] = counts
-                if len(self._departed) == 1:
-                    start_thread(self._watch_for_departed)
+                self._one_left.set()
                 if len(self._departed) == self.size:
                     self._all_left.set()
             case "failed", summary, trace:
@@ -143,6 +145,7 @@ class Worker:
 
     def _watch_for_departed(self) -> None:
         """Reports a collective that waits for a rank which exited cleanly, as no transport does."""
+        self._one_left.wait()
         earlier = None
         while not self._all_left.wait(GRACE_SECONDS):
             now, own_counts = self._collective, self.collective_counts.copy()
