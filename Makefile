@@ -20,7 +20,7 @@ PYTEST := pytest --numprocesses 2 --dist loadfile
 ON_DEVICE := (device or also_on_device)
 # The DCU guide needs Paddle 3.2.1. Its tests run in a copy of the sources, with its own library.
 OLD := build/paddle-3.2
-OLD_COPIES := csrc models native_build paddle_moe tests tools pyproject.toml setup.py README.md LICENSE
+OLD_COPIES := csrc docs models native_build paddle_moe tests tools pyproject.toml setup.py README.md LICENSE
 TOOLKITS := build/cuda-12.0/bin/nvcc build/cuda-12.6/bin/nvcc build/rocm-6/triton
 SANITIZED := $(CURDIR)/build/sanitized
 
