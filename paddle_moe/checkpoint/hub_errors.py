@@ -19,7 +19,10 @@ class Absent(Unavailable):
 
 @contextmanager
 def hub_errors(name: str) -> Iterator[None]:
-    """Classifies a hub client's errors, which come from several libraries with no common base."""
+    """Classifies a hub client's errors, which come from several libraries with no common base.
+
+    Every call of the hub is made inside this, so it also bounds the client's timeout.
+    """
     from huggingface_hub import constants, errors  # slow to import, and a folder does not need it
 
     # People set this very high to mean no limit, and the HTTP client overflows past 24 days.
