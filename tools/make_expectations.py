@@ -1,7 +1,8 @@
 """Regenerates tests/data/*.npz with transformers. It needs torch and transformers, and not Paddle:
 
-python -m tools.make_expectations [tiny] [real] [layer] [quantized]
+python -m tools.make_expectations [tiny] [real] [layer] [quantized] [TINY_MODEL ...]
 
+The name of a tiny model updates only that model's part of the file.
 `quantized` also needs the libraries that tools/quantization_libraries.py lists.
 """
 
@@ -63,18 +64,25 @@ def chat_ids(tokenizer: Any, messages: list[dict[str, str]], **options: Any) -> 
     )
 
 
+def tiny_model(name: str) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as root:
+        folder = tiny_models.write(name, Path(root))
+        model, prompt = load_oracle(folder), tiny_models.PROMPT
+        exact = logits(model, prompt)[tiny_models.STORED_POSITIONS]
+        found = {"logits": exact, "greedy": greedy(model, prompt, tiny_models.GREEDY_TOKENS)}
+        for dtype in ("float16", "bfloat16"):
+            rounded = logits(load_oracle(folder, dtype), prompt)[tiny_models.STORED_POSITIONS]
+            found[f"{dtype}_error"] = np.median(np.abs(rounded - exact))
+    return {f"{name}.{key}": value for key, value in found.items()}
+
+
 def tiny() -> dict[str, Any]:
     found: dict[str, Any] = {}
+    for name in tiny_models.CONFIGS:
+        found |= tiny_model(name)
     with tempfile.TemporaryDirectory() as root:
-        for name in tiny_models.CONFIGS:
-            folder = tiny_models.write(name, Path(root, name))
-            model, prompt = load_oracle(folder), tiny_models.PROMPT
-            found[f"{name}.logits"] = exact = logits(model, prompt)[tiny_models.STORED_POSITIONS]
-            found[f"{name}.greedy"] = greedy(model, prompt, tiny_models.GREEDY_TOKENS)
-            for dtype in ("float16", "bfloat16"):
-                rounded = logits(load_oracle(folder, dtype), prompt)[tiny_models.STORED_POSITIONS]
-                found[f"{name}.{dtype}_error"] = np.median(np.abs(rounded - exact))
-        model = simulate_a8w8(load_oracle(Path(root, "llama3")))
+        folder = tiny_models.write("llama3", Path(root))
+        model = simulate_a8w8(load_oracle(folder))
         found["llama3.a8w8_logits"] = [logits(model, [token]) for token in tiny_models.PROMPT[:8]]
         found["chat"] = chat_ids(
             AutoTokenizer.from_pretrained(folder), tiny_models.CHAT, tools=tiny_models.CHAT_TOOLS
@@ -146,4 +154,8 @@ def quantized() -> dict[str, Any]:
 if __name__ == "__main__":
     makers = {"tiny": tiny, "real": real, "layer": layer, "quantized": quantized}
     for kind in sys.argv[1:] or makers:
-        np.savez_compressed(tiny_models.DATA / f"{kind}_models.npz", **makers[kind]())
+        if kind in makers:
+            np.savez_compressed(tiny_models.DATA / f"{kind}_models.npz", **makers[kind]())
+        else:
+            updated = dict(tiny_models.expectations()) | tiny_model(kind)
+            np.savez_compressed(tiny_models.DATA / "tiny_models.npz", **updated)

@@ -10,14 +10,13 @@ import numpy as np
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
-from tests.support.tiny_configs import (
+from tests.support.tiny_configs import CONFIGS, adjust, tensor_shapes
+from tests.support.tiny_configs.llama_like import (
     BOS,
-    CONFIGS,
     END_OF_TURN,
     EOS,
     LONG_CONTEXT_CONFIGS,
     VOCABULARY,
-    tensor_shapes,
 )
 
 __all__ = ["BOS", "CONFIGS", "END_OF_TURN", "EOS", "LONG_CONTEXT_CONFIGS", "VOCABULARY"]
@@ -50,7 +49,7 @@ def weights(name, config=None):
         # RandomState, as its stream is fixed for all versions of NumPy.
         values = np.random.RandomState(zlib.crc32(tensor.encode())).standard_normal(shape)
         values = 1 + 0.3 * values if "norm" in tensor else values * 1.5 * shape[-1] ** -0.5
-        tensors[tensor] = values.astype(CONFIGS[name]["torch_dtype"])
+        tensors[tensor] = adjust(name, tensor, values).astype(CONFIGS[name]["torch_dtype"])
     return tensors
 
 

@@ -1,9 +1,9 @@
-"""The configs of the tiny models, and the tensors that each implies."""
+"""The families whose layers are attention or MLA, and then an MLP or experts, as in Llama."""
 
 VOCABULARY = 261
 BOS, EOS, END_OF_TURN = 256, 257, 258
 
-_LLAMA = {
+LLAMA = {
     "model_type": "llama",
     "vocab_size": VOCABULARY,
     "hidden_size": 72,
@@ -24,9 +24,9 @@ _LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 128,
 }
-_YARN_ROPE = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+YARN_ROPE = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
 _GRANITE = {
-    **_LLAMA,
+    **LLAMA,
     "model_type": "granitemoe",
     "intermediate_size": 40,
     "num_local_experts": 7,
@@ -38,10 +38,10 @@ _GRANITE = {
     "tie_word_embeddings": True,
     "torch_dtype": "bfloat16",
 }
-_QWEN = {**_LLAMA, "num_hidden_layers": 3, "use_sliding_window": True, "sliding_window": 50}
+_QWEN = {**LLAMA, "num_hidden_layers": 3, "use_sliding_window": True, "sliding_window": 50}
 _EXPERTS = {"moe_intermediate_size": 22, "num_experts_per_tok": 3}
-_DEEPSEEK = {
-    **_LLAMA,
+DEEPSEEK = {
+    **LLAMA,
     **_EXPERTS,
     "num_attention_heads": 3,
     "num_key_value_heads": 3,
@@ -57,10 +57,10 @@ _DEEPSEEK = {
     "qk_rope_head_dim": 10,
     "v_head_dim": 18,
     "attention_bias": True,
-    "rope_scaling": {**_YARN_ROPE, "type": "yarn", "mscale": 1.0, "mscale_all_dim": 0.707},
+    "rope_scaling": {**YARN_ROPE, "type": "yarn", "mscale": 1.0, "mscale_all_dim": 0.707},
 }
 _GLM = {
-    **_LLAMA,
+    **LLAMA,
     **_EXPERTS,
     "model_type": "glm4_moe",
     "head_dim": 20,
@@ -68,12 +68,12 @@ _GLM = {
     "n_shared_experts": 1,
     "first_k_dense_replace": 1,
 }
-_ERNIE = {**_LLAMA, "model_type": "ernie4_5", "head_dim": 22, "use_bias": True}
+_ERNIE = {**LLAMA, "model_type": "ernie4_5", "head_dim": 22, "use_bias": True}
 _SMOLLM3 = {"model_type": "smollm3", "pad_token_id": None}
 CONFIGS = {
-    "llama": _LLAMA,
+    "llama": LLAMA,
     "llama_biased": {
-        **_LLAMA,
+        **LLAMA,
         "attention_bias": True,
         "mlp_bias": True,
         "head_dim": 20,
@@ -81,23 +81,23 @@ CONFIGS = {
         "hidden_act": "gelu_pytorch_tanh",
         "torch_dtype": "float16",
     },
-    "llama_old_theta": {**_LLAMA, "rope_theta": 500000.0, "rope_scaling": None},
+    "llama_old_theta": {**LLAMA, "rope_theta": 500000.0, "rope_scaling": None},
     "llama_new_theta": {
-        **_LLAMA,
+        **LLAMA,
         "rope_parameters": {"rope_type": "default", "rope_theta": 500000},
     },
-    "llama_linear": {**_LLAMA, "rope_scaling": {"type": "linear", "factor": 2.0}},
+    "llama_linear": {**LLAMA, "rope_scaling": {"type": "linear", "factor": 2.0}},
     "llama3": {
-        **_LLAMA,
+        **LLAMA,
         "rope_theta": 5e5,
         "rope_scaling": _LLAMA3_ROPE,
         "tie_word_embeddings": True,
     },
-    "llama_yarn": {**_LLAMA, "rope_parameters": {**_YARN_ROPE, "rope_theta": 10000.0}},
+    "llama_yarn": {**LLAMA, "rope_parameters": {**YARN_ROPE, "rope_theta": 10000.0}},
     "llama_yarn_tuned": {
-        **_LLAMA,
+        **LLAMA,
         "rope_scaling": {
-            **_YARN_ROPE,
+            **YARN_ROPE,
             "beta_fast": 8,
             "beta_slow": 2,
             "mscale": 1.3,
@@ -107,12 +107,12 @@ CONFIGS = {
     },
     "granite": _GRANITE,
     # Widths in whole 16-byte chunks, which a GPU's matrix instructions need.
-    "llama_aligned": {**_LLAMA, "head_dim": 24, "intermediate_size": 104},
+    "llama_aligned": {**LLAMA, "head_dim": 24, "intermediate_size": 104},
     "granite_aligned": {**_GRANITE, "num_attention_heads": 3, "num_key_value_heads": 1},
     "granite_stacked_names": {**_GRANITE, "tie_word_embeddings": False, "attention_bias": True},
-    "mistral": {**_LLAMA, "model_type": "mistral", "head_dim": 20, "sliding_window": 37},
+    "mistral": {**LLAMA, "model_type": "mistral", "head_dim": 20, "sliding_window": 37},
     "mixtral": {
-        **_LLAMA,
+        **LLAMA,
         "model_type": "mixtral",
         "intermediate_size": 34,
         "num_local_experts": 5,
@@ -145,7 +145,7 @@ CONFIGS = {
         "decoder_sparse_step": 2,
     },
     "olmoe": {
-        **_LLAMA,
+        **LLAMA,
         "model_type": "olmoe",
         "intermediate_size": 22,
         "num_experts": 7,
@@ -153,12 +153,12 @@ CONFIGS = {
         "attention_bias": True,
     },
     "deepseek_v2": {
-        **_DEEPSEEK,
+        **DEEPSEEK,
         "model_type": "deepseek_v2",
         "topk_method": "group_limited_greedy",
     },
     "deepseek_v2_lite": {
-        **_DEEPSEEK,
+        **DEEPSEEK,
         "model_type": "deepseek_v2",
         "topk_method": "greedy",
         "q_lora_rank": None,
@@ -169,16 +169,16 @@ CONFIGS = {
         "v_head_dim": 24,
         "moe_intermediate_size": 24,
     },
-    "deepseek_v3": {**_DEEPSEEK, "model_type": "deepseek_v3"},
+    "deepseek_v3": {**DEEPSEEK, "model_type": "deepseek_v3"},
     "glm4_moe": {**_GLM, "use_qk_norm": True, "attention_bias": True, "routed_scaling_factor": 2.5},
     "glm4_moe_grouped": {
         **_GLM,
         "n_group": 3,
         "topk_group": 2,
         "norm_topk_prob": False,
-        "rope_parameters": {**_YARN_ROPE, "rope_theta": 1e6, "partial_rotary_factor": 0.3},
+        "rope_parameters": {**YARN_ROPE, "rope_theta": 1e6, "partial_rotary_factor": 0.3},
     },
-    "smollm3": {**_LLAMA, **_SMOLLM3, "num_hidden_layers": 5, "mlp_bias": True},
+    "smollm3": {**LLAMA, **_SMOLLM3, "num_hidden_layers": 5, "mlp_bias": True},
     "smollm3_windowed": {
         **_QWEN,
         **_SMOLLM3,
@@ -212,7 +212,7 @@ SPARSE_LAYERS = {
 
 # Real shapes, whose rotations are compared at the end of the context.
 LONG_CONTEXT_CONFIGS = {
-    name: {**_LLAMA, "head_dim": 128, "max_position_embeddings": 131072, **rope}
+    name: {**LLAMA, "head_dim": 128, "max_position_embeddings": 131072, **rope}
     for name, rope in {
         "plain": {"rope_theta": 1.5e6},
         "llama3": {
@@ -221,23 +221,23 @@ LONG_CONTEXT_CONFIGS = {
         },
         "yarn": {
             "rope_theta": 1e6,
-            "rope_scaling": {**_YARN_ROPE, "original_max_position_embeddings": 32768},
+            "rope_scaling": {**YARN_ROPE, "original_max_position_embeddings": 32768},
         },
     }.items()
 }
 
 
-def _linear(name, outputs, inputs, bias=False):
+def linear(name, outputs, inputs, bias=False):
     return {f"{name}.weight": (outputs, inputs)} | ({f"{name}.bias": (outputs,)} if bias else {})
 
 
-def _mlp(prefix, hidden, width, bias=False, names=("gate_proj", "up_proj", "down_proj")):
+def mlp(prefix, hidden, width, bias=False, names=("gate_proj", "up_proj", "down_proj")):
     sides = [(width, hidden), (width, hidden), (hidden, width)]
-    parts = [_linear(prefix + name, *side, bias) for name, side in zip(names, sides, strict=True)]
+    parts = [linear(prefix + name, *side, bias) for name, side in zip(names, sides, strict=True)]
     return parts[0] | parts[1] | parts[2]
 
 
-def _latent_attention(config):
+def latent_attention(config):
     hidden, heads, rank = (
         config["hidden_size"],
         config["num_attention_heads"],
@@ -245,37 +245,37 @@ def _latent_attention(config):
     )
     nope, rope, value = (config[f"{part}_head_dim"] for part in ("qk_nope", "qk_rope", "v"))
     bias, query_rank = config["attention_bias"], config["q_lora_rank"]
-    queries = _linear("q_proj", heads * (nope + rope), hidden)
+    queries = linear("q_proj", heads * (nope + rope), hidden)
     if query_rank:
         queries = {
-            **_linear("q_a_proj", query_rank, hidden, bias),
+            **linear("q_a_proj", query_rank, hidden, bias),
             "q_a_layernorm.weight": (query_rank,),
-            **_linear("q_b_proj", heads * (nope + rope), query_rank),
+            **linear("q_b_proj", heads * (nope + rope), query_rank),
         }
     return {
         **queries,
-        **_linear("kv_a_proj_with_mqa", rank + rope, hidden, bias),
+        **linear("kv_a_proj_with_mqa", rank + rope, hidden, bias),
         "kv_a_layernorm.weight": (rank,),
-        **_linear("kv_b_proj", heads * (nope + value), rank),
-        **_linear("o_proj", hidden, heads * value, bias),
+        **linear("kv_b_proj", heads * (nope + value), rank),
+        **linear("o_proj", hidden, heads * value, bias),
     }
 
 
 def _attention(config):
     family, hidden = config["model_type"], config["hidden_size"]
     if family.startswith("deepseek"):
-        return _latent_attention(config)
+        return latent_attention(config)
     head = config.get("head_dim", hidden // config["num_attention_heads"])
     q, kv = config["num_attention_heads"] * head, config["num_key_value_heads"] * head
     bias = config.get("attention_bias") or config.get("use_bias")
     shapes = {}
     for name, outputs in (("q_proj", q), ("k_proj", kv), ("v_proj", kv)):
-        shapes |= _linear(name, outputs, hidden, bias or family.startswith("qwen2"))
+        shapes |= linear(name, outputs, hidden, bias or family.startswith("qwen2"))
     if family == "olmoe":
         shapes |= {"q_norm.weight": (q,), "k_norm.weight": (kv,)}
     if family.startswith("qwen3") or config.get("use_qk_norm"):
         shapes |= {"q_norm.weight": (head,), "k_norm.weight": (head,)}
-    return shapes | _linear("o_proj", hidden, q, bias and family != "glm4_moe")
+    return shapes | linear("o_proj", hidden, q, bias and family != "glm4_moe")
 
 
 def _feed_forward(name, config, layer):
@@ -284,7 +284,7 @@ def _feed_forward(name, config, layer):
     experts = next((config[key] for key in keys if key in config), 0)
     bias = config.get("mlp_bias") or config.get("use_bias")
     if not experts or layer not in SPARSE_LAYERS.get(name, [layer]):
-        return _mlp("mlp.", hidden, width, bias)
+        return mlp("mlp.", hidden, width, bias)
     if family == "granitemoe":
         names = ["router.layer.weight", "input_linear.weight", "output_linear.weight"]
         if name == "granite_stacked_names":
@@ -296,14 +296,14 @@ def _feed_forward(name, config, layer):
     if family == "mixtral":
         block, names = "block_sparse_moe", ("w1", "w3", "w2")
     width = config.get("moe_intermediate_size", width)
-    shapes = _linear(f"{block}.gate", experts, hidden)
+    shapes = linear(f"{block}.gate", experts, hidden)
     for expert in range(experts):
-        shapes |= _mlp(f"{block}.experts.{expert}.", hidden, width, names=names)
+        shapes |= mlp(f"{block}.experts.{expert}.", hidden, width, names=names)
     if shared := config.get("n_shared_experts") or config.get("moe_num_shared_experts"):
-        shapes |= _mlp("mlp.shared_experts.", hidden, shared * width, bias)
+        shapes |= mlp("mlp.shared_experts.", hidden, shared * width, bias)
     if family == "qwen2_moe":
-        shapes |= _mlp("mlp.shared_expert.", hidden, config["shared_expert_intermediate_size"])
-        shapes |= _linear("mlp.shared_expert_gate", 1, hidden)
+        shapes |= mlp("mlp.shared_expert.", hidden, config["shared_expert_intermediate_size"])
+        shapes |= linear("mlp.shared_expert_gate", 1, hidden)
     if family in ("deepseek_v3", "glm4_moe"):
         shapes["mlp.gate.e_score_correction_bias"] = (experts,)
     if family == "ernie4_5_moe":
@@ -315,7 +315,7 @@ def tensor_shapes(name, config):
     hidden, vocabulary = config["hidden_size"], config["vocab_size"]
     shapes = {"model.embed_tokens.weight": (vocabulary, hidden), "model.norm.weight": (hidden,)}
     if not config.get("tie_word_embeddings", config["model_type"].startswith(("ernie", "smol"))):
-        shapes |= _linear("lm_head", vocabulary, hidden, config.get("use_bias"))
+        shapes |= linear("lm_head", vocabulary, hidden, config.get("use_bias"))
     for index in range(config["num_hidden_layers"]):
         layer = {"input_layernorm.weight": (hidden,), "post_attention_layernorm.weight": (hidden,)}
         layer |= {f"self_attn.{part}": shape for part, shape in _attention(config).items()}
