@@ -47,14 +47,16 @@ def read_mlp(config: Config, size_key: str = "intermediate_size", *, bias: bool 
     return MlpSpec(config.count(size_key), activation, bias)
 
 
-def read_decoder(config: Config, mixer: MixerSpec, *, mlp_bias: bool = False) -> DecoderSpec:
+def read_decoder(
+    config: Config, mixer: MixerSpec, *, mlp_bias: bool = False, norm_offset: float = 0.0
+) -> DecoderSpec:
     """A dense model whose layers all have this mixer, which must have RoPE."""
     assert mixer.rope
     epsilon = config.number("rms_norm_eps", 1e-6)
     layer = LayerSpec(
-        NormSpec("input_layernorm", epsilon),
+        NormSpec("input_layernorm", epsilon, norm_offset),
         mixer,
-        NormSpec("post_attention_layernorm", epsilon),
+        NormSpec("post_attention_layernorm", epsilon, norm_offset),
         read_mlp(config, bias=mlp_bias),
     )
     return DecoderSpec(
@@ -62,7 +64,7 @@ def read_decoder(config: Config, mixer: MixerSpec, *, mlp_bias: bool = False) ->
         hidden_size=config.count("hidden_size"),
         max_positions=mixer.rope.max_positions,
         layers=(layer,) * layer_count(config),
-        final_norm=NormSpec("norm", epsilon),
+        final_norm=NormSpec("norm", epsilon, norm_offset),
         tied_embeddings=config.flag("tie_word_embeddings"),
     )
 

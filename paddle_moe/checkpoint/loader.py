@@ -11,7 +11,7 @@ from paddle_moe.checkpoint.exported.manifest import Manifest
 from paddle_moe.checkpoint.exported.reader import open_exported
 from paddle_moe.checkpoint.footprint import Footprint
 from paddle_moe.checkpoint.quantized.methods import join_quantized
-from paddle_moe.checkpoint.reads import Read, check_tensors, plan_reads
+from paddle_moe.checkpoint.reads import Read, add_offsets, check_tensors, plan_reads
 from paddle_moe.checkpoint.stored import StoredTensor
 from paddle_moe.checkpoint.tensor_names import TensorNames
 from paddle_moe.checkpoint.tensors import open_tensors
@@ -44,7 +44,9 @@ def open_checkpoint(
         names = TensorNames(join_quantized(stored, config), spec, config)
         decoder = Decoder(names.stored_spec(), precision, ranks)
         check_tensors(decoder, names, folder)
-        tensors = equalize(names.tensors, decoder.spec) if precision.quant_type else names.tensors
+        tensors = add_offsets(decoder, names.tensors)
+        if precision.quant_type:
+            tensors = equalize(tensors, decoder.spec)
         yield OpenCheckpoint(decoder, plan_reads(decoder, tensors), tensors)
 
 

@@ -41,6 +41,19 @@ def check_tensors(decoder: Decoder, names: TensorNames, folder: ModelFolder) -> 
             )
 
 
+def add_offsets(decoder: Decoder, tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+    """The tensors with each source's offset added, in float32."""
+
+    def shifted(tensor: StoredTensor, offset: float) -> StoredTensor:
+        def read_block(rows: range, _: range) -> np.ndarray:
+            return tensor.select(rows).read().astype(np.float32)[:, None] + offset
+
+        return StoredTensor(tensor.name, tensor.path, tensor.shape, "float32", read_block)
+
+    with_offset = (source for source in decoder.sources() if source.offset)
+    return tensors | {each.name: shifted(tensors[each.name], each.offset) for each in with_offset}
+
+
 def plan_reads(decoder: Decoder, tensors: dict[str, StoredTensor]) -> list[Read]:
     """The reads, in file order. This also settles the format of each matrix."""
     sources = defaultdict(list)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from paddle_moe import ops
-from paddle_moe.decoder.linear import ColumnShard, Linear, Projection, concatenated
+from paddle_moe.decoder.linear import ColumnShard, Linear, Projection
 from paddle_moe.decoder.plan import CacheKind, CacheSpec, LayerCache, StepPlan
 from paddle_moe.decoder.spec import AttentionSpec
 from paddle_moe.decoder.weights import Precision, Vector, WeightSource
@@ -67,8 +67,9 @@ class Attention:
     def sources(self, prefix: str) -> Iterator[WeightSource]:
         yield from self.qkv_proj.sources(prefix)
         yield from self.o_proj.sources(prefix)
-        for stored, weight in self._norms:
-            yield from concatenated(prefix, [stored], ".weight", weight)
+        offset = self.spec.qk_norm_offset
+        for (name, size, rows), weight in self._norms:
+            yield WeightSource(f"{prefix}{name}.weight", (size,), weight, rows=rows, offset=offset)
 
     def __call__(
         self, x: paddle.Tensor, plan: StepPlan, rope_table: paddle.Tensor | None, cache: LayerCache

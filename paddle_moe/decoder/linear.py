@@ -96,7 +96,8 @@ class RmsNorm:
         self._spec, self.weight = spec, Vector(size, device, scale)
 
     def sources(self, prefix: str) -> Iterator[WeightSource]:
-        yield WeightSource(f"{prefix}{self._spec.name}.weight", self.weight.shape, self.weight)
+        name = f"{prefix}{self._spec.name}.weight"
+        yield WeightSource(name, self.weight.shape, self.weight, offset=self._spec.offset)
 
     def __call__(self, x: paddle.Tensor, **fused_add: Any) -> Any:
         return ops.rms_norm(x, self.weight.value, self._spec.epsilon, **fused_add)

@@ -25,6 +25,7 @@ class AttentionSpec:
     output_bias: bool = False
     qk_norm: Literal["each head", "all heads"] | None = None
     qk_norm_epsilon: float = 1e-6
+    qk_norm_offset: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,8 @@ class NormSpec:
 
     name: str
     epsilon: float
+    offset: float = 0.0
+    """Added to the stored weight. It is 1 in families whose norms multiply by 1 + w."""
 
 
 MixerSpec = AttentionSpec | LatentAttentionSpec

@@ -157,3 +157,5 @@ class WeightSource:
     """The tensor's rows to load, in order. The default is all."""
     transposed: bool = False
     columns: range | None = None
+    offset: float = 0.0
+    """Added to the whole tensor, before it is equalised, sharded or exported."""

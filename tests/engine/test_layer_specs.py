@@ -32,7 +32,7 @@ def describe(_):
             heads, kv_heads, head_dim, base, window = attention
             rope = base and read_rope(Config({"rope_theta": base}, "config"), head_dim)
             attention = AttentionSpec(heads, kv_heads, head_dim, rope, window)
-        norms = NormSpec("first_norm", epsilon), NormSpec("second_norm", 2 * epsilon)
+        norms = NormSpec("first_norm", epsilon), NormSpec("second_norm", 2 * epsilon, offset=1)
         layers.append(LayerSpec(norms[0], attention, norms[1], mlp and MlpSpec(mlp, "relu"), scale))
     return DecoderSpec(VOCABULARY, HIDDEN, 1024, tuple(layers), NormSpec("last_norm", 0.1))
 
@@ -49,8 +49,10 @@ def forward(token_ids):
     def linear(x, name, outputs):
         return x @ weight(name, outputs, x.shape[1]).T
 
-    def norm(x, name, epsilon):
-        return x / np.sqrt((x**2).mean(1, keepdims=True) + epsilon) * weight(name, HIDDEN)
+    def norm(x, name, epsilon, offset=0):
+        return (
+            x / np.sqrt((x**2).mean(1, keepdims=True) + epsilon) * (offset + weight(name, HIDDEN))
+        )
 
     def attend(x, prefix, heads, kv_heads, head_dim, base, window):
         q, k, v = (
@@ -76,7 +78,7 @@ def forward(token_ids):
             h = norm(x, f"{prefix}first_norm", epsilon)
             x = x + scale * attend(h, f"{prefix}self_attn.", *attention)
         if mlp:
-            h = norm(x, f"{prefix}second_norm", 2 * epsilon)
+            h = norm(x, f"{prefix}second_norm", 2 * epsilon, offset=1)
             gate, up = (linear(h, f"{prefix}mlp.{name}_proj", mlp) for name in ("gate", "up"))
             x = x + scale * linear(gate.clip(0) * up, f"{prefix}mlp.down_proj", HIDDEN)
     return linear(norm(x, "model.last_norm", 0.1), "lm_head", VOCABULARY), tensors
