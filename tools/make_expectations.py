@@ -15,7 +15,13 @@ from typing import Any
 import numpy as np
 import safetensors.torch
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    LlamaConfig,
+)
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from tests.support import a8w8, real_models, tiny_models
@@ -23,10 +29,15 @@ from tools import quantization_libraries
 
 
 def load_oracle(name_or_folder: str | Path, dtype: str = "float32") -> Any:
-    model, report = AutoModelForCausalLM.from_pretrained(
+    has_towers = hasattr(AutoConfig.from_pretrained(name_or_folder), "text_config")
+    auto = AutoModelForImageTextToText if has_towers else AutoModelForCausalLM
+    model, report = auto.from_pretrained(
         name_or_folder, dtype=dtype, output_loading_info=True, experts_implementation="eager"
     )
-    if report["missing_keys"] or report["unexpected_keys"]:
+    odd_keys = {*report["missing_keys"], *report["unexpected_keys"]}
+    if has_towers:  # the tiny models have only a stub of them
+        odd_keys = {key for key in odd_keys if "language_model." in key or "lm_head." in key}
+    if odd_keys:
         raise ValueError(f"transformers did not load {name_or_folder} whole: {report}")
     return model.eval().requires_grad_(False)
 

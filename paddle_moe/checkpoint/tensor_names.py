@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from paddle_moe.checkpoint.stored import StoredTensor
+from paddle_moe.checkpoint.text_model import text_prefixes
 from paddle_moe.config import CheckpointError, Config
 from paddle_moe.decoder.spec import AttentionSpec, DecoderSpec, MoeSpec
 from paddle_moe.decoder.stack import EMBEDDING_NAME, HEAD_NAME
@@ -20,6 +21,7 @@ _VALUE_HEADS = ("v_head.", "value_head.")
 # Each of these fused projections has the gate's rows first, whatever its name says.
 _GATE_AND_UP = ("gate_up_proj", "gate_up_fused_proj", "up_gate_proj")
 _FROM_HIDDEN, _TO_HIDDEN = ("k_proj", "qkv_proj", "gate"), ("o_proj", "down_proj")
+_HEAD_PREFIX = "lm_head."
 _PADDLE_VERSION_KEYS = ("paddlenlp_version", "paddleformers_version")
 
 
@@ -29,6 +31,7 @@ class _FileLayout(NamedTuple):
     """Whether matrices are [inputs, outputs], as Paddle's layers hold them."""
     grouped_qkv: bool
     """Whether `qkv_proj` has each KV head's queries, key and value in turn, and not [q|k|v]."""
+    head_prefix: str = _HEAD_PREFIX
 
 
 def _is_transposed(stored: dict[str, StoredTensor], spec: DecoderSpec, config: Config) -> bool:
@@ -56,7 +59,8 @@ def _find_layout(stored: dict[str, StoredTensor], spec: DecoderSpec, config: Con
         grouped = all(mixer.num_heads == mixer.num_kv_heads for mixer in attention)
         return _FileLayout("ernie.", transposed=True, grouped_qkv=grouped)
     transposed = _is_transposed(stored, spec, config)
-    return _FileLayout("model.", transposed, grouped_qkv=transposed)
+    body, head = text_prefixes(stored) or ("model.", _HEAD_PREFIX)
+    return _FileLayout(body, transposed, grouped_qkv=transposed, head_prefix=head)
 
 
 def _unfuse(
@@ -100,7 +104,8 @@ def _unfuse(
 class TensorNames:
     def __init__(self, stored: dict[str, StoredTensor], spec: DecoderSpec, config: Config) -> None:
         layout = _find_layout(stored, spec, config)
-        self._spec, self._prefix, self._renames = spec, layout.prefix, spec.renames
+        self._spec, self._renames = spec, spec.renames
+        self._prefixes = {"model.": layout.prefix, _HEAD_PREFIX: layout.head_prefix}
         # PaddleNLP's fused qkv_proj applies its stored bias, whatever the config says.
         self._has_fused_bias = (
             layout.transposed
@@ -123,7 +128,7 @@ class TensorNames:
                 embedding_shape = spec.vocab_size, spec.hidden_size
                 like_embedding = name == HEAD_NAME and tensor.shape == embedding_shape
                 if like_embedding and spec.tied_embeddings:
-                    if f"{self._prefix}embed_tokens.weight" in stored:
+                    if f"{layout.prefix}embed_tokens.weight" in stored:
                         continue
                 elif not like_embedding or spec.vocab_size == spec.hidden_size:
                     tensor = tensor.transpose()
@@ -144,8 +149,9 @@ class TensorNames:
         return replace(spec, tied_embeddings=spec.tied_embeddings and HEAD_NAME not in self.tensors)
 
     def _decoder_name(self, name: str) -> str:
-        if name.startswith(self._prefix):
-            name = "model." + name.removeprefix(self._prefix)
+        for ours, stored in self._prefixes.items():
+            if name.startswith(stored):
+                name = ours + name.removeprefix(stored)
         for old, new in self._renames.items():
             name = name.replace(old, new)
         return name
@@ -154,4 +160,5 @@ class TensorNames:
         """What this checkpoint would call a tensor that it lacks."""
         for old, new in reversed(self._renames.items()):
             name = name.replace(new, old)
-        return name.replace("model.", self._prefix, 1)
+        first, dot, rest = name.partition(".")
+        return self._prefixes.get(first + dot, first + dot) + rest

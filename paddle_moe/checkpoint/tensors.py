@@ -6,6 +6,7 @@ from pathlib import Path
 
 from paddle_moe.checkpoint import pdparams_file, safetensors_file, torch_file
 from paddle_moe.checkpoint.stored import StoredTensor
+from paddle_moe.checkpoint.text_model import without_towers
 from paddle_moe.config import CheckpointError, Config, ModelFolder
 
 # In order of preference.
@@ -28,7 +29,8 @@ def _find_weights(folder: Path) -> tuple[list[str], dict[str, str]]:
                 if not isinstance(name, str) or Path(name).name != name:
                     reason = f"must name a file in the same folder, got {name!r}"
                     raise weight_map.refuse(tensor, reason)
-            return sorted({name for _, name in weight_map.items()}), dict(weight_map.items())
+            files = without_towers(dict(weight_map.items()))
+            return sorted({*files.values()}), files
     return [], {}
 
 
@@ -39,7 +41,7 @@ def weight_files(folder: Path) -> list[str]:
 
 @contextmanager
 def open_tensors(folder: ModelFolder) -> Iterator[dict[str, StoredTensor]]:
-    """Every tensor by name, in file order."""
+    """Every tensor of the text model by name, in file order."""
     if not isinstance(folder, Path):
         from paddle_moe.checkpoint.gguf.folder import GgufFolder  # imports gguf, which is slow
 
@@ -64,4 +66,4 @@ def open_tensors(folder: ModelFolder) -> Iterator[dict[str, StoredTensor]]:
                     raise CheckpointError(f"{tensor.name} is in both {other.path} and {path}")
                 if not other or weight_map_files[tensor.name] == path.name:
                     tensors[tensor.name] = tensor
-        yield tensors
+        yield without_towers(tensors)

@@ -3,6 +3,7 @@
 import warnings
 from typing import Any
 
+from paddle_moe.checkpoint.zoo import read_config
 from paddle_moe.config import GENERATION_FILE, Config, ModelFolder
 from paddle_moe.engine.requests import SamplingParams
 
@@ -12,7 +13,7 @@ _SAMPLING = ("temperature", "top_k", "top_p")
 
 def eos_token_ids(folder: ModelFolder) -> list[int]:
     generation = Config.read(folder / GENERATION_FILE, optional=True)
-    config = generation if "eos_token_id" in generation else Config.read(folder / "config.json")
+    config = generation if "eos_token_id" in generation else read_config(folder)
     return config.token_ids("eos_token_id")
 
 

@@ -11,7 +11,7 @@ from paddlenlp.generation import GenerationConfig
 
 from paddle_moe.checkpoint.gguf.parts import SUFFIX
 from paddle_moe.checkpoint.locate import locate
-from paddle_moe.checkpoint.zoo import families
+from paddle_moe.checkpoint.zoo import family_of
 from paddle_moe.config import GENERATION_FILE, CheckpointError, Config, ModelFolder
 from paddle_moe.engine.llm import LLM
 from paddle_moe.engine.options import Options
@@ -39,13 +39,13 @@ def _zoo_folder(name: Any, options: dict[str, Any]) -> ModelFolder:
             if not isinstance(folder, Path):
                 raise NotImplementedError(f"{name} is a file, so it has no subfolder")
             folder /= subfolder
-        model_type = Config.read(folder / "config.json").get("model_type")
+        config = Config.read(folder / "config.json")
     except CheckpointError as error:
         if str(name).endswith(SUFFIX):  # PaddleNLP cannot read GGUF, so its error would mislead
             raise
         raise _NotOurs(error) from None
-    if model_type not in families():
-        raise _NotOurs(f"paddle_moe has no family {model_type!r}")
+    if not family_of(config):
+        raise _NotOurs(f"paddle_moe has no family {config.get('model_type')!r}")
     for key in _DOWNLOAD_OPTIONS:
         if options.pop(key, None) and not Path(name).exists():
             raise NotImplementedError(f"paddle_moe does not support {key}; give {name}'s folder")

@@ -5,6 +5,7 @@ from functools import cache
 from paddlenlp.transformers import PretrainedConfig
 from paddlenlp.transformers.auto.configuration import CONFIG_MAPPING
 
+from paddle_moe.checkpoint.text_model import text_config
 from paddle_moe.checkpoint.zoo import describe
 from paddle_moe.config import Config, ModelFolder
 
@@ -20,8 +21,12 @@ def _config_class(model_type: str) -> type[ZooConfig]:
     return type(ZooConfig.__name__, (ZooConfig, *bases), {"model_type": model_type})
 
 
+def _stored_config(folder: ModelFolder) -> Config:
+    return text_config(Config.read(folder / "config.json"))
+
+
 def read_config(folder: ModelFolder) -> ZooConfig:
-    stored = Config.read(folder / "config.json")
+    stored = _stored_config(folder)
     defaults = {"tie_word_embeddings": describe(stored).tied_embeddings, "quantization_config": {}}
     values = stored.given | {key: stored.get(key, value) for key, value in defaults.items()}
     return _config_class(stored.get("model_type"))(**values)
@@ -29,7 +34,7 @@ def read_config(folder: ModelFolder) -> ZooConfig:
 
 def require_same_model(config: PretrainedConfig, folder: ModelFolder) -> None:
     """The engine reads the folder's config, so it cannot follow a change that alters the model."""
-    stored, unchanged = Config.read(folder / "config.json"), read_config(folder).to_dict()
+    stored, unchanged = _stored_config(folder), read_config(folder).to_dict()
     for key, value in config.to_dict().items():
         changed = Config(stored.given | {key: value}, "the config")
         if value != unchanged.get(key) and describe(changed) != describe(stored):

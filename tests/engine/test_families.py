@@ -4,12 +4,13 @@ import numpy as np
 import pytest
 
 from paddle_moe import LLM, SamplingParams
-from paddle_moe.checkpoint.zoo import describe, families
+from paddle_moe.checkpoint.zoo import describe, families, family_of
 from paddle_moe.config import CheckpointError, Config
 from paddle_moe.decoder.rope import read_rope
 from paddle_moe.ops.native import paddle
 from tests.support import tiny_models
 from tests.support.tensors import run
+from tests.support.tiny_configs import stored_config
 from tests.support.tiny_models import PROMPT, STORED_POSITIONS
 
 EXPECTED = tiny_models.expectations()
@@ -80,7 +81,8 @@ def test_decode_gives_the_bits_of_prefill(model_folder, name):
 
 
 def test_every_family_has_a_tiny_model():
-    covered = {config["model_type"] for config in tiny_models.CONFIGS.values()}
+    types = {stored_config(name)["model_type"] for name in tiny_models.CONFIGS}
+    covered = {family_of(Config({"model_type": model_type}, "")) for model_type in types}
     # transformers lacks these: see tests/training and test_layouts.py.
     assert covered | {"bigmac", "kimi_k2"} == set(families())
 

@@ -10,7 +10,7 @@ import numpy as np
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
-from tests.support.tiny_configs import CONFIGS, adjust, tensor_shapes
+from tests.support.tiny_configs import CONFIGS, adjust, stored_config, tensor_shapes
 from tests.support.tiny_configs.llama_like import (
     BOS,
     END_OF_TURN,
@@ -76,7 +76,7 @@ def _write_tokenizer(folder):
 def write(name, folder, *, config=None, tensors=None, shards=1, tokenizer=True):
     """`config` is merged into the model's; `tensors` replaces its weights."""
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(CONFIGS[name] | (config or {}), indent=1))
+    (folder / "config.json").write_text(json.dumps(stored_config(name, config), indent=1))
     tensors = weights(name) if tensors is None else tensors
     if shards == 1:
         save_file(tensors, folder / "model.safetensors", {"format": "pt"})
