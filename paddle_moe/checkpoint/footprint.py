@@ -11,6 +11,7 @@ from paddle_moe.checkpoint.exported.manifest import Manifest, matrix_names
 from paddle_moe.checkpoint.quantized.methods import read_method
 from paddle_moe.checkpoint.zoo import describe
 from paddle_moe.config import Config
+from paddle_moe.decoder.plan import MIN_STATE_SLOTS
 from paddle_moe.decoder.stack import Decoder
 from paddle_moe.decoder.weights import Matrix, Precision
 from paddle_moe.formats import CPU_ONLY_QUANT_TYPES, QUANT_TYPES, check_gpu_format
@@ -31,12 +32,19 @@ class Footprint:
     dtype: str | None
     layout: Layout
 
+    def _decoder(self) -> Decoder:
+        precision = Precision(Device.named("cpu"), self.quant_type, self.dtype)
+        return Decoder(describe(self.config), precision, Ranks.unconnected(self.layout))
+
+    def working_bytes(self) -> int:
+        """The least that a rank needs beside the weights."""
+        return _WORKING_BYTES + MIN_STATE_SLOTS * self._decoder().state_bytes
+
     def weight_bytes(self, on_gpu: bool = False) -> int:
         """The memory for rank 0's shard, the largest, in the CPU's packing. A GPU's is similar."""
-        precision = Precision(Device.named("cpu"), self.quant_type, self.dtype)
+        decoder = self._decoder()
         if manifest := Manifest.read(self.config):
-            return self._exported_bytes(manifest, precision, on_gpu)
-        decoder = Decoder(describe(self.config), precision, Ranks.unconnected(self.layout))
+            return self._exported_bytes(manifest, decoder.precision, on_gpu)
         is_float32 = self.config.get("dtype", self.config.get("torch_dtype")) == "float32"
         floats = "float32" if is_float32 else "bfloat16"
         method = read_method(self.config)
@@ -68,16 +76,16 @@ class Footprint:
 
     def require(self, weight_bytes: int, available: int, on_gpu: bool) -> None:
         """Raises MemoryError if the weights do not fit, naming a format and a layout that would."""
-        if weight_bytes + _WORKING_BYTES <= available:
+        if (total := weight_bytes + self.working_bytes()) <= available:
             return
         advice = ""
         for choices in (self._smaller_formats(on_gpu), self._larger_layouts()):
             for name, other in choices:
-                if (needed := other.weight_bytes(on_gpu) + _WORKING_BYTES) <= available:
+                if (needed := other.weight_bytes(on_gpu) + other.working_bytes()) <= available:
                     advice += f"; {name} would need {needed / 1e9:.2f} GB"
                     break
         what = "the model" if self.layout.size == 1 else "each rank's part of the model"
-        host.require_memory(weight_bytes + _WORKING_BYTES, available, what, advice)
+        host.require_memory(total, available, what, advice)
 
     def _smaller_formats(self, on_gpu: bool) -> Iterator[tuple[str, "Footprint"]]:
         for name in () if Manifest.read(self.config) else QUANT_TYPES:

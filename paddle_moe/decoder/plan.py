@@ -1,4 +1,4 @@
-"""The interface between attention and the engine: each layer's cache spec, and a step's plan."""
+"""The interface between the mixers and the engine: each layer's cache spec, and a step's plan."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -10,12 +10,21 @@ class CacheKind(NamedTuple):
     """How long a layer needs a token's state. Layers of one kind share a block table."""
 
     sliding_window: int | None = None
+    recurrent: bool = False
+
+
+# A recurrent layer has one state for all of a sequence's tokens, in a slot instead of blocks.
+RECURRENT = CacheKind(recurrent=True)
+NO_SLOT = -1
+# One sequence needs a slot of its own, and one for the snapshot that it starts from.
+MIN_STATE_SLOTS = 2
 
 
 class CacheSpec(NamedTuple):
     kind: CacheKind
-    shapes: Sequence[tuple[int, int]]
-    """A token's (heads, head_dim) in the key cache, and then in the value cache if there is one."""
+    shapes: Sequence[tuple[int, ...]]
+    """A token's (heads, head_dim) in the key cache, and then in the value cache if there is one.
+    For a recurrent layer, the shapes of one slot's float32 tensors."""
 
 
 # A layer's cache: one tensor for each of its `CacheSpec.shapes`.
@@ -34,6 +43,13 @@ class StepPart(NamedTuple):
     """The cache blocks that MLA expands for it, or 0 for the absorbed form."""
 
 
+class StateSlots(NamedTuple):
+    read: paddle.Tensor
+    """For each sequence, the slot that it starts the step from, or `NO_SLOT` for zeros."""
+    write: paddle.Tensor
+    """For each token, the slot that gets the state after it, or `NO_SLOT`."""
+
+
 class StepPlan(NamedTuple):
     """One step's sequences, packed end to end. It is made once and read by every layer."""
 
@@ -49,3 +65,5 @@ class StepPlan(NamedTuple):
     """How MLA layers divide a step with a long prefill. Without parts they absorb all of it."""
     real_tokens: paddle.Tensor | None = None
     """How many tokens come before the padding, if all replicas pad this step to one size."""
+    state_slots: StateSlots | None = None
+    """Given if the model has recurrent layers."""

@@ -1,5 +1,6 @@
 """The whole decoder. A step calls only our ops and collectives, so it can be recorded."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -108,6 +109,12 @@ class Decoder:
     @property
     def nbytes(self) -> int:
         return sum(parameter.nbytes for parameter in self.parameters())
+
+    @property
+    def state_bytes(self) -> int:
+        """The size of one sequence's state in this rank's recurrent layers."""
+        caches = [mixer.cache for mixer in self.mixers if mixer.cache.kind.recurrent]
+        return sum(4 * math.prod(shape) for cache in caches for shape in cache.shapes)
 
     @property
     def _activation_dtype(self) -> str:

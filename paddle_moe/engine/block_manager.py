@@ -75,7 +75,7 @@ class BlockManager:
             if index >= table.first:
                 block: int | None = table.blocks[index - table.first]
             else:
-                block = self.pool.find(self._private_hash(sequence, index))
+                block = self.pool.find(sequence.private_hash(index))
             if block is not None:
                 self.pool.set_hash(block, self._hash(sequence, index))
         table.num_published = end
@@ -142,17 +142,14 @@ class BlockManager:
         for index, block in enumerate(left, table.first) if sequence.use_prefix_cache else ():
             is_full = index < sequence.num_computed // self._block_size
             if is_full and index >= table.num_published and not self.pool.has_hash(block):
-                self.pool.set_hash(block, self._private_hash(sequence, index))
+                self.pool.set_hash(block, sequence.private_hash(index))
         self.pool.release(left)
         table.first, table.blocks = first, table.blocks[len(left) :]
         # Other prompts are likeliest to share the start, so a long one must not evict its own.
         protected = min(first, _PROTECTED_BLOCKS, self.pool.idle_limit // 2)
         for index in reversed(range(protected if sequence.use_prefix_cache else 0)):
-            self.pool.evict_last(self._private_hash(sequence, index))
+            self.pool.evict_last(sequence.private_hash(index))
             self.pool.evict_last(self._hash(sequence, index))
 
     def _hash(self, sequence: Sequence, index: int) -> bytes:
         return sequence.block_hash(index, self._block_size)
-
-    def _private_hash(self, sequence: Sequence, index: int) -> bytes:
-        return b"%d %d" % (sequence.id, index)

@@ -56,7 +56,17 @@ class BlockPool:
             del self._blocks_by_hash[self._hashes_by_block.pop(block)]
         if self._blocks_by_hash.setdefault(block_hash, block) == block:
             self._hashes_by_block[block] = block_hash
-        elif block in self._idle:
+        else:
+            self._free_if_idle(block)
+
+    def forget(self, block_hash: bytes) -> None:
+        """Takes a block out of the prefix cache, if it is there."""
+        if (block := self._blocks_by_hash.pop(block_hash, None)) is not None:
+            del self._hashes_by_block[block]
+            self._free_if_idle(block)
+
+    def _free_if_idle(self, block: int) -> None:
+        if block in self._idle:
             del self._idle[block]
             self._free.append(block)
 

@@ -184,7 +184,7 @@ class Engine:
     def _run(self, chunks: list[Chunk]) -> list[StepOutput]:
         if self._drafter:
             chunks = add_drafts(chunks, self._drafter, self.scheduler, self._step_tokens)
-        self._cache.check_growth()
+        self._cache.prepare(chunks)
         sampled: list[Chunk] = []
         scored: list[Chunk] = []
         logit_rows: list[int] = []

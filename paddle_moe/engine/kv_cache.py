@@ -1,23 +1,30 @@
-"""Sizes and allocates every layer's KV cache, with a block manager for each kind of layer."""
+"""Sizes and allocates the KV cache and the recurrent state, with a manager for each kind."""
 
 import itertools
 import math
 from collections import Counter
+from typing import cast
 
 import numpy as np
 
 from paddle_moe import host, ops
-from paddle_moe.decoder.plan import CacheKind
+from paddle_moe.decoder.plan import MIN_STATE_SLOTS, RECURRENT, CacheKind, CacheSpec
 from paddle_moe.decoder.stack import Decoder
 from paddle_moe.engine.block_manager import BlockManager
 from paddle_moe.engine.block_pool import BlockPool
 from paddle_moe.engine.options import Options
 from paddle_moe.engine.requests import MAX_LOGITS_CHUNK
+from paddle_moe.engine.scheduler import Manager
+from paddle_moe.engine.sequence import Chunk
+from paddle_moe.engine.speculation import MAX_ROWS_WITH_DRAFTS
+from paddle_moe.engine.state_manager import StateManager
 from paddle_moe.formats import KV_CACHE_TYPES, cache_row_width
 
 BLOCK_SIZE = ops.CACHE_BLOCK_TOKENS
-# On CPU, the prefix cache keeps at most this much that no request is using.
+# On CPU, the prefix cache keeps at most this much that no request is using, and as much again in
+# snapshots of recurrent state.
 _IDLE_BYTES = 1 << 30
+_MIN_SNAPSHOTS, _MAX_SNAPSHOTS = 4, 1024
 # The cache's share of a GPU's free memory. The rest is for fragmentation and for CUDA graphs.
 _GPU_MEMORY_FRACTION = 0.9
 # What one GPU op takes beside its activations, mostly to dequantise a matrix for the vendor's GEMM.
@@ -71,6 +78,60 @@ def _share_budget(
     return blocks
 
 
+def _state_slots(decoder: Decoder, options: Options, budget: int) -> tuple[int, int]:
+    """The number of slots for recurrent state, and how many of them may be idle snapshots."""
+    batch, on_gpu = options.max_batch_size, decoder.precision.device.is_gpu
+    snapshots = 2 * batch if on_gpu else _IDLE_BYTES // decoder.state_bytes
+    snapshots = min(max(snapshots, _MIN_SNAPSHOTS), _MAX_SNAPSHOTS) * options.prefix_cache
+    # A step reads the states of the last step's accepted drafts while it writes its own drafts'.
+    drafts = 2 * MAX_ROWS_WITH_DRAFTS if options.speculate_method else 0
+    slots = max(min(batch + snapshots + drafts, budget // decoder.state_bytes), MIN_STATE_SLOTS)
+    return slots, slots if on_gpu else snapshots // decoder.ranks.local_world_size
+
+
+def _pool_sizes(
+    decoder: Decoder,
+    options: Options,
+    block_bytes: Counter[CacheKind],
+    free: int,
+    max_length: int,
+    step_tokens: int,
+) -> dict[CacheKind, tuple[int, int]]:
+    """Each kind's number of blocks, and how many of them may be idle."""
+    on_gpu, budget, sizes = decoder.precision.device.is_gpu, free // 2, {}
+    if on_gpu:
+        spare = free - _activation_bytes(decoder, options, max_length, step_tokens)
+        budget = int(spare * _GPU_MEMORY_FRACTION)
+    paged_bytes = block_bytes.copy()
+    if paged_bytes.pop(RECURRENT, 0):
+        slots, _ = sizes[RECURRENT] = _state_slots(decoder, options, budget // 2)
+        budget -= slots * decoder.state_bytes
+    idle = _IDLE_BYTES // max(paged_bytes.total(), 1)
+    useful = {
+        kind: idle + _blocks_in_use(kind, options, max_length, step_tokens) for kind in paged_bytes
+    }
+    for kind, share in _share_budget(budget, paged_bytes, useful).items():
+        blocks = max(share, blocks_for(min(max_length, _MIN_TOKENS)))
+        if options.kv_cache_tokens:
+            blocks = blocks_for(options.kv_cache_tokens)
+        sizes[kind] = blocks, blocks if on_gpu else idle // decoder.ranks.local_world_size
+    return sizes
+
+
+def _block_tensors(
+    cache: CacheSpec, options: Options
+) -> list[tuple[CacheKind, tuple[int, ...], str]]:
+    """The kind, shape and dtype of one block, or one slot, in each of a layer's tensors."""
+    if cache.kind.recurrent:
+        return [(cache.kind, shape, "float32") for shape in cache.shapes]
+    default = "float32" if options.dtype == "float32" else "float16"
+    dtypes = KV_CACHE_TYPES[options.kv_cache_dtype or default]
+    return [
+        (cache.kind, (heads, BLOCK_SIZE, cache_row_width(head_dim, dtype)), dtype)
+        for (heads, head_dim), dtype in zip(cache.shapes, dtypes, strict=False)
+    ]
+
+
 class KvCache:
     """On CPU the cache is reserved address space, which takes memory only as it is written."""
 
@@ -79,46 +140,28 @@ class KvCache:
     ) -> None:
         device, ranks = decoder.precision.device, decoder.ranks
         self._ranks, self._step_tokens = ranks, step_tokens
-        default = "float32" if options.dtype == "float32" else "float16"
-        dtypes = KV_CACHE_TYPES[options.kv_cache_dtype or default]
-        layers = [
-            [
-                (kind, (heads, BLOCK_SIZE, cache_row_width(head_dim, dtype)), dtype)
-                for (heads, head_dim), dtype in zip(shapes, dtypes, strict=False)
-            ]
-            for kind, shapes in (mixer.cache for mixer in decoder.mixers)
-        ]
+        layers = [_block_tensors(mixer.cache, options) for mixer in decoder.mixers]
         self._block_bytes: Counter[CacheKind] = Counter()
         for kind, shape, dtype in itertools.chain(*layers):
             self._block_bytes[kind] += math.prod(shape) * np.dtype(dtype).itemsize
 
-        free, idle_blocks = ranks.free_memory(device), _IDLE_BYTES // self._block_bytes.total()
-        if options.kv_cache_tokens:
-            blocks = dict.fromkeys(self._block_bytes, blocks_for(options.kv_cache_tokens))
-        else:
-            budget = free // 2
-            if device.is_gpu:
-                spare = free - _activation_bytes(decoder, options, max_length, step_tokens)
-                budget = int(spare * _GPU_MEMORY_FRACTION)
-            useful = {
-                kind: idle_blocks + _blocks_in_use(kind, options, max_length, step_tokens)
-                for kind in self._block_bytes
-            }
-            minimum = blocks_for(min(max_length, _MIN_TOKENS))
-            shares = _share_budget(budget, self._block_bytes, useful)
-            blocks = {kind: max(shares[kind], minimum) for kind in useful}
+        free = ranks.free_memory(device)
+        sizes = _pool_sizes(decoder, options, self._block_bytes, free, max_length, step_tokens)
         # The ranks of a replica must schedule alike, and any replica must take any request.
-        self._blocks = {kind: min(ranks.all_gather_object(count)) for kind, count in blocks.items()}
-        idle_blocks = (
-            max(blocks.values()) if device.is_gpu else idle_blocks // ranks.local_world_size
+        everyones = ranks.all_gather_object([sizes[kind] for kind in self._block_bytes])
+        agreed = np.min(everyones, axis=0).T.tolist()
+        self._blocks, self._idle_limits = (
+            dict(zip(self._block_bytes, each, strict=True)) for each in agreed
         )
-        self._idle_limit = min(ranks.all_gather_object(idle_blocks))
 
-        self.padding_blocks = dict(self._blocks) if decoder.exchanges_tokens else {}
+        paged = {kind: count for kind, count in self._blocks.items() if not kind.recurrent}
+        self.padding_blocks = paged if decoder.exchanges_tokens else {}
         """For each kind, a block after those of the pool, for the tokens that only pad a step."""
         allocated = {kind: n + (kind in self.padding_blocks) for kind, n in self._blocks.items()}
         self.nbytes = sum(allocated[kind] * size for kind, size in self._block_bytes.items())
-        what = f"a KV cache of {max(self._blocks.values()) * BLOCK_SIZE} tokens"
+        what = f"a KV cache of {max(paged.values(), default=0) * BLOCK_SIZE} tokens"
+        if RECURRENT in self._blocks:
+            what += f" with {self._blocks[RECURRENT]} recurrent states"
         advice = "; a lower total_max_length or kv_cache_tokens needs less"
         host.require_memory(self.nbytes, free, what, advice)
         self._checked_bytes = self.nbytes if device.is_gpu else 0
@@ -126,23 +169,40 @@ class KvCache:
             [device.zeros((allocated[kind], *shape), dtype) for kind, shape, dtype in layer]
             for layer in layers
         ]
-        self.managers: dict[CacheKind, BlockManager] = {}
+        self.managers: dict[CacheKind, Manager] = {}
         self.reset()
 
     def reset(self) -> None:
         """Forgets every sequence and cached prefix. `managers` stays the same dictionary."""
         for kind, count in self._blocks.items():
-            pool = BlockPool(count, self._idle_limit)
-            self.managers[kind] = BlockManager(
-                pool, BLOCK_SIZE, kind.sliding_window, self._step_tokens
+            pool = BlockPool(count, self._idle_limits[kind])
+            self.managers[kind] = (
+                StateManager(pool, BLOCK_SIZE)
+                if kind.recurrent
+                else BlockManager(pool, BLOCK_SIZE, kind.sliding_window, self._step_tokens)
             )
+
+    @property
+    def paged(self) -> dict[CacheKind, BlockManager]:
+        return {kind: m for kind, m in self.managers.items() if isinstance(m, BlockManager)}
+
+    @property
+    def states(self) -> StateManager | None:
+        return cast(StateManager | None, self.managers.get(RECURRENT))
 
     def usage(self) -> tuple[int, int]:
         """The blocks that sequences hold, and all the blocks, summed over the kinds."""
         total = sum(self._blocks.values())
         return total - sum(manager.pool.available for manager in self.managers.values()), total
 
-    def check_growth(self) -> None:
+    def prepare(self, chunks: list[Chunk]) -> None:
+        """Must be called once a step's chunks have their drafts, and before it runs."""
+        if states := self.states:
+            for chunk in chunks:
+                states.prepare(chunk)
+        self._check_growth()
+
+    def _check_growth(self) -> None:
         """Raises MemoryError if another model or process has taken the memory that new blocks need.
 
         Writing to them would get this process killed.
@@ -156,7 +216,7 @@ class KvCache:
             # Cached prefixes are evicted from now on before the cache grows. Tensor-parallel ranks
             # must keep the same prefixes, and would not all get here in the same step.
             if self._ranks.tensor.size == 1:
-                self._idle_limit = 0
+                self._idle_limits = dict.fromkeys(self._blocks, 0)
                 for manager in self.managers.values():
                     manager.pool.idle_limit = 0
         host.require_memory(checked - self._checked_bytes, free, "the KV cache's growth")

@@ -6,10 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from paddle_moe import ops
-from paddle_moe.decoder.plan import StepPlan
+from paddle_moe.decoder.plan import NO_SLOT, StateSlots, StepPlan
 from paddle_moe.decoder.stack import Decoder
 from paddle_moe.engine.kv_cache import KvCache, blocks_for
 from paddle_moe.engine.sequence import Chunk
+from paddle_moe.engine.state_manager import StateManager
 from paddle_moe.ops.device import Device
 from paddle_moe.ops.native import paddle
 from paddle_moe.ops.recording import Recording
@@ -46,18 +47,21 @@ class _PlanBuffers:
         padded: bool = False,
     ) -> None:
         self._device, self._kv, (tokens, sequences) = device, kv, size
-        table_shapes = [(sequences, table_width)] * len(kv.managers)
+        table_shapes = [(sequences, table_width)] * len(kv.paged)
         shapes = [(tokens,), (tokens,), (sequences + 1,), (sequences,), *table_shapes]
         self._arrays = [np.zeros(shape, np.int32) for shape in shapes]
         self._tensors = [device.tensor(array) for array in self._arrays]
         token_ids, positions, query_starts, lengths, *tables = self._tensors
         rows = None if logit_rows is None else device.tensor(np.array(logit_rows, np.int32))
-        block_tables = dict(zip(kv.managers, tables, strict=True))
+        block_tables = dict(zip(kv.paged, tables, strict=True))
         self._real_tokens = np.zeros(1, np.int32)
         real_tokens = device.tensor(self._real_tokens) if padded else None
         self.plan = StepPlan(
             token_ids, positions, query_starts, lengths, block_tables, rows, real_tokens=real_tokens
         )
+        if kv.states:
+            self._slots = np.zeros(sequences, np.int32), np.zeros(tokens, np.int32)
+            self.plan = self.plan._replace(state_slots=StateSlots(*map(device.tensor, self._slots)))
         self.recording: Recording | None = None
 
     def fill(self, chunks: list[Chunk]) -> None:
@@ -72,14 +76,27 @@ class _PlanBuffers:
             lengths[index] = end + len(drafts)
         token_ids[: len(all_tokens)], positions[: len(all_tokens)] = all_tokens, all_positions
         # Entries before a sliding window may name any block, as the kernels do not read them.
-        for table, manager in zip(tables, self._kv.managers.values(), strict=True):
+        for table, manager in zip(tables, self._kv.paged.values(), strict=True):
             for index, chunk in enumerate(chunks):
                 first, blocks = manager.block_table(chunk.sequence)
                 table[index, first : first + len(blocks)] = blocks
+        if states := self._kv.states:
+            self._fill_state_slots(chunks, states)
         if self.plan.real_tokens is not None:
             self._pad(len(all_tokens), len(chunks))
             self._device.refresh(self.plan.real_tokens, self._real_tokens)
         for tensor, array in zip(self._tensors, self._arrays, strict=True):
+            self._device.refresh(tensor, array)
+
+    def _fill_state_slots(self, chunks: list[Chunk], states: StateManager) -> None:
+        (read, write), first_row = self._slots, 0
+        read[:] = write[:] = NO_SLOT
+        for index, chunk in enumerate(chunks):
+            read[index], written = states.state_slots(chunk.sequence)
+            for length, slot in written.items():
+                write[first_row + length - 1 - chunk.start] = slot
+            first_row += chunk.rows
+        for tensor, array in zip(self.plan.state_slots or (), self._slots, strict=True):
             self._device.refresh(tensor, array)
 
     def _pad(self, tokens: int, sequences: int) -> None:
@@ -90,7 +107,7 @@ class _PlanBuffers:
         query_starts[sequences:] = range(tokens, tokens + len(query_starts) - sequences)
         query_starts[-1] = len(token_ids)
         lengths[sequences:] = np.diff(query_starts[sequences:])
-        for table, kind in zip(tables, self._kv.managers, strict=True):
+        for table, kind in zip(tables, self._kv.paged, strict=True):
             table[sequences:, : blocks_for(lengths[-1])] = self._kv.padding_blocks[kind]
 
 
@@ -117,9 +134,9 @@ class Runner:
         if (size := self._agree(own if decodes else _NOT_DECODING)) != _NOT_DECODING:
             logits = self._decode(chunks, size)
             return logits if size == own else logits._slice(0, own.tokens)
-        managers = self._kv.managers.values()
+        managers = self._kv.paged.values()
         tables = (manager.block_table(chunk.sequence) for manager in managers for chunk in chunks)
-        width = max(first + len(blocks) for first, blocks in tables)
+        width = max((first + len(blocks) for first, blocks in tables), default=0)
         rows: list[int] | None = None if len(logit_rows) == own.tokens else logit_rows
         if rows == [] and self._device.is_gpu:
             rows = [0]  # Paddle may put a tensor that has no elements on the wrong device

@@ -6,9 +6,20 @@ from collections.abc import Collection, Iterator
 from paddle_moe.engine.block_manager import BlockManager
 from paddle_moe.engine.pacing import share_tokens
 from paddle_moe.engine.sequence import Chunk, Sequence
+from paddle_moe.engine.state_manager import StateManager
+
+Manager = BlockManager | StateManager
 
 # For the admission budget, this many tokens of prefix hits cost as much as one computed token.
 _HITS_PER_COMPUTED_TOKEN = 256
+
+
+def _common_prefix(managers: Collection[Manager], sequence: Sequence, limit: int) -> int:
+    while True:
+        found = min((each.longest_prefix(sequence, limit) for each in managers), default=limit)
+        if found == limit:
+            return limit
+        limit = found
 
 
 class Scheduler:
@@ -21,7 +32,7 @@ class Scheduler:
 
     def __init__(
         self,
-        managers: Collection[BlockManager],
+        managers: Collection[Manager],
         block_size: int,
         max_batch_size: int,
         max_step_tokens: int,
@@ -173,8 +184,10 @@ class Scheduler:
         """The longest prefix, in blocks, that is cached for every kind of layer."""
         # The last token is always computed, as it must give logits.
         prefix = (len(sequence.tokens) - 1) // self._block_size if sequence.use_prefix_cache else 0
-        while (found := min(m.longest_prefix(sequence, prefix) for m in self.managers)) < prefix:
-            prefix = found
+        paged = [manager for manager in self.managers if isinstance(manager, BlockManager)]
+        sequence.branch_block = prefix = _common_prefix(paged, sequence, prefix)
+        if len(paged) < len(self.managers):
+            return _common_prefix(self.managers, sequence, prefix)
         return prefix
 
     def _take_prefix(self, sequence: Sequence, prefix: int) -> None:

@@ -21,6 +21,8 @@ class Sequence:
     """Tokens that have been through the model, in a step or through a prefix hit."""
     cached_tokens: int = 0
     """Tokens of the prompt that were found in the prefix cache."""
+    branch_block: int = 0
+    """The number of its first blocks that an earlier sequence had too."""
     preempted: bool = False
     queued_behind: int = 0
     """The prompt tokens of its group that were waiting when this sequence was added."""
@@ -41,6 +43,10 @@ class Sequence:
             tokens = array("i", self.tokens[block * block_size : (block + 1) * block_size])
             hashes.append(hashlib.sha256(parent + tokens.tobytes()).digest())
         return hashes[index]
+
+    def private_hash(self, index: int) -> bytes:
+        """Keeps a block in a pool, where no other sequence looks for it."""
+        return b"%d %d" % (self.id, index)
 
 
 def _salt_hash(salt: str) -> bytes:

@@ -9,7 +9,7 @@ from paddle_moe.engine.scheduler import Scheduler
 from paddle_moe.engine.sequence import Chunk, Sequence
 
 # Draft tokens are nearly free only while a step is bound by reading the weights.
-_MAX_ROWS_WITH_DRAFTS = 16
+MAX_ROWS_WITH_DRAFTS = 16
 
 
 class Drafter(Protocol):
@@ -30,7 +30,7 @@ def add_drafts(
     chunks: list[Chunk], drafter: Drafter, scheduler: Scheduler, max_step_tokens: int
 ) -> list[Chunk]:
     """Shares the step's spare rows evenly among the sequences that sample a token in it."""
-    spare = min(_MAX_ROWS_WITH_DRAFTS, max_step_tokens) - sum(chunk.rows for chunk in chunks)
+    spare = min(MAX_ROWS_WITH_DRAFTS, max_step_tokens) - sum(chunk.rows for chunk in chunks)
     limits = {
         sequence: limit
         for sequence in (chunk.sequence for chunk in chunks if chunk.reaches_end)

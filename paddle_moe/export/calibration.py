@@ -12,7 +12,7 @@ from paddle_moe import ops
 from paddle_moe.checkpoint.loader import OpenCheckpoint
 from paddle_moe.checkpoint.reads import Read, plan_reads
 from paddle_moe.decoder.feed_forward import Mlp, Moe
-from paddle_moe.decoder.plan import StepPlan
+from paddle_moe.decoder.plan import NO_SLOT, StateSlots, StepPlan
 from paddle_moe.decoder.stack import Decoder, Mixer, Sublayer
 from paddle_moe.decoder.weights import Matrix, Vector
 from paddle_moe.export.feedback import Samples, plan_rounding
@@ -80,13 +80,17 @@ class _Model:
                 np.arange(windows * blocks).reshape(windows, blocks),
             )
         )
-        cache = [
-            self._tensor(
-                np.zeros((windows * blocks, heads, ops.CACHE_BLOCK_TOKENS, width), np.float32)
-            )
-            for heads, width in mixer.cache.shapes
-        ]
         plan = StepPlan(None, positions, starts, lengths, {mixer.cache.kind: table}, None)
+        if mixer.cache.kind.recurrent:
+            unused = (np.full(size, NO_SLOT, np.int32) for size in (windows, windows * length))
+            plan = plan._replace(state_slots=StateSlots(*map(self._tensor, unused)))
+            shapes = [(1, *shape) for shape in mixer.cache.shapes]
+        else:
+            shapes = [
+                (windows * blocks, heads, ops.CACHE_BLOCK_TOKENS, width)
+                for heads, width in mixer.cache.shapes
+            ]
+        cache = [self._tensor(np.zeros(shape, np.float32)) for shape in shapes]
         return mixer(x, plan, self.decoder.rope_tables(positions).get(mixer.spec.rope), cache)
 
     def run(

@@ -1,17 +1,21 @@
 """The scheduler and block managers, against a cache that remembers what each slot holds."""
 
 import itertools
+from unittest.mock import patch
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from paddle_moe.decoder.plan import NO_SLOT
+from paddle_moe.engine import state_manager
 from paddle_moe.engine.block_manager import BlockManager
 from paddle_moe.engine.block_pool import BlockPool
 from paddle_moe.engine.pacing import Pacer
 from paddle_moe.engine.scheduler import Scheduler
 from paddle_moe.engine.sequence import Chunk, Sequence
 from paddle_moe.engine.speculation import add_drafts
+from paddle_moe.engine.state_manager import StateManager
 
 BLOCK = 4
 REQUESTS = st.lists(
@@ -41,10 +45,28 @@ def slot_of(manager, sequence, position):
     return manager, blocks[position // BLOCK - first], position % BLOCK
 
 
-@settings(max_examples=600)
+def run_recurrent_layer(manager, chunks, states):
+    """Each state means the tokens that it has seen."""
+    for chunk in chunks:
+        manager.prepare(chunk)
+    plans = [manager.state_slots(chunk.sequence) for chunk in chunks]
+    all_written = [slot for _, written in plans for slot in written.values()]
+    assert len(set(all_written)) == len(all_written)
+    for (sequence, start, end, drafts), (read, written) in zip(chunks, plans, strict=True):
+        assert read not in set(all_written) - set(written.values())
+        tokens, salt = [*sequence.tokens[:end], *drafts], sequence.cache_salt
+        assert states[read] == (salt, tokens[:start]) if start else read == NO_SLOT
+        for length, slot in written.items():
+            assert start < length <= len(tokens)
+            states[slot] = salt, tokens[:length]
+
+
+@patch.object(state_manager, "_GENERATION_PROMPT_TOKENS", 2)
+@settings(max_examples=800)
 @given(
     REQUESTS,
-    st.lists(st.none() | st.integers(1, 14), min_size=1, max_size=3, unique=True),
+    st.lists(st.none() | st.integers(1, 14), max_size=3, unique=True),
+    st.none() | st.integers(2, 12),
     st.integers(7, 16),
     st.integers(0, 9),
     st.integers(1, 6),
@@ -52,14 +74,15 @@ def slot_of(manager, sequence, position):
     st.randoms(use_true_random=True),
 )
 def test_every_request_ends_and_sees_only_its_own_prefix(
-    requests, windows, capacity, idle_limit, batch, budget, random
+    requests, windows, state_slots, capacity, idle_limit, batch, budget, random
 ):
     managers = {
         BlockManager(BlockPool(capacity, idle_limit), BLOCK, window, budget): window
         for window in windows
     }
-    scheduler = Scheduler(list(managers), BLOCK, batch, budget)
-    slots, active = {}, {}
+    recurrent = [StateManager(BlockPool(state_slots, idle_limit), BLOCK)] if state_slots else []
+    scheduler = Scheduler([*managers, *recurrent], BLOCK, batch, budget)
+    slots, states, active = {}, {}, {}
     for step in range(2000):
         for index, (prompt, new_tokens, arrives, leaves, group, salt) in enumerate(requests):
             if step == arrives:
@@ -72,6 +95,8 @@ def test_every_request_ends_and_sees_only_its_own_prefix(
         assert bool(chunks) == bool(active)
         assert len(chunks) <= batch
         assert sum(chunk.rows for chunk in chunks) <= budget
+        for manager in recurrent:
+            run_recurrent_layer(manager, chunks, states)
         for (manager, window), reading in itertools.product(managers.items(), (False, True)):
             for sequence, start, end, drafts in chunks:
                 assert start < end
@@ -99,8 +124,8 @@ def test_every_request_ends_and_sees_only_its_own_prefix(
         if step > 12 and not active:
             break
     assert not active
-    for manager in managers:
-        assert sorted(manager.pool.allocate() for _ in range(capacity)) == list(range(capacity))
+    for pool in (manager.pool for manager in scheduler.managers):
+        assert sorted(pool.allocate() for _ in range(pool.capacity)) == list(range(pool.capacity))
 
 
 class RandomDrafter:
