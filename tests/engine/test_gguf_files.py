@@ -132,7 +132,7 @@ def test_random_damage_to_a_header_gives_our_error_or_none(path, rng):
 @pytest.mark.parametrize(
     ("key", "value"),
     [
-        ("general.architecture", "gemma3"),
+        ("general.architecture", "rwkv7"),
         ("general.type", "adapter"),
         ("llama.block_count", None),
         ("llama.attention.head_count_kv", [2, 3]),
@@ -174,7 +174,7 @@ def test_metadata_that_changes_nothing_is_accepted(tmp_path):
     [
         ("token_embd.weight", None, "lacks the tensor token_embd.weight"),
         ("blk.1.attn_v.weight", None, "lacks the tensor model.layers.1.self_attn.v_proj"),
-        ("blk.0.attn_sinks.weight", np.ones(6), "attn_sinks.weight has no place"),
+        ("blk.0.attn_sub_norm.weight", np.ones(6), "attn_sub_norm.weight has no place"),
         ("blk.0.attn_q.weight", np.ones((70, 72)), r"attn_q.weight has shape \[70, 72\]"),
         ("blk.0.ffn_up_exps.weight", np.ones((4, 34, 72)), "but there are 5 experts"),
         ("rope_freqs.weight", np.zeros(6), "must be 6 positive numbers"),
@@ -199,6 +199,8 @@ def test_a_split_file_needs_all_its_parts_under_their_names(tmp_path):
 def test_a_folder_of_gguf_files_lists_them(tmp_path):
     write(tmp_path / "a.gguf", *convert("llama"), tensors_per_part=11)
     write(tmp_path / "b.gguf", *convert("llama"))
+    for companion in ("mmproj-F16", "z.mmproj-f16", "mtp-b", "imatrix"):
+        (tmp_path / f"{companion}.gguf").touch()
     with pytest.raises(CheckpointError) as caught:
         LLM(tmp_path)
     assert str(caught.value).split()[-2:] == [

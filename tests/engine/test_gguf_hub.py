@@ -37,7 +37,7 @@ def hub(tmp_path):
     for name in ("a", "b"):
         write(tmp_path / name / "small.gguf", metadata, tensors)
     write(tmp_path / "a/large/a.gguf", metadata, tensors, tensors_per_part=11)
-    write(tmp_path / "a/other.gguf", metadata | {"general.architecture": "gemma3"}, tensors)
+    write(tmp_path / "a/other.gguf", metadata | {"general.architecture": "rwkv7"}, tensors)
     (tmp_path / "b/config.json").write_text('{"model_type": "llama"}')
     repositories = {f"acme/{name}": tmp_path / name for name in ("a", "b")}
     with hubs.serve(tmp_path, hugging_face=repositories) as served:
@@ -70,6 +70,6 @@ def test_refusals_come_before_the_download(tmp_path, hub):
     assert with_config.endswith("name one: acme/b/small.gguf")
     assert "has no absent.gguf; its GGUF files are: large/a-00001-of-00002.gguf, other" in no_file
     assert "not there, or private" in no_repository
-    assert "general.architecture 'gemma3' is not supported" in other
+    assert "general.architecture 'rwkv7' is not supported" in other
     assert "the model" in python(TOO_LARGE, env=hub[0]).stdout
     assert not downloaded(tmp_path)

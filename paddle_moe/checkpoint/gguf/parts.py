@@ -5,6 +5,8 @@ from collections.abc import Iterable
 
 SUFFIX = ".gguf"
 _PART = re.compile(r"(.*)-[0-9]{5}-of-([0-9]{5})\.gguf", re.DOTALL)
+# A repository keeps a vision projector, a drafting head or calibration data beside its models.
+_COMPANION = re.compile(r"(mmproj|(^|/)(mtp-|imatrix))[^/]*$|\.imatrix\.gguf$")
 
 
 def part_names(name: str) -> list[str]:
@@ -16,5 +18,6 @@ def part_names(name: str) -> list[str]:
 
 
 def models_among(names: Iterable[str]) -> list[str]:
-    """The GGUF files among these, with only the first part of each split one."""
-    return sorted({part_names(name)[0] for name in names if name.endswith(SUFFIX)})
+    """The language models' GGUF files among these, with only the first part of each split one."""
+    files = (name for name in names if name.endswith(SUFFIX) and not _COMPANION.search(name))
+    return sorted({part_names(name)[0] for name in files})
