@@ -9,7 +9,9 @@ import tokenizers
 from gguf import TokenType
 
 from paddle_moe.checkpoint.gguf.pre_tokenizers import PRE_TOKENIZERS
+from paddle_moe.checkpoint.gguf.vocabulary import Vocabulary
 from paddle_moe.checkpoint.locate import locate
+from paddle_moe.config import Config
 from paddle_moe.engine.generation_config import eos_token_ids
 from paddle_moe.text.tokenizer import Tokenizer
 from tests.support import gguf_files, vocabularies
@@ -100,11 +102,64 @@ def test_sentencepiece(tmp_path, family, keys, adds_space, start):
     assert ours.encode("a</s>b") == [*start, *original.encode("a"), 2, *original.encode("b")]
 
 
+def with_added(vocabulary, texts, kind=TokenType.CONTROL):
+    columns = {
+        "tokens": texts,
+        "token_type": [int(kind)] * len(texts),
+        "scores": [0.0] * len(texts),
+    }
+    return vocabulary | {
+        key: vocabulary[key] + new for key, new in columns.items() if key in vocabulary
+    }
+
+
+def test_gemma4_has_merges_and_special_tokens_that_are_marked_as_plain(tmp_path):
+    original, vocabulary = sentencepiece_vocabulary(add_dummy_prefix=False)
+    pieces = vocabulary["tokens"]
+    halves = ((piece[:cut], piece[cut:]) for piece in pieces[259:] for cut in range(len(piece)))
+    vocabulary |= {
+        "model": "gemma4",
+        "merges": [" ".join(pair) for pair in halves if set(pair) <= set(pieces)],
+        "scores": [-1000.0] * len(pieces),
+    }
+    vocabulary = with_added(vocabulary, ["<|tool_response>", "<b>"], TokenType.USER_DEFINED)
+    folder = written(tmp_path, **vocabulary, add_space_prefix=False, bos_token_id=1)
+    ours = Tokenizer(folder)
+    for text in TEXTS:
+        assert ours.encode(text) == [1, *original.encode(text)]
+    assert ours.decode([600, 601]) == "<b>"
+    assert eos_token_ids(folder) == [2, 600]
+
+
+@pytest.mark.parametrize(
+    ("markers", "ends"),
+    [
+        (["<|user|>", "<|end|>"], ["<|end|>"]),
+        (["<|return|>", "<|end|>", "<|call|>"], ["<|return|>", "<|call|>"]),
+        (["<eos>", "<start_of_turn>", "<end_of_turn>"], ["<eos>", "<end_of_turn>"]),
+    ],
+)
+def test_end_tokens(tmp_path, markers, ends):
+    vocabulary = with_added(byte_level(), markers)
+    found = [vocabulary["tokens"][i] for i in eos_token_ids(written(tmp_path, **vocabulary))]
+    assert found == ["</s>", *ends]
+
+
+@pytest.mark.parametrize(
+    ("marker", "expected"),
+    [("<|user|>", "<s> a <|user|>b"), ("<|im_sep|>", "<s>a<|im_sep|>b")],
+)
+def test_phis_markers_strip_spaces(tmp_path, marker, expected):
+    metadata = {f"tokenizer.ggml.{k}": v for k, v in with_added(byte_level(), [marker]).items()}
+    vocabulary = Vocabulary(Config(metadata | {"general.architecture": "phi3"}, "a.gguf"))
+    ours = tokenizers.Tokenizer.from_str(json.dumps(vocabulary.tokenizer_json()))
+    ids = ours.encode(f"<s> a {marker}\nb").ids
+    assert ours.decode(ids, skip_special_tokens=False) == expected
+
+
 def test_no_space_is_added_after_mistrals_instruction_token(tmp_path):
     original, vocabulary = sentencepiece_vocabulary(add_dummy_prefix=True)
-    for key, value in {"tokens": "[INST]", "scores": 0.0, "token_type": 3}.items():
-        vocabulary[key].append(value)
-    ours = Tokenizer(written(tmp_path, **vocabulary))
+    ours = Tokenizer(written(tmp_path, **with_added(vocabulary, ["[INST]"])))
     assert ours.encode("the[INST] the") == [
         1,
         *original.encode("the"),
@@ -121,6 +176,9 @@ def test_no_space_is_added_after_mistrals_instruction_token(tmp_path):
         ("llama", "refact", "It|'|S|  |1|2|3|4|5|你好| camelCase|.|\n"),
         ("llama", "llama-bpe", "It|'S| | |123|45|你好| camelCase|.\n"),
         ("llama", "qwen2", "It|'S| | |1|2|3|4|5|你好| camelCase|.\n"),
+        ("llama", "qwen2", "नमस|्त|े| camelCase"),
+        ("llama", "qwen35", "It|'S| | |1|2|3|4|5|你好| camelCase| नमस्ते|.\n"),
+        ("llama", "gpt-4o", "It'S| | |123|45|你好| camel|Case|.\n/"),
         ("llama", "tekken", "It|'S| | |1|2|3|4|5|你好| camel|Case|.\n"),
         ("llama", "deepseek-llm", "It|'|S|  |1|2|3|4|5|你好| camelCase|.|\n"),
         ("llama", "deepseek-v3", "It|'S|  |123|45|你好| camelCase|.\n"),

@@ -5,8 +5,8 @@ import os
 import re
 from collections.abc import Iterable
 
-_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-_WORD_OPENING = r"[^\r\n\p{L}\p{N}]?"
+CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+WORD_OPENING = r"[^\r\n\p{L}\p{N}]?"
 _NOT_WORDS = (r" ?[^\s\p{L}\p{N}]+[\r\n]*", r"\s*[\r\n]+", r"\s+(?!\S)", r"\s+")
 
 
@@ -24,7 +24,7 @@ def any_of(texts: Iterable[str]) -> str:
 def pre_tokenizer_pattern(*, max_digits: int) -> str:
     """The pattern that Llama 3 and Qwen2 share, but for the length of a run of digits."""
     return "|".join(
-        [_CONTRACTION, rf"{_WORD_OPENING}\p{{L}}+", rf"\p{{N}}{{1,{max_digits}}}", *_NOT_WORDS]
+        [CONTRACTION, rf"{WORD_OPENING}\p{{L}}+", rf"\p{{N}}{{1,{max_digits}}}", *_NOT_WORDS]
     )
 
 
@@ -34,7 +34,7 @@ def kimi_pre_tokenizer_pattern() -> str:
         rf"[{cased}\p{{Lm}}\p{{Lo}}\p{{M}}&&[^\p{{Han}}]]" for cased in (r"\p{Lu}\p{Lt}", r"\p{Ll}")
     )
     words = (
-        f"{_WORD_OPENING}{letters}{_CONTRACTION}?"
+        f"{WORD_OPENING}{letters}{CONTRACTION}?"
         for letters in (f"{upper}*{lower}+", f"{upper}+{lower}*")
     )
     return "|".join([r"\p{Han}+", *words, r"\p{N}{1,3}", *_NOT_WORDS])

@@ -3,7 +3,12 @@ BPE splits a text into words."""
 
 from typing import NamedTuple
 
-from paddle_moe.text.patterns import kimi_pre_tokenizer_pattern, pre_tokenizer_pattern
+from paddle_moe.text.patterns import (
+    CONTRACTION,
+    WORD_OPENING,
+    kimi_pre_tokenizer_pattern,
+    pre_tokenizer_pattern,
+)
 
 
 class PreTokenizer(NamedTuple):
@@ -22,11 +27,22 @@ _GPT2 = rf"'s|'t|'re|'ve|'m|'ll|'d| ?\p{{L}}+| ?\p{{N}}+| ?[^\s\p{{L}}\p{{N}}]+|
 _DIGIT = r"\p{N}"
 _LLAMA3, _QWEN2 = pre_tokenizer_pattern(max_digits=3), pre_tokenizer_pattern(max_digits=1)
 
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_TEKKEN = (
-    rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*"
-    rf"|{_DIGIT}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_LINES_AND_SPACES}"
+# Qwen3.5 counts combining marks as letters.
+_QWEN35 = (
+    rf"{CONTRACTION}|{WORD_OPENING}[\p{{L}}\p{{M}}]+|{_DIGIT}"
+    rf"| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{_LINES_AND_SPACES}"
 )
+
+
+def _split_at_capitals(word_ending: str, number: str) -> str:
+    upper, lower = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+    cases = f"{upper}*{lower}+", f"{upper}+{lower}*"
+    words = (WORD_OPENING + letters + word_ending for letters in cases)
+    return "|".join([*words, number, r" ?[^\s\p{L}\p{N}]+[\r\n/]*", _LINES_AND_SPACES])
+
+
+_TEKKEN = _split_at_capitals("", _DIGIT)
+_GPT4O = _split_at_capitals(f"{CONTRACTION}?", r"\p{N}{1,3}")
 
 _DEEPSEEK_CJK = "[\u0800-\u9fa5\uac00-\ud7ff]+"
 # DeepSeek lists the letters that have a case, and its list leaves out these.
@@ -50,13 +66,16 @@ _DEEPSEEK_V3 = (
 )
 
 _NAMES_BY_KIND = {
-    PreTokenizer((_GPT2,)): ("gpt-2",),
+    PreTokenizer((_GPT2,)): ("gpt-2", "granite-docling"),
     PreTokenizer((_GPT2,), applies_nfc=True): ("olmo", "mpt"),
     PreTokenizer((_DIGIT, _GPT2)): ("smollm", "starcoder", "refact"),
     PreTokenizer((_LLAMA3,)): ("dbrx",),
-    PreTokenizer((_LLAMA3,), ignores_merges=True): ("smaug-bpe", "glm4"),
+    PreTokenizer((_LLAMA3,), ignores_merges=True): ("smaug-bpe", "glm4", "glm5"),
     PreTokenizer((_LLAMA3,), ignores_merges=True, adds_bos=True): ("llama-bpe", "llama3"),
     PreTokenizer((_QWEN2,), applies_nfc=True): ("qwen2", "deepseek-r1-qwen"),
+    PreTokenizer((_QWEN35,), applies_nfc=True): ("qwen35",),
+    PreTokenizer((_GPT4O,), ignores_merges=True): ("gpt-4o",),
+    PreTokenizer((_GPT4O,), applies_nfc=True): ("minimax-m2",),
     PreTokenizer((_TEKKEN,), ignores_merges=True, adds_bos=True): ("tekken", "pixtral"),
     PreTokenizer(_DEEPSEEK_LLM): ("deepseek-llm",),
     PreTokenizer((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _DEEPSEEK_CJK, _DIGIT)): (

@@ -18,7 +18,13 @@ _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
 # A file records one EOS of the model's several, so the others are recognised by their text.
 _END_TOKENS = (
     *("<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>"),
-    *("<|im_end|>", "<|end|>", "</s>", "[EOS]"),
+    *("<|im_end|>", "<|end|>", "</s>", "[EOS]", "[e~["),
+    *("<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>", "<|return|>", "<|call|>"),
+)
+# The converter marks these special tokens of Gemma 4 as plain, so that llama.cpp prints them.
+_GEMMA4_MARKERS = (
+    *("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>"),
+    *("<|tool_response>", "<tool_response|>", '<|"|>'),
 )
 _SAMPLING_KEYS = {
     "temp": "temperature",
@@ -40,12 +46,26 @@ def _split(pattern: str) -> Values:
     return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
 
 
+def _strip_spaces_like_phi(added: list[Values]) -> None:
+    """Phi's markers take in the white space after them, and Phi-4's also that before them."""
+    is_phi4 = any(token["content"] == "<|im_sep|>" for token in added)
+    for token in added:
+        token["lstrip"] = is_phi4
+        token["rstrip"] = is_phi4 or token["content"] not in ("<unk>", "<s>", "<|endoftext|>")
+
+
 class Vocabulary:
     def __init__(self, metadata: Config) -> None:
         self._metadata = metadata
-        self._is_sentencepiece = metadata.get(_PREFIX + "model") == "llama"
+        self._architecture = str(metadata.get(ARCHITECTURE_KEY))
+        self._model = metadata.get(_PREFIX + "model")
         self._tokens: list[str] = self._list("tokens", str)
         self._types = self._for_each_token("token_type", int, TokenType.NORMAL)
+        if self._model == "gemma4":
+            self._types = [
+                TokenType.CONTROL if text in _GEMMA4_MARKERS else kind
+                for text, kind in zip(self._tokens, self._types, strict=True)
+            ]
 
     def _list(self, name: str, kind: type) -> list[Any]:
         values = self._metadata.sequence(_PREFIX + name)
@@ -63,7 +83,7 @@ class Vocabulary:
         return self._metadata.flag(_PREFIX + name, default)
 
     def _id(self, name: str) -> int | None:
-        default = _SENTENCEPIECE_IDS.get(name) if self._is_sentencepiece else None
+        default = _SENTENCEPIECE_IDS.get(name) if self._model == "llama" else None
         token_id = self._metadata.get(f"{_PREFIX}{name}_token_id", default)
         # Converters have written -1, as an unsigned number, for a token that a model lacks.
         return token_id if type(token_id) is int and 0 <= token_id < len(self._tokens) else None
@@ -74,7 +94,10 @@ class Vocabulary:
     def token_ids(self) -> Values:
         """The entries that config.json and generation_config.json share."""
         ends = [self._id(name) for name in ("eos", "eot", "eom")]
-        ends += [self._tokens.index(text) for text in _END_TOKENS if self._is_control(text)]
+        markers = [text for text in _END_TOKENS if self._is_control(text)]
+        if "<|return|>" in markers:  # in gpt-oss, <|end|> ends only the reasoning
+            markers = [text for text in markers if text != "<|end|>"]
+        ends += map(self._tokens.index, markers)
         eos = [token_id for token_id in dict.fromkeys(ends) if token_id is not None]
         return {
             "bos_token_id": self._id("bos"),
@@ -96,7 +119,7 @@ class Vocabulary:
         }
 
     def tokenizer_json(self) -> Values:
-        self._metadata.choice(_PREFIX + "model", ("gpt2", "llama"))
+        self._metadata.choice(_PREFIX + "model", ("gemma4", "gpt2", "llama"))
         for name in (
             "remove_extra_whitespaces",
             "normalizer.lowercase",
@@ -104,13 +127,15 @@ class Vocabulary:
         ):
             self._metadata.require(_PREFIX + name, False)
         self._metadata.require(_PREFIX + "precompiled_charsmap", [])
-        stages = self._sentencepiece() if self._is_sentencepiece else self._byte_level()
+        stages = self._byte_level() if self._model == "gpt2" else self._sentencepiece()
         flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
         added = [
             {"id": token_id, "content": text, "special": kind in _SPECIAL_TYPES, **flags}
             for token_id, (text, kind) in enumerate(zip(self._tokens, self._types, strict=True))
             if kind in _SPECIAL_TYPES or kind == TokenType.USER_DEFINED
         ]
+        if self._architecture == "phi3":
+            _strip_spaces_like_phi(added)
         return {"version": "1.0", "added_tokens": added, **stages}
 
     def _ids_by_text(self) -> dict[str, int]:
@@ -149,13 +174,7 @@ class Vocabulary:
             "special_tokens": before | after,
         }
 
-    def _byte_level(self) -> Values:
-        name = self._metadata.choice(_PREFIX + "pre", sorted(PRE_TOKENIZERS))
-        # Granite has Refact's vocabulary and so its name, but does not split off digits first.
-        if name == "refact" and self._metadata.get(ARCHITECTURE_KEY) == "granitemoe":
-            name = "gpt-2"
-        kind, ids = PRE_TOKENIZERS[name], self._ids_by_text()
-        self._metadata.require(_PREFIX + "add_space_prefix", False)
+    def _merges(self, ids: dict[str, int]) -> list[str]:
         if _PREFIX + "merges" not in self._metadata:
             raise self._metadata.refuse(_PREFIX + "merges", "is missing")
         merges = self._list("merges", str)
@@ -164,10 +183,19 @@ class Vocabulary:
             if left not in ids or right not in ids or left + right not in ids:
                 reason = f"has {merge!r}, which is not two tokens that merge into a third"
                 raise self._metadata.refuse(_PREFIX + "merges", reason)
+        return merges
+
+    def _byte_level(self) -> Values:
+        name = self._metadata.choice(_PREFIX + "pre", sorted(PRE_TOKENIZERS))
+        # Granite has Refact's vocabulary and so its name, but does not split off digits first.
+        if name == "refact" and self._architecture == "granitemoe":
+            name = "gpt-2"
+        kind, ids = PRE_TOKENIZERS[name], self._ids_by_text()
+        self._metadata.require(_PREFIX + "add_space_prefix", False)
         options = dict.fromkeys(("add_prefix_space", "trim_offsets", "use_regex"), False)
         byte_level = {"type": "ByteLevel", **options}
         steps = [*map(_split, kind.patterns), byte_level]
-        model = {"vocab": ids, "merges": merges, "ignore_merges": kind.ignores_merges}
+        model = {"vocab": ids, "merges": self._merges(ids), "ignore_merges": kind.ignores_merges}
         return {
             "normalizer": {"type": "NFC"} if kind.applies_nfc else None,
             "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
@@ -189,8 +217,9 @@ class Vocabulary:
 
     def _sentencepiece(self) -> Values:
         # ERNIE's tokenizer adds neither a space nor BOS, and its files need not say so.
-        is_ernie = str(self._metadata.get(ARCHITECTURE_KEY)).startswith("ernie")
+        is_ernie = self._architecture.startswith("ernie")
         ids, unknown = self._ids_by_text(), self._id("unknown")
+        merges = self._merges(ids) if self._model == "gemma4" else self._merges_from_scores(ids)
         normalizers, pre_tokenizer = [_replace(" ", _SPACE)], None
         decoders = [_replace(_SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
         if self._flag("add_space_prefix", not is_ernie):
@@ -209,7 +238,7 @@ class Vocabulary:
             "model": {
                 "type": "BPE",
                 "vocab": ids,
-                "merges": self._merges_from_scores(ids),
+                "merges": merges,
                 "unk_token": None if unknown is None else self._tokens[unknown],
                 "fuse_unk": True,
                 "byte_fallback": True,
