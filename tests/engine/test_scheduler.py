@@ -341,3 +341,53 @@ def test_a_prompt_longer_than_the_idle_limit_keeps_its_start_and_its_end(windows
     assert cached_tokens(system_prompt + [2] * 2001) == 2100
     assert cached_tokens(system_prompt + [3] * 2001) == 100
     assert managers[-1].pool.touched <= 60 + 2 * (40 + 20) // BLOCK
+
+
+@pytest.fixture
+def hybrid():
+    """A scheduler for attention beside recurrent layers, its pool of slots, and one request."""
+    pool, ids = BlockPool(100, 100), itertools.count()
+    managers = [BlockManager(BlockPool(10**6, 10**6), 64), states := StateManager(pool, 64)]
+    scheduler = Scheduler(managers, 64, 4, 100)
+
+    def request(prompt, new_tokens, finite=True):
+        scheduler.add(sequence := Sequence(next(ids), list(prompt)))
+        while len(sequence.tokens) < len(prompt) + new_tokens:
+            [chunk] = scheduler.schedule()
+            states.prepare(chunk)
+            if chunk.reaches_end:
+                if finite:
+                    scheduler.publish(sequence)
+                sequence.tokens.append(0)
+        scheduler.remove(sequence)
+        return sequence
+
+    return pool, request
+
+
+def test_a_turn_goes_on_from_the_last_answer_or_else_from_its_prompt(hybrid):
+    _, request = hybrid
+    first = request([1] * 1000, 300)
+    assert request(first.tokens + [2] * 50, 1).cached_tokens == 1280
+    assert request([1] * 995 + [3] * 300, 1).cached_tokens == 960
+    # The template took back a generation prompt that crossed a block's edge.
+    request([4] * 1030, 1)
+    assert request([4] * 1020 + [5] * 300, 1).cached_tokens == 960
+
+
+def test_a_shared_start_gets_a_snapshot_once_two_prompts_have_shown_it(hybrid):
+    _, request = hybrid
+    hits = [request([1] * 200 + [index] * 500, 1).cached_tokens for index in range(2, 6)]
+    assert hits == [0, 0, 192, 192]
+
+
+def test_a_long_sequence_takes_no_more_slots_than_a_short_one(hybrid):
+    pool, request = hybrid
+    request([1] * 20_000, 2000)
+    assert pool.touched == 4 and len(pool._blocks_by_hash) == 2
+
+
+def test_a_snapshot_is_dropped_unless_the_logits_were_finite(hybrid):
+    pool, request = hybrid
+    request([1] * 1000, 1, finite=False)
+    assert not pool._blocks_by_hash and pool.available == pool.capacity
