@@ -1,5 +1,7 @@
 """BigMac: Llama whose MLPs are `paddle_moe.layers.MoE`, with or without latent projections."""
 
+from dataclasses import replace
+
 from paddle_moe.config import Config
 from paddle_moe.decoder.spec import DecoderSpec, MoeSpec, Routing
 from paddle_moe.models._common import expert_counts, read_attention, read_decoder, read_mlp
@@ -22,9 +24,8 @@ def describe(config: Config) -> DecoderSpec:
     )
     moe = MoeSpec(
         experts,
-        read_mlp(config),
+        replace(read_mlp(config), gated=config.flag("gated_experts")),
         routing,
-        gated=config.flag("gated_experts"),
         latent_size=config.count("moe_latent_size") if "moe_latent_size" in config else None,
     )
     return spec.with_layers(feed_forward=moe)

@@ -59,25 +59,27 @@ def _mixer_links(spec: MixerSpec, norm: str, prefix: str) -> Iterator[_Link]:
 
 
 def _feed_forward_links(spec: FeedForwardSpec, norm: str, prefix: str) -> Iterator[_Link]:
-    def inputs_of(mlp: str, gated: bool = True) -> list[str]:
-        return [f"{mlp}up_proj", f"{mlp}gate_proj"] if gated else [f"{mlp}up_proj"]
+    def inputs_of(mlps: dict[str, MlpSpec]) -> list[str]:
+        return [name + each for name, mlp in mlps.items() for each in mlp.input_projections[::-1]]
+
+    def inner_links(mlps: dict[str, MlpSpec]) -> list[_Link]:
+        # Without a gate, the activation lies between the two projections.
+        return [_Link(f"{n}up_proj", [f"{n}down_proj"]) for n, mlp in mlps.items() if mlp.gated]
 
     if isinstance(spec, MlpSpec):
-        yield _Link(norm, inputs_of(prefix))
-        yield _Link(f"{prefix}up_proj", [f"{prefix}down_proj"])
+        yield _Link(norm, inputs_of({prefix: spec}))
+        yield from inner_links({prefix: spec})
         return
-    experts = [f"{prefix}experts.{expert}." for expert in range(spec.num_experts)]
-    consumers = [name for expert in experts for name in inputs_of(expert, spec.gated)]
-    gated_mlps = experts if spec.gated else []
+    experts = {f"{prefix}experts.{expert}.": spec.expert for expert in range(spec.num_experts)}
+    shared = {f"{prefix}shared_experts.": spec.shared_expert} if spec.shared_expert else {}
+    consumers = inputs_of(experts)
     if spec.latent_size:
         yield _Link(f"{prefix}descend", consumers)
         consumers = [f"{prefix}descend"]
-    if spec.shared_expert:
-        consumers = consumers + inputs_of(f"{prefix}shared_experts.")
-        gated_mlps = [*gated_mlps, f"{prefix}shared_experts."]
+    consumers = consumers + inputs_of(shared)
     routers = ("gate", "shared_expert_gate") if spec.shared_expert_gate else ("gate",)
     yield _Link(norm, consumers, unquantized=tuple(prefix + name for name in routers))
-    yield from (_Link(f"{mlp}up_proj", [f"{mlp}down_proj"]) for mlp in gated_mlps)
+    yield from inner_links(experts | shared)
 
 
 def _links(spec: DecoderSpec) -> Iterator[_Link]:

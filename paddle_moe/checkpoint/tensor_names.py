@@ -73,7 +73,7 @@ def _unfuse(
     numbered = re.match(r"model\.layers\.([0-9]{1,9})\.", name)
     layer = next(iter(spec.layers[int(numbered[1]) :]), None) if numbered else None
     mixer, moe = (layer.mixer, layer.feed_forward) if layer else (None, None)
-    is_stack = projection == "experts" and last in ("gate_up_proj", "down_proj")
+    is_stack = projection == "experts" and last in ("gate_up_proj", "up_proj", "down_proj")
     if projection == "qkv_proj" and isinstance(mixer, AttentionSpec):
         groups = mixer.num_kv_heads if layout.grouped_qkv else 1
         queries, keys = mixer.num_heads * mixer.head_dim, mixer.num_kv_heads * mixer.head_dim
@@ -87,9 +87,10 @@ def _unfuse(
         yield f"{owner}.gate_proj.{last}", tensor.select(range(half))
         yield f"{owner}.up_proj.{last}", tensor.select(range(half, tensor.shape[0]))
     elif is_stack and isinstance(moe, MoeSpec):
-        names, shape = ["down_proj"], (spec.hidden_size, moe.expert.intermediate_size)
-        if last == "gate_up_proj":
-            names, shape = ["gate_proj", "up_proj"], shape[::-1]
+        names = ["gate_proj", "up_proj"] if last == "gate_up_proj" else [last]
+        shape = moe.expert.intermediate_size, moe.latent_size or spec.hidden_size
+        if last == "down_proj":
+            shape = shape[::-1]
         tensor.expect_shape((moe.num_experts, len(names) * shape[0], shape[1]))
         for index in range(moe.num_experts * len(names)):
             expert, part_index = divmod(index, len(names))

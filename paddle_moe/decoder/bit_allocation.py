@@ -23,14 +23,16 @@ def _mixer_weights(spec: MixerSpec, hidden: int) -> dict[Part, int]:
     return {"qkv": down + spec.num_heads * up, "dense": hidden * spec.num_heads * spec.v_head_dim}
 
 
+def _mlp_weights(spec: MlpSpec | None, hidden: int) -> int:
+    return (2 + spec.gated) * hidden * spec.intermediate_size if spec else 0
+
+
 def _feed_forward_weights(spec: FeedForwardSpec, hidden: int) -> dict[Part, int]:
     if isinstance(spec, MlpSpec):
-        return {"dense": 3 * hidden * spec.intermediate_size}
-    shared = 3 * spec.shared_expert.intermediate_size if spec.shared_expert else 0
-    expert = (2 + spec.gated) * (spec.latent_size or hidden) * spec.expert.intermediate_size
+        return {"dense": _mlp_weights(spec, hidden)}
     return {
-        "dense": hidden * (shared + 2 * (spec.latent_size or 0)),
-        "experts": spec.num_experts * expert,
+        "dense": _mlp_weights(spec.shared_expert, hidden) + 2 * hidden * (spec.latent_size or 0),
+        "experts": spec.num_experts * _mlp_weights(spec.expert, spec.latent_size or hidden),
     }
 
 

@@ -1,4 +1,4 @@
-"""The second half of a decoder layer: a gated MLP, or a mixture of experts."""
+"""The second half of a decoder layer: an MLP, or a mixture of experts."""
 
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -23,11 +23,11 @@ class Mlp:
         shard = ranks.tensor.shard(size, CHANNEL_BLOCK)
         self.gate_up = Linear(
             hidden_size,
-            [Projection("gate_proj", size, shard), Projection("up_proj", size, shard)],
+            [Projection(name, size, shard) for name in spec.input_projections],
             precision.of("dense"),
             bias=spec.bias,
             activation=spec.activation,
-            gated=True,
+            gated=spec.gated,
         )
         self.down = Linear(
             ColumnShard(size, shard),
@@ -59,7 +59,9 @@ class Moe:
         self._channels = ranks.layout.expert_channels(ranks.rank, size)
         count, self._inputs = len(self._local_ids), spec.latent_size or hidden_size
         shard_size = max(len(self._channels), 1) if count else 1
-        self.gate_up = Matrix((count, (1 + spec.gated) * shard_size, self._inputs), precision)
+        self.gate_up = Matrix(
+            (count, (1 + spec.expert.gated) * shard_size, self._inputs), precision
+        )
         self.down = Matrix((count, self._inputs, shard_size), precision)
         # These are replicated: they are small, and sharding them would take two more collectives.
         self.latent_projections = []
@@ -93,7 +95,7 @@ class Moe:
         for descend in self.latent_projections[:1]:
             yield from descend.sources(prefix)
         size, local = self.spec.expert.intermediate_size, self._local_ids
-        up_names = ("gate_proj", "up_proj") if self.spec.gated else ("up_proj",)
+        up_names = self.spec.expert.input_projections
         for matrix, names, outputs, rows, columns in (
             (self.gate_up, up_names, size, self._channels, None),
             (self.down, ("down_proj",), self._inputs, None, ColumnShard(size, self._channels)),
@@ -129,8 +131,9 @@ class Moe:
         exchange = self.exchange if real_tokens is None else self.exchange.padded
         if self.latent_projections:
             descend, ascend = self.latent_projections
-            return ascend(exchange(self.local_experts, descend(x), weights, expert_ids))
-        routed = exchange(self.local_experts, x, weights, expert_ids)
+            routed = ascend(exchange(self.local_experts, descend(x), weights, expert_ids))
+        else:
+            routed = exchange(self.local_experts, x, weights, expert_ids)
         if not self.shared:
             return routed
         gate = self.shared_gate and self.shared_gate(x, float32_output=True)
@@ -149,5 +152,5 @@ class Moe:
             self.down.value,
             self.exchange.expert_map,
             activation=self.spec.expert.activation,
-            gated=self.spec.gated,
+            gated=self.spec.expert.gated,
         )

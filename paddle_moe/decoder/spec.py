@@ -48,6 +48,11 @@ class MlpSpec:
     intermediate_size: int
     activation: str
     bias: bool = False
+    gated: bool = True
+
+    @property
+    def input_projections(self) -> tuple[str, ...]:
+        return ("gate_proj", "up_proj") if self.gated else ("up_proj",)
 
 
 @dataclass(frozen=True)
@@ -71,9 +76,8 @@ class MoeSpec:
     routing_bias: bool = False
     shared_expert: MlpSpec | None = None
     shared_expert_gate: bool = False
-    gated: bool = True
     latent_size: int | None = None
-    """The size that BigMac projects tokens down to. Such a layer has no shared expert."""
+    """The size that tokens are projected down to for the routed experts."""
 
 
 @dataclass(frozen=True)

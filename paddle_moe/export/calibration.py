@@ -130,7 +130,7 @@ def _expert_samples(moe: Moe, inputs: Observed, is_down: bool) -> Iterator[Sampl
                 moe.gate_up.value,
                 tensor(offsets),
                 activation=spec.expert.activation,
-                gated=spec.gated,
+                gated=spec.expert.gated,
             ).numpy()
         rows *= weights[tokens, choices, None]
         yield Samples(rows)
