@@ -9,7 +9,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from paddle_moe import LLM, SamplingParams, cli
-from paddle_moe.checkpoint.gguf.model_config import ARCHITECTURES
+from paddle_moe.checkpoint.gguf.architectures import ARCHITECTURES
 from paddle_moe.checkpoint.locate import locate
 from paddle_moe.checkpoint.tensors import open_tensors
 from paddle_moe.config import GENERATION_FILE

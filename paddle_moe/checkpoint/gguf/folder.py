@@ -10,15 +10,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from paddle_moe.checkpoint.gguf.architectures import ARCHITECTURES, model_config, read_architecture
 from paddle_moe.checkpoint.gguf.data import open_entries
 from paddle_moe.checkpoint.gguf.header import Header, read_header
 from paddle_moe.checkpoint.gguf.layout import in_hugging_face_layout
-from paddle_moe.checkpoint.gguf.model_config import (
-    ROPE_FACTORS_TENSOR,
-    Values,
-    model_config,
-    read_architecture,
-)
+from paddle_moe.checkpoint.gguf.model_config import ROPE_FACTORS_TENSOR, Values
 from paddle_moe.checkpoint.gguf.vocabulary import Vocabulary, has_vocabulary
 from paddle_moe.checkpoint.stored import StoredTensor
 from paddle_moe.checkpoint.zoo import describe
@@ -90,12 +86,13 @@ class GgufFolder:
     def open_tensors(self) -> Iterator[dict[str, StoredTensor]]:
         """Leaves out RoPE's factors, which are in the config, and multi-token prediction."""
         config, metadata = Config.read(self / "config.json"), self._header.metadata
-        blocks = metadata.count(f"{read_architecture(metadata)}.block_count")
-        unused = [f"blk.{index}." for index in range(len(describe(config).layers), blocks)]
+        spec, architecture = describe(config), read_architecture(metadata)
+        blocks = metadata.count(f"{architecture}.block_count")
+        unused = [f"blk.{index}." for index in range(len(spec.layers), blocks)]
         entries = [
             entry
             for entry in self._header.tensors.values()
             if not entry.name.startswith((ROPE_FACTORS_TENSOR, *unused))
         ]
         with open_entries(entries) as stored:
-            yield in_hugging_face_layout(stored, config)
+            yield in_hugging_face_layout(stored, ARCHITECTURES[architecture], config, spec)

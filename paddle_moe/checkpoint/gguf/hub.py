@@ -7,7 +7,8 @@ from pathlib import Path
 
 import huggingface_hub as hub
 
-from paddle_moe.checkpoint.gguf.model_config import ARCHITECTURE_KEY, read_architecture
+from paddle_moe.checkpoint.gguf.architectures import read_architecture
+from paddle_moe.checkpoint.gguf.model_config import ARCHITECTURE_KEY
 from paddle_moe.checkpoint.gguf.parts import models_among, part_names
 from paddle_moe.checkpoint.hub_errors import Absent, hub_errors
 from paddle_moe.config import Config

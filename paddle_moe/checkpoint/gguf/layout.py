@@ -1,21 +1,20 @@
-"""Presents a GGUF file's tensors under Hugging Face's names, and undoes llama.cpp's reordering."""
+"""Presents a GGUF file's tensors under Hugging Face's names, with one for each projection."""
 
 import re
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
-import numpy as np
-
+from paddle_moe.checkpoint.gguf.model_config import Model, Values
+from paddle_moe.checkpoint.gguf.transforms import Tensors, Transform
 from paddle_moe.checkpoint.stored import StoredTensor
 from paddle_moe.config import CheckpointError, Config
+from paddle_moe.decoder.spec import AttentionSpec, DecoderSpec
 
-_MODEL_NAMES = {
+_MLP = ("gate", "up", "down")
+_NAMES = {
     "token_embd": "model.embed_tokens",
     "output_norm": "model.norm",
     "output": "lm_head",
-}
-_MLP = ("gate", "up", "down")
-_LAYER_NAMES = {
     "attn_norm": "input_layernorm",
     "ffn_norm": "post_attention_layernorm",
     "post_attention_norm": "post_attention_layernorm",
@@ -26,38 +25,43 @@ _LAYER_NAMES = {
     "attn_output": "self_attn.o_proj",
     **{f"ffn_{name}": f"mlp.{name}_proj" for name in _MLP},
     **{f"ffn_{name}_shexp": f"mlp.shared_experts.{name}_proj" for name in _MLP},
+    "exp_probs_b.bias": "mlp.gate.e_score_correction_bias",
     "ffn_gate_inp": "mlp.gate",
     "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
 }
-_IN_LAYER = re.compile(r"blk\.([0-9]{1,9})\.(.+)\.(weight|bias)")
-_EXPERT_STACK = re.compile(r"ffn_(gate|up|down|gate_up)_exps")
+_IN_LAYER = re.compile(r"blk\.([0-9]{1,9})\.(.+)")
+_EXPERT_STACK = re.compile(r"ffn_(gate|up|down|gate_up)_exps\.(weight)")
 # The first Mixtral files have a tensor for each expert.
-_ONE_EXPERT = re.compile(r"ffn_(gate|up|down)\.([0-9]+)")
+_ONE_EXPERT = re.compile(r"ffn_(gate|up|down)\.([0-9]+)\.(weight)")
 _EXPERT_COUNT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
-# For these, llama.cpp interleaves the two halves of each query and key head.
-_INTERLEAVED_FAMILIES = ("llama", "mixtral", "granitemoe", "smollm3")
 Named = Iterator[tuple[str, StoredTensor]]
 
 
-def _projection_rows(config: Config) -> dict[str, int]:
-    queries = config.count("num_attention_heads") * config.count("head_dim")
-    keys = config.count("num_key_value_heads") * config.count("head_dim")
-    return {"attn_q": queries, "attn_k": keys, "attn_v": keys}
+@dataclass(frozen=True)
+class Architecture:
+    read_config: Callable[[Model], Values]
+    """Reads the keys of config.json that `read_decoder` leaves out, or gets wrong."""
+    transforms: Sequence[Transform] = ()
+    """They undo the converter's changes, in this order, while tensors have the file's names."""
+    names: Mapping[str, str] = field(default_factory=dict)
+    """Those that differ from Llama's, within a layer or outside any, whole or without a suffix."""
 
 
-def _split_qkv(tensor: StoredTensor, config: Config) -> Named:
-    sizes, start = _projection_rows(config), 0
-    tensor.expect_shape((sum(sizes.values()), *tensor.shape[1:][-1:]))
-    for part, size in sizes.items():
-        yield part, tensor.select(range(start, start + size))
-        start += size
-
-
-def _deinterleaved(part: str, tensor: StoredTensor, config: Config) -> StoredTensor:
-    rows = _projection_rows(config)[part]
-    tensor.expect_shape((rows, *tensor.shape[1:][-1:]))
-    pairs = np.arange(rows).reshape(-1, config.count("head_dim") // 2, 2)
-    return tensor.select(pairs.swapaxes(1, 2).ravel())
+def _with_separate_qkv(stored: Tensors, spec: DecoderSpec) -> Named:
+    fused = {
+        f"blk.{index}.attn_qkv.{kind}": layer.mixer
+        for index, layer in enumerate(spec.layers)
+        for kind in ("weight", "bias")
+        if isinstance(layer.mixer, AttentionSpec)
+    }
+    for name, tensor in stored.items():
+        mixer, end = fused.get(name), tensor.shape[0]
+        if mixer and end > 2 * (size := mixer.num_kv_heads * mixer.head_dim):
+            starts = 0, end - 2 * size, end - size, end
+            for part, start, stop in zip("qkv", starts, starts[1:], strict=False):
+                yield name.replace("qkv", part), tensor.select(range(start, stop))
+        else:
+            yield name, tensor
 
 
 def _split_experts(projections: list[str], stack: StoredTensor, config: Config) -> Named:
@@ -74,77 +78,44 @@ def _split_experts(projections: list[str], stack: StoredTensor, config: Config) 
         yield f"mlp.experts.{expert}.{projections[projection]}_proj.weight", own
 
 
-def _joined_kv_b(keys: StoredTensor, values: StoredTensor, config: Config) -> StoredTensor:
-    """Latent attention's up-projection, from the halves that llama.cpp stores. The keys' half is
-    transposed, so its blocks run across rows, and the result cannot stay quantised."""
-    heads, latent = config.count("num_attention_heads"), config.count("kv_lora_rank")
-    key_dim, value_dim = config.count("qk_nope_head_dim"), config.count("v_head_dim")
-    keys.expect_shape((heads, latent, key_dim))
-    values.expect_shape((heads, value_dim, latent))
-    dtype = keys.dtype if keys.dtype == values.dtype and not keys.encoding else "float32"
-    head_rows = key_dim + value_dim
-
-    def read_block(rows: range, columns: range) -> np.ndarray:
-        first, stop = rows.start // head_rows, -(-rows.stop // head_rows)
-        key_part = keys.select(range(first * latent, stop * latent)).read()
-        value_part = values.select(range(first * value_dim, stop * value_dim)).read()
-        halves = (
-            key_part.astype(dtype).reshape(-1, latent, key_dim).swapaxes(1, 2),
-            value_part.astype(dtype).reshape(-1, value_dim, latent),
-        )
-        joined = np.concatenate(halves, axis=1).reshape(-1, latent)
-        return joined[rows.start - first * head_rows :][: len(rows), columns.start : columns.stop]
-
-    return StoredTensor(keys.name, keys.path, (heads * head_rows, latent), dtype, read_block)
+def _translated(name: str, names: Mapping[str, str]) -> str:
+    """An unknown name is passed on, for the loader to refuse."""
+    owner, dot, kind = name.rpartition(".")
+    return names.get(name) or names.get(owner, owner) + dot + kind
 
 
-def _with_whole_kv_b(stored: dict[str, StoredTensor], config: Config) -> dict[str, StoredTensor]:
-    tensors = dict(stored)
-    for layer in range(config.count("num_hidden_layers")):
-        keys, values, whole = (f"blk.{layer}.attn_{part}_b.weight" for part in ("k", "v", "kv"))
-        if keys in tensors and values in tensors:
-            halves = tensors.pop(keys), tensors.pop(values)
-            if whole not in tensors:
-                tensors[whole] = _joined_kv_b(*halves, config)
-    return tensors
-
-
-def _in_layer(part: str, kind: str, tensor: StoredTensor, config: Config) -> Named:
-    if part == "attn_qkv":
-        for own_part, own in _split_qkv(tensor, config):
-            yield from _in_layer(own_part, kind, own, config)
-    elif (stack := _EXPERT_STACK.fullmatch(part)) and kind == "weight":
+def _in_layer(name: str, tensor: StoredTensor, config: Config, names: Mapping[str, str]) -> Named:
+    if stack := _EXPERT_STACK.fullmatch(name):
         yield from _split_experts(stack[1].split("_"), tensor, config)
-    elif expert := _ONE_EXPERT.fullmatch(part):
-        yield f"mlp.experts.{expert[2]}.{expert[1]}_proj.{kind}", tensor
-    elif part == "exp_probs_b":
-        yield "mlp.gate.e_score_correction_bias", tensor
+    elif expert := _ONE_EXPERT.fullmatch(name):
+        yield expert.expand(r"mlp.experts.\2.\1_proj.\3"), tensor
+    elif name == "ffn_gate_inp_shexp.weight" and len(tensor.shape) == 1:
+        yield _translated(name, names), replace(tensor.transpose(), shape=(1, *tensor.shape))
     else:
-        if part in ("attn_q", "attn_k") and config.get("model_type") in _INTERLEAVED_FAMILIES:
-            tensor = _deinterleaved(part, tensor, config)
-        elif part == "ffn_gate_inp_shexp" and len(tensor.shape) == 1:
-            tensor = replace(tensor.transpose(), shape=(1, *tensor.shape))
-        yield f"{_LAYER_NAMES.get(part, part)}.{kind}", tensor
+        yield _translated(name, names), tensor
 
 
-def _renamed(name: str, tensor: StoredTensor, config: Config) -> Named:
-    """An unknown tensor is passed on, for the loader to refuse."""
-    if layer := _IN_LAYER.fullmatch(name):
-        for own_name, own in _in_layer(layer[2], layer[3], tensor, config):
-            yield f"model.layers.{layer[1]}.{own_name}", own
-    else:
-        owner, dot, kind = name.partition(".")
-        yield _MODEL_NAMES.get(owner, owner) + dot + kind, tensor
+def _renamed(tensors: Tensors, config: Config, names: Mapping[str, str]) -> Named:
+    for name, tensor in tensors.items():
+        if layer := _IN_LAYER.fullmatch(name):
+            for own_name, own in _in_layer(layer[2], tensor, config, names):
+                yield f"model.layers.{layer[1]}.{own_name}", own
+        else:
+            yield _translated(name, names), tensor
+
+
+def _distinct(named: Named) -> Tensors:
+    tensors: Tensors = {}
+    for name, view in named:
+        if (other := tensors.setdefault(name, view)) is not view:
+            raise CheckpointError(f"{view.path}: {view.name} and {other.name} are the same weight")
+    return tensors
 
 
 def in_hugging_face_layout(
-    stored: dict[str, StoredTensor], config: Config
-) -> dict[str, StoredTensor]:
-    tensors: dict[str, StoredTensor] = {}
-    for stored_name, tensor in _with_whole_kv_b(stored, config).items():
-        for name, view in _renamed(stored_name, tensor, config):
-            if (other := tensors.setdefault(name, view)) is not view:
-                raise CheckpointError(
-                    f"{view.path}: {view.name} and {other.name} are the same weight"
-                )
-    return tensors
+    stored: Tensors, architecture: Architecture, config: Config, spec: DecoderSpec
+) -> Tensors:
+    tensors = _distinct(_with_separate_qkv(stored, spec))
+    for transform in architecture.transforms:
+        tensors = transform(tensors, config)
+    return _distinct(_renamed(tensors, config, {**_NAMES, **architecture.names}))

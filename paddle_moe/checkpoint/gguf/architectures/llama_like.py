@@ -1,0 +1,113 @@
+"""Llama, and the architectures that differ from it in a few settings."""
+
+from paddle_moe.checkpoint.gguf.layout import Architecture
+from paddle_moe.checkpoint.gguf.model_config import (
+    Model,
+    Values,
+    expert_size,
+    read_attention,
+    read_experts,
+    shared_expert_size,
+)
+from paddle_moe.checkpoint.gguf.transforms import DEINTERLEAVE_HEADS
+
+
+def _smollm3(model: Model) -> Values:
+    values = {"mlp_bias": model.has("ffn_up.bias"), "no_rope_layer_interval": 4}
+    return {"model_type": "smollm3", **read_attention(model), **values}
+
+
+def _llama(model: Model) -> Values:
+    if model.get("expert_count"):
+        experts = read_experts(model, "num_local_experts")
+        return {"model_type": "mixtral", **read_attention(model), **experts}
+    return {"model_type": "llama", **read_attention(model), "mlp_bias": model.has("ffn_up.bias")}
+
+
+def _granitemoe(model: Model) -> Values:
+    attention = read_attention(model)
+    return {
+        "model_type": "granitemoe",
+        **attention,
+        **read_experts(model, "num_local_experts"),
+        "attention_multiplier": model.number("attention.scale", attention["head_dim"] ** -0.5),
+        "embedding_multiplier": model.number("embedding_scale", 1),
+        "residual_multiplier": model.number("residual_scale", 1),
+        "logits_scaling": model.number("logit_scale", 1),
+    }
+
+
+def _qwen2(model: Model) -> Values:
+    return {"model_type": "qwen2", **read_attention(model)}
+
+
+def _qwen3(model: Model) -> Values:
+    return {"model_type": "qwen3", **read_attention(model)}
+
+
+def _qwen_experts(model: Model) -> Values:
+    return read_experts(model, "num_experts") | {
+        "moe_intermediate_size": expert_size(model),
+        "mlp_only_layers": model.layers_with("ffn_down.weight"),
+    }
+
+
+def _qwen2moe(model: Model) -> Values:
+    attention = read_attention(model)
+    return {
+        "model_type": "qwen2_moe",
+        **attention,
+        **_qwen_experts(model),
+        "qkv_bias": attention["attention_bias"],
+        "norm_topk_prob": model.flag("expert_weights_norm", False),
+        "shared_expert_intermediate_size": shared_expert_size(model),
+    }
+
+
+def _qwen3moe(model: Model) -> Values:
+    values = {"norm_topk_prob": model.flag("expert_weights_norm", True)}
+    # Some converters write a size for the shared expert that this family does not have.
+    model.ignore("expert_shared_feed_forward_length")
+    return {"model_type": "qwen3_moe", **read_attention(model), **_qwen_experts(model), **values}
+
+
+def _olmoe(model: Model) -> Values:
+    values = {"norm_topk_prob": model.flag("expert_weights_norm", False)}
+    return {
+        "model_type": "olmoe",
+        **read_attention(model),
+        **read_experts(model, "num_experts"),
+        **values,
+    }
+
+
+def _ernie4_5(model: Model) -> Values:
+    attention = read_attention(model)
+    return {"model_type": "ernie4_5", "use_bias": attention.pop("attention_bias"), **attention}
+
+
+def _ernie4_5_moe(model: Model) -> Values:
+    size = expert_size(model)
+    return _ernie4_5(model) | {
+        "model_type": "ernie4_5_moe",
+        **read_experts(model, "moe_num_experts", "moe_k"),
+        "moe_intermediate_size": size,
+        "moe_num_shared_experts": shared_expert_size(model) // size,
+        "moe_layer_start_index": model.count("leading_dense_block_count", 0, minimum=0),
+        "moe_layer_end_index": max(model.layers_with("ffn_gate_inp.weight"), default=-1),
+        "moe_layer_interval": model.count("interleave_moe_layer_step", 1),
+    }
+
+
+ARCHITECTURES = {
+    "ernie4_5": Architecture(_ernie4_5),
+    "ernie4_5-moe": Architecture(_ernie4_5_moe),
+    "granitemoe": Architecture(_granitemoe, [DEINTERLEAVE_HEADS]),
+    "llama": Architecture(_llama, [DEINTERLEAVE_HEADS]),
+    "olmoe": Architecture(_olmoe),
+    "qwen2": Architecture(_qwen2),
+    "qwen2moe": Architecture(_qwen2moe),
+    "qwen3": Architecture(_qwen3),
+    "qwen3moe": Architecture(_qwen3moe),
+    "smollm3": Architecture(_smollm3, [DEINTERLEAVE_HEADS]),
+}
