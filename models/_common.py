@@ -29,6 +29,14 @@ def layer_count(config: Config) -> int:
     return config.count("num_hidden_layers", limit=4096)
 
 
+def layers_marked(config: Config, key: str, kind: str, *other_kinds: str) -> set[int]:
+    """The layers of one kind, from a list with the kind of each layer."""
+    kinds, known = config.sequence(key), (kind, *other_kinds)
+    if len(kinds) != layer_count(config) or not all(each in known for each in kinds):
+        raise config.refuse(key, f"must be {' or '.join(sorted(known))} for each layer")
+    return {index for index, each in enumerate(kinds) if each == kind}
+
+
 def read_attention(
     config: Config, *, bias: bool = False, partial_rope: bool = False, interleaved: bool = False
 ) -> AttentionSpec:
@@ -75,13 +83,8 @@ def with_sliding_window(
     """Applies `sliding_window` to the layers that `layer_types` marks, or else to `layers`."""
     if "sliding_window" not in config:
         return spec
-    if kinds := config.sequence("layer_types"):
-        known = all(kind in ("full_attention", "sliding_attention") for kind in kinds)
-        if not known or len(kinds) != len(spec.layers):
-            raise config.refuse(
-                "layer_types", "must be full_attention or sliding_attention for each layer"
-            )
-        layers = {index for index, kind in enumerate(kinds) if kind == "sliding_attention"}
+    if config.sequence("layer_types"):
+        layers = layers_marked(config, "layer_types", "sliding_attention", "full_attention")
     if layers is not None and not layers:  # an unused window may have any value
         return spec
     return spec.with_mixers(layers, sliding_window=config.count("sliding_window", limit=1 << 30))

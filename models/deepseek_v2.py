@@ -7,6 +7,7 @@ from paddle_moe.decoder.rope import read_rope
 from paddle_moe.decoder.spec import DecoderSpec, LatentAttentionSpec, MoeSpec, Routing
 from paddle_moe.models._common import (
     expert_counts,
+    layers_marked,
     mtp_prefixes,
     read_decoder,
     read_mlp,
@@ -68,6 +69,8 @@ def with_experts(spec: DecoderSpec, config: Config, *, shared_bias: bool = False
         routing_bias=method == "noaux_tc",
         shared_expert=shared_expert(config, "n_shared_experts", bias=shared_bias),
     )
-    layers = range(config.count("first_k_dense_replace", 0, minimum=0), len(spec.layers))
+    layers = {*range(config.count("first_k_dense_replace", 0, minimum=0), len(spec.layers))}
+    if "mlp_layer_types" in config:
+        layers = layers_marked(config, "mlp_layer_types", "sparse", "dense")
     spec = spec.with_layers(layers, feed_forward=moe)
     return replace(spec, skipped_prefixes=mtp_prefixes(config))

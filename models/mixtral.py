@@ -7,6 +7,13 @@ from paddle_moe.decoder.spec import DecoderSpec, MoeSpec, Routing
 from paddle_moe.models import mistral
 from paddle_moe.models._common import expert_counts, read_mlp
 
+RENAMES = {
+    "block_sparse_moe.": "mlp.",
+    ".w1.": ".gate_proj.",
+    ".w3.": ".up_proj.",
+    ".w2.": ".down_proj.",
+}
+
 
 def describe(config: Config) -> DecoderSpec:
     config = config.with_defaults(
@@ -14,12 +21,5 @@ def describe(config: Config) -> DecoderSpec:
     )
     spec = mistral.describe(config)
     experts, top_k = expert_counts(config, "num_local_experts", "num_experts")
-    return replace(
-        spec.with_layers(feed_forward=MoeSpec(experts, read_mlp(config), Routing(top_k))),
-        renames={
-            "block_sparse_moe.": "mlp.",
-            ".w1.": ".gate_proj.",
-            ".w3.": ".up_proj.",
-            ".w2.": ".down_proj.",
-        },
-    )
+    moe = MoeSpec(experts, read_mlp(config), Routing(top_k))
+    return replace(spec.with_layers(feed_forward=moe), renames=RENAMES)

@@ -5,7 +5,7 @@ in a frequency's last bit changes the angle by 0.006.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from paddle_moe.config import Config
 # Our own key, with a divisor for each frequency. GGUF files store Llama 3's scaling in that form.
 FREQUENCY_FACTORS = "rope_frequency_factors"
 _BASE_KEYS = ("rope_theta", "partial_rotary_factor")
+_KINDS = ("default", "linear", "dynamic", "llama3", "yarn", "longrope", "su")
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,8 @@ class Rope:
     """YaRN's factor for MLA's attention scores, which covers the channels without RoPE too."""
     interleaved: bool = False
     """Whether channels 2i and 2i + 1 form a pair (GPT-J style), not i and i + dim / 2 (NeoX)."""
+    short: "Rope | None" = None
+    """LongRoPE's other frequencies, for a context within their `max_positions`."""
 
     @property
     def dim(self) -> int:
@@ -88,7 +91,8 @@ def _scaling(config: Config) -> tuple[str, Config]:
         base = {key: scaling.get(key) for key in _BASE_KEYS if key in scaling}
         scaling = Config(base | dict(given.items()), given.origin)
     kind_key = "rope_type" if "rope_type" in scaling else "type"
-    kind = scaling.choice(kind_key, ("default", "linear", "dynamic", "llama3", "yarn"), "default")
+    kind = scaling.choice(kind_key, _KINDS, "default")
+    kind = "longrope" if kind == "su" else kind
     if kind == "dynamic":
         scaling.require("alpha", 1)  # Hunyuan's alpha would change the base at every length
     if kind != "default" or "rope_scaling_type" not in config:
@@ -101,11 +105,27 @@ def _scaling(config: Config) -> tuple[str, Config]:
     return kind, scaling.with_defaults(factor=config.number("rope_scaling_factor", 1.0))
 
 
-def _frequency_factors(config: Config, count: int) -> np.ndarray:
-    factors = config.sequence(FREQUENCY_FACTORS) or [1] * count
+def _factors(config: Config, key: str, count: int) -> np.ndarray:
+    factors = config.sequence(key)
     if len(factors) != count or not all(type(f) in (int, float) and f > 0 for f in factors):
-        raise config.refuse(FREQUENCY_FACTORS, f"must be {count} positive numbers")
+        raise config.refuse(key, f"must be {count} positive numbers")
     return np.array(factors, np.float32)
+
+
+def _longrope(plain: Rope, periods: np.ndarray, scaling: Config, trained_length: int) -> Rope:
+    for key in ("short_mscale", "long_mscale"):
+        scaling.require(key)
+    factor = max(scaling.number("factor", plain.max_positions / trained_length), 1)
+    scale = math.sqrt(1 + math.log(factor) / math.log(max(trained_length, 2)))
+
+    def stretched(key: str) -> Rope:
+        frequencies = tuple((1 / (_factors(scaling, key, len(periods)) * periods)).tolist())
+        return replace(
+            plain, frequencies=frequencies, scale=scaling.number("attention_factor", scale)
+        )
+
+    short = replace(stretched("short_factor"), max_positions=trained_length)
+    return replace(stretched("long_factor"), short=short)
 
 
 def read_rope(
@@ -125,7 +145,7 @@ def read_rope(
     positions = config.count("max_position_embeddings", 2048, limit=1 << 30)
     # As in transformers, a value at the top of the config wins.
     key = "original_max_position_embeddings"
-    owner = config if kind in ("llama3", "yarn") and key in config else scaling
+    owner = config if kind in ("llama3", "yarn", "longrope") and key in config else scaling
     trained_length = owner.count(key, positions, limit=1 << 30)
     # Dynamic scaling changes nothing up to max_position_embeddings, which stays the context.
     factor = 1.0
@@ -145,5 +165,7 @@ def read_rope(
     elif kind == "yarn":
         frequencies = _yarn(periods, theta, scaling, trained_length, factor)
         scale, mla_score_scale = _yarn_scales(scaling, factor)
-    frequencies = frequencies / _frequency_factors(config, len(frequencies))
-    return Rope(tuple(frequencies.tolist()), scale, positions, mla_score_scale, interleaved)
+    if config.sequence(FREQUENCY_FACTORS):
+        frequencies = frequencies / _factors(config, FREQUENCY_FACTORS, len(frequencies))
+    rope = Rope(tuple(frequencies.tolist()), scale, positions, mla_score_scale, interleaved)
+    return _longrope(rope, periods, scaling, trained_length) if kind == "longrope" else rope

@@ -131,6 +131,19 @@ class DecoderSpec:
         """Every rank needs at least one attention head in every layer."""
         return min(mixer.num_heads for mixer in self.mixers)
 
+    def for_context(self, length: int | None) -> "DecoderSpec":
+        """Takes LongRoPE's short frequencies unless `length` needs the long ones.
+
+        One choice holds for every sequence, as keys in the cache cannot be rotated again.
+        """
+        spec = self
+        for index, layer in enumerate(self.layers):
+            rope: Rope | None = getattr(layer.mixer, "rope", None)
+            if rope and rope.short and (length or 0) <= rope.short.max_positions:
+                positions = min(spec.max_positions, rope.short.max_positions)
+                spec = replace(spec.with_mixers([index], rope=rope.short), max_positions=positions)
+        return spec
+
     def with_layers(self, indices: Container[int] | None = None, **changes: Any) -> "DecoderSpec":
         """Changes fields of the given layers, or of all."""
         layers = (

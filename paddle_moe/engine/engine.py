@@ -82,9 +82,11 @@ class Engine:
     def __init__(
         self, folder: ModelFolder, options: Options, eos_token_ids: Collection[int], ranks: Ranks
     ) -> None:
-        spec = read_spec(folder)
+        whole = read_spec(folder)
+        spec = whole.for_context(options.total_max_length)
         max_length = options.total_max_length or spec.max_positions
-        reason = "total_max_length" if options.total_max_length else "the model"
+        is_chosen = options.total_max_length or max_length < whole.max_positions
+        reason = "total_max_length" if is_chosen else "the model"
         self.device = device = Device.named(options.device)
         options.check_model(spec, device.is_gpu)
         precision = Precision(device, options.quant_type, options.dtype)

@@ -73,6 +73,23 @@ def test_rope_at_position_131071(name):
     np.testing.assert_allclose(table[0], EXPECTED[f"rope.{name}"], atol=1e-6)
 
 
+@pytest.mark.parametrize(
+    ("context", "used", "unused"),
+    [(1024, "short_factor", "long_factor"), (1025, "long_factor", "short_factor")],
+)
+def test_the_context_chooses_longropes_factors(tmp_path, context, used, unused):
+    """The factors that transformers used are given under the name that should be read."""
+    given = tiny_models.CONFIGS["phi3"]["rope_scaling"]
+    scaling = {"type": "su", used: given["short_factor"], unused: given["long_factor"]}
+    folder = tiny_models.write("phi3", tmp_path, config={"rope_scaling": scaling})
+    assert error_of(LLM(folder, dtype="float32", total_max_length=context), "phi3") < 1e-4
+
+
+def test_longropes_default_context_is_the_short_one(model_folder):
+    with pytest.raises(ValueError, match="total_max_length allows 1024"):
+        LLM(model_folder("phi3")).logits([0] * 1025)
+
+
 @pytest.mark.parametrize("name", tiny_models.CONFIGS)
 def test_decode_gives_the_bits_of_prefill(model_folder, name):
     """Prefill is compared with transformers above, element by element."""
@@ -119,6 +136,12 @@ def test_stacked_experts_and_prediction_layers(model_folder, tmp_path, name):
         ("deepseek_v3", {"scoring_func": "tanh"}),
         ("deepseek_v3", {"topk_method": "sinkhorn"}),
         ("deepseek_v3", {"n_group": 5}),
+        ("glm4_moe_lite", {"mlp_layer_types": ["dense"]}),
+        ("minimax_m2", {"attn_type_list": [0, 1]}),
+        ("minimax_m2", {"qk_norm_type": "per_head"}),
+        ("minimax_m2", {"rotary_dim": 22}),
+        ("phi3", {"rope_scaling": {"type": "yarn", "factor": 4}}),
+        ("phi3", {"rope_scaling": {"type": "longrope", "short_factor": [1, 1, 1]}}),
         ("ernie4_5", {"compression_ratio": 2.0}),
         ("ernie4_5_moe", {"moe_gate_act": "sigmoid"}),
     ],

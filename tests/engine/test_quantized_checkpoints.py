@@ -70,6 +70,8 @@ def test_pieces_that_cut_words_blocks_and_stacks(tmp_path, monkeypatch, format):
             for f in ("gptq", "awq", "w4a16_act_order", "fp8_tensor", "modelopt_nvfp4")
         ),
         ("granite_stacked_names", "mxfp4"),
+        ("kimi_k25", "w4a16"),
+        *(("phi3", format) for format in ("gptq_act_order", "awq")),
         *(
             ("deepseek_v3", f)
             for f in ("gptq_act_order", "awq", "w8a8", "float_groups", "fp8_tensor")
@@ -78,6 +80,12 @@ def test_pieces_that_cut_words_blocks_and_stacks(tmp_path, monkeypatch, format):
 )
 def test_a_checkpoint_equals_its_values(tmp_path, name, format):
     assert_same_model(*write(name, tmp_path, FORMATS[format]))
+
+
+def test_minimaxs_spelling_of_fp8(tmp_path):
+    blocks = FORMATS["fp8_block"]
+    spelled = blocks._replace(settings=blocks.settings | {"fmt": "float8_e4m3fn"})
+    assert_same_model(*write("minimax_m2", tmp_path, spelled))
 
 
 @pytest.mark.parametrize("format", ["gptq_act_order", "w4a16", "compressed_fp8_channel"])

@@ -287,7 +287,9 @@ FORMATS |= {
 
 
 def sizes(name):
-    return SIZES | (_LATENT_SIZES if name.startswith("deepseek") else {})
+    if name == "phi3":  # its LongRoPE factors fit only its own heads
+        return SIZES | {"rope_scaling": None}
+    return SIZES | (_LATENT_SIZES if "kv_lora_rank" in tiny_models.CONFIGS[name] else {})
 
 
 def tensors(name, format, modules=_PROJECTION):

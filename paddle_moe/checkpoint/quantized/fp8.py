@@ -14,7 +14,7 @@ from paddle_moe.config import Config
 
 
 def read(settings: Config) -> Method:
-    settings.require("fmt", "e4m3")
+    settings.require("fmt", "e4m3", "float8_e4m3fn")
     settings.require("activation_scheme", "dynamic", "static")
     tilings, endings = [PER_TENSOR, PER_ROW], ["_scale", "_scale_inv"]
     if "weight_block_size" in settings:
