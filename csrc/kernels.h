@@ -325,6 +325,8 @@ struct PagedAttentionArgs {
   KvCache keys, values;
   PagedBatch batch;
   int64_t window;  // sliding window in keys, including the query's own; 0 for none
+  // [heads], or null. A sink is one more score in each of its head's softmaxes, with no value.
+  const float* sinks;
   float scale;
   void* out;  // [tokens, heads * values.head_dim]
 };

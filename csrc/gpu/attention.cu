@@ -201,7 +201,9 @@ AttentionProblem paged_problem(const Args& a, int64_t kv_heads, KvCache keys, Kv
 }
 
 AttentionProblem problem_of(const PagedAttentionArgs& a) {
-  return paged_problem(a, a.kv_heads, a.keys, a.values, a.window);
+  AttentionProblem p = paged_problem(a, a.kv_heads, a.keys, a.values, a.window);
+  p.sinks = a.sinks;
+  return p;
 }
 
 AttentionProblem problem_of(const LatentAttentionArgs& a) {

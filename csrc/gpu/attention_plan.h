@@ -61,7 +61,9 @@ struct SoftmaxPart {
     max = both;
   }
 
+  // A sink joins the softmax only here, so it counts once however the keys were split.
   PM_DEVICE void write_output(const AttentionProblem& p, int64_t head_index, int channel) {
+    if (p.sinks) sum += fast_exp2(p.sinks[uint32_t(head_index) % p.row_heads] * kLog2E - max);
     const float inverse = 1 / sum;
     PM_UNROLL
     for (float& value : out.value) value *= inverse;

@@ -31,6 +31,7 @@ struct AttentionProblem {
   bool causal;
   bool latent;  // MLA: a value is the first v_head_dim channels of its key
   float scale;
+  const float* sinks;  // [heads], or null
   const int32_t* lengths;
   // These are set only for paged attention.
   const int32_t *block_tables, *query_starts;

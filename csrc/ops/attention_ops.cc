@@ -112,6 +112,8 @@ void paged_attention(Call& call) {
   a.batch = paged_batch(call, qkv.size(0), key_cache.size(0), a.keys.head_dim);
   a.window = call.integer("window");
   require(a.window >= 0, "window must be positive, got ", a.window);
+  call.expect_shape("sinks", "[query heads]", {a.heads});
+  a.sinks = call.floats("sinks");
   a.qkv = call.activations("qkv");
   a.scale = softmax_scale(call, a.keys.head_dim);
   a.out = call.output();
@@ -120,9 +122,9 @@ void paged_attention(Call& call) {
 
 const Op paged_attention_op("paged_attention",
                             {"qkv", in_place("key_cache"), in_place("value_cache"), "block_tables",
-                             "query_starts", "lengths", optional("rope"), option("scale", 0.f),
-                             option("window", 0), option("quantized_keys", false),
-                             option("quantized_values", false)},
+                             "query_starts", "lengths", optional("rope"), optional("sinks"),
+                             option("scale", 0.f), option("window", 0),
+                             option("quantized_keys", false), option("quantized_values", false)},
                             paged_attention_outputs, paged_attention);
 
 // Reads the arguments that both MLA ops share. The caller sets q_latent, scale and out.

@@ -61,6 +61,7 @@ def paged_attention(
     rope: paddle.Tensor | None = None,
     scale: float | None = None,
     window: int | None = None,
+    sinks: paddle.Tensor | None = None,
 ) -> paddle.Tensor:
     """Applies RoPE to queries and keys, appends keys and values to the caches, and attends.
 
@@ -70,11 +71,12 @@ def paged_attention(
     head_dim], and only this op knows the order within a block. An 8-bit cache (int8, or for values
     uint8, which is E4M3) is 4 wider, for its scales. Attention is causal, and with a sliding
     `window` a query sees at most that many keys, its own included. Blocks that lie wholly before
-    the window of a sequence's first query do not affect the result, so they may be freed.
+    the window of a sequence's first query do not affect the result, so they may be freed. `sinks`
+    [heads] gives each head one more score in its softmax, which is not scaled and has no value.
 
     Returns [tokens, heads * the values' head_dim].
     """
-    tensors = (qkv, key_cache, value_cache, block_tables, query_starts, lengths, rope)
+    tensors = (qkv, key_cache, value_cache, block_tables, query_starts, lengths, rope, sinks)
     if window == 0:
         raise ValueError("window must not be 0; None lets a query see every key")
     quantized = _is_quantized(key_cache), _is_quantized(value_cache)

@@ -108,6 +108,14 @@ def test_sliding_windows(rng, heads, window):
     ragged_steps(Paged(rng, heads, RAGGED_LENGTHS), window=window)
 
 
+@pytest.mark.parametrize("window", [None, 17])
+def test_sinks_of_any_size_count_once(rng, set_threads, window):
+    set_threads(2)  # which splits the keys of the decode step
+    paged = Paged(rng, (6, 2, 22, 9), [531, 3])
+    for counts in ([530, 2], [1, 1]):
+        paged.step(counts, window=window, sinks=np.float32([-np.inf, 0.5, 6, -2, 300, 3]))
+
+
 @pytest.mark.parametrize("window", [1, 70])
 @pytest.mark.parametrize(
     ("cache_types", "dtype"),
@@ -175,7 +183,7 @@ def test_what_float16_cannot_hold_gives_nan_in_that_sequence_only(rng, channel, 
 @pytest.mark.parametrize("kind", ["full", "window", "latent"])
 @pytest.mark.cpu_only
 def test_the_bits_do_not_depend_on_chunks_neighbours_or_threads(set_threads, dtype, kind):
-    options = {"window": 300} if kind == "window" else {}
+    options = {"window": 300, "sinks": np.arange(6, dtype="f4")} if kind == "window" else {}
 
     def outputs(threads, chunks, neighbours):
         set_threads(threads)

@@ -98,6 +98,7 @@ def test_an_index_out_of_range(backend, op, name, index):
         ("paged_attention", "qkv", np.zeros((5, 61), np.float32)),
         ("paged_attention", "rope", np.zeros((5, 10), np.float32)),
         ("paged_attention", "window", -1),
+        ("paged_attention", "sinks", np.zeros(2, np.float32)),
         ("latent_attention", "q_latent", np.zeros((5, 25), np.float32)),
         ("latent_attention", "rope", np.zeros((5, 6), np.float32)),
         ("qk_norm", "heads", 5),

@@ -163,7 +163,7 @@ def test_8_bit_caches_with_rope_in_ragged_batches(rng, heads, types):
         v[:] = reference.as_cached(v.reshape(-1, v_dim), types[1]).reshape(v.shape)
         if types[0] == "int8":
             make_exactly_cacheable(k, qk_dim, paged.frequencies)
-    ragged_steps(paged, window=300)
+    ragged_steps(paged, window=300, sinks=np.arange(heads[0], dtype=np.float32))
 
 
 def test_an_int8_latent_cache_with_rope(rng):

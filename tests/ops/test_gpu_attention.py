@@ -53,6 +53,13 @@ def test_without_its_variant_only_decode_splits_its_keys(rng, backend, choose_va
     assert (drafts.launches, decode.launches) == (2, 3)  # the third merges the splits
 
 
+def test_sinks_in_split_keys(rng):
+    paged = Paged(rng, (6, 2, 16, 16), [1040, 30], "float16", rotated=0)
+    prefill(paged, [1024, 10])
+    for counts in ([1, 1], [12, 1]):
+        step(paged, counts, sinks=np.float32([5, 7, 300, -np.inf, 8, 6]))
+
+
 @pytest.mark.parametrize("variants", ["none", "wgmma_attention"])
 @pytest.mark.parametrize(
     ("head_dims", "window"), [((72, 128), 600), ((64, 40), None), ((192, 128), None)], ids=str
@@ -62,7 +69,7 @@ def test_a_prefill_through_every_stage(rng, choose_variants, variants, head_dims
     choose_variants(variants)
     paged = Paged(rng, (3, 1, *head_dims), [730], "float16", rotated=0)
     prefill(paged, [700])
-    step(paged, [30], window=window)
+    step(paged, [30], window=window, sinks=np.float32([4, 7, 9]) if window else None)
 
 
 def test_more_sequences_and_jobs_than_a_planning_block_has_threads(rng):

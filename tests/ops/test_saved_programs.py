@@ -78,7 +78,7 @@ class PagedAttention(paddle.nn.Layer):
 def test_a_program_does_not_name_the_options_that_it_does_not_use(tmp_path):
     """So it is the program that a version without `rope` and `window` would have saved."""
     call = valid_calls()["paged_attention"]
-    del call["rope"]
+    del call["rope"], call["sinks"]
     specs = [paddle.static.InputSpec(x.shape, x.dtype, name) for name, x in call.items()]
     paddle.jit.save(PagedAttention(), str(tmp_path / "program"), specs)
     text = (tmp_path / "program.json").read_text()

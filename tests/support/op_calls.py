@@ -99,6 +99,7 @@ def valid_calls(tokens=5):
             "query_starts": np.array([0, tokens]),
             "lengths": np.array([tokens]),
             "rope": normal(rng, tokens, 8),
+            "sinks": norm[:4],
         },
         "latent_attention": {"q_latent": normal(rng, tokens, 24), **latents()},
         "expanded_attention": {

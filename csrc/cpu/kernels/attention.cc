@@ -20,6 +20,7 @@ AttentionProblem problem_of(const PagedAttentionArgs& a) {
   p.k = {p.q.data + a.heads * a.keys.head_dim, p.q.stride};
   p.v = {p.k.data + a.kv_heads * a.keys.head_dim, p.q.stride};
   p.window = a.window;
+  p.sinks = a.sinks;
   return p;
 }
 

@@ -91,9 +91,13 @@ void hadamard_if_int8(const AttentionProblem& p, float* x, int64_t width) {
     hadamard_in_place(x, width, key_hadamard_size(p.keys.head_dim, p.latent_dim));
 }
 
-void write_output(const AttentionProblem& p, const float* state, float* out) {
+// A sink joins the softmax only here, so it counts once however the keys were split.
+void write_output(const AttentionProblem& p, const float* state, int64_t row, int64_t head) {
   const StateLayout layout(p);
-  copy_scaled(state, layout.v_dim, 1 / state[layout.sum_at], out);
+  float sum = state[layout.sum_at];
+  if (p.sinks) sum += exp2(splat(p.sinks[head] * kLog2E - state[layout.max_at]))[0];
+  float* out = p.out + (row * p.heads + head) * layout.v_dim;
+  copy_scaled(state, layout.v_dim, 1 / sum, out);
   hadamard_if_int8(p, out, p.latent_dim);
 }
 
@@ -171,8 +175,7 @@ class HeadAttention {
       }
     }
     for (int64_t r = 0; r < rows_ && !split; ++r) {
-      write_output(p_, states + r * layout_.size,
-                   p_.out + (token_row(r) * p_.heads + head(r)) * layout_.v_dim);
+      write_output(p_, states + r * layout_.size, token_row(r), head(r));
     }
   }
 
@@ -358,7 +361,7 @@ void merge_split_spans(const AttentionProblem& p, const Job& first_span, int64_t
   for (int64_t span = 1; span < first_span.spans_to_merge; ++span) {
     layout.merge(state, state + span * p.heads * layout.size);
   }
-  write_output(p, state, p.out + (sequence.first_query * p.heads + head) * layout.v_dim);
+  write_output(p, state, sequence.first_query, head);
 }
 
 }  // namespace

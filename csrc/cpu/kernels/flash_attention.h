@@ -31,7 +31,8 @@ struct AttentionProblem {
   const float* rope = nullptr;  // a row for each row of q and k, or null
   int64_t rope_pairs = 0;
   bool causal = true;
-  int64_t window = 0;  // the sliding window in keys; 0 for none
+  int64_t window = 0;            // the sliding window in keys; 0 for none
+  const float* sinks = nullptr;  // [heads], or null
   // For MLA, a query and a key start with latent_dim channels from q_latent and k_latent. The key's
   // latent is also the value, so `v` and values.data are unused.
   int64_t latent_dim = 0;

@@ -17,7 +17,13 @@ _BLOCK_TOKENS = 64
 
 
 def _attend(
-    q: Array, k: Array, v: Array, causal: bool, scale: float | None, window: int | None = None
+    q: Array,
+    k: Array,
+    v: Array,
+    causal: bool,
+    scale: float | None,
+    window: int | None = None,
+    sinks: Array | None = None,
 ) -> Array:
     """Attends over one sequence [tokens, heads, head_dim]. Causal queries are its last tokens."""
     q = as_float64(q).transpose(1, 0, 2)
@@ -29,7 +35,10 @@ def _attend(
         queries, keys = scores.shape[1:]
         distance = np.arange(keys - queries, keys)[:, None] - np.arange(keys)
         scores = np.where((distance >= 0) & (distance < (window or keys)), scores, -np.inf)
-    return (softmax(scores) @ v).transpose(1, 0, 2)
+    if sinks is not None:
+        column = np.broadcast_to(as_float64(sinks)[:, None, None], (*scores.shape[:2], 1))
+        scores = np.concatenate([scores, column], axis=-1)
+    return (softmax(scores)[..., : v.shape[1]] @ v).transpose(1, 0, 2)
 
 
 def attention(
@@ -100,6 +109,7 @@ def paged_attention(
     rope: Array | None = None,
     scale: float | None = None,
     window: int | None = None,
+    sinks: Array | None = None,
 ) -> Array:
     """Writes to the caches, whose blocks here are plain [tokens, head_dim] arrays."""
     _, kv_heads, block_tokens, qk_head_dim = key_cache.shape
@@ -122,7 +132,7 @@ def paged_attention(
         key_cache[table[block[new]], :, slot[new]] = k[start:end]
         value_cache[table[block[new]], :, slot[new]] = v[start:end]
         keys, values = key_cache[table[block], :, slot], value_cache[table[block], :, slot]
-        out[start:end] = _attend(q[start:end], keys, values, True, scale, window)
+        out[start:end] = _attend(q[start:end], keys, values, True, scale, window, sinks)
     return out.reshape(len(qkv), q.shape[1] * v_head_dim)
 
 
@@ -216,7 +226,8 @@ def _check_paged(
         inputs += weights
         plan = (tables, np.cumsum([0, *counts], dtype=np.int32), lengths)
         actual = getattr(check.target.ops, op.__name__)(
-            *map(check.upload, [*inputs, *actual_caches, *plan]), rope=check.upload(rope), **options
+            *map(check.upload, [*inputs, *actual_caches, *plan]),
+            **{name: check.upload(value) for name, value in (options | {"rope": rope}).items()},
         )
         expected = op(*(x.values for x in inputs), *expected_caches, *plan, rope=rope, **options)
         check.compare(op.__name__, actual, expected)
@@ -230,6 +241,7 @@ def _check_paged(
     (2, 1, 80, None, "int8", "int8"),
     (2, 1, 128, None, None, "uint8"),
 )
+@case("paged_attention with sinks", (4, 2, 64, None, None, None, True), dtypes=("bfloat16",))
 def _check_paged_attention(
     check: Check,
     heads: int,
@@ -238,6 +250,7 @@ def _check_paged_attention(
     window: int | None = None,
     key_type: str | None = None,
     value_type: str | None = None,
+    has_sinks: bool = False,
 ) -> None:
     def make_inputs(rope: Array) -> list[Array]:
         q, k, v = (
@@ -247,7 +260,8 @@ def _check_paged_attention(
         return [np.hstack([q, k, as_cached(v, value_type) if value_type else v])]
 
     caches = (kv_heads, head_dim), (key_type, value_type)
-    _check_paged(check, paged_attention, make_inputs, *caches, head_dim, window=window)
+    sinks = np.linspace(-1, 8, heads, dtype=np.float32) if has_sinks else None
+    _check_paged(check, paged_attention, make_inputs, *caches, head_dim, window=window, sinks=sinks)
 
 
 def _latent_inputs(
