@@ -38,7 +38,7 @@ enum class WeightFormat : int32_t {
 enum class Fp8Format : int32_t { kE4M3, kE5M2 };
 // How a KV cache is quantised. Both quantised modes store one byte per channel.
 enum class KvQuantMode : int32_t { kNone, kInt8, kE4M3 };
-enum class Nonlinearity : int32_t { kNone, kSilu, kGelu, kGeluTanh, kRelu, kRelu2 };
+enum class Nonlinearity : int32_t { kNone, kSilu, kGelu, kGeluTanh, kRelu, kRelu2, kClampedSwiglu };
 enum class Scoring : int32_t { kSoftmax, kSigmoid };
 
 // A gated activation (as in SwiGLU) applies the nonlinearity to the first half of a GEMM's outputs,
@@ -46,6 +46,9 @@ enum class Scoring : int32_t { kSoftmax, kSigmoid };
 struct Activation {
   Nonlinearity nonlinearity;
   bool gated;
+  // kClampedSwiglu is always gated. It gives g * sigmoid(alpha * g) * (u + 1), where g is the first
+  // half capped at `limit`, and u is the second half clamped to [-limit, limit].
+  float alpha = 0, limit = 0;
 };
 
 // The first four are integers. kE2M1 (FP4, doubled to be integers) and kIq4Nl index 16 levels.
@@ -118,14 +121,14 @@ struct FromFp8Args {
   void* out;
 };
 
-// A grouped GEMM: out[r] = activation(x[gather[r]] * weight[g]^T + bias) for offsets[g] <= r <
+// A grouped GEMM: out[r] = activation(x[gather[r]] * weight[g]^T + bias[g]) for offsets[g] <= r <
 // offsets[g + 1]. Rows past the last offset are zero.
 struct MatmulArgs {
   DType dtype;
   const void* x;  // [x_rows, inputs]
   int64_t x_rows;
   Weight weight;
-  const float* bias;       // [outputs], or null
+  const float* bias;       // [groups, outputs], or null
   const int32_t* offsets;  // [groups + 1], or null for a dense GEMM
   const int32_t* gather;   // [rows], or null for the identity
   Activation activation;
@@ -280,6 +283,7 @@ struct FusedMoeArgs {
   const float* weights;  // [tokens, top_k]
   SelectedExperts selected;
   Weight gate_up, down;
+  const float *gate_up_bias, *down_bias;  // [experts, the weight's outputs], or null
   Activation activation;
   void* out;  // [tokens, down.outputs]
 };

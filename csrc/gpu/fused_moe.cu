@@ -20,9 +20,10 @@ struct Pass {
         token_rows(arena.alloc<int32_t>(rows)) {
     const DType hidden_dtype = operand_type(nullptr, a.dtype, a.down);
     void* hidden = arena.alloc<char>(rows * a.down.inputs * element_bytes(hidden_dtype));
-    gate_up = {a.dtype,    a.x,          a.selected.tokens, a.gate_up, nullptr, offsets,
-               row_tokens, a.activation, hidden_dtype,      hidden,    rows,    /*per_head=*/false};
-    down = {hidden_dtype, hidden,           rows,    a.down, nullptr,           offsets, nullptr,
+    gate_up = {
+        a.dtype,    a.x,          a.selected.tokens, a.gate_up, a.gate_up_bias, offsets,
+        row_tokens, a.activation, hidden_dtype,      hidden,    rows,           /*per_head=*/false};
+    down = {hidden_dtype, hidden,           rows,    a.down, a.down_bias,       offsets, nullptr,
             Activation{}, DType::kBFloat16, nullptr, rows,   /*per_head=*/false};
     // A GEMM is planned by which of its arrays it has, and an Arena that only measures returns
     // null.

@@ -80,6 +80,20 @@ struct FinishParams {
   int32_t splits;
 };
 
+// Finds the last group that starts at or before a row. Even bad offsets give 0 to `groups`.
+PM_DEVICE int group_of(const MatmulArgs& a, int64_t row) {
+  int low = 0, high = a.offsets ? a.weight.groups : 0;
+  while (low < high) {
+    const int middle = (low + high + 1) / 2;
+    if (a.offsets[middle] <= row) {
+      low = middle;
+    } else {
+      high = middle - 1;
+    }
+  }
+  return low;
+}
+
 // Each thread computes one Vec of the output.
 PM_KERNEL(kMaxThreads) void finish_sums_kernel(const FinishParams p) {
   wait_for_earlier_kernels();
@@ -89,7 +103,7 @@ PM_KERNEL(kMaxThreads) void finish_sums_kernel(const FinishParams p) {
   const int64_t row = item / vecs;
   const int output = (item - row * vecs) * kVec;
   if (row >= a.rows) return;
-  const Vec vec = finish_outputs(a, width, output, [&](bool is_up) {
+  const Vec vec = finish_outputs(a, a.bias ? group_of(a, row) : 0, width, output, [&](bool is_up) {
     Vec total{};
     for (int split = 0; split < p.splits; ++split) {
       const int64_t start = (split * a.rows + row) * a.weight.outputs + is_up * width;

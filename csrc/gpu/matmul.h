@@ -23,6 +23,13 @@ PM_DEVICE float activate(Nonlinearity kind, float x) {
   }
 }
 
+// The clamps let NaN through.
+PM_DEVICE float clamped_swiglu(float gate, float up, float alpha, float limit) {
+  gate = gate > limit ? limit : gate;
+  up = up > limit ? limit : up < -limit ? -limit : up;
+  return gate * sigmoid(gate * alpha) * (up + 1);
+}
+
 struct RowRange {
   int32_t begin, end;
 };

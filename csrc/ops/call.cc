@@ -1,6 +1,7 @@
 #include "ops/call.h"
 
 #include <algorithm>
+#include <cmath>
 #include <memory>
 
 #include "ops/format_names.h"
@@ -139,18 +140,26 @@ Weight Call::weight(std::string_view name, int plain_rank) {
   return w;
 }
 
-Activation Call::activation(const char* source, int64_t outputs) const {
+Activation Call::activation(const char* source, int64_t outputs, bool allows_clamped) const {
   const bool gated = flag("gated");
   require(!gated || outputs % 2 == 0, source,
           " must have an even number of outputs to be gated, got ", outputs);
-  return {choose<Nonlinearity>("activation", text("activation"),
-                               {{"none", Nonlinearity::kNone},
-                                {"silu", Nonlinearity::kSilu},
-                                {"gelu", Nonlinearity::kGelu},
-                                {"gelu_tanh", Nonlinearity::kGeluTanh},
-                                {"relu", Nonlinearity::kRelu},
-                                {"relu2", Nonlinearity::kRelu2}}),
-          gated};
+  const auto kind = choose<Nonlinearity>("activation", text("activation"),
+                                         {{"none", Nonlinearity::kNone},
+                                          {"silu", Nonlinearity::kSilu},
+                                          {"gelu", Nonlinearity::kGelu},
+                                          {"gelu_tanh", Nonlinearity::kGeluTanh},
+                                          {"relu", Nonlinearity::kRelu},
+                                          {"relu2", Nonlinearity::kRelu2},
+                                          {"clamped_swiglu", Nonlinearity::kClampedSwiglu}});
+  if (kind != Nonlinearity::kClampedSwiglu) return {kind, gated};
+  require(allows_clamped,
+          "activation clamped_swiglu is only for the forward pass of fused_moe and grouped_matmul");
+  require(gated, "activation clamped_swiglu must be gated");
+  const float alpha = number("swiglu_alpha"), limit = number("swiglu_limit");
+  require(std::isfinite(alpha), "swiglu_alpha must be finite, got ", alpha);
+  require(limit > 0, "swiglu_limit must be positive, got ", limit);
+  return {kind, gated, alpha, limit};
 }
 
 void* Call::aligned_workspace(size_t bytes) {

@@ -56,8 +56,9 @@ class Call : public Arguments {
   void* in_place(std::string_view name);
   // `plain_rank` is 2 for one matrix and 3 for a stack of them.
   Weight weight(std::string_view name, int plain_rank);
-  // Reads the options "activation" and "gated", for a GEMM whose outputs come from `source`.
-  Activation activation(const char* source, int64_t outputs) const;
+  // Reads the options "activation" and "gated", for a GEMM whose outputs come from `source`. An op
+  // that allows clamped_swiglu also has the options "swiglu_alpha" and "swiglu_limit".
+  Activation activation(const char* source, int64_t outputs, bool allows_clamped = false) const;
 
   // Allocates the next of the outputs that the op's `infer` declares. Check the arguments first.
   template <class T = void>

@@ -95,10 +95,17 @@ void tally(Call& call) {
 
 const Op tally_op("tally", {"expert_ids", in_place("counts")}, no_outputs, tally);
 
-void launch_grouped_gemm(Call& call, const Weight& weight, Activation activation) {
+const float* expert_bias(Call& call, const char* name, const Weight& weight) {
+  call.expect_shape(name, "[experts, outputs]", {weight.groups, weight.outputs});
+  return call.floats(name);
+}
+
+void launch_grouped_gemm(Call& call, const Weight& weight, const float* bias,
+                         Activation activation) {
   MatmulArgs a{};
   a.dtype = a.out_dtype = call.dtype();
   a.weight = weight;
+  a.bias = bias;
   a.x_rows = call.expect_shape("x", "[rows, the GEMM's inputs]", {kAnySize, weight.inputs}).size(0);
   require(a.x_rows < INT32_MAX, "x must have fewer than 2^31 rows");
   call.expect_shape("offsets", "[experts + 1]", {weight.groups + 1});
@@ -119,12 +126,14 @@ OutputSpecs grouped_matmul_outputs(const Arguments& in) {
 
 void grouped_matmul(Call& call) {
   const Weight weight = call.weight("weight", 3);
-  launch_grouped_gemm(call, weight, call.activation("weight", weight.outputs));
+  launch_grouped_gemm(call, weight, expert_bias(call, "bias", weight),
+                      call.activation("weight", weight.outputs, /*allows_clamped=*/true));
 }
 
 const Op grouped_matmul_op("grouped_matmul",
                            {"x", weight("weight"), "offsets", optional("row_tokens"),
-                            option("activation", "none"), option("gated", false)},
+                            optional("bias"), option("activation", "none"), option("gated", false),
+                            option("swiglu_alpha", 1.702f), option("swiglu_limit", 7.f)},
                            grouped_matmul_outputs, grouped_matmul);
 
 OutputSpecs transposed_matmul_outputs(const Arguments& in) {
@@ -135,7 +144,7 @@ void transposed_matmul(Call& call) {
   Weight weight = call.weight("weight", 3);
   std::swap(weight.outputs, weight.inputs);
   weight.transposed = true;
-  launch_grouped_gemm(call, weight, {});
+  launch_grouped_gemm(call, weight, nullptr, {});
 }
 
 const Op transposed_matmul_op("transposed_matmul",
@@ -166,7 +175,7 @@ void fused_moe(Call& call) {
   a.dtype = call.dtype();
   a.gate_up = call.weight("gate_up", 3);
   a.down = call.weight("down", 3);
-  a.activation = call.activation("gate_up", a.gate_up.outputs);
+  a.activation = call.activation("gate_up", a.gate_up.outputs, /*allows_clamped=*/true);
   const int64_t intermediate_size = activated_size(call, a.gate_up.outputs);
   require(a.down.groups == a.gate_up.groups && a.down.inputs == intermediate_size,
           "down must have shape [", a.gate_up.groups, ", outputs, ", intermediate_size,
@@ -178,13 +187,17 @@ void fused_moe(Call& call) {
   call.expect_shape("weights", "[tokens, top_k]", {a.selected.tokens, a.selected.top_k});
   a.x = call.activations("x");
   a.weights = call.floats("weights");
+  a.gate_up_bias = expert_bias(call, "gate_up_bias", a.gate_up);
+  a.down_bias = expert_bias(call, "down_bias", a.down);
   a.out = call.output();
   call.launch(&Backend::fused_moe, a);
 }
 
 const Op fused_moe_op("fused_moe",
                       {"x", "weights", "expert_ids", weight("gate_up"), weight("down"),
-                       optional("expert_map"), option("activation", "none"), option("gated", true)},
+                       optional("expert_map"), optional("gate_up_bias"), optional("down_bias"),
+                       option("activation", "none"), option("gated", true),
+                       option("swiglu_alpha", 1.702f), option("swiglu_limit", 7.f)},
                       fused_moe_outputs, fused_moe);
 
 void add_shared(Call& call) {

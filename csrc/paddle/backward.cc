@@ -46,6 +46,7 @@ Tensors linear_backward(const Arguments& in, const Tensors& gradients) {
 Tensors grouped_matmul_backward(const Arguments& in, const Tensors& gradients) {
   const Tensor x = tensor_of(in["x"]), weight = tensor_of(in["weight"]),
                offsets = tensor_of(in["offsets"]), row_tokens = tensor_of(in["row_tokens"]);
+  require(!in["bias"], "grouped_matmul has no gradient with a bias");
   Tensor dy = gradients[0];
   if (has_activation(in)) {
     dy = through_activation(in,
@@ -102,6 +103,11 @@ Tensors fused_moe_backward(const Arguments& in, const Tensors& gradients) {
       as_type(run_op("grouped_outer", {d_sums, x, offsets, kAbsent, row_tokens})[0],
               gate_up.dtype()),
       as_type(run_op("grouped_outer", {y_gradient, hidden, offsets, row_tokens})[0], down.dtype())};
+}
+
+Tensors unbiased_moe_backward(const Arguments& in, const Tensors& gradients) {
+  require(!in["gate_up_bias"] && !in["down_bias"], "fused_moe has no gradient with a bias");
+  return fused_moe_backward(in, gradients);
 }
 
 OutputSpecs fused_moe_backward_outputs(const Arguments& in) {
@@ -220,7 +226,7 @@ const Gradient* find_gradient(const Op& op) {
       {"linear", {linear_backward, {"x", "weight", "bias"}}},
       {"grouped_matmul", {grouped_matmul_backward, {"x", "weight"}}},
       {"combine", {combine_backward, {"rows", "weights"}}},
-      {"fused_moe", {fused_moe_backward, {"x", "weights", "gate_up", "down"}}},
+      {"fused_moe", {unbiased_moe_backward, {"x", "weights", "gate_up", "down"}}},
       {"route", {route_backward, {"logits"}}},
       {"rms_norm", {rms_norm_backward, {"x", "weight", "residual"}, 2}},
       {"attention", {attention_backward, {"q", "k", "v"}}},

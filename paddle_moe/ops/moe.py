@@ -87,15 +87,20 @@ def grouped_matmul(
     offsets: paddle.Tensor,
     row_tokens: paddle.Tensor | None = None,
     *,
+    bias: paddle.Tensor | None = None,
     activation: str | None = None,
     gated: bool = False,
+    swiglu_alpha: float = 1.702,
+    swiglu_limit: float = 7.0,
 ) -> paddle.Tensor:
-    """`linear` with weight[e] on rows offsets[e] to offsets[e + 1]; later rows are zero.
+    """`linear` with expert e's weight and bias on rows offsets[e] to offsets[e + 1].
 
-    Row r reads x[row_tokens[r]], or x[r] without `row_tokens`.
+    Later rows are zero. Row r reads x[row_tokens[r]], or x[r] without `row_tokens`. The activation
+    is as in `fused_moe`.
     """
-    tensors = (x, *weight_arguments(weight), offsets, row_tokens)
-    return call("grouped_matmul", *tensors, activation or "none", gated)[0]
+    tensors = (x, *weight_arguments(weight), offsets, row_tokens, bias)
+    options = activation or "none", gated, swiglu_alpha, swiglu_limit
+    return call("grouped_matmul", *tensors, *options)[0]
 
 
 def combine(
@@ -113,15 +118,23 @@ def fused_moe(
     down: Weight,
     expert_map: paddle.Tensor | None = None,
     *,
+    gate_up_bias: paddle.Tensor | None = None,
+    down_bias: paddle.Tensor | None = None,
     activation: str | None = "silu",
     gated: bool = True,
+    swiglu_alpha: float = 1.702,
+    swiglu_limit: float = 7.0,
 ) -> paddle.Tensor:
     """Runs dispatch, both expert GEMMs and combine in one call. No token is dropped.
 
     x is [tokens, H]; gate_up [E, 2I, H], gate rows first ([E, I, H] if ungated); down [E, H, I].
+    A bias is [E, its weight's outputs]. Besides those of `linear`, the activation may be gpt-oss's
+    `clamped_swiglu`: (up + 1) * gate * sigmoid(swiglu_alpha * gate), after gate has been capped at
+    `swiglu_limit` and up clamped to plus or minus that.
     """
     experts = (*weight_arguments(gate_up), *weight_arguments(down), expert_map)
-    return call("fused_moe", x, weights, expert_ids, *experts, activation or "none", gated)[0]
+    options = gate_up_bias, down_bias, activation or "none", gated, swiglu_alpha, swiglu_limit
+    return call("fused_moe", x, weights, expert_ids, *experts, *options)[0]
 
 
 def add_shared(

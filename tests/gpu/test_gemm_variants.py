@@ -49,8 +49,14 @@ def test_the_plain_kernels(choose_variants, library_calls, name):
 def test_quantized_experts_and_heads(check, kind, tokens):
     (gate_up, first), (down, second) = (random_stack(kind, s) for s in ((3, 80, 264), (3, 264, 40)))
     x, (weights, ids) = check.normal(tokens, 264), routing(check, tokens, 3)
-    actual = ops.fused_moe(*map(check.upload, (x, weights, ids)), gate_up, down)
-    check.compare("fused_moe", actual, reference.fused_moe(x.values, weights, ids, first, second))
+    biases = {
+        name: check.normal(3, size, scale=0.3, dtype="float32").values
+        for name, size in (("gate_up_bias", 80), ("down_bias", 264))
+    }
+    on_card = {name: check.upload(bias) for name, bias in biases.items()}
+    actual = ops.fused_moe(*map(check.upload, (x, weights, ids)), gate_up, down, **on_card)
+    expected = reference.fused_moe(x.values, weights, ids, first, second, **biases)
+    check.compare("fused_moe", actual, expected)
     heads = check.normal(tokens, 3 * 264)
     actual = ops.head_linear(check.upload(heads), gate_up)
     check.compare("quantized linear", actual, reference.head_linear(heads.values, first))
@@ -118,10 +124,13 @@ def test_experts_go_to_cutlass_on_hopper(check, backend, library_calls):
     ids[ids == 1] = 0  # leaves an expert with no rows
     gate_up, down = check.weight(4, 48, 40), check.weight(4, 40, 24)
     check(reference.fused_moe, x, weights, ids, gate_up, down)
+    first, second = (check.normal(4, size, scale=0.3, dtype="float32") for size in (48, 40))
+    biases = {"gate_up_bias": first, "down_bias": second}
+    check(reference.fused_moe, x, weights, ids, gate_up, down, **biases)
     offsets, tokens = np.int32([0, 70, 70, 200, 255]), np.arange(260, dtype=np.int32) % 130
     check(reference.grouped_matmul, x, gate_up, offsets, tokens)
     uses_cutlass = backend == "sm_90" and check.dtype == "bfloat16"
-    assert library_calls() == 3 * uses_cutlass
+    assert library_calls() == 5 * uses_cutlass
     with pytest.raises(ValueError, match="offsets"):
         ops.grouped_matmul(*map(check.upload, (x, gate_up, offsets + 9, tokens)))
         ops.synchronize()

@@ -162,6 +162,23 @@ def test_expert_maps_split_the_sum(rng):
     assert_close(total, reference.fused_moe(x, weights, ids, gate_up, down))
 
 
+@pytest.mark.parametrize("shape", SHAPES)
+def test_biases_and_the_clamped_activation(rng, shape):
+    x, weights, ids, gate_up, down = layer(rng, *shape)
+    first, second = (normal(rng, *weight.shape[:2]) for weight in (gate_up, down))
+    clamped = {"activation": "clamped_swiglu", "swiglu_alpha": 1.3, "swiglu_limit": 1.5}
+    operands = x, weights, ids, gate_up, down
+    check("fused_moe", *operands, gate_up_bias=first, down_bias=second, **clamped)
+    check("fused_moe", *operands, down_bias=second)
+
+
+def test_the_clamps_keep_nan(rng):
+    x, weights, ids, gate_up, down = layer(rng, 2, 2, 1, 8, 4)
+    gate_up[0, 0], gate_up[1, 4], ids[:, 0] = np.nan, np.nan, [0, 1]
+    out = run("fused_moe", x, weights, ids, gate_up, down, activation="clamped_swiglu")
+    assert np.isnan(out).all()
+
+
 def test_float16_is_narrowed_only_after_weighting():
     x, gate_up = np.full((1, 1), 10, np.float16), np.ones((1, 2, 1), np.float16)
     down = np.full((1, 1, 1), 1000, np.float16)  # the expert gives 1e5
@@ -174,7 +191,8 @@ def test_float16_is_narrowed_only_after_weighting():
 def test_a_token_gets_the_same_bits_in_any_batch_on_any_threads(rng, set_threads, quant_type):
     x, weights, ids, *plain = layer(rng, 230, 5, 3, 100, 70, "bfloat16")
     packed = [ops.pack(tensor(weight), quant_type) for weight in plain]
-    whole = run("fused_moe", x, weights, ids, *packed)
+    biases = {"gate_up_bias": normal(rng, 5, 140), "down_bias": normal(rng, 5, 100)}
+    whole = run("fused_moe", x, weights, ids, *packed, **biases)
     for threads, rows in [
         (1, slice(None)),
         (7, slice(None)),
@@ -183,7 +201,7 @@ def test_a_token_gets_the_same_bits_in_any_batch_on_any_threads(rng, set_threads
     ]:
         set_threads(threads)
         np.testing.assert_array_equal(
-            run("fused_moe", x[rows], weights[rows], ids[rows], *packed), whole[rows]
+            run("fused_moe", x[rows], weights[rows], ids[rows], *packed, **biases), whole[rows]
         )
 
 

@@ -132,6 +132,22 @@ def test_a_packed_weight_raises(op):
         getattr(ops, op)(**call).sum().backward()
 
 
+@pytest.mark.parametrize(
+    ("op", "options", "trained", "message"),
+    [
+        ("fused_moe", {"activation": "clamped_swiglu"}, "x", "only for the forward pass"),
+        ("fused_moe", {"gate_up_bias": np.ones((4, 12), "f4")}, "x", "no gradient with a bias"),
+        ("fused_moe", {"down_bias": np.ones((4, 8), "f4")}, "down_bias", "no gradient with a bias"),
+        ("grouped_matmul", {"bias": np.ones((4, 12), "f4")}, "bias", "no gradient with a bias"),
+    ],
+)
+def test_an_option_without_a_gradient_raises(op, options, trained, message):
+    call = {name: tensor(value) for name, value in (valid_calls()[op] | options).items()}
+    call[trained].stop_gradient = False
+    with pytest.raises(Exception, match=message):
+        getattr(ops, op)(**call).sum().backward()
+
+
 @pytest.mark.parametrize("form", [ops.fused_moe, unfused])
 def test_a_router_made_of_paddles_own_ops(rng, form):
     x, _, _, gate_up, down = skewed_layer(rng, 9, 8, 4)

@@ -17,6 +17,13 @@ PM_INLINE Floats normal_cdf(Floats x) {
   return x < 0.f ? tail : 1.f - tail;
 }
 
+// The clamps let NaN through.
+PM_INLINE Floats clamped_swiglu(Floats gate, Floats up, float alpha, float limit) {
+  const auto capped = [&](Floats x) { return x > limit ? splat(limit) : x; };
+  gate = capped(gate);
+  return gate * sigmoid(gate * alpha) * (max(splat(-limit), capped(up)) + 1.f);
+}
+
 // The forward pass ignores `derivative`, and the compiler then drops the code for it.
 PM_INLINE Floats activate(Nonlinearity kind, Floats x, Floats* derivative) {
   const auto times_sigmoid = [&](Floats inner, Floats inner_derivative) {

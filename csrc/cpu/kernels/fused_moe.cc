@@ -48,8 +48,9 @@ RowBlock rows_of_tokens(RowBlock block, const int32_t* row_tokens, int64_t begin
 
 // With too few strips to occupy the threads, each panel of each expert is a task instead. Rows are
 // added in the same order as in a strip, so the result has the same bits.
-void project_down_by_expert(const Workspace& w, const Weight& down, int64_t tokens, float* out) {
-  gemm_row_blocks(w.hidden_input, w.blocks, down, nullptr, Activation{}, w.outputs);
+void project_down_by_expert(const Workspace& w, const Weight& down, const float* bias,
+                            int64_t tokens, float* out) {
+  gemm_row_blocks(w.hidden_input, w.blocks, down, bias, Activation{}, w.outputs);
   const int64_t rows = w.offsets[down.groups], width = down.outputs;
   parallel_rows(tokens, rows / tokens * width, 0, [&](int64_t token, char*) {
     float* total = out + token * width;
@@ -61,9 +62,10 @@ void project_down_by_expert(const Workspace& w, const Weight& down, int64_t toke
   });
 }
 
-void project_down(const Workspace& w, const Weight& down, int64_t tokens, float* out) {
+void project_down(const Workspace& w, const Weight& down, const float* bias, int64_t tokens,
+                  float* out) {
   if (w.tokens <= kMinStripTokens && panel_count(down.outputs) < 4 * thread_count()) {
-    return project_down_by_expert(w, down, tokens, out);
+    return project_down_by_expert(w, down, bias, tokens, out);
   }
   const int64_t panels = panel_count(down.outputs);
   const int64_t token_splits = ceil_div(2 * thread_count(), panels);
@@ -86,7 +88,9 @@ void project_down(const Workspace& w, const Weight& down, int64_t tokens, float*
                  kPanelColumns);
       for (int64_t r = 0; r < block.rows; ++r) {
         const Floats weight = splat(w.row_weights[block.first + r]);
-        const float* sums = scratch.sums + r * kPanelColumns;
+        float* sums = scratch.sums + r * kPanelColumns;
+        if (bias)
+          add_scaled(sums, bias + block.group * down.outputs + output, splat(1), columns, sums);
         float* total = scratch.strip + (w.row_tokens[block.first + r] - begin) * kPanelColumns;
         for (int64_t c = 0; c < columns; c += kLanes) {
           store(total + c, fma(weight, load(sums + c), load(total + c)));
@@ -120,9 +124,10 @@ void run(const FusedMoeArgs& a, void* memory, void*) {
     const float* x = static_cast<const float*>(a.x) + first * a.gate_up.inputs;
     w.blocks.split(w.offsets, a.gate_up);
     w.x_input.prepare(x, selected.tokens, w.row_tokens, w.blocks);
-    gemm_row_blocks(w.x_input, w.blocks, a.gate_up, nullptr, a.activation, w.hidden);
+    gemm_row_blocks(w.x_input, w.blocks, a.gate_up, a.gate_up_bias, a.activation, w.hidden);
     w.hidden_input.prepare(w.hidden, w.offsets[a.down.groups], nullptr, w.blocks);
-    project_down(w, a.down, selected.tokens, static_cast<float*>(a.out) + first * a.down.outputs);
+    project_down(w, a.down, a.down_bias, selected.tokens,
+                 static_cast<float*>(a.out) + first * a.down.outputs);
   }
 }
 

@@ -124,35 +124,41 @@ struct EpilogueArgs {
 };
 
 template <Nonlinearity kKind>
-void epilogue_as(const EpilogueArgs e) {
+void epilogue_as(const Activation activation, const EpilogueArgs e) {
   for (int64_t r = 0; r < e.rows; ++r) {
     for (int64_t c = 0; c < e.columns; c += kLanes) {
       const auto biased = [&](const float* sums, const float* bias) {
         const Floats v = load(sums + r * e.stride + c);
         return bias ? v + load_n(bias + c, e.columns - c) : v;
       };
-      Floats derivative;
-      Floats v = activate(kKind, biased(e.gate, e.gate_bias), &derivative);
-      if (e.up) v *= biased(e.up, e.up_bias);
+      Floats v = biased(e.gate, e.gate_bias), derivative;
+      if constexpr (kKind == Nonlinearity::kClampedSwiglu) {
+        v = clamped_swiglu(v, biased(e.up, e.up_bias), activation.alpha, activation.limit);
+      } else {
+        v = activate(kKind, v, &derivative);
+        if (e.up) v *= biased(e.up, e.up_bias);
+      }
       store_n(e.out + r * e.out_stride + c, v, e.columns - c);
     }
   }
 }
 
-void epilogue(Nonlinearity kind, const EpilogueArgs& e) {
-  switch (kind) {
+void epilogue(Activation activation, const EpilogueArgs& e) {
+  switch (activation.nonlinearity) {
     case Nonlinearity::kNone:
-      return epilogue_as<Nonlinearity::kNone>(e);
+      return epilogue_as<Nonlinearity::kNone>(activation, e);
     case Nonlinearity::kSilu:
-      return epilogue_as<Nonlinearity::kSilu>(e);
+      return epilogue_as<Nonlinearity::kSilu>(activation, e);
     case Nonlinearity::kGelu:
-      return epilogue_as<Nonlinearity::kGelu>(e);
+      return epilogue_as<Nonlinearity::kGelu>(activation, e);
     case Nonlinearity::kGeluTanh:
-      return epilogue_as<Nonlinearity::kGeluTanh>(e);
+      return epilogue_as<Nonlinearity::kGeluTanh>(activation, e);
     case Nonlinearity::kRelu:
-      return epilogue_as<Nonlinearity::kRelu>(e);
+      return epilogue_as<Nonlinearity::kRelu>(activation, e);
     case Nonlinearity::kRelu2:
-      return epilogue_as<Nonlinearity::kRelu2>(e);
+      return epilogue_as<Nonlinearity::kRelu2>(activation, e);
+    case Nonlinearity::kClampedSwiglu:
+      return epilogue_as<Nonlinearity::kClampedSwiglu>(activation, e);
   }
 }
 
@@ -249,9 +255,10 @@ void gemm_row_blocks(const GemmInput& x, const RowBlocks& blocks, const Weight& 
                  scratch.sums + part * kPanelColumns, stride);
     }
     const float* up_sums = scratch.sums + kPanelColumns + up % kPanelColumns;
-    epilogue(activation.nonlinearity,
-             {scratch.sums, activation.gated ? up_sums : nullptr, bias ? bias + gate : nullptr,
-              bias && activation.gated ? bias + up : nullptr, stride, block.rows, columns,
+    const float* gate_bias = bias ? bias + block.group * weight.outputs + gate : nullptr;
+    epilogue(activation,
+             {scratch.sums, activation.gated ? up_sums : nullptr, gate_bias,
+              bias && activation.gated ? gate_bias + width : nullptr, stride, block.rows, columns,
               out + (per_head ? x.source_row(block.first) : block.first) * width + gate,
               per_head ? weight.groups * width : width});
   });

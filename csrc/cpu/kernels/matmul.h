@@ -67,7 +67,7 @@ char* alloc_panel_scratch(Arena& arena, const Weight& weight);
 void gemm_panel(const GemmInput& x, const RowBlock& block, const Weight& weight, int64_t output,
                 const char* next, char* panel_scratch, float* out, int64_t out_stride);
 
-// out[r] = activation(x[r] * weight[group of r]^T + bias) for the rows of every block. If
+// out[r] = activation(x[r] * weight[g]^T + bias[g]) for the rows of every block, of group g. If
 // `per_head`, each result is written to the row that its input was gathered from.
 void gemm_row_blocks(const GemmInput& x, const RowBlocks& blocks, const Weight& weight,
                      const float* bias, Activation activation, float* out, bool per_head = false);

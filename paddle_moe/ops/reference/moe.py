@@ -68,19 +68,40 @@ def tally(expert_ids: Array, counts: Array) -> None:
     np.add.at(counts, expert_ids, 1)
 
 
+def _expert_linear(
+    x: Array,
+    weights: Array,
+    biases: Array | None,
+    expert: int,
+    activation: str | None = None,
+    gated: bool = False,
+    alpha: float = 0.0,
+    limit: float = 0.0,
+) -> Array:
+    operands = x, weights[expert], None if biases is None else biases[expert]
+    if activation != "clamped_swiglu":
+        return linear(*operands, activation=activation, gated=gated)
+    gate, up = np.split(np.minimum(linear(*operands), limit), 2, axis=-1)
+    return (np.maximum(up, -limit) + 1) * gate * sigmoid(alpha * gate)
+
+
 def grouped_matmul(
     x: Array,
     weight: Array,
     offsets: Array,
     row_tokens: Array | None = None,
     *,
+    bias: Array | None = None,
     activation: str | None = None,
     gated: bool = False,
+    swiglu_alpha: float = 1.702,
+    swiglu_limit: float = 7.0,
 ) -> Array:
     rows = x if row_tokens is None else x[row_tokens]
     out = np.zeros((len(rows), weight.shape[1] // (2 if gated else 1)))
-    for matrix, start, end in zip(weight, offsets, offsets[1:], strict=False):
-        out[start:end] = linear(rows[start:end], matrix, activation=activation, gated=gated)
+    options = activation, gated, swiglu_alpha, swiglu_limit
+    for expert, (start, end) in enumerate(itertools.pairwise(offsets)):
+        out[start:end] = _expert_linear(rows[start:end], weight, bias, expert, *options)
     return out
 
 
@@ -134,15 +155,20 @@ def fused_moe(
     down: Array,
     expert_map: Array | None = None,
     *,
+    gate_up_bias: Array | None = None,
+    down_bias: Array | None = None,
     activation: str | None = "silu",
     gated: bool = True,
+    swiglu_alpha: float = 1.702,
+    swiglu_limit: float = 7.0,
 ) -> Array:
+    options = activation, gated, swiglu_alpha, swiglu_limit
     local = expert_ids if expert_map is None else expert_map[expert_ids]
     out = np.zeros((len(x), down.shape[1]))
     for expert in np.unique(local[local >= 0]):
         tokens, choices = np.nonzero(local == expert)
-        hidden = linear(x[tokens], gate_up[expert], activation=activation, gated=gated)
-        rows = linear(hidden, down[expert])
+        hidden = _expert_linear(x[tokens], gate_up, gate_up_bias, expert, *options)
+        rows = _expert_linear(hidden, down, down_bias, expert)
         np.add.at(out, tokens, rows * as_float64(weights[tokens, choices, None]))
     return out
 
@@ -173,6 +199,21 @@ def _check_moe(
     gradient = check.normal(len(rows), intermediate_size, scale=len(rows) ** -0.5)
     check(grouped_outer, x, gradient, offsets, row_tokens)
     check(activation_backward, sums, gradient, weights.ravel(), activation="silu", gated=True)
+
+
+@case("biased, clamped MoE of {} tokens", (3, 1032), (130, 40))
+def _check_biased_moe(check: Check, tokens: int, hidden_size: int) -> None:
+    """On a GPU, the few tokens split the depth, and the many go to a library if there is one."""
+    x = check.normal(tokens, hidden_size)
+    gate_up, down = check.weight(3, 48, hidden_size), check.weight(3, 40, 24)
+    first, second = (check.normal(3, size, scale=0.5, dtype="float32") for size in (48, 40))
+    weights, ids = route(check.rng.standard_normal((tokens, 4)), 2)
+    ids, expert_map = ids.astype(np.int32), np.array([2, -1, 0, 1], np.int32)
+    options = {"activation": "clamped_swiglu", "gated": True, "swiglu_limit": 1.25}
+    experts = x, weights.astype(np.float32), ids, gate_up, down, expert_map
+    check(fused_moe, *experts, gate_up_bias=first, down_bias=second, **options)
+    offsets, row_tokens, _ = check(dispatch, ids, 3, expert_map)
+    check(grouped_matmul, x, gate_up, offsets, row_tokens, bias=first, swiglu_alpha=0.8, **options)
 
 
 def add_shared(routed: Array, shared: Array, gate: Array | None = None) -> Array:
