@@ -13,7 +13,7 @@ from paddle_moe.checkpoint.zoo import describe
 from paddle_moe.config import Config
 from paddle_moe.decoder.plan import MIN_STATE_SLOTS
 from paddle_moe.decoder.stack import Decoder
-from paddle_moe.decoder.weights import Matrix, Precision
+from paddle_moe.decoder.weights import Matrix, Precision, Vector
 from paddle_moe.formats import CPU_ONLY_QUANT_TYPES, QUANT_TYPES, check_gpu_format
 from paddle_moe.ops.device import Device
 from paddle_moe.ops.exact_formats import QuantizedPart
@@ -49,7 +49,10 @@ class Footprint:
         floats = "float32" if is_float32 else "bfloat16"
         method = read_method(self.config)
         routers = [moe.router.weight for moe in decoder.moe_layers.values()]
-        usually_floats = {decoder.embedding, decoder.head, *routers}
+        usually_floats: set[Matrix | Vector] = {decoder.embedding, decoder.head, *routers}
+        if method and method.only_experts:
+            experts = ((moe.gate_up, moe.down) for moe in decoder.moe_layers.values())
+            usually_floats = set(decoder.parameters()).difference(*experts)
         for matrix in decoder.parameters():
             if not isinstance(matrix, Matrix):
                 continue

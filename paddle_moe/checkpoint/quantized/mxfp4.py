@@ -15,4 +15,4 @@ def _join(parts: Parts) -> StoredTensor:
 
 
 def read(_: Config) -> Method:
-    return Method(MXFP4, partial(stem_before, "_blocks"), _join)
+    return Method(MXFP4, partial(stem_before, "_blocks"), _join, only_experts=True)

@@ -74,6 +74,8 @@ class Method:
     stem: Callable[[StoredTensor], str | None]
     """If a tensor holds a weight's codes, the start that its name shares with the other parts'."""
     join: Callable[[Parts], StoredTensor]
+    only_experts: bool = False
+    """Whether the tool leaves all but the routed experts as floats."""
 
     def attach(self, tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
         """Replaces the parts of each quantised weight with one tensor, where its codes were."""
