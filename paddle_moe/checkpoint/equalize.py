@@ -63,8 +63,9 @@ def _feed_forward_links(spec: FeedForwardSpec, norm: str, prefix: str) -> Iterat
         return [name + each for name, mlp in mlps.items() for each in mlp.input_projections[::-1]]
 
     def inner_links(mlps: dict[str, MlpSpec]) -> list[_Link]:
-        # Without a gate, the activation lies between the two projections.
-        return [_Link(f"{n}up_proj", [f"{n}down_proj"]) for n, mlp in mlps.items() if mlp.gated]
+        # A factor passes through the product with a gate, but not through an activation or a clamp.
+        linear = [n for n, mlp in mlps.items() if mlp.gated and mlp.activation != "clamped_swiglu"]
+        return [_Link(f"{name}up_proj", [f"{name}down_proj"]) for name in linear]
 
     if isinstance(spec, MlpSpec):
         yield _Link(norm, inputs_of({prefix: spec}))

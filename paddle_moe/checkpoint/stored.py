@@ -77,6 +77,16 @@ class StoredTensor:
         first = self.first_column + columns.start
         return replace(self, shape=(*self.shape[:-1], len(columns)), first_column=first)
 
+    def unstack(self, index: int, transposed: bool = False) -> "StoredTensor":
+        """One matrix or vector of a whole stack. A matrix may be transposed."""
+        _, *shape = self.shape
+        if len(shape) == 1:  # a vector is a column, and the stack holds it as a row
+            return replace(self, shape=(*shape,), transposed=True, first_column=index)
+        first = index * shape[0]
+        if transposed:
+            return replace(self, shape=(*shape[::-1],), transposed=True, first_column=first)
+        return self.select(range(first, first + shape[0]))
+
     def column_groups(self) -> np.ndarray:
         """The quantisation group of each column of this view."""
         assert self.encoding

@@ -11,18 +11,21 @@ import numpy as np
 from paddle_moe.checkpoint.stored import StoredTensor
 from paddle_moe.checkpoint.text_model import text_prefixes
 from paddle_moe.config import CheckpointError, Config
-from paddle_moe.decoder.spec import AttentionSpec, DecoderSpec, MoeSpec
+from paddle_moe.decoder.spec import AttentionSpec, DecoderSpec, FusedLayout, MoeSpec
 from paddle_moe.decoder.stack import EMBEDDING_NAME, HEAD_NAME
 
 # Old checkpoints store RoPE's frequencies, which are computed from the config instead.
 _ROTARY_TABLES = ".rotary_emb."
 # Reinforcement learning may leave a value head in a checkpoint.
 _VALUE_HEADS = ("v_head.", "value_head.")
-# Each of these fused projections has the gate's rows first, whatever its name says.
+# Each of these fused projections starts with the gate, whatever its name says.
 _GATE_AND_UP = ("gate_up_proj", "gate_up_fused_proj", "up_gate_proj")
+_STACKS = ("gate_up_proj", "up_proj", "down_proj")
 _FROM_HIDDEN, _TO_HIDDEN = ("k_proj", "qkv_proj", "gate"), ("o_proj", "down_proj")
 _HEAD_PREFIX = "lm_head."
 _PADDLE_VERSION_KEYS = ("paddlenlp_version", "paddleformers_version")
+
+_Named = Iterator[tuple[str, StoredTensor]]
 
 
 class _FileLayout(NamedTuple):
@@ -63,9 +66,32 @@ def _find_layout(stored: dict[str, StoredTensor], spec: DecoderSpec, config: Con
     return _FileLayout(body, transposed, grouped_qkv=transposed, head_prefix=head)
 
 
-def _unfuse(
-    name: str, tensor: StoredTensor, spec: DecoderSpec, layout: _FileLayout
-) -> Iterator[tuple[str, StoredTensor]]:
+def _gate_and_up(owner: str, kind: str, tensor: StoredTensor, layout: FusedLayout) -> _Named:
+    rows, half = range(tensor.shape[0]), tensor.shape[0] // 2
+    gate, up = (rows[::2], rows[1::2]) if layout.interleaved else (rows[:half], rows[half:])
+    yield f"{owner}.gate_proj.{kind}", tensor.select(gate)
+    yield f"{owner}.up_proj.{kind}", tensor.select(up)
+
+
+def _unstack_experts(name: str, stack: StoredTensor, moe: MoeSpec, spec: DecoderSpec) -> _Named:
+    """Splits one of `_STACKS`, or its bias."""
+    experts, _, last = name.rpartition(".")
+    projection = last.removesuffix("_bias")
+    hidden, is_fused = moe.latent_size or spec.hidden_size, projection in _GATE_AND_UP
+    width = moe.expert.intermediate_size * (1 + is_fused)
+    shape: tuple[int, ...] = (hidden, width) if projection == "down_proj" else (width, hidden)
+    kind, shape = ("weight", shape) if projection == last else ("bias", shape[:1])
+    transposed = spec.fused_layout.transposed_stacks and not stack.encoding
+    stack.expect_shape((moe.num_experts, *(shape[::-1] if transposed else shape)))
+    for expert in range(moe.num_experts):
+        owner, own = f"{experts}.{expert}", stack.unstack(expert, transposed)
+        if is_fused:
+            yield from _gate_and_up(owner, kind, own, spec.fused_layout)
+        else:
+            yield f"{owner}.{projection}.{kind}", own
+
+
+def _unfuse(name: str, tensor: StoredTensor, spec: DecoderSpec, layout: _FileLayout) -> _Named:
     """Splits fused projections and stacked experts into views with Hugging Face's names."""
     start, _, last = name.rpartition(".")
     owner, _, projection = start.rpartition(".")
@@ -73,7 +99,7 @@ def _unfuse(
     numbered = re.match(r"model\.layers\.([0-9]{1,9})\.", name)
     layer = next(iter(spec.layers[int(numbered[1]) :]), None) if numbered else None
     mixer, moe = (layer.mixer, layer.feed_forward) if layer else (None, None)
-    is_stack = projection == "experts" and last in ("gate_up_proj", "up_proj", "down_proj")
+    is_stack = projection == "experts" and last.removesuffix("_bias") in _STACKS
     if projection == "qkv_proj" and isinstance(mixer, AttentionSpec):
         groups = mixer.num_kv_heads if layout.grouped_qkv else 1
         queries, keys = mixer.num_heads * mixer.head_dim, mixer.num_kv_heads * mixer.head_dim
@@ -83,19 +109,9 @@ def _unfuse(
         for part, part_rows in zip("qkv", parts, strict=True):
             yield f"{owner}.{part}_proj.{last}", tensor.select(part_rows.ravel())
     elif projection in _GATE_AND_UP and len(tensor.shape) == len(columns) + 1:
-        half = tensor.shape[0] // 2
-        yield f"{owner}.gate_proj.{last}", tensor.select(range(half))
-        yield f"{owner}.up_proj.{last}", tensor.select(range(half, tensor.shape[0]))
+        yield from _gate_and_up(owner, last, tensor, spec.fused_layout)
     elif is_stack and isinstance(moe, MoeSpec):
-        names = ["gate_proj", "up_proj"] if last == "gate_up_proj" else [last]
-        shape = moe.expert.intermediate_size, moe.latent_size or spec.hidden_size
-        if last == "down_proj":
-            shape = shape[::-1]
-        tensor.expect_shape((moe.num_experts, len(names) * shape[0], shape[1]))
-        for index in range(moe.num_experts * len(names)):
-            expert, part_index = divmod(index, len(names))
-            own = range(index * shape[0], (index + 1) * shape[0])
-            yield f"{start}.{expert}.{names[part_index]}.weight", tensor.select(own)
+        yield from _unstack_experts(name, tensor, moe, spec)
     elif last == "e_score_correction_bias" and tensor.shape[:-1] == (1,):
         yield name, replace(tensor.transpose(), shape=tensor.shape[1:])
     else:

@@ -50,6 +50,8 @@ class Attention:
             bias=spec.output_bias,
             reduced_over=self._group,
         )
+        self._heads = heads
+        self.sinks = Vector(len(heads), precision.device) if spec.sinks else None
         self.cache = CacheSpec(CacheKind(spec.sliding_window), [(len(kv_heads), head_dim)] * 2)
         self.floats_per_token = 4 * (spec.num_heads + spec.num_kv_heads) * head_dim
 
@@ -67,6 +69,9 @@ class Attention:
     def sources(self, prefix: str) -> Iterator[WeightSource]:
         yield from self.qkv_proj.sources(prefix)
         yield from self.o_proj.sources(prefix)
+        if self.sinks:
+            shape = (self.spec.num_heads,)
+            yield WeightSource(f"{prefix}sinks", shape, self.sinks, rows=self._heads)
         offset = self.spec.qk_norm_offset
         for (name, size, rows), weight in self._norms:
             yield WeightSource(f"{prefix}{name}.weight", (size,), weight, rows=rows, offset=offset)
@@ -87,6 +92,7 @@ class Attention:
             rope=rope_table,
             scale=self.spec.scale,
             window=self.spec.sliding_window,
+            sinks=self.sinks and self.sinks.value,
         )
         return self.o_proj(attended)
 

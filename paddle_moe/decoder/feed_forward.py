@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import asdict
+from typing import Any
 
 import numpy as np
 
@@ -52,7 +53,8 @@ class Moe:
         self.spec, self._routing = spec, asdict(spec.routing)
         # The router is not quantised: it is small, and an error there changes which experts run.
         exact, size = precision.exact(), spec.expert.intermediate_size
-        self.router = Linear(hidden_size, [Projection("gate", spec.num_experts)], exact)
+        router = Projection("gate", spec.num_experts)
+        self.router = Linear(hidden_size, [router], exact, bias=spec.router_bias)
         self.bias = Vector(spec.num_experts, precision.device) if spec.routing_bias else None
         self.exchange = Exchange(ranks, spec.num_experts, precision.device)
         self._local_ids = ranks.layout.experts(ranks.rank, spec.num_experts)
@@ -63,6 +65,19 @@ class Moe:
             (count, (1 + spec.expert.gated) * shard_size, self._inputs), precision
         )
         self.down = Matrix((count, self._inputs, shard_size), precision)
+        self.gate_up_bias = self.down_bias = None
+        if spec.expert.bias:
+            # The outputs of an expert's shards are summed, so only the first adds this bias.
+            adds_bias = ranks.rank % ranks.layout.expert_shards == 0
+            device, stack = precision.device, self.down.shape[:1]
+            self.gate_up_bias = Vector(self.gate_up.shape[1], device, stack=stack)
+            self.down_bias = Vector(self._inputs, device, float(adds_bias), stack=stack)
+        self.activation: dict[str, Any] = {
+            "activation": spec.expert.activation,
+            "gated": spec.expert.gated,
+            "swiglu_alpha": spec.swiglu_alpha,
+            "swiglu_limit": spec.swiglu_limit,
+        }
         # These are replicated: they are small, and sharding them would take two more collectives.
         self.latent_projections = []
         if spec.latent_size:
@@ -96,9 +111,10 @@ class Moe:
             yield from descend.sources(prefix)
         size, local = self.spec.expert.intermediate_size, self._local_ids
         up_names = self.spec.expert.input_projections
-        for matrix, names, outputs, rows, columns in (
-            (self.gate_up, up_names, size, self._channels, None),
-            (self.down, ("down_proj",), self._inputs, None, ColumnShard(size, self._channels)),
+        shard = ColumnShard(size, self._channels)
+        for matrix, bias, names, outputs, rows, columns in (
+            (self.gate_up, self.gate_up_bias, up_names, size, self._channels, None),
+            (self.down, self.down_bias, ("down_proj",), self._inputs, None, shard),
         ):
             # Other ranks' experts are listed with no rows, so that their shapes are checked too.
             projections = [
@@ -107,6 +123,8 @@ class Moe:
                 for name in names
             ]
             yield from concatenated(f"{prefix}experts.", projections, ".weight", matrix, columns)
+            if bias:
+                yield from concatenated(f"{prefix}experts.", projections, ".bias", bias)
         for ascend in self.latent_projections[1:]:
             yield from ascend.sources(prefix)
         if self.shared:
@@ -151,6 +169,7 @@ class Moe:
             self.gate_up.value,
             self.down.value,
             self.exchange.expert_map,
-            activation=self.spec.expert.activation,
-            gated=self.spec.expert.gated,
+            gate_up_bias=self.gate_up_bias and self.gate_up_bias.value,
+            down_bias=self.down_bias and self.down_bias.value,
+            **self.activation,
         )

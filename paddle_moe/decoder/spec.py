@@ -26,6 +26,7 @@ class AttentionSpec:
     qk_norm: Literal["each head", "all heads"] | None = None
     qk_norm_epsilon: float = 1e-6
     qk_norm_offset: float = 0.0
+    sinks: bool = False
 
 
 @dataclass(frozen=True)
@@ -74,10 +75,16 @@ class MoeSpec:
     expert: MlpSpec
     routing: Routing
     routing_bias: bool = False
+    """Affects which experts win, and not their weights."""
     shared_expert: MlpSpec | None = None
     shared_expert_gate: bool = False
     latent_size: int | None = None
     """The size that tokens are projected down to for the routed experts."""
+    router_bias: bool = False
+    """Is added to the router's logits."""
+    swiglu_alpha: float = 1.702
+    swiglu_limit: float = 7.0
+    """Both are for experts whose activation is clamped_swiglu."""
 
 
 @dataclass(frozen=True)
@@ -107,6 +114,16 @@ class LayerSpec:
 
 
 @dataclass(frozen=True)
+class FusedLayout:
+    """How a checkpoint arranges the tensors that hold several projections or experts."""
+
+    interleaved: bool = False
+    """Whether the outputs of gate and up alternate. Otherwise all the gate's come first."""
+    transposed_stacks: bool = False
+    """Whether stacked experts are [experts, inputs, outputs] when they are not quantised."""
+
+
+@dataclass(frozen=True)
 class DecoderSpec:
     vocab_size: int
     hidden_size: int
@@ -119,6 +136,7 @@ class DecoderSpec:
     logit_scale: float = 1.0
     renames: dict[str, str] = field(default_factory=dict)
     """Replacements, applied in order, that turn the checkpoint's tensor names into Llama's."""
+    fused_layout: FusedLayout = FusedLayout()
     skipped_prefixes: tuple[str, ...] = ()
     """Tensors whose names start with one of these are needed only for training."""
 

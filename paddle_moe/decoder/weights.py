@@ -1,5 +1,6 @@
 """Parameters that know their shape before they have memory, and are loaded piece by piece."""
 
+import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -124,25 +125,31 @@ class Matrix:
 
 
 class Vector:
-    """A float32 norm weight or bias, multiplied by `scale` as it loads."""
+    """A float32 norm weight or bias, or a stack of them, multiplied by `scale` as it loads."""
 
     value: paddle.Tensor
     is_mapped = False
 
-    def __init__(self, size: int, device: Device, scale: float = 1.0) -> None:
-        self.shape, self.nbytes = (max(size, 1),), 4 * size
+    def __init__(
+        self, size: int, device: Device, scale: float = 1.0, *, stack: tuple[int, ...] = ()
+    ) -> None:
+        self.shape, self.nbytes = (max(size, 1),), 4 * size * math.prod(stack)
+        self._stack = stack
         self._device, self._scale = device, scale
 
     def allocate(self) -> None:
-        self._values = np.zeros(self.shape, np.float32)
+        self._values = np.zeros((*self._stack, *self.shape), np.float32)
         self.value = self._device.tensor(self._values)
 
     def free(self) -> None:
         del self.value
 
     def write_rows(self, rows: np.ndarray, start: int) -> None:
-        self._values[start : start + len(rows)] = rows.ravel().astype(np.float32) * self._scale
-        self._device.refresh(self.value, self._values)
+        """In a stack, `start` counts as if the vectors were concatenated."""
+        stop, stride = start + len(rows), self._values[0].size
+        self._values.reshape(-1)[start:stop] = rows.ravel().astype(np.float32) * self._scale
+        first, end = start // stride, -(-stop // stride)
+        self._device.refresh(self.value._slice(first, end), self._values[first:end])
 
 
 @dataclass(frozen=True, eq=False)

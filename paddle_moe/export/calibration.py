@@ -129,8 +129,8 @@ def _expert_samples(moe: Moe, inputs: Observed, is_down: bool) -> Iterator[Sampl
                 tensor(rows),
                 moe.gate_up.value,
                 tensor(offsets),
-                activation=spec.expert.activation,
-                gated=spec.expert.gated,
+                bias=moe.gate_up_bias and moe.gate_up_bias.value,
+                **moe.activation,
             ).numpy()
         rows *= weights[tokens, choices, None]
         yield Samples(rows)
