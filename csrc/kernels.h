@@ -20,6 +20,9 @@ constexpr int64_t kMaxExperts = int64_t{1} << 16;
 constexpr int64_t kMaxExpertGroups = 1024;
 // The limit on each dimension of a weight matrix, and on the vocabulary size.
 constexpr int64_t kMaxDim = int64_t{1} << 24;
+// The limits on a causal convolution's length, and on a recurrent head's key size.
+constexpr int64_t kMaxTaps = 8;
+constexpr int64_t kMaxRecurrentKeyDim = 256;
 
 enum class DType : int32_t { kFloat32, kFloat16, kBFloat16 };
 // kFp8 is E4M3 with one scale per 128 inputs of a row; kFp8By64 has one per 64 inputs.
@@ -373,6 +376,60 @@ struct AttentionArgs {
   void* out;  // [batch, queries, heads, v_head_dim]
 };
 
+// Sequence s has rows [query_starts[s], query_starts[s + 1]). It may write the slot that it reads,
+// at any of its rows. No slot is written twice, or written by one sequence and read by another.
+struct RecurrentBatch {
+  int64_t tokens, sequences, slots;
+  const int32_t* query_starts;  // [sequences + 1]
+  const int32_t* read_slots;    // [sequences]: the state before the first row, or -1 for zeros
+  const int32_t* write_slots;   // [tokens]: where the state after this row goes, or -1
+};
+
+// SiLU of a depthwise causal convolution of the first `channels` columns of x.
+struct CausalConvArgs {
+  DType dtype;
+  const void* x;        // [tokens, x_width]
+  const float* weight;  // [taps, channels]
+  const float* bias;    // [channels], or null
+  int64_t x_width, taps, channels;
+  RecurrentBatch batch;
+  float* state;  // [slots, taps - 1, channels]: the last inputs, oldest first
+  void* out;     // [tokens, channels]
+};
+
+enum class RecurrenceRule : int32_t { kDelta, kMamba2 };
+
+// For each token and head, S = decay * S + k * u^T and out = S^T * q + skip * v.
+// common/recurrence.h derives decay and u from the gates.
+struct RecurrenceArgs {
+  DType dtype;
+  RecurrenceRule rule;
+  const void* x;      // [tokens, q | k | v] for kDelta, and [tokens, v | k | q] for kMamba2
+  const void* gates;  // [tokens, gates_width], ending in [b | a] for kDelta and in a for kMamba2
+  const float *a_log, *dt_bias;  // [heads]
+  const float* skip;             // [heads], or null
+  float dt_min, dt_max;
+  int64_t gates_width, heads, key_heads, key_dim, value_dim;
+  RecurrentBatch batch;
+  float* state;  // [slots, heads, key_dim * value_dim]; each back end chooses a head's order
+  void* out;     // [tokens, heads * value_dim]
+};
+
+// RMSNorm over each of a row's groups. silu(gate) multiplies its result, or its input.
+struct GatedNormArgs {
+  DType dtype;
+  const void* x;     // [tokens, groups * group_dim]
+  const void* gate;  // [tokens, gate_width], read from column gate_start on
+  const float* weight;
+  int64_t weight_stride;  // between groups; 0 if they share the weight
+  int64_t tokens, groups, group_dim, gate_width, gate_start;
+  int64_t whole_dim;  // as in HeadNorm
+  bool gate_first;
+  float epsilon;
+  void* out;
+  float* squares;  // [tokens, groups], or null; as in QkNormArgs
+};
+
 // Any per-row array may be null, which turns that sampling parameter off. A row gets id -1 if it
 // contains NaN or +inf, or if all its logits are -inf.
 struct SampleArgs {
@@ -433,6 +490,9 @@ struct JoinColumnsArgs {
   WITH_WORKSPACE(LatentAttentionArgs, latent_attention)     \
   WITH_WORKSPACE(ExpandedAttentionArgs, expanded_attention) \
   WITH_WORKSPACE(AttentionArgs, attention)                  \
+  KERNEL(CausalConvArgs, causal_conv)                       \
+  WITH_WORKSPACE(RecurrenceArgs, recurrence)                \
+  KERNEL(GatedNormArgs, gated_norm)                         \
   WITH_WORKSPACE(SampleArgs, sample)
 
 template <class Args>

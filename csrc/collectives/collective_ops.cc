@@ -3,7 +3,7 @@
 
 #include "collectives/registry.h"
 #include "common/support.h"
-#include "ops/call.h"
+#include "ops/recurrent_ops.h"
 
 namespace pm::binding {
 namespace {
@@ -159,6 +159,18 @@ const Op all_to_all_op("all_to_all",
                         communicator_option()},
                        all_to_all_outputs, all_to_all, kEagerOnly);
 
+// Launches a norm twice: for this rank's part of `count` mean squares, and then with their sums.
+template <class Args>
+void launch_sharded_norm(Call& call, Kernel<Args> Backend::* norm, Args a, int64_t count) {
+  void* out = call.output();
+  if (count == 0) return;
+  a.squares = static_cast<float*>(call.aligned_workspace(count * sizeof(float)));
+  call.launch(norm, a);
+  launch_sum(call, Collective::kAllReduce, DType::kFloat32, a.squares, a.squares, count);
+  a.out = out;
+  call.launch(norm, a);
+}
+
 // RMSNorm of all the queries together, and of all the keys, when each rank has a shard of them.
 void sharded_qk_norm(Call& call) {
   const auto& qkv = call.expect_shape("qkv", "[tokens, channels]", {kAnySize, kAnySize});
@@ -167,7 +179,7 @@ void sharded_qk_norm(Call& call) {
     require(width > 0, weight, " must not be empty");
     return HeadNorm{call.floats(weight), 1, width, call.integer_in(whole, width, INT32_MAX)};
   };
-  const int64_t tokens = qkv.size(0), sums = 2 * tokens;
+  const int64_t tokens = qkv.size(0);
   QkNormArgs a{call.dtype(),
                call.activations("qkv"),
                shard("q_weight", "q_channels"),
@@ -178,13 +190,7 @@ void sharded_qk_norm(Call& call) {
                nullptr,
                nullptr};
   require(a.queries.head_dim + a.keys.head_dim <= a.channels, "qkv is narrower than the weights");
-  void* out = call.output();
-  if (tokens == 0) return;
-  a.squares = static_cast<float*>(call.aligned_workspace(sums * sizeof(float)));
-  call.launch(&Backend::qk_norm, a);
-  launch_sum(call, Collective::kAllReduce, DType::kFloat32, a.squares, a.squares, sums);
-  a.out = out;
-  call.launch(&Backend::qk_norm, a);
+  launch_sharded_norm(call, &Backend::qk_norm, a, 2 * tokens);
 }
 
 const Op sharded_qk_norm_op("sharded_qk_norm",
@@ -192,6 +198,20 @@ const Op sharded_qk_norm_op("sharded_qk_norm",
                              option("k_channels", 0), option("epsilon", 0.f),
                              communicator_option()},
                             like_first_input, sharded_qk_norm, kEagerOnly);
+
+// gated_norm when each rank has a part of every group, whose size on all ranks is `whole_dim`.
+void sharded_gated_norm(Call& call) {
+  GatedNormArgs a = gated_norm_args(call);
+  a.whole_dim = call.integer_in("whole_dim", a.group_dim, INT32_MAX);
+  launch_sharded_norm(call, &Backend::gated_norm, a, a.tokens * a.groups);
+}
+
+const Op sharded_gated_norm_op("sharded_gated_norm",
+                               {"x", "gate", "weight", option("epsilon", 1e-6f),
+                                option("groups", 1), option("gate_first", false),
+                                option("gate_start", 0), option("whole_dim", 0),
+                                communicator_option()},
+                               like_first_input, sharded_gated_norm, kEagerOnly);
 
 void drop_padding(Call& call) {
   const auto& ids = call.expect_shape("expert_ids", "[tokens, top_k]", {kAnySize, kAnySize});

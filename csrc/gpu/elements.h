@@ -69,6 +69,12 @@ PM_DEVICE uint32_t pack_word(const float* values, int i) {
                         : pack_pair(values[2 * i], values[2 * i + 1], kDType<T>);
 }
 
+// Loads one element as a word, for `unpack` to convert later.
+PM_DEVICE uint32_t load_bits(const void* array, int64_t index, DType dtype) {
+  if (dtype != DType::kFloat32) return static_cast<const uint16_t*>(array)[index];
+  return reinterpret_bits<uint32_t>(static_cast<const float*>(array)[index]);
+}
+
 PM_DEVICE float load_element(const void* array, int64_t index, DType dtype) {
   if (dtype == DType::kFloat32) return static_cast<const float*>(array)[index];
   const uint32_t word = static_cast<const uint16_t*>(array)[index];

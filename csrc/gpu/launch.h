@@ -29,6 +29,8 @@ enum class Fault : int32_t {
   kHistory,
   kLeftTokens,
   kRightTokens,
+  kReadSlots,
+  kWriteSlots,
 };
 
 // The flag is in mapped host memory, so the host can read it without waiting for the device.

@@ -1,4 +1,4 @@
-// Row-wise kernels: RMSNorm, QK norm, adding the shared expert, embedding and the RoPE table.
+// Row-wise kernels: the norms, adding the shared expert, embedding and the RoPE table.
 #include "gpu/launch.h"
 
 namespace pm::gpu {
@@ -68,6 +68,58 @@ PM_KERNEL(kMaxThreads) void qk_norm_kernel(const QkNormArgs a) {
   }
 }
 
+// Each kTeam threads handle one group. They are a part of a warp, a warp or the whole block.
+template <int kTeam>
+PM_KERNEL(kMaxThreads)
+void gated_norm_kernel(const GatedNormArgs a) {
+  wait_for_earlier_kernels();
+  const int64_t index = (int64_t{block_index()} * kMaxThreads + thread_index()) / kTeam;
+  const int64_t token = index / a.groups, group = index % a.groups;
+  // A team past the last group still takes part in its warp's shuffles.
+  const int64_t width = token < a.tokens ? a.group_dim : 0, first = thread_index() % kTeam * kVec;
+  const auto load_input = [&](int64_t i, bool gated) {
+    Vec vec = load_vec(a.x, index * width + i, a.dtype, width - i);
+    if (!gated) return vec;
+    const int64_t gate_start = token * a.gate_width + a.gate_start + group * width;
+    const Vec gate = load_vec(a.gate, gate_start + i, a.dtype, width - i);
+    PM_UNROLL
+    for (int j = 0; j < kVec; ++j) vec.value[j] *= gate.value[j] * sigmoid(gate.value[j]);
+    return vec;
+  };
+  float mean = 0;
+  if (a.out && a.squares) {
+    if (width > 0) mean = a.squares[index];
+  } else {
+    float squares = 0;
+    for (int64_t i = first; i < width; i += kTeam * kVec) {
+      const Vec vec = load_input(i, a.gate_first);
+      PM_UNROLL
+      for (float value : vec.value) squares += value * value;
+    }
+    if constexpr (kTeam > kLanes) {
+      mean = block_reduce(squares, Add{}) / a.whole_dim;
+    } else {
+      mean = warp_reduce<1, kTeam>(squares, Add{}) / a.whole_dim;
+    }
+  }
+  if (!a.out) {
+    if (width > 0 && first == 0) a.squares[index] = mean;
+    return;
+  }
+  const float scale = 1 / sqrtf(mean + a.epsilon);
+  for (int64_t i = first; i < width; i += kTeam * kVec) {
+    Vec vec = load_input(i, true);
+    apply_norm(vec, scale, a.weight + group * a.weight_stride, i, width);
+    store_vec(a.out, index * width + i, a.dtype, width - i, vec);
+  }
+}
+
+template <int kTeam>
+void launch_gated_norm(const GatedNormArgs& a, void* stream) {
+  launch(gated_norm_kernel<kTeam>, ceil_div(a.tokens * a.groups, kMaxThreads / kTeam), kMaxThreads,
+         kReduceBytes, stream, a);
+}
+
 PM_KERNEL(kMaxThreads) void add_shared_kernel(const AddSharedArgs a) {
   wait_for_earlier_kernels();
   const int64_t start = block_index() * a.width;
@@ -117,6 +169,12 @@ void run(const RmsNormArgs& a, void*, void* stream) {
 void run(const QkNormArgs& a, void*, void* stream) {
   launch(qk_norm_kernel, ceil_div(a.tokens * QkNormSegment::count(a), kMaxWarps), kMaxThreads, 0,
          stream, a);
+}
+
+void run(const GatedNormArgs& a, void*, void* stream) {
+  if (a.group_dim <= 16 * kVec) return launch_gated_norm<16>(a, stream);
+  if (a.group_dim <= 2 * kLanes * kVec) return launch_gated_norm<kLanes>(a, stream);
+  launch_gated_norm<kMaxThreads>(a, stream);
 }
 
 void run(const AddSharedArgs& a, void*, void* stream) {

@@ -37,7 +37,8 @@ void report_fault() {
                                         "token_rows", "positions",    "query_starts",
                                         "lengths",    "block_tables", "temperature",
                                         "top_k",      "top_p",        "repetition_penalty",
-                                        "history",    "left_tokens",  "right_tokens"};
+                                        "history",    "left_tokens",  "right_tokens",
+                                        "read_slots", "write_slots"};
   const Fault fault = *fault_flag().word;
   if (fault == Fault::kNone) return;
   *fault_flag().word = Fault::kNone;

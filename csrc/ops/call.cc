@@ -53,6 +53,12 @@ int64_t Call::integer_in(std::string_view name, int64_t min, int64_t max) const 
   return value;
 }
 
+float Call::non_negative(std::string_view name) const {
+  const float value = number(name);
+  require(value >= 0, name, " must not be negative, got ", value);
+  return value;
+}
+
 ScalarType Call::kernel_type(ScalarType dtype) const {
   return !backend_->runtime && dtype <= kBFloat16 ? kFloat32 : dtype;
 }

@@ -39,6 +39,8 @@ class Call : public Arguments {
 
   // Returns an integer option, after checking that it is in [min, max].
   int64_t integer_in(std::string_view name, int64_t min, int64_t max) const;
+  // Returns a float option, after checking that it is neither negative nor NaN.
+  float non_negative(std::string_view name) const;
 
   // Returns a tensor's type, after checking that it is float32, float16 or bfloat16.
   ScalarType float_type(std::string_view name) const;

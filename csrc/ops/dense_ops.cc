@@ -55,12 +55,6 @@ void head_linear(Call& call) {
 
 const Op head_linear_op("head_linear", {"x", weight("weight")}, head_linear_outputs, head_linear);
 
-float epsilon(const Call& call) {
-  const float value = call.number("epsilon");
-  require(value >= 0, "epsilon must not be negative, got ", value);
-  return value;
-}
-
 OutputSpecs rms_norm_outputs(const Arguments& in) {
   return OutputSpecs(in["residual"] ? 2 : 1, {in["x"].shape(), in["x"].dtype});
 }
@@ -75,8 +69,8 @@ void rms_norm(Call& call) {
   require(residual || call.number("x_scale") == 1, "x_scale needs a residual");
   call.launch(&Backend::rms_norm,
               {call.dtype(), call.activations("x"), call.activations("residual"),
-               call.floats("weight"), epsilon(call), call.number("x_scale"), x.numel() / width,
-               width, call.output(), residual ? call.output() : nullptr});
+               call.floats("weight"), call.non_negative("epsilon"), call.number("x_scale"),
+               x.numel() / width, width, call.output(), residual ? call.output() : nullptr});
 }
 
 const Op rms_norm_op("rms_norm",
@@ -96,8 +90,8 @@ void qk_norm(Call& call) {
   };
   call.launch(&Backend::qk_norm,
               {call.dtype(), call.activations("qkv"), next_heads("q_weight", "heads"),
-               next_heads("k_weight", "kv_heads"), epsilon(call), qkv.size(0), qkv.size(1),
-               call.output(), nullptr});
+               next_heads("k_weight", "kv_heads"), call.non_negative("epsilon"), qkv.size(0),
+               qkv.size(1), call.output(), nullptr});
 }
 
 const Op qk_norm_op("qk_norm",

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from paddle_moe.ops.moe import *  # noqa: F403
     from paddle_moe.ops.native import *  # noqa: F403
     from paddle_moe.ops.packing import *  # noqa: F403
+    from paddle_moe.ops.recurrent import *  # noqa: F403
     from paddle_moe.ops.sampling import *  # noqa: F403
 
 __all__, __getattr__ = lazy_names(__name__)

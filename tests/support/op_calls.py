@@ -33,6 +33,13 @@ def valid_calls(tokens=5):
             "rope": normal(rng, tokens, 4),
         }
 
+    def slots():
+        return {
+            "query_starts": np.array([0, tokens]),
+            "read_slots": np.array([1]),
+            "write_slots": np.array([-1] * (tokens - 1) + [0]),
+        }
+
     return {
         "linear": {
             "x": x,
@@ -117,4 +124,22 @@ def valid_calls(tokens=5):
             "repetition_penalty": ones * 2,
             "history": ids,
         },
+        "causal_conv": {
+            "x": x,
+            "weight": weight[:4],
+            "bias": norm,
+            "state": np.ones((2, 3, 8), np.float32),
+            **slots(),
+        },
+        "recurrence": {
+            "x": normal(rng, tokens, 16),
+            "gates": x,
+            "a_log": norm[:2],
+            "dt_bias": norm[2:4],
+            "state": np.ones((2, 2, 3, 5), np.float32),
+            **slots(),
+            "rule": "delta",
+            "skip": norm[4:6],
+        },
+        "gated_norm": {"x": x, "gate": -x, "weight": norm, "groups": 2},
     }

@@ -36,11 +36,7 @@ AttentionProblem problem_of(const LatentAttentionArgs& a) {
 }
 
 void attend_paged(const AttentionProblem& problem, const PagedBatch& b, void* memory) {
-  check_offsets("query_starts", b.query_starts, b.sequences, b.tokens);
-  if (b.query_starts[b.sequences] != b.tokens) {
-    fail("query_starts must end at the %" PRId64 " rows given, got %d", b.tokens,
-         b.query_starts[b.sequences]);
-  }
+  check_query_starts(b.query_starts, b.sequences, b.tokens);
   if (b.tokens == 0) return;
   const auto attention = lay_out<FlashAttention>(memory, problem, b);
   for (int64_t s = 0; s < b.sequences; ++s) {

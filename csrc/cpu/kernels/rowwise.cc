@@ -1,4 +1,4 @@
-// Row-wise kernels: RMSNorm, QK norm, adding the shared expert, embedding and the RoPE table.
+// Row-wise kernels: the norms, adding the shared expert, embedding and the RoPE table.
 #include <math.h>
 
 #include "cpu/kernels/groupwise.h"
@@ -33,21 +33,17 @@ void dequantize_row(const Weight& table, int64_t id, float* row) {
   if (hadamard) hadamard_in_place(row, width, kHadamardSize);
 }
 
-float sum_of_squares(const float* x, int64_t width) {
-  Floats squares{};
-  for (int64_t i = 0; i < width; i += kLanes) {
-    const Floats v = load_n(x + i, width - i);
-    squares = fma(v, v, squares);
-  }
-  return sum_lanes(squares);
-}
-
 void normalize(const float* x, const float* weight, float variance, int64_t width, float* out) {
   const float scale = 1 / sqrtf(variance);
   for (int64_t i = 0; i < width; i += kLanes) {
     const Floats v = load_n(x + i, width - i) * scale * load_n(weight + i, width - i);
     store_n(out + i, v, width - i);
   }
+}
+
+void apply_gate(const float* x, const float* gate, int64_t width, float* out) {
+  for (int64_t i = 0; i < width; i += kLanes)
+    store_n(out + i, load_n(x + i, width - i) * silu(load_n(gate + i, width - i)), width - i);
 }
 
 }  // namespace
@@ -86,6 +82,31 @@ void run(const QkNormArgs& a, void*, void*) {
       }
     }
   });
+}
+
+void run(const GatedNormArgs& a, void*, void*) {
+  constexpr int64_t kWorkPerGate = 4;
+  const int64_t width = a.group_dim;
+  const auto normalize_group = [&](int64_t index, char* scratch) {
+    const int64_t token = index / a.groups, group = index % a.groups;
+    const float* x = static_cast<const float*>(a.x) + index * width;
+    const float* gate =
+        static_cast<const float*>(a.gate) + token * a.gate_width + a.gate_start + group * width;
+    if (a.gate_first) {
+      apply_gate(x, gate, width, reinterpret_cast<float*>(scratch));
+      x = reinterpret_cast<float*>(scratch);
+    }
+    const float mean =
+        a.out && a.squares ? a.squares[index] : sum_of_squares(x, width) / a.whole_dim;
+    if (!a.out) {
+      a.squares[index] = mean;
+      return;
+    }
+    float* out = static_cast<float*>(a.out) + index * width;
+    normalize(x, a.weight + group * a.weight_stride, mean + a.epsilon, width, out);
+    if (!a.gate_first) apply_gate(out, gate, width, out);
+  };
+  parallel_rows(a.tokens * a.groups, width * kWorkPerGate, width * sizeof(float), normalize_group);
 }
 
 void run(const AddSharedArgs& a, void*, void*) {

@@ -58,4 +58,10 @@ inline void check_offsets(const char* name, const int32_t* offsets, int64_t segm
   }
 }
 
+inline void check_query_starts(const int32_t* starts, int64_t sequences, int64_t tokens) {
+  check_offsets("query_starts", starts, sequences, tokens);
+  if (starts[sequences] != tokens)
+    fail("query_starts must end at the %" PRId64 " rows given, got %d", tokens, starts[sequences]);
+}
+
 }  // namespace pm::cpu::PM_ISA

@@ -116,12 +116,22 @@ PM_INLINE Floats exp2(Floats x) {
 }
 
 PM_INLINE Floats sigmoid(Floats x) { return 1.f / (1.f + exp2(x * -kLog2E)); }
+PM_INLINE Floats silu(Floats x) { return x * sigmoid(x); }
 
 inline void add_scaled(const float* base, const float* x, Floats scale, int64_t width, float* out) {
   for (int64_t i = 0; i < width; i += kLanes) {
     const Floats v = fma(load_n(x + i, width - i), scale, load_n(base + i, width - i));
     store_n(out + i, v, width - i);
   }
+}
+
+inline float sum_of_squares(const float* x, int64_t width) {
+  Floats squares{};
+  for (int64_t i = 0; i < width; i += kLanes) {
+    const Floats v = load_n(x + i, width - i);
+    squares = fma(v, v, squares);
+  }
+  return sum_lanes(squares);
 }
 
 // Returns the largest value, ignoring NaN.

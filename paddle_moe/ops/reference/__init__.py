@@ -10,4 +10,5 @@ from paddle_moe.ops.reference.dense import *  # noqa: F403
 from paddle_moe.ops.reference.formats import *  # noqa: F403
 from paddle_moe.ops.reference.groupwise import *  # noqa: F403
 from paddle_moe.ops.reference.moe import *  # noqa: F403
+from paddle_moe.ops.reference.recurrent import *  # noqa: F403
 from paddle_moe.ops.reference.sampling import *  # noqa: F403
