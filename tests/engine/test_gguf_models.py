@@ -14,7 +14,7 @@ from paddle_moe.checkpoint.locate import locate
 from paddle_moe.checkpoint.tensors import open_tensors
 from paddle_moe.config import GENERATION_FILE
 from paddle_moe.text.tokenizer import TOKENIZER_FILES
-from tests.support import gguf_files, tiny_models
+from tests.support import gguf_files, gguf_metadata, tiny_models
 from tests.support.gguf_files import Blocks, convert, random_blocks, write
 from tests.support.tiny_models import CONFIGS, PROMPT, STORED_POSITIONS
 
@@ -56,7 +56,7 @@ def assert_close(actual, expected):
 
 def test_every_architecture_is_tested():
     families = {CONFIGS[name]["model_type"] for name in (*CHANGES, *UNCHANGED)}
-    assert {gguf_files.ARCHITECTURES[family] for family in families} == set(ARCHITECTURES)
+    assert {gguf_metadata.ARCHITECTURES[family] for family in families} == set(ARCHITECTURES)
 
 
 @pytest.mark.parametrize("name", UNCHANGED)
