@@ -29,12 +29,15 @@ CHANGES = {
         "rope_scaling": _YARN | {"beta_fast": 8, "beta_slow": 2, "attention_factor": 1.3}
     },
     **dict.fromkeys(("mistral", "qwen2", "qwen3", "qwen2_moe", "qwen3_moe"), _NO_WINDOW),
-    **dict.fromkeys(("deepseek_v2", "deepseek_v3"), _ONE_MSCALE),
+    **dict.fromkeys(("deepseek_v2", "deepseek_v3", "kimi_k25"), _ONE_MSCALE),
     "deepseek_v2_lite": _ONE_MSCALE | {"n_group": 1, "topk_group": 1},
+    "gpt_oss": {"swiglu_limit": 7.0},
+    "glm4_moe_lite": {"first_k_dense_replace": 1},
 }
 UNCHANGED = [
     *("llama", "llama_linear", "llama3", "llama_yarn", "granite", "mixtral", "olmoe"),
     *("glm4_moe", "glm4_moe_grouped", "smollm3", "ernie4_5", "ernie4_5_moe"),
+    *("minimax_m2", "phi3"),
 ]
 WIDE = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4, "head_dim": 64}
 WIDE_LATENT = {
@@ -103,6 +106,13 @@ def test_a_tensor_for_each_expert(tmp_path):
     assert_close(logits(write(tmp_path / "a.gguf", metadata, tensors)), EXPECTED["mixtral.logits"])
 
 
+def test_phi3_with_its_long_factors(tmp_path):
+    changes = {"original_max_position_embeddings": 64}
+    folder = tiny_models.write("phi3", tmp_path / "folder", config=changes)
+    path = write(tmp_path / "a.gguf", *convert("phi3", changes))
+    assert_close(logits(path, total_max_length=200), logits(folder, total_max_length=200))
+
+
 def test_multi_token_prediction_layers_are_skipped(tmp_path):
     metadata, tensors = convert("glm4_moe")
     metadata |= {"glm4moe.block_count": 3, "glm4moe.nextn_predict_layers": 1}
@@ -130,8 +140,9 @@ def quantized_pair(tmp_path, name, changes, type_of):
     """A file with random blocks, and one with the float32 values that gguf decodes from them."""
     metadata, tensors = convert(name, changes)
     for seed, (tensor, values) in enumerate(tensors.items()):
-        if values.ndim > 1 and "gate_inp" not in tensor:
-            tensors[tensor] = random_blocks(type_of(tensor), values.shape, seed, (0.01, 0.15))
+        is_matrix = values.ndim > 1 and not re.search("gate_inp|bias$", tensor)
+        if is_matrix and (type_name := type_of(tensor)):
+            tensors[tensor] = random_blocks(type_name, values.shape, seed, (0.01, 0.15))
     decoded = {n: t.values() if isinstance(t, Blocks) else t for n, t in tensors.items()}
     return write(tmp_path / "a.gguf", metadata, tensors), write(
         tmp_path / "b.gguf", metadata, decoded
@@ -169,6 +180,12 @@ def test_a_model_of_each_type(tmp_path, type_name):
 def test_a_mix_of_types(tmp_path, name, changes, options):
     quantized, decoded = quantized_pair(tmp_path, name, changes, like_q4_k_m)
     assert_close(logits(quantized, **options), logits(decoded))
+
+
+def test_gpt_oss_with_its_experts_in_mxfp4(tmp_path):
+    changes = {"hidden_size": 96, "intermediate_size": 160}
+    files = quantized_pair(tmp_path, "gpt_oss", changes, lambda name: "_exps" in name and "MXFP4")
+    assert_close(*map(logits, files))
 
 
 def test_chat_and_defaults_come_from_the_file(tmp_path, model_folder):

@@ -6,6 +6,7 @@ from collections import defaultdict
 import gguf
 import numpy as np
 
+from paddle_moe.checkpoint.text_model import without_towers
 from tests.support.gguf_metadata import ARCHITECTURES, head_dim, rope_settings
 
 
@@ -17,7 +18,29 @@ def _llama3_factors(config):
     return np.float32(1 / (kept + (1 - kept) / rope["factor"]))
 
 
+def _rope_tensors(config):
+    rope = rope_settings(config)
+    if rope["rope_type"] == "longrope":
+        kinds = "long", "short"
+        return {f"rope_factors_{kind}.weight": np.float32(rope[f"{kind}_factor"]) for kind in kinds}
+    return {"rope_freqs.weight": _llama3_factors(config)} if rope["rope_type"] == "llama3" else {}
+
+
+def _gpt_oss_experts(name, values):
+    """Its stacks are transposed, and the outputs of gate and up alternate."""
+    is_bias = name.endswith("_bias")
+    name = name.replace("_bias", ".bias") if is_bias else f"{name}.weight"
+    values = values if is_bias else values.swapaxes(1, 2)
+    if "gate_up" not in name:
+        return {name: values}
+    return {name.replace("gate_up", part): values[:, i::2] for i, part in enumerate(("gate", "up"))}
+
+
 def _rearranged(name, values, config):
+    if config["model_type"] == "gpt_oss" and ".experts." in name:
+        return _gpt_oss_experts(name, values)
+    if name.endswith("sinks"):
+        return {f"{name}.weight": values}
     is_like_llama = ARCHITECTURES[config["model_type"]] in ("llama", "granitemoe", "smollm3")
     if is_like_llama and re.search(r"\.[qk]_proj\.", name):
         halves = values.reshape(-1, 2, head_dim(config) // 2, *values.shape[1:])
@@ -37,7 +60,8 @@ def _rearranged(name, values, config):
 
 def tensors(weights, config):
     stacks, tensors = defaultdict(list), {}
-    for name, values in weights.items():
+    for name, values in without_towers(weights).items():
+        name = name.replace("language_model.", "")
         if re.search(r"experts\.\d+\.", name):
             name = re.sub(r"model\.(.*)block_sparse_moe", r"\1feed_forward", name)
             stacks[re.sub(r"experts\.\d+\.", "experts.", name)].append(values)
@@ -55,6 +79,4 @@ def tensors(weights, config):
         own.get_name(name, suffixes) or dense.get_name(name, suffixes): values
         for name, values in tensors.items()
     }
-    if rope_settings(config)["rope_type"] == "llama3":
-        tensors["rope_freqs.weight"] = _llama3_factors(config)
-    return tensors
+    return tensors | _rope_tensors(config)

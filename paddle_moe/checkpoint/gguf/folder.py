@@ -14,7 +14,7 @@ from paddle_moe.checkpoint.gguf.architectures import ARCHITECTURES, model_config
 from paddle_moe.checkpoint.gguf.data import open_entries
 from paddle_moe.checkpoint.gguf.header import Header, read_header
 from paddle_moe.checkpoint.gguf.layout import in_hugging_face_layout
-from paddle_moe.checkpoint.gguf.model_config import ROPE_FACTORS_TENSOR, Values
+from paddle_moe.checkpoint.gguf.model_config import LONGROPE_FACTORS, ROPE_FACTORS, Values
 from paddle_moe.checkpoint.gguf.vocabulary import Vocabulary, has_vocabulary
 from paddle_moe.checkpoint.stored import StoredTensor
 from paddle_moe.checkpoint.zoo import describe
@@ -92,7 +92,7 @@ class GgufFolder:
         entries = [
             entry
             for entry in self._header.tensors.values()
-            if not entry.name.startswith((ROPE_FACTORS_TENSOR, *unused))
+            if not entry.name.startswith((ROPE_FACTORS, *LONGROPE_FACTORS.values(), *unused))
         ]
         with open_entries(entries) as stored:
             yield in_hugging_face_layout(stored, ARCHITECTURES[architecture], config, spec)

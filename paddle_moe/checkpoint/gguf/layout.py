@@ -22,6 +22,7 @@ _NAMES = {
     **{f"attn_{name}_norm": f"self_attn.{name}_norm" for name in ("q", "k")},
     **{f"attn_{name}_norm": f"self_attn.{name}_layernorm" for name in ("q_a", "kv_a")},
     "attn_kv_a_mqa": "self_attn.kv_a_proj_with_mqa",
+    "attn_sinks.weight": "self_attn.sinks",
     "attn_output": "self_attn.o_proj",
     **{f"ffn_{name}": f"mlp.{name}_proj" for name in _MLP},
     **{f"ffn_{name}_shexp": f"mlp.shared_experts.{name}_proj" for name in _MLP},
@@ -30,7 +31,7 @@ _NAMES = {
     "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
 }
 _IN_LAYER = re.compile(r"blk\.([0-9]{1,9})\.(.+)")
-_EXPERT_STACK = re.compile(r"ffn_(gate|up|down|gate_up)_exps\.(weight)")
+_EXPERT_STACK = re.compile(r"ffn_(gate|up|down|gate_up)_exps\.(weight|bias)")
 # The first Mixtral files have a tensor for each expert.
 _ONE_EXPERT = re.compile(r"ffn_(gate|up|down)\.([0-9]+)\.(weight)")
 _EXPERT_COUNT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
@@ -64,18 +65,28 @@ def _with_separate_qkv(stored: Tensors, spec: DecoderSpec) -> Named:
             yield name, tensor
 
 
-def _split_experts(projections: list[str], stack: StoredTensor, config: Config) -> Named:
+def _split_experts(projections: list[str], kind: str, stack: StoredTensor, config: Config) -> Named:
     count = next((config.count(key) for key in _EXPERT_COUNT_KEYS if key in config), 0)
-    if len(stack.shape) != 3 or stack.shape[0] != count or stack.shape[1] % len(projections):
+    dimensions = 3 if kind == "weight" else 2
+    if (
+        len(stack.shape) != dimensions
+        or stack.shape[0] != count
+        or stack.shape[1] % len(projections)
+    ):
         raise CheckpointError(
             f"{stack.path}: {stack.name} has shape {list(stack.shape)}, "
             f"but there are {count} experts"
         )
     size = stack.shape[1] // len(projections)
-    for index in range(count * len(projections)):
-        expert, projection = divmod(index, len(projections))
-        own = stack.select(range(index * size, (index + 1) * size))
-        yield f"mlp.experts.{expert}.{projections[projection]}_proj.weight", own
+    for expert in range(count):
+        own = stack.unstack(expert)
+        for index, projection in enumerate(projections):
+            rows = (
+                own
+                if len(projections) == 1
+                else own.select(range(index * size, (index + 1) * size))
+            )
+            yield f"mlp.experts.{expert}.{projection}_proj.{kind}", rows
 
 
 def _translated(name: str, names: Mapping[str, str]) -> str:
@@ -86,7 +97,7 @@ def _translated(name: str, names: Mapping[str, str]) -> str:
 
 def _in_layer(name: str, tensor: StoredTensor, config: Config, names: Mapping[str, str]) -> Named:
     if stack := _EXPERT_STACK.fullmatch(name):
-        yield from _split_experts(stack[1].split("_"), tensor, config)
+        yield from _split_experts(stack[1].split("_"), stack[2], tensor, config)
     elif expert := _ONE_EXPERT.fullmatch(name):
         yield expert.expand(r"mlp.experts.\2.\1_proj.\3"), tensor
     elif name == "ffn_gate_inp_shexp.weight" and len(tensor.shape) == 1:

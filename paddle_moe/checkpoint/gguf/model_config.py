@@ -3,6 +3,8 @@
 What the metadata does not record, such as biases and tied embeddings, follows from the tensors.
 """
 
+import math
+from collections.abc import Iterable
 from typing import Any
 
 from paddle_moe.checkpoint.gguf.data import FLOAT_TYPES, open_entries
@@ -11,7 +13,9 @@ from paddle_moe.config import CheckpointError, Config
 from paddle_moe.decoder.rope import FREQUENCY_FACTORS
 
 ARCHITECTURE_KEY = "general.architecture"
-ROPE_FACTORS_TENSOR = "rope_freqs.weight"
+# These tensors have a divisor for each of RoPE's frequencies, and go into the config.
+ROPE_FACTORS = "rope_freqs.weight"
+LONGROPE_FACTORS = {f"{kind}_factor": f"rope_factors_{kind}.weight" for kind in ("short", "long")}
 _EMBEDDING = "token_embd.weight"
 # These are only descriptive, or repeat what a tensor's shape says.
 _IGNORED_KEYS = ("vocab_size", "rope.scaling.finetuned", "rope.scaling.original_context_length")
@@ -61,6 +65,27 @@ class Model(Config):
         blocks = self.count("block_count", limit=4096)
         return blocks - self.count("nextn_predict_layers", 0, minimum=0, limit=blocks - 1)
 
+    def for_each_layer(self, key: str, default: int | None = None) -> list[int]:
+        """The file may have one count or flag for all layers, or a list."""
+        layers, values = self.layer_count, self.get(key)
+        if not isinstance(values, list):
+            return [self.count(key, default, minimum=0)] * layers
+        if len(values) < layers or not all(isinstance(each, int) and each >= 0 for each in values):
+            raise self.refuse(key, f"must have a count or a flag for each of {layers} layers")
+        return values[:layers]
+
+    def shared_count(
+        self, key: str, default: int | None = None, layers: Iterable[int] | None = None
+    ) -> int:
+        """The count that all these layers have. Zero marks a layer that needs none."""
+        if not isinstance(self.get(key), list):
+            return self.count(key, default)
+        values = self.for_each_layer(key)
+        counts = set(values if layers is None else (values[index] for index in layers)) - {0}
+        if len(counts) > 1:
+            raise self.refuse(key, f"{values} differs between layers, which is not supported")
+        return counts.pop() if counts else default or 1
+
     def layers_with(self, tensor: str) -> list[int]:
         return [i for i in range(self.layer_count) if f"blk.{i}.{tensor}" in self.tensors]
 
@@ -71,6 +96,19 @@ class Model(Config):
         """Of the first layer that has this tensor, or 0 if none has."""
         layers = self.layers_with(tensor)
         return self.tensors[f"blk.{layers[0]}.{tensor}"].shape[-1] if layers else 0
+
+    def rope_factors(self, tensor: str) -> list[float] | None:
+        if not (entry := self.tensors.get(tensor)):
+            return None
+        with open_entries([entry]) as tensors:
+            tensors[tensor].expect_shape((self.count("rope.dimension_count") // 2,))
+            return tensors[tensor].read().astype(float).tolist()
+
+
+def fraction(part: int, whole: int) -> float:
+    """A ratio that gives `part` again when it is multiplied by `whole` and rounded down."""
+    ratio = part / whole
+    return ratio if ratio * whole >= part else math.nextafter(ratio, 1)
 
 
 def _yarn(model: Model) -> Values:
@@ -93,24 +131,25 @@ def read_rope(model: Model) -> Values:
     if model.get(key) and kind != "none":
         scaling = {"rope_type": kind, "type": kind, "factor": model.number(key)}
         values["rope_scaling"] = scaling | (_yarn(model) if kind == "yarn" else {})
-    if entry := model.tensors.get(ROPE_FACTORS_TENSOR):
-        with open_entries([entry]) as tensors:
-            tensors[entry.name].expect_shape((model.count("rope.dimension_count") // 2,))
-            values[FREQUENCY_FACTORS] = tensors[entry.name].read().astype(float).tolist()
+    if factors := model.rope_factors(ROPE_FACTORS):
+        values[FREQUENCY_FACTORS] = factors
     return values
 
 
 def read_decoder(model: Model) -> Values:
     if not (embedding := model.tensors.get(_EMBEDDING)):
         raise CheckpointError(f"{model.origin} lacks the tensor {_EMBEDDING}")
+    # A model may have only experts, and Nemotron's files give an RMSNorm's epsilon another name.
+    sizes = model.for_each_layer("feed_forward_length", 0)
+    epsilon = model.get("attention.layer_norm_epsilon")
     return {
         "vocab_size": embedding.shape[0],
         "hidden_size": model.count("embedding_length"),
-        "intermediate_size": model.count("feed_forward_length"),
+        "intermediate_size": next(filter(None, sizes), 0) or expert_size(model),
         "num_hidden_layers": model.layer_count,
         "num_attention_heads": model.count("attention.head_count"),
         "max_position_embeddings": model.count("context_length", limit=1 << 30),
-        "rms_norm_eps": model.number("attention.layer_norm_rms_epsilon"),
+        "rms_norm_eps": model.number("attention.layer_norm_rms_epsilon", epsilon),
         "hidden_act": "silu",
         "tie_word_embeddings": "output.weight" not in model.tensors,
         "dtype": FLOAT_TYPES.get(embedding.type_id, "float16"),
@@ -126,18 +165,20 @@ def read_attention(model: Model, *, partial_rope: bool = False) -> Values:
     if not partial_rope:
         model.require("rope.dimension_count", head_dim)
     return {
-        "num_key_value_heads": model.count("attention.head_count_kv", heads),
+        "num_key_value_heads": model.shared_count("attention.head_count_kv", heads),
         "head_dim": head_dim,
         "attention_bias": model.has("attn_q.bias", "attn_qkv.bias"),
-    } | ({"partial_rotary_factor": rotated / head_dim} if partial_rope else {})
+    } | ({"partial_rotary_factor": fraction(rotated, head_dim)} if partial_rope else {})
 
 
 def read_experts(model: Model, count_name: str, top_k_name: str = "num_experts_per_tok") -> Values:
-    return {count_name: model.count("expert_count"), top_k_name: model.count("expert_used_count")}
+    top_k = model.shared_count("expert_used_count")
+    return {count_name: model.count("expert_count"), top_k_name: top_k}
 
 
 def expert_size(model: Model) -> int:
-    return model.count("expert_feed_forward_length", model.columns("ffn_down_exps.weight") or None)
+    stored = model.columns("ffn_down_exps.weight") or None
+    return model.shared_count("expert_feed_forward_length", stored)
 
 
 def shared_expert_size(model: Model) -> int:

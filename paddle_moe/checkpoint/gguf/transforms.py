@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from paddle_moe.checkpoint.stored import StoredTensor
+from paddle_moe.checkpoint.stored import StoredTensor, as_matrix
 from paddle_moe.config import Config
 
 Tensors = dict[str, StoredTensor]
@@ -20,6 +20,21 @@ def for_each(pattern: str, undo: Callable[[StoredTensor, Config], StoredTensor])
         return tensors | {name: undo(tensors[name], config) for name in found}
 
     return transform
+
+
+def computed(tensor: StoredTensor, function: Callable[[np.ndarray], np.ndarray]) -> StoredTensor:
+    """A function of each of a small tensor's values, in float32."""
+
+    def read_block(rows: range, columns: range) -> np.ndarray:
+        values = function(tensor.read().astype(np.float32)).reshape(as_matrix(tensor.shape))
+        return values[rows.start : rows.stop, columns.start : columns.stop]
+
+    return StoredTensor(tensor.name, tensor.path, tensor.shape, "float32", read_block)
+
+
+def less_one(tensor: StoredTensor, _: Config) -> StoredTensor:
+    """For a norm that multiplies by 1 + w, the file has that sum. Adding 1 again gives its bits."""
+    return computed(tensor, lambda values: values - 1)
 
 
 def _deinterleaved(tensor: StoredTensor, config: Config) -> StoredTensor:

@@ -188,7 +188,7 @@ class Vocabulary:
     def _byte_level(self) -> Values:
         name = self._metadata.choice(_PREFIX + "pre", sorted(PRE_TOKENIZERS))
         # Granite has Refact's vocabulary and so its name, but does not split off digits first.
-        if name == "refact" and self._architecture == "granitemoe":
+        if name == "refact" and self._architecture.startswith("granite"):
             name = "gpt-2"
         kind, ids = PRE_TOKENIZERS[name], self._ids_by_text()
         self._metadata.require(_PREFIX + "add_space_prefix", False)

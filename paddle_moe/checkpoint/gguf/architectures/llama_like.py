@@ -1,12 +1,16 @@
 """Llama, and the architectures that differ from it in a few settings."""
 
+from gguf import ExpertGatingFuncType
+
 from paddle_moe.checkpoint.gguf.layout import Architecture
 from paddle_moe.checkpoint.gguf.model_config import (
+    LONGROPE_FACTORS,
     Model,
     Values,
     expert_size,
     read_attention,
     read_experts,
+    read_rope,
     shared_expert_size,
 )
 from paddle_moe.checkpoint.gguf.transforms import DEINTERLEAVE_HEADS
@@ -99,12 +103,52 @@ def _ernie4_5_moe(model: Model) -> Values:
     }
 
 
+def _phi3(model: Model) -> Values:
+    trained = model.count("rope.scaling.original_context_length", model.get("context_length"))
+    values: Values = {
+        "model_type": "phi3",
+        **read_attention(model, partial_rope=True),
+        "original_max_position_embeddings": trained,
+        "sliding_window": model.get("attention.sliding_window") or None,
+    }
+    factors = {key: model.rope_factors(tensor) for key, tensor in LONGROPE_FACTORS.items()}
+    if any(factors.values()):
+        scale = model.number("rope.scaling.attn_factor", 1)
+        values["rope_scaling"] = {"type": "longrope", "attention_factor": scale, **factors}
+    return values
+
+
+def _minimax_m2(model: Model) -> Values:
+    model.require("expert_gating_func", ExpertGatingFuncType.SIGMOID)
+    return {
+        "model_type": "minimax_m2",
+        **read_attention(model, partial_rope=True),
+        **read_experts(model, "num_local_experts"),
+        "intermediate_size": expert_size(model),
+    }
+
+
+def _gpt_oss(model: Model) -> Values:
+    scaling = read_rope(model).get("rope_scaling", {"rope_type": "default"})
+    return {
+        "model_type": "gpt_oss",
+        **read_attention(model),
+        **read_experts(model, "num_local_experts"),
+        "intermediate_size": expert_size(model),
+        "sliding_window": model.count("attention.sliding_window"),
+        "rope_scaling": scaling | {"truncate": False},
+    }
+
+
 ARCHITECTURES = {
     "ernie4_5": Architecture(_ernie4_5),
     "ernie4_5-moe": Architecture(_ernie4_5_moe),
+    "gpt-oss": Architecture(_gpt_oss),
     "granitemoe": Architecture(_granitemoe, [DEINTERLEAVE_HEADS]),
     "llama": Architecture(_llama, [DEINTERLEAVE_HEADS]),
+    "minimax-m2": Architecture(_minimax_m2),
     "olmoe": Architecture(_olmoe),
+    "phi3": Architecture(_phi3, names={"ffn_up": "mlp.gate_up_proj"}),
     "qwen2": Architecture(_qwen2),
     "qwen2moe": Architecture(_qwen2moe),
     "qwen3": Architecture(_qwen3),
