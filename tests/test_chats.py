@@ -148,6 +148,21 @@ def test_continue_final_message(content, expected):
         template.render(chat, continue_final_message=True, add_generation_prompt=True)
 
 
+@pytest.mark.parametrize(
+    ("refused", "name"),
+    [
+        (message([{"type": "text", "text": "a"}, {"type": "image_url"}]), "image_url"),
+        (message([{"type": "input_audio", "text": "a transcript"}]), "input_audio"),
+        (message([{"video": "a.mp4", "text": "a"}]), "video"),
+        (message("What is this?", images=["a.png"]), "images"),
+    ],
+)
+def test_other_media_are_refused_by_name(model_folder, refused, name):
+    accepted = message([{"type": "text", "text": "a", "image": None}], audio=None, images=[])
+    with pytest.raises(ValueError, match=rf"messages\[1\] has {name},"):
+        LLM(model_folder("kimi_k25")).chat([accepted, refused])
+
+
 def test_generation_blocks_the_date_and_a_reasoning_switch(tmp_path):
     """The features of SmolLM3's template. Its <think> is an added token that is not special."""
     hf_tokenizer = vocabularies.byte_level(tmp_path)

@@ -133,6 +133,8 @@ def test_a_file_saved_on_windows(predict):
         (b'["a"]', '"src"'),
         (b'{"src": 5}', '"src" must be'),
         (b'{"src": []}', '"src" must be'),
+        (b'{"src": [{"type": "image", "image": "a.png"}, "a"]}', '"src" has image'),
+        (b'{"src": "<video>", "videos": ["a.mp4"], "images": []}', "it has videos"),
         (b'{"src": ["a", "b"]}', '"tgt" must list'),
         (b'{"src": "\\ud800"}', "UTF-8"),
         ('{"src": "你好"}'.encode("gbk"), "UTF-8"),

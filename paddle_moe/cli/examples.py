@@ -8,10 +8,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from paddle_moe.text.messages import refuse_media
+
 Texts = str | list[str]
 
 _MAX_LINE_BYTES = 64 << 20
 _MAX_ARRAY_BYTES = 1 << 30
+# Where multimodal data sets list a line's files. Other keys are only copied to the output.
+_MEDIA_KEYS = ("images", "audios", "videos", "image_info", "video_info")
 
 
 class Example(NamedTuple):
@@ -68,6 +72,9 @@ def _example(fields: Any, location: str) -> Example:
     if not isinstance(fields, dict) or "src" not in fields:
         raise ValueError('it must be a JSON object with "src"')
     source, target = fields["src"], fields.get("tgt")
+    refuse_media({key: fields.get(key) for key in _MEDIA_KEYS}, "it")
+    for part in source if isinstance(source, list) else [source]:
+        refuse_media(part, '"src"')
     if isinstance(source, str):
         target = "" if target is None else target
     elif _are_texts(source) and source:

@@ -1,6 +1,7 @@
 """Checks messages in OpenAI's format, and converts them to what chat templates expect."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ Messages = Sequence[Mapping[str, Any]]
 
 # Parsing JSON holds the GIL for about a microsecond a value, so the number of values is limited.
 _MAX_ARGUMENT_VALUES = 1 << 18
+_MEDIA = re.compile(r"(input_)?(image|audio|video)(s|_url|_info)?")
 
 
 class Arguments(dict[str, Any]):
@@ -40,8 +42,22 @@ def _with_parsed_arguments(call: Any) -> Any:
     return {**call, "function": {**call["function"], "arguments": arguments}}
 
 
-def _joined(parts: list[Any]) -> str:
+def _is_empty(value: Any) -> bool:
+    return value is None or (isinstance(value, list) and not value)
+
+
+def refuse_media(entry: Any, place: str) -> None:
+    """Refuses a message or a part that has an image, audio or video, as its type or as a key."""
+    if not isinstance(entry, Mapping):
+        return
+    for name in (entry.get("type"), *(key for key in entry if not _is_empty(entry[key]))):
+        if isinstance(name, str) and _MEDIA.fullmatch(name):
+            raise ValueError(f"{place} has {name}, but only a model's text input is supported")
+
+
+def _joined(parts: list[Any], place: str) -> str:
     for part in parts:
+        refuse_media(part, place)
         if not (isinstance(part, Mapping) and isinstance(part.get("text"), str)):
             kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
             raise ValueError(f"messages may hold only text parts, got {kind!s:.40}")
@@ -51,6 +67,7 @@ def _joined(parts: list[Any]) -> str:
 def _normalized(given: Any, place: str) -> dict[str, Any]:
     if not isinstance(given, Mapping) or not isinstance(given.get("role"), str):
         raise ValueError(f"{place} must be a dict with a 'role'")
+    refuse_media(given, place)
     # Templates test whether a key such as tool_calls is present, so keys without a value must go.
     message = {key: value for key, value in given.items() if value is not None}
     if calls := message.pop("tool_calls", None):
@@ -59,7 +76,7 @@ def _normalized(given: Any, place: str) -> dict[str, Any]:
         message["tool_calls"] = calls
     content = message.get("content")
     if isinstance(content, list):
-        content = _joined(content)
+        content = _joined(content, place)
     elif content is None and not calls and message["role"] in ("assistant", "tool"):
         content = ""
     if not isinstance(content, str) and not (calls and content is None):
