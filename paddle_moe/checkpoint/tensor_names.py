@@ -22,6 +22,8 @@ _VALUE_HEADS = ("v_head.", "value_head.")
 _GATE_AND_UP = ("gate_up_proj", "gate_up_fused_proj", "up_gate_proj")
 _STACKS = ("gate_up_proj", "up_proj", "down_proj")
 _FROM_HIDDEN, _TO_HIDDEN = ("k_proj", "qkv_proj", "gate"), ("o_proj", "down_proj")
+# gpt-oss's router is not a linear layer, so it is [experts, hidden] in every layout.
+_PLAIN_ROUTER = ".mlp.router.weight"
 _HEAD_PREFIX = "lm_head."
 _PADDLE_VERSION_KEYS = ("paddlenlp_version", "paddleformers_version")
 
@@ -63,7 +65,8 @@ def _find_layout(stored: dict[str, StoredTensor], spec: DecoderSpec, config: Con
         return _FileLayout("ernie.", transposed=True, grouped_qkv=grouped)
     transposed = _is_transposed(stored, spec, config)
     body, head = text_prefixes(stored) or ("model.", _HEAD_PREFIX)
-    return _FileLayout(body, transposed, grouped_qkv=transposed, head_prefix=head)
+    grouped = transposed and not spec.fused_layout.concatenated_qkv
+    return _FileLayout(body, transposed, grouped, head)
 
 
 def _gate_and_up(owner: str, kind: str, tensor: StoredTensor, layout: FusedLayout) -> _Named:
@@ -140,6 +143,7 @@ class TensorNames:
                     "layout only"
                 )
             is_linear = len(tensor.shape) == 2 and name.endswith(".weight")
+            is_linear &= not stored_name.endswith(_PLAIN_ROUTER)
             if layout.transposed and is_linear and name != EMBEDDING_NAME:
                 # A tied head is the embedding, and PaddleFormers keeps any head in that shape.
                 embedding_shape = spec.vocab_size, spec.hidden_size

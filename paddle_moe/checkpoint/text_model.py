@@ -14,6 +14,8 @@ _SHARED_KEYS = (
     *("bos_token_id", "eos_token_id", "pad_token_id"),
     *("paddlenlp_version", "paddleformers_version"),
 )
+# PaddleFormers saves Qwen3.5's text model under the type of another family.
+_MISNAMED_TYPE = "qwen3_vl_moe_text"
 # What the names of the text model's tensors have in place of "model.", and of the head's "".
 _PREFIXES = {"model.language_model.": "", "language_model.model.": "language_model."}
 _HEAD = "lm_head."
@@ -25,7 +27,8 @@ def text_config(config: Config) -> Config:
         return config
     inner = config.section("text_config")
     values = inner.given | {key: config.get(key) for key in _SHARED_KEYS if key in config}
-    values["model_type"] = inner.get("model_type") or config.get("model_type")
+    if inner.get("model_type") in (None, _MISNAMED_TYPE):
+        values["model_type"] = config.get("model_type")
     # Which level transformers reads depends on the class that loads the model.
     if inner.flag("tie_word_embeddings"):
         values["tie_word_embeddings"] = True

@@ -121,6 +121,8 @@ class FusedLayout:
     """Whether the outputs of gate and up alternate. Otherwise all the gate's come first."""
     transposed_stacks: bool = False
     """Whether stacked experts are [experts, inputs, outputs] when they are not quantised."""
+    concatenated_qkv: bool = False
+    """Whether `qkv_proj` is [q|k|v] in Paddle's layout too, and not grouped by KV head."""
 
 
 @dataclass(frozen=True)

@@ -69,6 +69,12 @@ def test_qwen3_as_paddlenlp_and_paddleformers_save_it(tmp_path, name, fuse, unto
     assert_is(name, write(name, tmp_path, tensors=as_paddle(tensors, "model.", untouched)))
 
 
+@pytest.mark.parametrize("name", ["phi3", "gpt_oss"])
+def test_paddleformers_own_layout_keeps_some_tensors_as_they_are(tmp_path, name):
+    tensors = as_paddle(weights(name), "model.", "embed_tokens|lm_head|router|experts")
+    assert_is(name, write(name, tmp_path, tensors=tensors))
+
+
 def test_paddlenlps_fused_bias_is_used_though_the_config_has_none(tmp_path):
     tensors = as_paddle(with_qkv(weights("qwen2_moe"), groups=2), "qwen2_moe.")
     assert_is(

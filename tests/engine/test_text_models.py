@@ -66,6 +66,12 @@ def test_tying_and_quantisation_at_either_level(is_outer):
     assert text_config(config).given == keys | {"model_type": "llama"}
 
 
+@pytest.mark.parametrize("inner", [{}, {"model_type": "qwen3_vl_moe_text"}])
+def test_the_outer_type_stands_in_for_a_missing_or_misnamed_one(inner):
+    config = Config({"model_type": "qwen3_5", "text_config": inner}, "config.json")
+    assert text_config(config).get("model_type") == "qwen3_5"
+
+
 def test_an_unknown_text_model_is_refused_by_name():
     config = {"model_type": "kimi_k25", "text_config": {"model_type": "novel_text"}}
     with pytest.raises(CheckpointError, match="text_config: model_type 'novel_text' is not"):
