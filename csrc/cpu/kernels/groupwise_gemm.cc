@@ -15,15 +15,26 @@ constexpr int kTileRows = kRegisters == 16 ? 2 : kMaxTileRows;
 constexpr int kMaxDirectRows = 4, kDirectTileRows = kRegisters == 16 ? 2 : kMaxDirectRows;
 
 // How wide the codes are once they are unpacked. Narrower ones have a faster dot product on AVX2.
-enum class Operand { kNibble, kSixBits, kByte };
+enum class Operand { kNibble, kFiveBits, kSixBits, kByte };
+
+constexpr Operand operand_of(CodeType type) {
+  switch (type) {
+    case CodeType::kUint4:
+      return Operand::kNibble;
+    case CodeType::kUint5:
+    case CodeType::kE2M1:
+      return Operand::kFiveBits;
+    case CodeType::kUint6:
+      return Operand::kSixBits;
+    default:
+      return Operand::kByte;
+  }
+}
 
 template <CodeType kType>
 struct Codes {
   static constexpr int kBits = code_bits(kType);
-  static constexpr Operand kOperand = kType == CodeType::kUint4 ? Operand::kNibble
-                                      : kType == CodeType::kUint8 || kType == CodeType::kIq4Nl
-                                          ? Operand::kByte
-                                          : Operand::kSixBits;
+  static constexpr Operand kOperand = operand_of(kType);
 
   // Returns the biased levels of one quad of kLanes columns.
   static PM_INLINE Bits levels(const char* unit, int quad) {
@@ -48,13 +59,20 @@ struct Tile {
   int64_t out_stride;
 };
 
+struct StripScales {
+  Floats scale[kStripVectors], offset[kStripVectors];
+};
+
 // Adds one step's products to a strip of the output. operands(quad, v) gives the step's codes.
-template <Operand kOperand, int kStep, int kRows, class Operands>
+// read_scales() is called only after the dot products, which need all the registers.
+template <Operand kOperand, int kStep, int kRows, class Operands, class ReadScales>
 PM_INLINE void add_step(const Tile& tile, int64_t step, int column, const Operands& operands,
-                        const Floats (&scale)[kStripVectors],
-                        const Floats (&offset)[kStripVectors]) {
+                        const ReadScales& read_scales) {
   constexpr int kQuadsAtOnce = kOperand == Operand::kSixBits ? 2 : 1;
-  Ints sums[kRows][kStripVectors] = {};
+  constexpr bool kIsNarrow = kOperand <= Operand::kFiveBits;
+  // A 16-bit sum has room for 16 codes of five bits, so a longer step takes two.
+  constexpr int kParts = kOperand == Operand::kFiveBits && kNibbleSumBits == 16 ? kStep / 16 : 1;
+  Ints sums[kParts][kRows][kStripVectors] = {};
   PM_UNROLL
   for (int quad = 0; quad < kStep / 4; quad += kQuadsAtOnce) {
     // The inner loop is the shorter one, whose operands then stay in registers.
@@ -66,8 +84,8 @@ PM_INLINE void add_step(const Tile& tile, int64_t step, int column, const Operan
       for (int inner = 0; inner < kInner; ++inner) {
         const int r = kRowsInside ? inner : outer, v = kRowsInside ? outer : inner;
         const auto x = [&](int i) { return A8W8Traits::load_x(tile.x[r] + step * kStep + 4 * i); };
-        Ints& sum = sums[r][v];
-        if constexpr (kOperand == Operand::kNibble) {
+        Ints& sum = sums[quad * kParts / (kStep / 4)][r][v];
+        if constexpr (kIsNarrow) {
           sum = dot4_nibbles(sum, x(quad), operands(quad, v));
         } else if constexpr (kOperand == Operand::kSixBits) {
           sum = dot8_six_bits(sum, x(quad), operands(quad, v), x(quad + 1), operands(quad + 1, v));
@@ -77,6 +95,7 @@ PM_INLINE void add_step(const Tile& tile, int64_t step, int column, const Operan
       }
     }
   }
+  const StripScales& scales = read_scales();
   PM_UNROLL
   for (int r = 0; r < kRows; ++r) {
     const Floats x_scale = splat(tile.x_values[r][2 * step]),
@@ -84,9 +103,10 @@ PM_INLINE void add_step(const Tile& tile, int64_t step, int column, const Operan
     float* out = tile.out + r * tile.out_stride + column;
     PM_UNROLL
     for (int v = 0; v < kStripVectors; ++v) {
-      const Ints sum = kOperand == Operand::kNibble ? finish_nibbles(sums[r][v]) : sums[r][v];
-      const Floats total = fma(offset[v], x_sum, load(out + v * kLanes));
-      store(out + v * kLanes, fma(to_floats(sum) * scale[v], x_scale, total));
+      Ints sum = kIsNarrow ? finish_nibbles(sums[0][r][v]) : sums[0][r][v];
+      if constexpr (kParts == 2) sum += finish_nibbles(sums[1][r][v]);
+      const Floats total = fma(scales.offset[v], x_sum, load(out + v * kLanes));
+      store(out + v * kLanes, fma(to_floats(sum) * scales.scale[v], x_scale, total));
     }
   }
 }
@@ -159,19 +179,22 @@ void multiply_packed(const PanelGemm& p, int64_t row, int rows) {
       [&](int64_t step, const char* unit, int first_quad) __attribute__((always_inline)) {
         for (int column = 0; column < kPanelColumns; column += kStripColumns) {
           next.prefetcher.burst();
-          Floats scale[kStripVectors], offset[kStripVectors];
-          headers.read(column, bias, scale, offset);
+          const auto read_scales = [&]() __attribute__((always_inline)) {
+            StripScales scales;
+            headers.read(column, bias, scales.scale, scales.offset);
+            return scales;
+          };
           const auto operands = [&](int quad, int v) __attribute__((always_inline)) {
             return C::operands(unit + 4 * (column + v * kLanes), first_quad + quad);
           };
-          add_step<C::kOperand, kStep, kRows>(tile, step, column, operands, scale, offset);
+          add_step<C::kOperand, kStep, kRows>(tile, step, column, operands, read_scales);
         }
       });
 }
 
 template <int kStep>
 struct ExpandedStep {
-  Floats scale[kStripVectors], offset[kStripVectors];
+  StripScales scales;
   Ints operands[kStep / 4][kStripVectors];
 };
 
@@ -189,8 +212,8 @@ __attribute__((noinline)) void multiply_expanded_tile(const Tile& given, int row
   const Tile tile = given;
   for (int64_t step = first_step; step < end_step; ++step, ++expanded) {
     const auto operands = [&](int quad, int v) { return expanded->operands[quad][v]; };
-    add_step<kOperand, kStep, kRows>(tile, step, column, operands, expanded->scale,
-                                     expanded->offset);
+    add_step<kOperand, kStep, kRows>(tile, step, column, operands,
+                                     [&]() -> const StripScales& { return expanded->scales; });
   }
 }
 
@@ -214,7 +237,7 @@ void multiply_expanded(const PanelGemm& p) {
           [&](int64_t step, const char* unit, int first_quad) __attribute__((always_inline)) {
             next.prefetcher.burst();
             ExpandedStep<kStep>& to = expanded[step - first / kStep];
-            headers.read(column, bias, to.scale, to.offset);
+            headers.read(column, bias, to.scales.scale, to.scales.offset);
             PM_UNROLL
             for (int quad = 0; quad < kStep / 4; ++quad) {
               PM_UNROLL

@@ -28,6 +28,7 @@ inline Ints dot4(Ints sums, Ints x, Ints w) {
 }
 
 // Accumulating in int16 halves the multiplications. Eight calls fit: 8 * 2 * 15 * 127 < 2^15.
+constexpr int kNibbleSumBits = 16;
 inline Ints dot4_nibbles(Ints sums, Ints x, Ints w) {
   sums = Ints(_mm256_add_epi16(__m256i(sums), _mm256_maddubs_epi16(__m256i(w), __m256i(x))));
   asm("" : "+x"(sums));

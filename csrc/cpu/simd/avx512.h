@@ -23,6 +23,7 @@ inline Ints dot4(Ints sums, Ints x, Ints w) {
   return sums;
 }
 
+constexpr int kNibbleSumBits = 32;
 inline Ints dot4_nibbles(Ints sums, Ints x, Ints w) { return dot4(sums, w, x); }
 inline Ints finish_nibbles(Ints sums) { return sums; }
 

@@ -23,6 +23,7 @@ inline Floats fma(Floats a, Floats b, Floats c) {
 inline Ints dot4(Ints sums, Ints x, Ints w) {
   return Ints(vdotq_s32(int32x4_t(sums), int8x16_t(x), int8x16_t(w)));
 }
+constexpr int kNibbleSumBits = 32;
 inline Ints dot4_nibbles(Ints sums, Ints x, Ints w) { return dot4(sums, x, w); }
 inline Ints finish_nibbles(Ints sums) { return sums; }
 

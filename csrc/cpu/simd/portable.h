@@ -31,7 +31,9 @@ inline Ints dot4(Ints sums, Ints x, Ints w) {
 }
 
 // dot4 for w in [0, 15] and signed x, with `sums` in a format of the ISA's choosing. Call it at
-// most eight times, and then finish_nibbles to get each lane's sum as an int32.
+// most eight times, and then finish_nibbles to get each lane's sum as an int32. w may be up to
+// 31 for four calls, or for all eight if the sums have 32 bits.
+constexpr int kNibbleSumBits = 32;
 inline Ints dot4_nibbles(Ints sums, Ints x, Ints w) { return dot4(sums, x, w); }
 inline Ints finish_nibbles(Ints sums) { return sums; }
 
