@@ -203,6 +203,15 @@ struct QkNormArgs {
   float* squares;
 };
 
+// out = x * sigmoid(gate), for each element.
+struct SigmoidGateArgs {
+  DType dtype;
+  const void* x;
+  const void* gate;
+  int64_t tokens, width;
+  void* out;
+};
+
 // out = routed + shared * sigmoid(gate).
 struct AddSharedArgs {
   DType dtype;
@@ -475,6 +484,7 @@ struct JoinColumnsArgs {
   KERNEL(ActivationGradientArgs, activation_gradient)       \
   KERNEL(RmsNormArgs, rms_norm)                             \
   KERNEL(QkNormArgs, qk_norm)                               \
+  KERNEL(SigmoidGateArgs, sigmoid_gate)                     \
   KERNEL(AddSharedArgs, add_shared)                         \
   KERNEL(EmbeddingArgs, embedding)                          \
   KERNEL(RouteArgs, route)                                  \

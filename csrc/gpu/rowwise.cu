@@ -120,6 +120,18 @@ void launch_gated_norm(const GatedNormArgs& a, void* stream) {
          kReduceBytes, stream, a);
 }
 
+PM_KERNEL(kMaxThreads) void sigmoid_gate_kernel(const SigmoidGateArgs a) {
+  wait_for_earlier_kernels();
+  const int64_t start = block_index() * a.width;
+  for (int64_t i = thread_index() * kVec; i < a.width; i += kMaxThreads * kVec) {
+    Vec vec = load_vec(a.x, start + i, a.dtype, a.width - i);
+    const Vec gate = load_vec(a.gate, start + i, a.dtype, a.width - i);
+    PM_UNROLL
+    for (int j = 0; j < kVec; ++j) vec.value[j] *= sigmoid(gate.value[j]);
+    store_vec(a.out, start + i, a.dtype, a.width - i, vec);
+  }
+}
+
 PM_KERNEL(kMaxThreads) void add_shared_kernel(const AddSharedArgs a) {
   wait_for_earlier_kernels();
   const int64_t start = block_index() * a.width;
@@ -175,6 +187,10 @@ void run(const GatedNormArgs& a, void*, void* stream) {
   if (a.group_dim <= 16 * kVec) return launch_gated_norm<16>(a, stream);
   if (a.group_dim <= 2 * kLanes * kVec) return launch_gated_norm<kLanes>(a, stream);
   launch_gated_norm<kMaxThreads>(a, stream);
+}
+
+void run(const SigmoidGateArgs& a, void*, void* stream) {
+  launch(sigmoid_gate_kernel, a.tokens, kMaxThreads, 0, stream, a);
 }
 
 void run(const AddSharedArgs& a, void*, void* stream) {

@@ -99,6 +99,16 @@ const Op qk_norm_op("qk_norm",
                      option("epsilon", 1e-6f)},
                     like_first_input, qk_norm);
 
+void sigmoid_gate(Call& call) {
+  const auto& x = call.expect_shape("x", "[tokens, width]", {kAnySize, kAnySize});
+  call.expect_shape("gate", "[tokens, width]", {x.size(0), x.size(1)});
+  call.launch(&Backend::sigmoid_gate,
+              {call.dtype(), call.activations("x"), call.activations("gate"), x.size(0), x.size(1),
+               call.output()});
+}
+
+const Op sigmoid_gate_op("sigmoid_gate", {"x", "gate"}, like_first_input, sigmoid_gate);
+
 OutputSpecs embedding_outputs(const Arguments& in) {
   Shape shape = in["ids"].shape();
   shape.push_back(in.weight_layout("table").inputs);

@@ -5,7 +5,7 @@ from typing import overload
 from paddle_moe.ops.native import call, paddle
 from paddle_moe.ops.packing import Weight, weight_arguments
 
-__all__ = ["embedding", "head_linear", "linear", "qk_norm", "rms_norm"]
+__all__ = ["embedding", "head_linear", "linear", "qk_norm", "rms_norm", "sigmoid_gate"]
 
 
 def linear(
@@ -72,6 +72,11 @@ def qk_norm(
     Each weight's length is its head_dim, so `heads=1` normalises all the queries together.
     """
     return call("qk_norm", qkv, q_weight, k_weight, heads, kv_heads, epsilon)[0]
+
+
+def sigmoid_gate(x: paddle.Tensor, gate: paddle.Tensor) -> paddle.Tensor:
+    """`x * sigmoid(gate)`, both [tokens, width]."""
+    return call("sigmoid_gate", x, gate)[0]
 
 
 def embedding(

@@ -57,6 +57,7 @@ def valid_calls(tokens=5):
             "heads": 2,
             "kv_heads": 1,
         },
+        "sigmoid_gate": {"x": x, "gate": -x},
         "add_shared": {"routed": x, "shared": x * x, "gate": normal(rng, tokens, 1)},
         "quantize_fp8": {"x": x, "scales": ones / 8},
         "dequantize_fp8": {"codes": ids.astype(np.uint8), "scales": ones * 64},

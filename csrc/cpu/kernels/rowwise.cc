@@ -1,4 +1,4 @@
-// Row-wise kernels: the norms, adding the shared expert, embedding and the RoPE table.
+// Row-wise kernels: the norms, gates, adding the shared expert, embedding and the RoPE table.
 #include <math.h>
 
 #include "cpu/kernels/groupwise.h"
@@ -107,6 +107,18 @@ void run(const GatedNormArgs& a, void*, void*) {
     if (!a.gate_first) apply_gate(out, gate, width, out);
   };
   parallel_rows(a.tokens * a.groups, width * kWorkPerGate, width * sizeof(float), normalize_group);
+}
+
+void run(const SigmoidGateArgs& a, void*, void*) {
+  parallel_rows(a.tokens, a.width, 0, [a](int64_t token, char*) {
+    const float* x = static_cast<const float*>(a.x) + token * a.width;
+    const float* gate = static_cast<const float*>(a.gate) + token * a.width;
+    float* out = static_cast<float*>(a.out) + token * a.width;
+    for (int64_t i = 0; i < a.width; i += kLanes) {
+      const int64_t left = a.width - i;
+      store_n(out + i, load_n(x + i, left) * sigmoid(load_n(gate + i, left)), left);
+    }
+  });
 }
 
 void run(const AddSharedArgs& a, void*, void*) {

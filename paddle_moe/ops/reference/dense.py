@@ -4,7 +4,7 @@ import numpy as np
 
 from paddle_moe.ops.reference.cases import Check, case
 from paddle_moe.ops.reference.formats import unpack_int4
-from paddle_moe.ops.reference.numerics import ACTIVATIONS, Array, as_float64
+from paddle_moe.ops.reference.numerics import ACTIVATIONS, Array, as_float64, sigmoid
 
 
 def linear(
@@ -80,6 +80,15 @@ def qk_norm(
     *parts, rest = np.split(qkv, np.cumsum([len(weight) for weight in weights]), axis=-1)
     normed = [rms_norm(*pair, epsilon) for pair in zip(parts, weights, strict=True)]
     return np.concatenate([*normed, rest], axis=-1)
+
+
+def sigmoid_gate(x: Array, gate: Array) -> Array:
+    return as_float64(x) * sigmoid(as_float64(gate))
+
+
+@case("sigmoid_gate, {} wide", (77,), (4104,))
+def _check_sigmoid_gate(check: Check, width: int) -> None:
+    check(sigmoid_gate, check.normal(3, width), check.normal(3, width))
 
 
 def embedding(
