@@ -1,5 +1,6 @@
 """Readers for the config keys that several families share."""
 
+import math
 from collections.abc import Collection
 from dataclasses import replace
 
@@ -23,6 +24,9 @@ ACTIVATIONS = {
     "relu": "relu",
     "relu2": "relu2",
 }
+# The present and the earlier name of each entry of `layer_types`.
+RECURRENT_TYPES = ("linear_attention", "mamba")
+ATTENTION_TYPES = ("full_attention", "attention")
 
 
 def layer_count(config: Config) -> int:
@@ -31,19 +35,25 @@ def layer_count(config: Config) -> int:
 
 def layers_marked(config: Config, key: str, kind: str, *other_kinds: str) -> set[int]:
     """The layers of one kind, from a list with the kind of each layer."""
-    kinds, known = config.sequence(key), (kind, *other_kinds)
+    kinds, known = config.sequence(key), sorted({kind, *other_kinds})
     if len(kinds) != layer_count(config) or not all(each in known for each in kinds):
-        raise config.refuse(key, f"must be {' or '.join(sorted(known))} for each layer")
+        raise config.refuse(key, f"must be {' or '.join(known)} for each layer")
     return {index for index, each in enumerate(kinds) if each == kind}
+
+
+def head_counts(config: Config, heads_key: str, shared_key: str) -> tuple[int, int]:
+    """The number of heads, and that of the key heads which they share."""
+    heads = config.count(heads_key)
+    shared = config.count(shared_key, heads)
+    if heads % shared:
+        raise config.refuse(shared_key, f"must divide the {heads} heads of {heads_key}")
+    return heads, shared
 
 
 def read_attention(
     config: Config, *, bias: bool = False, partial_rope: bool = False, interleaved: bool = False
 ) -> AttentionSpec:
-    num_heads = config.count("num_attention_heads")
-    num_kv_heads = config.count("num_key_value_heads", num_heads)
-    if num_heads % num_kv_heads:
-        raise config.refuse("num_key_value_heads", f"must divide the {num_heads} attention heads")
+    num_heads, num_kv_heads = head_counts(config, "num_attention_heads", "num_key_value_heads")
     head_dim = config.count("head_dim", config.count("hidden_size") // num_heads)
     rope = read_rope(config, head_dim, may_be_partial=partial_rope, interleaved=interleaved)
     spec = AttentionSpec(num_heads, num_kv_heads, head_dim, rope, qkv_bias=bias, output_bias=bias)
@@ -88,6 +98,29 @@ def with_sliding_window(
     if layers is not None and not layers:  # an unused window may have any value
         return spec
     return spec.with_mixers(layers, sliding_window=config.count("sliding_window", limit=1 << 30))
+
+
+def layer_types_key(config: Config) -> str:
+    return "layers_block_type" if "layers_block_type" in config else "layer_types"
+
+
+def recurrent_layers(config: Config, default: Collection[int]) -> Collection[int]:
+    """The layers that `layer_types` marks as recurrent, if it is given."""
+    key = layer_types_key(config)
+    if key not in config:
+        return default
+    known = *RECURRENT_TYPES, *ATTENTION_TYPES
+    return {index for kind in RECURRENT_TYPES for index in layers_marked(config, key, kind, *known)}
+
+
+def time_step_limits(config: Config, key: str = "time_step_limit") -> tuple[float, float]:
+    """Mamba-2's least and greatest time step."""
+    given = config.sequence(key) or [0, math.inf]
+    limits = [math.inf if each == {"__float__": "Infinity"} else each for each in given]
+    are_numbers = len(limits) == 2 and all(type(each) in (int, float) for each in limits)
+    if not are_numbers or not 0 <= limits[0] <= limits[1]:
+        raise config.refuse(key, f"must be a least and a greatest time step, got {given}")
+    return float(limits[0]), float(limits[1])
 
 
 def expert_counts(

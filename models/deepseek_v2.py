@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from paddle_moe.config import Config
 from paddle_moe.decoder.rope import read_rope
-from paddle_moe.decoder.spec import DecoderSpec, LatentAttentionSpec, MoeSpec, Routing
+from paddle_moe.decoder.spec import DecoderSpec, LatentAttentionSpec, MlpSpec, MoeSpec, Routing
 from paddle_moe.models._common import (
     expert_counts,
     layers_marked,
@@ -42,8 +42,7 @@ def mla_decoder(config: Config) -> DecoderSpec:
     return with_experts(read_decoder(config, attention, mlp_bias=bias), config, shared_bias=bias)
 
 
-def with_experts(spec: DecoderSpec, config: Config, *, shared_bias: bool = False) -> DecoderSpec:
-    config.require("moe_layer_freq", 1)
+def read_moe(config: Config, expert: MlpSpec, shared: MlpSpec | None) -> MoeSpec:
     experts, top_k = expert_counts(config, "n_routed_experts", "num_local_experts", "num_experts")
     method = config.choice("topk_method", _METHODS, "greedy")
     groups = top_groups = 1
@@ -62,13 +61,15 @@ def with_experts(spec: DecoderSpec, config: Config, *, shared_bias: bool = False
         top_groups,
         group_top,
     )
-    moe = MoeSpec(
-        experts,
-        read_mlp(config, "moe_intermediate_size"),
-        routing,
-        routing_bias=method == "noaux_tc",
-        shared_expert=shared_expert(config, "n_shared_experts", bias=shared_bias),
+    return MoeSpec(
+        experts, expert, routing, routing_bias=method == "noaux_tc", shared_expert=shared
     )
+
+
+def with_experts(spec: DecoderSpec, config: Config, *, shared_bias: bool = False) -> DecoderSpec:
+    config.require("moe_layer_freq", 1)
+    shared = shared_expert(config, "n_shared_experts", bias=shared_bias)
+    moe = read_moe(config, read_mlp(config, "moe_intermediate_size"), shared)
     layers = {*range(config.count("first_k_dense_replace", 0, minimum=0), len(spec.layers))}
     if "mlp_layer_types" in config:
         layers = layers_marked(config, "mlp_layer_types", "sparse", "dense")

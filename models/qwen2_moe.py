@@ -12,7 +12,10 @@ def describe(config: Config) -> DecoderSpec:
     config = config.with_defaults(num_experts_per_tok=4)
     late = qwen2.late_layers(config)
     spec = qwen2.qwen_decoder(config, range(0, min(late.start, late.stop), 2))
-    spec = spec.with_mixers(qkv_bias=config.flag("qkv_bias", True))
+    return with_experts(spec.with_mixers(qkv_bias=config.flag("qkv_bias", True)), config)
+
+
+def with_experts(spec: DecoderSpec, config: Config) -> DecoderSpec:
     shared = read_mlp(config, "shared_expert_intermediate_size")
     moe = replace(read_moe(config), shared_expert=shared, shared_expert_gate=True)
     spec = spec.with_layers(moe_layers(config), feed_forward=moe)

@@ -14,9 +14,11 @@ from paddle_moe.checkpoint.stored import StoredTensor
 from paddle_moe.decoder.spec import (
     AttentionSpec,
     DecoderSpec,
+    DeltaNetSpec,
     FeedForwardSpec,
     MixerSpec,
     MlpSpec,
+    RecurrentSpec,
 )
 from paddle_moe.decoder.stack import HEAD_NAME
 
@@ -39,7 +41,24 @@ class _Link(NamedTuple):
     """More consumers, which have no say in the factors."""
 
 
-def _mixer_links(spec: MixerSpec, norm: str, prefix: str) -> Iterator[_Link]:
+def _recurrent_links(spec: RecurrentSpec, norm: str, layer: str) -> Iterator[_Link]:
+    if isinstance(spec, DeltaNetSpec):
+        prefix = f"{layer}linear_attn."
+        qkv, z, b, a = (f"{prefix}in_proj_{part}" for part in ("qkv", "z", "b", "a"))
+        yield _Link(norm, [qkv, z], unquantized=(b, a))
+        rows = np.arange(spec.value_channels) % spec.value_dim
+    else:
+        prefix, rows = f"{layer}mamba.", None
+        yield _Link(norm, [f"{prefix}in_proj"])
+    yield _Link(f"{prefix}norm", [f"{prefix}out_proj"], rows)
+
+
+def _mixer_links(spec: MixerSpec, norm: str, layer: str) -> Iterator[_Link]:
+    if isinstance(spec, RecurrentSpec):
+        yield from _recurrent_links(spec, norm, layer)
+        return
+    prefix = f"{layer}self_attn."
+
     def link(producer: str, consumer: str, rows: np.ndarray | None = None) -> _Link:
         return _Link(prefix + producer, [prefix + consumer], rows)
 
@@ -88,7 +107,7 @@ def _links(spec: DecoderSpec) -> Iterator[_Link]:
         prefix = f"model.layers.{index}."
         if layer.mixer:
             norm = prefix + layer.mixer_norm.name
-            yield from _mixer_links(layer.mixer, norm, f"{prefix}self_attn.")
+            yield from _mixer_links(layer.mixer, norm, prefix)
         if layer.feed_forward:
             norm = prefix + layer.feed_forward_norm.name
             yield from _feed_forward_links(layer.feed_forward, norm, f"{prefix}mlp.")

@@ -13,7 +13,7 @@ from paddle_moe.checkpoint.zoo import describe
 from paddle_moe.config import Config
 from paddle_moe.decoder.plan import MIN_STATE_SLOTS
 from paddle_moe.decoder.stack import Decoder
-from paddle_moe.decoder.weights import Matrix, Precision, Vector
+from paddle_moe.decoder.weights import Matrix, Precision
 from paddle_moe.formats import CPU_ONLY_QUANT_TYPES, QUANT_TYPES, check_gpu_format
 from paddle_moe.ops.device import Device
 from paddle_moe.ops.exact_formats import QuantizedPart
@@ -48,14 +48,13 @@ class Footprint:
         is_float32 = self.config.get("dtype", self.config.get("torch_dtype")) == "float32"
         floats = "float32" if is_float32 else "bfloat16"
         method = read_method(self.config)
-        routers = [moe.router.weight for moe in decoder.moe_layers.values()]
-        usually_floats: set[Matrix | Vector] = {decoder.embedding, decoder.head, *routers}
+        matrices = [each for each in decoder.parameters() if isinstance(each, Matrix)]
+        gates = [matrix for matrix in matrices if matrix.precision.exact_activations]
+        usually_floats = {decoder.embedding, decoder.head, *gates}
         if method and method.only_experts:
             experts = ((moe.gate_up, moe.down) for moe in decoder.moe_layers.values())
-            usually_floats = set(decoder.parameters()).difference(*experts)
-        for matrix in decoder.parameters():
-            if not isinstance(matrix, Matrix):
-                continue
+            usually_floats = set(matrices).difference(*experts)
+        for matrix in matrices:
             if method and matrix not in usually_floats:
                 encoding = method.typical_encoding
                 groups = np.arange(matrix.shape[-1]) // encoding.group

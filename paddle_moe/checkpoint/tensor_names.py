@@ -11,7 +11,7 @@ import numpy as np
 from paddle_moe.checkpoint.stored import StoredTensor
 from paddle_moe.checkpoint.text_model import text_prefixes
 from paddle_moe.config import CheckpointError, Config
-from paddle_moe.decoder.spec import AttentionSpec, DecoderSpec, FusedLayout, MoeSpec
+from paddle_moe.decoder.spec import AttentionSpec, DecoderSpec, DeltaNetSpec, FusedLayout, MoeSpec
 from paddle_moe.decoder.stack import EMBEDDING_NAME, HEAD_NAME
 
 # Old checkpoints store RoPE's frequencies, which are computed from the config instead.
@@ -69,6 +69,16 @@ def _find_layout(stored: dict[str, StoredTensor], spec: DecoderSpec, config: Con
     return _FileLayout(body, transposed, grouped, head)
 
 
+def _grouped_parts(
+    tensor: StoredTensor, sizes: list[int], groups: int, columns: tuple[int, ...]
+) -> list[np.ndarray]:
+    """The rows of each part of a fused projection, in which each group has its share of all."""
+    rows = np.arange(sum(sizes))
+    tensor.expect_shape((len(rows), *columns))
+    parts = np.hsplit(rows.reshape(groups, -1), np.cumsum(sizes[:-1]) // groups)
+    return [part.ravel() for part in parts]
+
+
 def _gate_and_up(owner: str, kind: str, tensor: StoredTensor, layout: FusedLayout) -> _Named:
     rows, half = range(tensor.shape[0]), tensor.shape[0] // 2
     gate, up = (rows[::2], rows[1::2]) if layout.interleaved else (rows[:half], rows[half:])
@@ -106,11 +116,18 @@ def _unfuse(name: str, tensor: StoredTensor, spec: DecoderSpec, layout: _FileLay
     if projection == "qkv_proj" and isinstance(mixer, AttentionSpec):
         groups = mixer.num_kv_heads if layout.grouped_qkv else 1
         queries, keys = mixer.num_heads * mixer.head_dim, mixer.num_kv_heads * mixer.head_dim
-        rows = np.arange(queries + 2 * keys)
-        tensor.expect_shape((len(rows), *columns))
-        parts = np.hsplit(rows.reshape(groups, -1), [queries // groups, (queries + keys) // groups])
-        for part, part_rows in zip("qkv", parts, strict=True):
-            yield f"{owner}.{part}_proj.{last}", tensor.select(part_rows.ravel())
+        parts = _grouped_parts(tensor, [queries, keys, keys], groups, columns)
+        for part, rows in zip("qkv", parts, strict=True):
+            yield f"{owner}.{part}_proj.{last}", tensor.select(rows)
+    elif projection == "in_proj_qkvz" and isinstance(mixer, DeltaNetSpec):
+        sizes = [mixer.key_channels] * 2 + [mixer.value_channels] * 2
+        *qkv, z = _grouped_parts(tensor, sizes, mixer.num_key_heads, columns)
+        yield f"{owner}.in_proj_qkv.{last}", tensor.select(np.concatenate(qkv))
+        yield f"{owner}.in_proj_z.{last}", tensor.select(z)
+    elif projection == "in_proj_ba" and isinstance(mixer, DeltaNetSpec):
+        parts = _grouped_parts(tensor, [mixer.num_heads] * 2, mixer.num_key_heads, columns)
+        for part, rows in zip("ba", parts, strict=True):
+            yield f"{owner}.in_proj_{part}.{last}", tensor.select(rows)
     elif projection in _GATE_AND_UP and len(tensor.shape) == len(columns) + 1:
         yield from _gate_and_up(owner, last, tensor, spec.fused_layout)
     elif is_stack and isinstance(moe, MoeSpec):

@@ -39,10 +39,15 @@ class Attention:
         shards = split_heads(spec.num_heads, spec.num_kv_heads, self._group.size)
         heads, kv_heads = shards[self._group.index]
         channels = spec.rope.channel_order(head_dim) if spec.rope else np.arange(head_dim)
-        q = head_rows("q_proj", spec.num_heads, heads, head_dim, channels)
+        q_rows = (1 + spec.output_gate) * head_dim
+        q = head_rows("q_proj", spec.num_heads, heads, q_rows, channels)
         k = head_rows("k_proj", spec.num_kv_heads, kv_heads, head_dim, channels)
         v = head_rows("v_proj", spec.num_kv_heads, kv_heads, head_dim, np.arange(head_dim))
         self.qkv_proj = Linear(hidden_size, [q, k, v], precision.of("qkv"), bias=spec.qkv_bias)
+        self.gate = None
+        if spec.output_gate:
+            gate = head_rows("q_proj", spec.num_heads, heads, q_rows, np.arange(head_dim, q_rows))
+            self.gate = Linear(hidden_size, [gate], precision.of("dense"), bias=spec.qkv_bias)
         self.o_proj = Linear(
             head_columns(spec.num_heads, heads, head_dim),
             [Projection("o_proj", hidden_size)],
@@ -54,6 +59,7 @@ class Attention:
         self.sinks = Vector(len(heads), precision.device) if spec.sinks else None
         self.cache = CacheSpec(CacheKind(spec.sliding_window), [(len(kv_heads), head_dim)] * 2)
         self.floats_per_token = 4 * (spec.num_heads + spec.num_kv_heads) * head_dim
+        self.floats_per_token += 2 * q.size * spec.output_gate
 
         norms, self._normed_heads = [], (1, 1)
         if spec.qk_norm == "each head":
@@ -68,6 +74,8 @@ class Attention:
 
     def sources(self, prefix: str) -> Iterator[WeightSource]:
         yield from self.qkv_proj.sources(prefix)
+        if self.gate:
+            yield from self.gate.sources(prefix)
         yield from self.o_proj.sources(prefix)
         if self.sinks:
             shape = (self.spec.num_heads,)
@@ -94,6 +102,8 @@ class Attention:
             window=self.spec.sliding_window,
             sinks=self.sinks and self.sinks.value,
         )
+        if self.gate:
+            attended = ops.sigmoid_gate(attended, self.gate(x))
         return self.o_proj(attended)
 
     def _normalize(self, qkv: paddle.Tensor) -> paddle.Tensor:

@@ -6,7 +6,14 @@ every token passes through is small beside the routed experts, and loses more th
 
 from collections import Counter
 
-from paddle_moe.decoder.spec import AttentionSpec, DecoderSpec, FeedForwardSpec, MixerSpec, MlpSpec
+from paddle_moe.decoder.spec import (
+    AttentionSpec,
+    DecoderSpec,
+    FeedForwardSpec,
+    MixerSpec,
+    MlpSpec,
+    RecurrentSpec,
+)
 from paddle_moe.decoder.weights import Part
 
 # At most this share of the layers' weights gets 8 bits, which adds an eighth to their bytes.
@@ -16,7 +23,10 @@ _MAX_SHARE = 1 / 6
 def _mixer_weights(spec: MixerSpec, hidden: int) -> dict[Part, int]:
     if isinstance(spec, AttentionSpec):
         qkv = hidden * (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim
-        return {"qkv": qkv, "dense": hidden * spec.num_heads * spec.head_dim}
+        output = hidden * spec.num_heads * spec.head_dim
+        return {"qkv": qkv, "dense": (1 + spec.output_gate) * output}
+    if isinstance(spec, RecurrentSpec):
+        return {"qkv": hidden * spec.input_channels, "dense": hidden * spec.value_channels}
     q_rank, kv_rank, nope_dim = spec.q_lora_rank or 0, spec.kv_lora_rank, spec.qk_nope_head_dim
     down = hidden * (q_rank + kv_rank + spec.rope.dim)
     up = (q_rank or hidden) * (nope_dim + spec.rope.dim) + kv_rank * (nope_dim + spec.v_head_dim)

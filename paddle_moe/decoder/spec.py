@@ -3,9 +3,10 @@
 Each layer has its own spec, so no layer is assumed to be like another.
 """
 
+import math
 from collections.abc import Container
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from paddle_moe.decoder.rope import Rope
 
@@ -27,6 +28,8 @@ class AttentionSpec:
     qk_norm_epsilon: float = 1e-6
     qk_norm_offset: float = 0.0
     sinks: bool = False
+    output_gate: bool = False
+    """Whether each head's rows of `q_proj` are followed by those of its output's gate."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,51 @@ class LatentAttentionSpec:
     scale: float
     bias: bool = False
     norm_epsilon: float = 1e-6
+
+
+@dataclass(frozen=True)
+class RecurrentSpec:
+    """A mixer with a state [key_dim, value_dim] for each head. Adjacent heads share a key head."""
+
+    num_heads: int
+    num_key_heads: int
+    key_dim: int
+    value_dim: int
+    conv_taps: int
+    norm_epsilon: float
+    conv_bias: bool = False
+    bias: bool = False
+    rope: ClassVar[None] = None
+
+    @property
+    def key_channels(self) -> int:
+        return self.num_key_heads * self.key_dim
+
+    @property
+    def value_channels(self) -> int:
+        return self.num_heads * self.value_dim
+
+    @property
+    def conv_channels(self) -> int:
+        """The queries, keys and values."""
+        return 2 * self.key_channels + self.value_channels
+
+    @property
+    def input_channels(self) -> int:
+        """The convolved channels, and the gate of the norm."""
+        return self.conv_channels + self.value_channels
+
+
+@dataclass(frozen=True)
+class DeltaNetSpec(RecurrentSpec):
+    """A gated delta net."""
+
+
+@dataclass(frozen=True)
+class Mamba2Spec(RecurrentSpec):
+    """Mamba-2, which calls a key head a group, and its size the state size."""
+
+    dt_limits: tuple[float, float] = (0.0, math.inf)
 
 
 @dataclass(frozen=True)
@@ -97,7 +145,7 @@ class NormSpec:
     """Added to the stored weight. It is 1 in families whose norms multiply by 1 + w."""
 
 
-MixerSpec = AttentionSpec | LatentAttentionSpec
+MixerSpec = AttentionSpec | LatentAttentionSpec | RecurrentSpec
 FeedForwardSpec = MlpSpec | MoeSpec
 
 
@@ -148,7 +196,7 @@ class DecoderSpec:
 
     @property
     def max_tensor_parallel_degree(self) -> int:
-        """Every rank needs at least one attention head in every layer."""
+        """Every rank needs at least one head in every layer."""
         return min(mixer.num_heads for mixer in self.mixers)
 
     def for_context(self, length: int | None) -> "DecoderSpec":

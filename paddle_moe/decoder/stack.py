@@ -14,11 +14,14 @@ from paddle_moe.decoder.feed_forward import Mlp, Moe
 from paddle_moe.decoder.latent_attention import MAX_PART_KEYS, LatentAttention, split_step
 from paddle_moe.decoder.linear import RmsNorm
 from paddle_moe.decoder.plan import LayerCache, StepPart, StepPlan
+from paddle_moe.decoder.recurrent import DeltaNet, Mamba2, RecurrentMixer
 from paddle_moe.decoder.rope import Rope
 from paddle_moe.decoder.spec import (
     AttentionSpec,
     DecoderSpec,
+    DeltaNetSpec,
     LatentAttentionSpec,
+    Mamba2Spec,
     MlpSpec,
     MoeSpec,
 )
@@ -29,12 +32,14 @@ from paddle_moe.parallel.ranks import Ranks
 EMBEDDING_NAME = "model.embed_tokens.weight"
 HEAD_NAME = "lm_head.weight"
 
-Mixer = Attention | LatentAttention
+Mixer = Attention | LatentAttention | RecurrentMixer
 # The module for each kind of spec. All take (spec, hidden size, precision, ranks), and return this
 # rank's term of a sum over the tensor-parallel group.
 _MODULES: dict[type, type[Mixer | Mlp | Moe]] = {
     AttentionSpec: Attention,
     LatentAttentionSpec: LatentAttention,
+    DeltaNetSpec: DeltaNet,
+    Mamba2Spec: Mamba2,
     MlpSpec: Mlp,
     MoeSpec: Moe,
 }
