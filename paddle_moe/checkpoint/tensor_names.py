@@ -116,7 +116,8 @@ def _unfuse(name: str, tensor: StoredTensor, spec: DecoderSpec, layout: _FileLay
     if projection == "qkv_proj" and isinstance(mixer, AttentionSpec):
         groups = mixer.num_kv_heads if layout.grouped_qkv else 1
         queries, keys = mixer.num_heads * mixer.head_dim, mixer.num_kv_heads * mixer.head_dim
-        parts = _grouped_parts(tensor, [queries, keys, keys], groups, columns)
+        sizes = [(1 + mixer.output_gate) * queries, keys, keys]
+        parts = _grouped_parts(tensor, sizes, groups, columns)
         for part, rows in zip("qkv", parts, strict=True):
             yield f"{owner}.{part}_proj.{last}", tensor.select(rows)
     elif projection == "in_proj_qkvz" and isinstance(mixer, DeltaNetSpec):

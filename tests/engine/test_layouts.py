@@ -69,6 +69,12 @@ def test_qwen3_as_paddlenlp_and_paddleformers_save_it(tmp_path, name, fuse, unto
     assert_is(name, write(name, tmp_path, tensors=as_paddle(tensors, "model.", untouched)))
 
 
+def test_qwen3_next_in_paddleformers_own_layout(tmp_path):
+    tensors = with_gate_up(with_qkv(weights("qwen3_next"), groups=2), "up_gate_proj")
+    tensors = as_paddle(tensors, "model.", "embed_tokens|lm_head|conv1d")
+    assert_is("qwen3_next", write("qwen3_next", tmp_path, tensors=tensors))
+
+
 @pytest.mark.parametrize("name", ["phi3", "gpt_oss"])
 def test_paddleformers_own_layout_keeps_some_tensors_as_they_are(tmp_path, name):
     tensors = as_paddle(weights(name), "model.", "embed_tokens|lm_head|router|experts")
