@@ -26,7 +26,7 @@ def _mixer_weights(spec: MixerSpec, hidden: int) -> dict[Part, int]:
         output = hidden * spec.num_heads * spec.head_dim
         return {"qkv": qkv, "dense": (1 + spec.output_gate) * output}
     if isinstance(spec, RecurrentSpec):
-        return {"qkv": hidden * spec.input_channels, "dense": hidden * spec.value_channels}
+        return {"dense": hidden * (spec.input_channels + spec.value_channels)}
     q_rank, kv_rank, nope_dim = spec.q_lora_rank or 0, spec.kv_lora_rank, spec.qk_nope_head_dim
     down = hidden * (q_rank + kv_rank + spec.rope.dim)
     up = (q_rank or hidden) * (nope_dim + spec.rope.dim) + kv_rank * (nope_dim + spec.v_head_dim)

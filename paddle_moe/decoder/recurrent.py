@@ -44,7 +44,7 @@ class RecurrentMixer:
         self._values = _channels(self._heads, spec.value_dim)
         self._convolved = self._convolved_channels()
         inputs, gates = self._projections()
-        self.in_proj = Linear(hidden_size, inputs, precision.of("qkv"), bias=spec.bias)
+        self.in_proj = Linear(hidden_size, inputs, precision.of("dense"), bias=spec.bias)
         # These few rows are not quantised, as an error in a decay grows with every token.
         self.gates = Linear(hidden_size, gates, precision.exact(), bias=spec.bias)
         self.o_proj = Linear(

@@ -20,7 +20,7 @@ from paddle_moe.ops.exact_formats import (
 from paddle_moe.ops.native import paddle
 from paddle_moe.ops.quantized_rows import QuantizedRows
 
-# The projections to queries, keys and values, the routed experts, and the layers' other matrices.
+# Attention's query, key and value projections, the routed experts, and the layers' other matrices.
 Part = Literal["qkv", "experts", "dense"]
 
 
