@@ -113,6 +113,15 @@ def recurrent_layers(config: Config, default: Collection[int]) -> Collection[int
     return {index for kind in RECURRENT_TYPES for index in layers_marked(config, key, kind, *known)}
 
 
+def state_size(config: Config, key: str, default: int) -> int:
+    """A recurrent layer's key size, which the kernels limit."""
+    return config.count(key, default, limit=256)
+
+
+def conv_taps(config: Config, key: str) -> int:
+    return config.count(key, 4, minimum=2, limit=8)
+
+
 def time_step_limits(config: Config, key: str = "time_step_limit") -> tuple[float, float]:
     """Mamba-2's least and greatest time step."""
     given = config.sequence(key) or [0, math.inf]

@@ -6,10 +6,12 @@ from paddle_moe.config import Config
 from paddle_moe.decoder.spec import DecoderSpec, Mamba2Spec
 from paddle_moe.models import granitemoe
 from paddle_moe.models._common import (
+    conv_taps,
     head_counts,
     layer_count,
     read_mlp,
     recurrent_layers,
+    state_size,
     time_step_limits,
 )
 
@@ -46,9 +48,9 @@ def _read_mamba(config: Config) -> Mamba2Spec:
     return Mamba2Spec(
         heads,
         groups,
-        key_dim=config.count("mamba_d_state", 256),
+        key_dim=state_size(config, "mamba_d_state", 256),
         value_dim=head_dim,
-        conv_taps=config.count("mamba_d_conv", 4, minimum=2),
+        conv_taps=conv_taps(config, "mamba_d_conv"),
         norm_epsilon=config.number("rms_norm_eps", 1e-6),
         conv_bias=config.flag("mamba_conv_bias", True),
         bias=config.flag("mamba_proj_bias"),

@@ -18,8 +18,10 @@ from paddle_moe.models._common import (
     ACTIVATIONS,
     ATTENTION_TYPES,
     RECURRENT_TYPES,
+    conv_taps,
     head_counts,
     layer_types_key,
+    state_size,
     time_step_limits,
 )
 
@@ -94,9 +96,9 @@ def _read_mamba(config: Config) -> Mamba2Spec:
     return Mamba2Spec(
         heads,
         groups,
-        key_dim=config.count("ssm_state_size", 128),
+        key_dim=state_size(config, "ssm_state_size", 128),
         value_dim=config.count("mamba_head_dim", 64),
-        conv_taps=config.count("conv_kernel", 4, minimum=2),
+        conv_taps=conv_taps(config, "conv_kernel"),
         norm_epsilon=config.number("layer_norm_epsilon"),
         conv_bias=config.flag("use_conv_bias", True),
         bias=config.flag("use_bias"),

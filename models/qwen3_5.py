@@ -5,11 +5,13 @@ from dataclasses import replace
 from paddle_moe.config import Config
 from paddle_moe.decoder.spec import DecoderSpec, DeltaNetSpec
 from paddle_moe.models._common import (
+    conv_taps,
     head_counts,
     layer_count,
     read_attention,
     read_decoder,
     recurrent_layers,
+    state_size,
 )
 
 
@@ -23,6 +25,7 @@ def describe(config: Config) -> DecoderSpec:
         linear_num_key_heads=16,
     )
     config.require("dual_chunk_attention_config")
+    config.require("use_sliding_window", False)
     config.require("attn_output_gate", True)
     for activation in ("hidden_act", "output_gate_type"):
         config.require(activation, "silu", "swish")
@@ -33,9 +36,9 @@ def describe(config: Config) -> DecoderSpec:
     delta_net = DeltaNetSpec(
         heads,
         key_heads,
-        key_dim=config.count("linear_key_head_dim", 128),
+        key_dim=state_size(config, "linear_key_head_dim", 128),
         value_dim=config.count("linear_value_head_dim", 128),
-        conv_taps=config.count("linear_conv_kernel_dim", 4, minimum=2),
+        conv_taps=conv_taps(config, "linear_conv_kernel_dim"),
         norm_epsilon=config.number("rms_norm_eps", 1e-6),
     )
     interval = config.count("full_attention_interval", 4)

@@ -21,6 +21,9 @@ SPLITS = {
     "latent": ("deepseek_v3", "kv_a_layernorm", 5, "kv_b_proj", 5),
     "latent queries": ("deepseek_v3", "q_a_layernorm", 5, "q_b_proj", 5),
     "latent values": ("deepseek_v3", "kv_b_proj", 32 + 14 + 3, "o_proj.weight", 18 + 3),
+    "delta net's norm": ("qwen3_next", "linear_attn.norm", 3, "out_proj", range(3, 60, 10)),
+    "Mamba's norm": ("nemotron_h", "mixer.norm", 5, "out_proj", 5),
+    "Nemotron's layers": ("nemotron_h", r"\d\.norm", 5, r"\.((in|up|[qkv])_proj|gate)\.w", 5),
 }
 
 
@@ -59,6 +62,23 @@ def test_a_column_that_is_small_in_only_some_rows_is_left_alone(tmp_path, tensor
     exact = logits(folder)
     error = np.abs(logits(folder, quant_type="weight_only_int8") - exact)
     assert np.median(error) < 0.05 * np.median(np.abs(exact))
+
+
+@pytest.mark.parametrize("factor", [1024, 1 / 1024])
+def test_a_norm_that_multiplies_by_one_more_than_its_weight(model_folder, tmp_path, factor):
+    tensors = tiny_models.weights("qwen3_5")
+    for name, values in tensors.items():
+        if "input_layernorm" in name:
+            values[5] = (1 + values[5]) / factor - 1
+        if re.search(r"in_proj|[qkv]_proj", name):
+            values[:, 5] *= factor
+    original = model_folder("qwen3_5")
+    changed = tiny_models.write("qwen3_5", tmp_path, tensors=tensors)
+    before, after = (
+        np.median(np.abs(logits(folder, quant_type="weight_only_int8") - logits(original)))
+        for folder in (original, changed)
+    )
+    assert after < 1.5 * before
 
 
 def test_an_export_keeps_the_norms_that_go_with_its_matrices(tmp_path):

@@ -109,6 +109,7 @@ def test_our_own_panels_unpack_to_their_values(rng, format):
         ("deepseek_v3", "weight_only_int8"),
         ("llama", "weight_only_int4"),
         ("llama_biased", None),
+        ("qwen3_5", "weight_only_int8"),
         ("mixtral", "gptq_act_order"),
         ("llama", "fp8_block"),
     ],
@@ -295,7 +296,9 @@ def test_the_command_refuses(exported, model_folder, tmp_path, flags, message):
 
 
 @pytest.mark.parametrize("quant_type", ["a8w4", "weight_only_int4"])
-@pytest.mark.parametrize("name", ["llama_biased", "qwen2_moe", "deepseek_v3"])
+@pytest.mark.parametrize(
+    "name", ["llama_biased", "qwen2_moe", "deepseek_v3", "qwen3_5", "nemotron_h_latent"]
+)
 def test_calibration_helps_on_other_text_of_its_kind(model_folder, tmp_path, rng, name, quant_type):
     """A text of few distinct tokens has correlated activations, as real text does."""
     windows, source = rng.integers(12, size=(9, 200), dtype=np.int32), model_folder(name)

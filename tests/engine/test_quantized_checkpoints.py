@@ -71,6 +71,10 @@ def test_pieces_that_cut_words_blocks_and_stacks(tmp_path, monkeypatch, format):
         ),
         ("granite_stacked_names", "mxfp4"),
         ("kimi_k25", "w4a16"),
+        *(("qwen3_5_moe", format) for format in ("fp8_block", "gptq")),
+        *(("qwen3_next", format) for format in ("fp8_block", "awq", "modelopt_nvfp4")),
+        *(("nemotron_h", format) for format in ("fp8_tensor", "modelopt_nvfp4")),
+        ("granitemoehybrid", "compressed_fp8_channel"),
         *(("phi3", format) for format in ("gptq_act_order", "awq")),
         *(
             ("deepseek_v3", f)

@@ -21,7 +21,16 @@ PARAMS = SamplingParams(6, temperature=0.9, top_p=0.9, seed=5, ignore_eos=True, 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize(
-    "name", ["llama_aligned", "granite_aligned", "llama_biased", "deepseek_v2_lite", "qwen3"]
+    "name",
+    [
+        "llama_aligned",
+        "granite_aligned",
+        "llama_biased",
+        "deepseek_v2_lite",
+        "qwen3",
+        "qwen3_5",
+        "granitemoehybrid_dense",
+    ],
 )
 def test_16_bit_models_lose_no_more_than_transformers_does_in_that_type(
     model_folder, backend, name, dtype

@@ -34,7 +34,15 @@ _LATENT_SIZES = {
     "qk_rope_head_dim": 32,
     "v_head_dim": 32,
 }
-_PROJECTION = r"(_proj|_proj_with_mqa|_linear|\.w[123])(\.weight)?$"
+_DELTA_NET_SIZES = {"head_dim": 32, "linear_key_head_dim": 16, "linear_value_head_dim": 32}
+_MAMBA_SIZES = {
+    "head_dim": 32,
+    "mamba_head_dim": 32,
+    "mamba_d_head": 32,
+    "moe_shared_expert_intermediate_size": 64,
+    "shared_intermediate_size": 64,
+}
+_PROJECTION = r"(_proj|_proj_(with_mqa|qkvz?|z)|_linear|\.w[123])(\.weight)?$"
 # Projections with the same input have the same activation order.
 _SAME_INPUT = r"([qkv]_proj|q_a_proj|kv_a_proj_with_mqa|gate_proj|up_proj|w1|w3)\.weight$"
 
@@ -287,6 +295,10 @@ FORMATS |= {
 
 
 def sizes(name):
+    if "linear_key_head_dim" in tiny_models.CONFIGS[name]:
+        return SIZES | _DELTA_NET_SIZES
+    if name.startswith(("nemotron_h", "granitemoehybrid")):
+        return SIZES | _MAMBA_SIZES
     if name == "phi3":  # its LongRoPE factors fit only its own heads
         return SIZES | {"rope_scaling": None}
     return SIZES | (_LATENT_SIZES if "kv_lora_rank" in tiny_models.CONFIGS[name] else {})
