@@ -29,6 +29,7 @@ _LETTERS = {"M": RECURRENT_TYPES, "*": ATTENTION_TYPES, "-": ("mlp",), "E": ("mo
 # The checkpoint calls every kind of module `mixer`.
 _RENAMES = {
     "backbone.": "model.",
+    ".embedding.": ".embed_tokens.",  # as some versions of transformers save it
     ".embeddings.": ".embed_tokens.",
     **{f".mixer.{part}_proj.": f".self_attn.{part}_proj." for part in "qkvo"},
     **{

@@ -36,12 +36,13 @@ def test_qwens_text_model_alone_with_a_tensor_for_each_expert(model_folder, tmp_
     np.testing.assert_array_equal(logits(folder), logits(model_folder("qwen3_5_moe")))
 
 
-def test_nemotron_with_stacked_experts_and_a_prediction_layer(model_folder, tmp_path):
+def test_nemotron_as_transformers_may_save_it(model_folder, tmp_path):
     name, experts = "nemotron_h_latent", "model.layers.2.mixer.experts."
     tensors = {key.replace("backbone.", "model."): values for key, values in weights(name).items()}
     for part in ("up_proj", "down_proj"):
         each = [tensors.pop(f"{experts}{expert}.{part}.weight") for expert in range(9)]
         tensors[experts + part] = np.stack(each)
+    tensors["model.embedding.weight"] = tensors.pop("model.embeddings.weight")
     tensors["mtp.layers.0.enorm.weight"] = tensors["model.norm_f.weight"]
     folder = write(name, tmp_path, tensors=tensors)
     np.testing.assert_array_equal(logits(folder), logits(model_folder(name)))
