@@ -65,7 +65,7 @@ def test_a_drafter_keeps_to_its_limits_and_rolls_back():
 
 @pytest.mark.parametrize("settings", SETTINGS, ids=str)
 @pytest.mark.parametrize("crowded", [False, True])
-@pytest.mark.parametrize("name", ["granite", "qwen3"])
+@pytest.mark.parametrize("name", ["granite", "qwen3", "qwen3_5"])
 def test_answers_do_not_change_whether_drafts_are_accepted_or_not(
     model_folder, monkeypatch, verified, name, settings, crowded
 ):
