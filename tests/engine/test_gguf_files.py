@@ -106,7 +106,7 @@ def test_a_damaged_header(path, after, skip, data, message):
     ("size", "message"),
     [
         *((size, "damaged GGUF header") for size in (0, 10, 30, 2000)),
-        (-100, r"blk\.1\.ffn_down\.weight ends after the end of the file"),
+        (-100, r"blk\.1\.\w+\.weight ends after the end of the file"),
     ],
 )
 def test_a_truncated_file(path, size, message):
@@ -115,7 +115,9 @@ def test_a_truncated_file(path, size, message):
         LLM(path)
 
 
-def test_random_damage_to_a_header_gives_our_error_or_none(path, rng):
+@pytest.mark.parametrize("name", ["llama", pytest.param("qwen3_5", marks=pytest.mark.slow)])
+def test_random_damage_to_a_header_gives_our_error_or_none(tmp_path, rng, name):
+    path = write(tmp_path / "a.gguf", *convert(name))
     content = np.fromfile(path, np.uint8)
     header_bytes = min(entry.offset for entry in read_header(path).tensors.values())
     for _ in range(200):
@@ -185,6 +187,38 @@ def test_a_wrong_tensor(tmp_path, name, values, message):
     tensors[name] = None if values is None else np.float32(values)
     with pytest.raises(CheckpointError, match=message):
         LLM(write(tmp_path / "a.gguf", metadata, tensors))
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "value"),
+    [
+        ("qwen3_5", "qwen35.ssm.inner_size", 61),
+        ("qwen3_5", "qwen35.attention.recurrent_layers", [True]),
+        ("minimax_m2", "minimax-m2.expert_gating_func", 1),
+        ("gpt_oss", "gpt-oss.attention.sliding_window_pattern", 3),
+        ("nemotron_h_latent", "nemotron_h_moe.expert_used_count", [0, 2, 3]),
+        ("granitemoehybrid", "granitehybrid.rope.dimension_count", 6),
+    ],
+)
+def test_an_architectures_own_metadata_is_refused_by_name(tmp_path, name, key, value):
+    metadata, tensors = convert(name)
+    with pytest.raises(CheckpointError, match=rf"a\.gguf: {key} "):
+        LLM(write(tmp_path / "a.gguf", metadata | {key: value}, tensors))
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "message"),
+    [
+        ("blk.0.ssm_a", np.ones(6), "ssm_a must be negative"),
+        ("blk.0.ssm_dt.bias", np.ones(7), r"ssm_dt.bias has shape \[7\]"),
+        ("blk.0.attn_gate.weight", np.ones((59, 72)), r"attn_gate.weight has shape \[59, 72\]"),
+        ("blk.0.ssm_out.weight", np.ones((72, 61)), r"ssm_out.weight has shape \[72, 61\]"),
+    ],
+)
+def test_a_wrong_tensor_of_a_delta_net(tmp_path, name, values, message):
+    metadata, tensors = convert("qwen3_5")
+    with pytest.raises(CheckpointError, match=message):
+        LLM(write(tmp_path / "a.gguf", metadata, tensors | {name: np.float32(values)}))
 
 
 def test_a_split_file_needs_all_its_parts_under_their_names(tmp_path):

@@ -15,10 +15,12 @@ from paddle_moe.checkpoint.tensors import open_tensors
 from paddle_moe.config import GENERATION_FILE
 from paddle_moe.text.tokenizer import TOKENIZER_FILES
 from tests.support import gguf_files, gguf_metadata, tiny_models
+from tests.support.exported_models import export
 from tests.support.gguf_files import Blocks, convert, random_blocks, write
 from tests.support.tiny_models import CONFIGS, PROMPT, STORED_POSITIONS
 
 EXPECTED = tiny_models.expectations()
+SLOW = pytest.mark.slow
 _NO_WINDOW = {"use_sliding_window": False, "sliding_window": None, "layer_types": None}
 _ONE_MSCALE = {"rope_scaling": CONFIGS["deepseek_v2"]["rope_scaling"] | {"mscale": 0.707}}
 _YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
@@ -31,13 +33,21 @@ CHANGES = {
     **dict.fromkeys(("mistral", "qwen2", "qwen3", "qwen2_moe", "qwen3_moe"), _NO_WINDOW),
     **dict.fromkeys(("deepseek_v2", "deepseek_v3", "kimi_k25"), _ONE_MSCALE),
     "deepseek_v2_lite": _ONE_MSCALE | {"n_group": 1, "topk_group": 1},
+    "qwen3_next": {"norm_topk_prob": True},
+    "nemotron_h": {"hybrid_override_pattern": "M-*M-"},
     "gpt_oss": {"swiglu_limit": 7.0},
     "glm4_moe_lite": {"first_k_dense_replace": 1},
 }
+# Without Mamba, the converter gives these the architectures of Granite 3.
+GRANITE_4 = [
+    (name, {"layer_types": ["attention"] * 2, "position_embedding_type": "rope"})
+    for name in ("granitemoehybrid", "granitemoehybrid_dense")
+]
 UNCHANGED = [
     *("llama", "llama_linear", "llama3", "llama_yarn", "granite", "mixtral", "olmoe"),
     *("glm4_moe", "glm4_moe_grouped", "smollm3", "ernie4_5", "ernie4_5_moe"),
-    *("minimax_m2", "phi3"),
+    *("minimax_m2", "phi3", "qwen3_5", "qwen3_5_moe", "nemotron_h_latent", "granitemoehybrid"),
+    "granitemoehybrid_dense",
 ]
 WIDE = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4, "head_dim": 64}
 WIDE_LATENT = {
@@ -46,6 +56,13 @@ WIDE_LATENT = {
     **dict.fromkeys(("kv_lora_rank", "q_lora_rank"), 256),
     **{"num_attention_heads": 4, "qk_nope_head_dim": 32, "v_head_dim": 64},
 }
+# As in Qwen3.5, a block of 256 inputs spans two value heads, which the converter has taken apart.
+WIDE_DELTA_NET = {
+    **WIDE,
+    **{"linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_value_head_dim": 128},
+}
+WIDE_EXPERTS = {"moe_intermediate_size": 256, "shared_expert_intermediate_size": 256}
+WIDE_MAMBA = {**WIDE, "shared_intermediate_size": 256, "mamba_d_head": 64}
 
 
 def logits(model, **options):
@@ -58,8 +75,9 @@ def assert_close(actual, expected):
 
 
 def test_every_architecture_is_tested():
-    families = {CONFIGS[name]["model_type"] for name in (*CHANGES, *UNCHANGED)}
-    assert {gguf_metadata.ARCHITECTURES[family] for family in families} == set(ARCHITECTURES)
+    configs = [CONFIGS[name] | changes for name, changes in (*CHANGES.items(), *GRANITE_4)]
+    configs += [CONFIGS[name] for name in UNCHANGED]
+    assert set(map(gguf_metadata.architecture_of, configs)) == set(ARCHITECTURES)
 
 
 @pytest.mark.parametrize("name", UNCHANGED)
@@ -67,10 +85,20 @@ def test_logits_are_those_of_transformers(tmp_path, name):
     assert_close(logits(write(tmp_path / "a.gguf", *convert(name))), EXPECTED[f"{name}.logits"])
 
 
-@pytest.mark.parametrize("name", CHANGES)
-def test_logits_are_those_of_the_folder(tmp_path, name):
-    folder = tiny_models.write(name, tmp_path / "folder", config=CHANGES[name])
-    assert_close(logits(write(tmp_path / "a.gguf", *convert(name, CHANGES[name]))), logits(folder))
+@pytest.mark.parametrize(("name", "changes"), [*CHANGES.items(), *GRANITE_4])
+def test_logits_are_those_of_the_folder(tmp_path, name, changes):
+    weights = tiny_models.weights(name, changes)
+    folder = tiny_models.write(name, tmp_path / "folder", config=changes, tensors=weights)
+    assert_close(logits(write(tmp_path / "a.gguf", *convert(name, changes))), logits(folder))
+
+
+def test_qwen3_next_with_the_fused_projection_of_its_first_files(tmp_path):
+    metadata, tensors = convert("qwen3_next")
+    expected = logits(write(tmp_path / "a.gguf", metadata, tensors))
+    fused = tiny_models.weights("qwen3_next")["model.layers.0.linear_attn.in_proj_qkvz.weight"]
+    tensors |= dict.fromkeys(("blk.0.attn_qkv.weight", "blk.0.attn_gate.weight"))
+    tensors["blk.0.ssm_in.weight"] = fused
+    assert_close(logits(write(tmp_path / "b.gguf", metadata, tensors)), expected)
 
 
 @pytest.mark.parametrize("keeps_the_halves", [False, True])
@@ -89,14 +117,15 @@ def test_latent_attention_with_a_whole_up_projection(tmp_path, keeps_the_halves)
     assert_close(logits(write(tmp_path / "b.gguf", metadata, tensors | weights)), expected)
 
 
-def test_fused_projections(tmp_path):
-    metadata, tensors = convert("mixtral")
+@pytest.mark.parametrize("name", ["mixtral", "qwen3_5_moe"])
+def test_fused_projections(tmp_path, name):
+    metadata, tensors = convert(name)
+    parts = [tensors.pop(f"blk.1.attn_{part}.weight") for part in "qkv"]
+    tensors["blk.1.attn_qkv.weight"] = np.concatenate(parts)
     for layer in ("blk.0", "blk.1"):
-        parts = [tensors.pop(f"{layer}.attn_{part}.weight") for part in "qkv"]
-        tensors[f"{layer}.attn_qkv.weight"] = np.concatenate(parts)
         parts = [tensors.pop(f"{layer}.ffn_{part}_exps.weight") for part in ("gate", "up")]
         tensors[f"{layer}.ffn_gate_up_exps.weight"] = np.concatenate(parts, axis=1)
-    assert_close(logits(write(tmp_path / "a.gguf", metadata, tensors)), EXPECTED["mixtral.logits"])
+    assert_close(logits(write(tmp_path / "a.gguf", metadata, tensors)), EXPECTED[f"{name}.logits"])
 
 
 def test_a_tensor_for_each_expert(tmp_path):
@@ -140,7 +169,9 @@ def quantized_pair(tmp_path, name, changes, type_of):
     """A file with random blocks, and one with the float32 values that gguf decodes from them."""
     metadata, tensors = convert(name, changes)
     for seed, (tensor, values) in enumerate(tensors.items()):
-        is_matrix = values.ndim > 1 and not re.search("gate_inp|bias$", tensor)
+        is_matrix = values.ndim > 1 and not re.search(
+            r"gate_inp|bias$|ssm_(a|d|conv1d|norm)\b", tensor
+        )
         if is_matrix and (type_name := type_of(tensor)):
             tensors[tensor] = random_blocks(type_name, values.shape, seed, (0.01, 0.15))
     decoded = {n: t.values() if isinstance(t, Blocks) else t for n, t in tensors.items()}
@@ -173,6 +204,9 @@ def test_a_model_of_each_type(tmp_path, type_name):
     [
         ("llama", WIDE, {}),
         ("deepseek_v3", WIDE_LATENT, {}),
+        ("qwen3_5_moe", WIDE_DELTA_NET | WIDE_EXPERTS, {}),
+        pytest.param("qwen3_5", WIDE_DELTA_NET, {"tensor_parallel_degree": 2}, marks=SLOW),
+        ("granitemoehybrid", WIDE_MAMBA, {}),
         ("granite", WIDE, {"tensor_parallel_degree": 2}),
         ("granite", WIDE, {"expert_parallel_degree": 2}),
     ],
@@ -180,6 +214,12 @@ def test_a_model_of_each_type(tmp_path, type_name):
 def test_a_mix_of_types(tmp_path, name, changes, options):
     quantized, decoded = quantized_pair(tmp_path, name, changes, like_q4_k_m)
     assert_close(logits(quantized, **options), logits(decoded))
+
+
+def test_reordered_value_heads_stay_quantised_and_are_exported(tmp_path):
+    path, _ = quantized_pair(tmp_path, "qwen3_5", WIDE_DELTA_NET, like_q4_k_m)
+    assert LLM(path).weight_bytes < 1.2 * path.stat().st_size
+    np.testing.assert_array_equal(logits(export(locate(path), tmp_path / "out")), logits(path))
 
 
 def test_gpt_oss_with_its_experts_in_mxfp4(tmp_path):

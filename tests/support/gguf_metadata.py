@@ -11,7 +11,11 @@ ARCHITECTURES = {
     **{name: name.replace("_", "") for name in ("qwen2_moe", "qwen3_moe", "glm4_moe")},
     **{name: name.replace("_", "-") for name in ("gpt_oss", "minimax_m2")},
     "ernie4_5_moe": "ernie4_5-moe",
-    "phi3": "phi3",
+    "qwen3_5_text": "qwen35",
+    "qwen3_5_moe_text": "qwen35moe",
+    "qwen3_next": "qwen3next",
+    **{name: name for name in ("phi3", "nemotron_h")},
+    "granitemoehybrid": "granitehybrid",
 }
 _KEYS = {
     "num_hidden_layers": "block_count",
@@ -32,6 +36,23 @@ _KEYS = {
     "n_group": "expert_group_count",
     "topk_group": "expert_group_used_count",
     "routed_scaling_factor": "expert_weights_scale",
+    "moe_latent_size": "moe_latent_size",
+    "layer_norm_epsilon": "attention.layer_norm_epsilon",
+    **dict.fromkeys(
+        (
+            "shared_expert_intermediate_size",
+            "moe_shared_expert_intermediate_size",
+            "shared_intermediate_size",
+        ),
+        "expert_shared_feed_forward_length",
+    ),
+    **dict.fromkeys(("linear_conv_kernel_dim", "conv_kernel", "mamba_d_conv"), "ssm.conv_kernel"),
+    **dict.fromkeys(("linear_key_head_dim", "ssm_state_size", "mamba_d_state"), "ssm.state_size"),
+    **dict.fromkeys(("linear_num_key_heads", "n_groups", "mamba_n_groups"), "ssm.group_count"),
+    **dict.fromkeys(
+        ("linear_num_value_heads", "mamba_num_heads", "mamba_n_heads"), "ssm.time_step_rank"
+    ),
+    "full_attention_interval": "full_attention_interval",
     **dict.fromkeys(("n_shared_experts", "moe_num_shared_experts"), "expert_shared_count"),
     **dict.fromkeys(("num_experts_per_tok", "moe_k"), "expert_used_count"),
     **dict.fromkeys(
@@ -56,6 +77,13 @@ _DEFAULT_THETA = {
     "ernie4_5": 5e5,
     "ernie4_5_moe": 5e5,
 }
+
+
+def architecture_of(config):
+    name = ARCHITECTURES[config["model_type"]]
+    if name == "granitehybrid" and "mamba" not in config["layer_types"]:
+        return "granitemoe" if config["num_local_experts"] else "granite"
+    return "nemotron_h_moe" if name == "nemotron_h" and "E" in _nemotron_pattern(config) else name
 
 
 def rope_settings(config):
@@ -124,7 +152,49 @@ def _gpt_oss(config):
     }
 
 
+def _delta_net(config):
+    kinds, sections = config.get("layer_types"), rope_settings(config).get("mrope_section")
+    return _partial_rope(config, 0.25) | {
+        "ssm.inner_size": config["linear_num_value_heads"] * config["linear_value_head_dim"],
+        "attention.recurrent_layers": kinds and [kind == "linear_attention" for kind in kinds],
+        "rope.dimension_sections": sections and [*sections, 0],
+    }
+
+
+def _key_heads(config, has_attention):
+    return {"attention.head_count_kv": [config["num_key_value_heads"] * on for on in has_attention]}
+
+
+def _nemotron_pattern(config):
+    letters = {"mamba": "M", "attention": "*", "moe": "E", "mlp": "-"}
+    return config.get("hybrid_override_pattern") or [*map(letters.get, config["layers_block_type"])]
+
+
+def _nemotron_h(config):
+    pattern = _nemotron_pattern(config)
+    kind, size = ("E", "moe_intermediate_size") if "E" in pattern else ("-", "intermediate_size")
+    expert_keys = [key for key in _KEYS.values() if key.startswith("expert_")]
+    return _key_heads(config, [letter == "*" for letter in pattern]) | {
+        **dict.fromkeys([] if kind == "E" else expert_keys),
+        "feed_forward_length": [config[size] * (letter == kind) for letter in pattern],
+        "ssm.inner_size": config["mamba_num_heads"] * config["mamba_head_dim"],
+        "expert_weights_norm": config.get("norm_topk_prob", True) if kind == "E" else None,
+        "rope.dimension_count": config["hidden_size"] // config["num_attention_heads"],
+        "rope.scaling.finetuned": False,
+    }
+
+
+def _granitehybrid(config):
+    return _key_heads(config, [kind == "attention" for kind in config["layer_types"]]) | {
+        "ssm.inner_size": config["mamba_expand"] * config["hidden_size"],
+        "rope.scaling.finetuned": config["position_embedding_type"] == "rope",
+    }
+
+
 _OWN_KEYS = {
+    **dict.fromkeys(("qwen35", "qwen35moe", "qwen3next"), _delta_net),
+    "nemotron_h": _nemotron_h,
+    "granitehybrid": _granitehybrid,
     "deepseek2": _deepseek2,
     "glm4moe": _glm4moe,
     "gpt-oss": _gpt_oss,
@@ -134,13 +204,13 @@ _OWN_KEYS = {
 
 
 def metadata(config):
-    architecture, rope = ARCHITECTURES[config["model_type"]], rope_settings(config)
+    architecture, rope = architecture_of(config), rope_settings(config)
     values = {key: config[name] for name, key in _KEYS.items() if config.get(name) is not None}
     values |= {"rope.freq_base": rope["rope_theta"], "rope.dimension_count": head_dim(config)}
     if rope["rope_type"] in ("linear", "yarn"):
         values |= {key: rope[name] for name, key in _ROPE_KEYS.items() if name in rope}
         values["rope.scaling.type"] = rope["rope_type"]
-    if architecture in _OWN_KEYS:
-        values |= _OWN_KEYS[architecture](config)
+    if own_keys := _OWN_KEYS.get(ARCHITECTURES[config["model_type"]]):
+        values |= own_keys(config)
     own = {f"{architecture}.{key}": value for key, value in values.items() if value is not None}
     return {"general.architecture": architecture, **own}

@@ -30,6 +30,13 @@ _NAMES = {
     "ffn_gate_inp": "mlp.gate",
     "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
 }
+_RECURRENT_NAMES = {
+    "ssm_conv1d": "conv1d",
+    "ssm_a": "A_log",
+    "ssm_dt.bias": "dt_bias",
+    "ssm_norm": "norm",
+    "ssm_out": "out_proj",
+}
 _IN_LAYER = re.compile(r"blk\.([0-9]{1,9})\.(.+)")
 _EXPERT_STACK = re.compile(r"ffn_(gate|up|down|gate_up)_exps\.(weight|bias)")
 # The first Mixtral files have a tensor for each expert.
@@ -46,6 +53,11 @@ class Architecture:
     """They undo the converter's changes, in this order, while tensors have the file's names."""
     names: Mapping[str, str] = field(default_factory=dict)
     """Those that differ from Llama's, within a layer or outside any, whole or without a suffix."""
+
+
+def recurrent_names(module: str, names: Mapping[str, str]) -> dict[str, str]:
+    """The names of a recurrent mixer's tensors: those that all kinds have, and these."""
+    return {stored: f"{module}.{name}" for stored, name in {**_RECURRENT_NAMES, **names}.items()}
 
 
 def _with_separate_qkv(stored: Tensors, spec: DecoderSpec) -> Named:

@@ -86,6 +86,12 @@ class Model(Config):
             raise self.refuse(key, f"{values} differs between layers, which is not supported")
         return counts.pop() if counts else default or 1
 
+    def quotient(self, key: str, divisor: int) -> int:
+        quotient, rest = divmod(self.count(key), divisor)
+        if rest:
+            raise self.refuse(key, f"must be a multiple of {divisor}, got {self.get(key)}")
+        return quotient
+
     def layers_with(self, tensor: str) -> list[int]:
         return [i for i in range(self.layer_count) if f"blk.{i}.{tensor}" in self.tensors]
 

@@ -1,12 +1,15 @@
 """Undoes changes that llama.cpp's converter makes to the tensors of several architectures."""
 
+import math
 import re
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
-from paddle_moe.checkpoint.stored import StoredTensor, as_matrix
-from paddle_moe.config import Config
+from paddle_moe.checkpoint.stored import StoredTensor, as_matrix, quantized_tensor
+from paddle_moe.config import CheckpointError, Config
+from paddle_moe.ops.quantized_rows import QuantizedRows
 
 Tensors = dict[str, StoredTensor]
 Transform = Callable[[Tensors, Config], Tensors]
@@ -37,6 +40,45 @@ def less_one(tensor: StoredTensor, _: Config) -> StoredTensor:
     return computed(tensor, lambda values: values - 1)
 
 
+def with_columns(tensor: StoredTensor, order: np.ndarray) -> StoredTensor:
+    """A whole matrix with its columns reordered. Each quantised one keeps its group's scales."""
+    name, path, every = tensor.name, tensor.path, range(len(order))
+
+    def read_floats(rows: range, columns: range) -> np.ndarray:
+        return tensor.read_block(rows, every).take(order[columns.start : columns.stop], axis=1)
+
+    def read_codes(rows: range) -> QuantizedRows:
+        block = tensor.read_block(rows, every)
+        return replace(block, codes=block.codes.take(order, axis=1))
+
+    if not tensor.encoding:
+        return replace(tensor, read_block=read_floats)
+    groups = tensor.column_groups()[order]
+    return quantized_tensor(name, path, tensor.shape, tensor.encoding, read_codes, lambda: groups)
+
+
+def _as_vector(tensor: StoredTensor, _: Config) -> StoredTensor:
+    def read_block(rows: range, _: range) -> np.ndarray:
+        return tensor.read().astype(np.float32).reshape(-1, 1)[rows.start : rows.stop]
+
+    return StoredTensor(tensor.name, tensor.path, (math.prod(tensor.shape),), "float32", read_block)
+
+
+def _decay_logarithm(tensor: StoredTensor, _: Config) -> StoredTensor:
+    """The file has -exp(A_log)."""
+
+    def logarithm(rates: np.ndarray) -> np.ndarray:
+        if not (rates <= 0).all():
+            raise CheckpointError(f"{tensor.path}: {tensor.name} must be negative")
+        return np.log(np.maximum(-rates, np.finfo(np.float32).tiny), dtype=float).astype(np.float32)
+
+    return computed(tensor, logarithm)
+
+
+def _as_depthwise_kernel(tensor: StoredTensor, _: Config) -> StoredTensor:
+    return replace(tensor, shape=(*tensor.shape[:-1], 1, tensor.shape[-1]))
+
+
 def _deinterleaved(tensor: StoredTensor, config: Config) -> StoredTensor:
     """llama.cpp interleaves the two halves of each query and key head."""
     rows, head_dim = tensor.shape[0], config.count("head_dim")
@@ -46,3 +88,8 @@ def _deinterleaved(tensor: StoredTensor, config: Config) -> StoredTensor:
 
 
 DEINTERLEAVE_HEADS = for_each(r"\.attn_[qk]\.", _deinterleaved)
+RECURRENT_TRANSFORMS = (
+    for_each(r"\.ssm_(a|d|norm\.weight)$", _as_vector),
+    for_each(r"\.ssm_a$", _decay_logarithm),
+    for_each(r"\.ssm_conv1d\.weight$", _as_depthwise_kernel),
+)

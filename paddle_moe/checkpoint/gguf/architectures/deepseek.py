@@ -19,7 +19,7 @@ from paddle_moe.config import Config
 _GATING_FUNCTIONS = {1: "softmax", 2: "sigmoid"}
 
 
-def _deepseek_experts(model: Model) -> Values:
+def read_deepseek_experts(model: Model) -> Values:
     has_bias, size = model.has("exp_probs_b.bias"), expert_size(model)
     model.require("expert_gating_func", 0, *_GATING_FUNCTIONS)
     usual_scores = "sigmoid" if has_bias else "softmax"
@@ -42,7 +42,7 @@ def _deepseek2(model: Model) -> Values:
     # In newer files the keys without "_mla" describe the latent cache instead of a head.
     suffix = "_mla" if "attention.key_length_mla" in model else ""
     model.ignore("attention.head_count_kv", "attention.key_length", "attention.value_length")
-    rope_dim, values = model.count("rope.dimension_count"), _deepseek_experts(model)
+    rope_dim, values = model.count("rope.dimension_count"), read_deepseek_experts(model)
     if multiplier := model.get(key := "rope.scaling.yarn_log_multiplier"):
         # The file has only mscale_all_dim. In DeepSeek's and Kimi's models mscale equals it.
         mscale = round(10 * model.number(key, multiplier), 6)
@@ -65,7 +65,7 @@ def _glm4moe(model: Model) -> Values:
     return {
         "model_type": "glm4_moe",
         **read_attention(model, partial_rope=True),
-        **_deepseek_experts(model),
+        **read_deepseek_experts(model),
         "use_qk_norm": model.has("attn_q_norm.weight"),
     }
 

@@ -28,19 +28,6 @@ def _llama(model: Model) -> Values:
     return {"model_type": "llama", **read_attention(model), "mlp_bias": model.has("ffn_up.bias")}
 
 
-def _granitemoe(model: Model) -> Values:
-    attention = read_attention(model)
-    return {
-        "model_type": "granitemoe",
-        **attention,
-        **read_experts(model, "num_local_experts"),
-        "attention_multiplier": model.number("attention.scale", attention["head_dim"] ** -0.5),
-        "embedding_multiplier": model.number("embedding_scale", 1),
-        "residual_multiplier": model.number("residual_scale", 1),
-        "logits_scaling": model.number("logit_scale", 1),
-    }
-
-
 def _qwen2(model: Model) -> Values:
     return {"model_type": "qwen2", **read_attention(model)}
 
@@ -49,7 +36,7 @@ def _qwen3(model: Model) -> Values:
     return {"model_type": "qwen3", **read_attention(model)}
 
 
-def _qwen_experts(model: Model) -> Values:
+def read_qwen_experts(model: Model) -> Values:
     return read_experts(model, "num_experts") | {
         "moe_intermediate_size": expert_size(model),
         "mlp_only_layers": model.layers_with("ffn_down.weight"),
@@ -61,7 +48,7 @@ def _qwen2moe(model: Model) -> Values:
     return {
         "model_type": "qwen2_moe",
         **attention,
-        **_qwen_experts(model),
+        **read_qwen_experts(model),
         "qkv_bias": attention["attention_bias"],
         "norm_topk_prob": model.flag("expert_weights_norm", False),
         "shared_expert_intermediate_size": shared_expert_size(model),
@@ -72,7 +59,12 @@ def _qwen3moe(model: Model) -> Values:
     values = {"norm_topk_prob": model.flag("expert_weights_norm", True)}
     # Some converters write a size for the shared expert that this family does not have.
     model.ignore("expert_shared_feed_forward_length")
-    return {"model_type": "qwen3_moe", **read_attention(model), **_qwen_experts(model), **values}
+    return {
+        "model_type": "qwen3_moe",
+        **read_attention(model),
+        **read_qwen_experts(model),
+        **values,
+    }
 
 
 def _olmoe(model: Model) -> Values:
@@ -144,7 +136,6 @@ ARCHITECTURES = {
     "ernie4_5": Architecture(_ernie4_5),
     "ernie4_5-moe": Architecture(_ernie4_5_moe),
     "gpt-oss": Architecture(_gpt_oss),
-    "granitemoe": Architecture(_granitemoe, [DEINTERLEAVE_HEADS]),
     "llama": Architecture(_llama, [DEINTERLEAVE_HEADS]),
     "minimax-m2": Architecture(_minimax_m2),
     "olmoe": Architecture(_olmoe),
