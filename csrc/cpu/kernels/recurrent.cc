@@ -21,12 +21,12 @@ void copy_rows(const float* from, int64_t from_stride, float* to, int64_t to_str
 
 constexpr int64_t kConvChannels = 256;
 
-// Convolves kConvChannels of a sequence's channels. `history` gets a copy of their state, as the
-// sequence may overwrite its slot while later tokens still need it.
-void convolve(const CausalConvArgs& a, int64_t sequence, int64_t channel, float* history) {
+// Convolves `width` of a sequence's channels. `history` gets a copy of their state, as the sequence
+// may overwrite its slot while later tokens still need it.
+PM_INLINE void convolve(const CausalConvArgs& a, int64_t sequence, int64_t channel, int64_t width,
+                        int64_t taps, float* history) {
   const int64_t first = a.batch.query_starts[sequence], end = a.batch.query_starts[sequence + 1];
-  const int64_t taps = a.taps, channels = a.channels,
-                width = min64(kConvChannels, channels - channel);
+  const int64_t channels = a.channels;
   const auto slot_state = [&](int64_t slot) {
     return a.state + slot * (taps - 1) * channels + channel;
   };
@@ -71,10 +71,20 @@ struct StripRow {
   Floats part[kStripVectors];
 };
 
-// Returns S^T k, with the bits that `advance` gives for the next key.
+PM_INLINE StripRow load_strip_row(const float* from, int64_t width) {
+  if (width == kStripColumns) return load<StripRow>(from);
+  StripRow row{};
+  std::memcpy(&row, from, width * sizeof(float));
+  return row;
+}
+
+// Returns S^T k, with the bits that `advance` gives for the next key. It prefetches half of the
+// next task's strip and leaves the rest to `advance`, so that memory is busy during both.
 PM_INLINE StripRow recall(const float* strip, int64_t rows, const float* k) {
   StripRow sums{};
+  const uintptr_t upcoming = uintptr_t(strip) + rows * sizeof(StripRow) * 3 / 2;
   for (int64_t row = 0; row < rows; ++row, strip += kStripColumns) {
+    prefetch<2>(upcoming + row * sizeof(StripRow) / 2, sizeof(StripRow) / 2);
     PM_UNROLL
     for (int i = 0; i < kStripVectors; ++i)
       sums.part[i] = fma(load(strip + i * kLanes), splat(k[row]), sums.part[i]);
@@ -87,6 +97,7 @@ struct StripPass {
   float* to;  // may be `from`
   int64_t rows;
   const float *q, *k, *next_k;
+  bool prefetches;  // the strip that follows `from`
   float decay;
   StripRow u;
 };
@@ -97,6 +108,8 @@ PM_INLINE StripRow advance(const StripPass& pass, StripRow& recalled) {
   StripRow out{}, next{};
   const Floats decay = splat(pass.decay);
   for (int64_t row = 0; row < pass.rows; ++row) {
+    if (!kRecalls && pass.prefetches)
+      prefetch<2>(uintptr_t(pass.from) + (pass.rows + row) * sizeof(StripRow), sizeof(StripRow));
     const Floats k = splat(pass.k[row]), q = splat(pass.q[row]);
     const Floats next_k = kRecalls ? splat(pass.next_k[row]) : Floats{};
     PM_UNROLL
@@ -147,13 +160,16 @@ __attribute__((noinline)) void run_strip(const RecurrenceArgs& a, const StepFact
     const StepFactors step = steps[head * a.batch.tokens + token];
     const int32_t slot = a.batch.write_slots[token];
     const bool recalls = delta && token + 1 < end;
-    StripPass pass{strip,         slot >= 0 && full ? slot_strip(slot) : scratch,
-                   rows,          x + columns.q,
-                   x + columns.k, recalls ? x + columns.x_width + columns.k : nullptr,
-                   step.decay,    {}};
-    StripRow v{};
-    full ? void(v = load<StripRow>(x + columns.v + column))
-         : void(std::memcpy(&v, x + columns.v + column, width * sizeof(float)));
+    StripPass pass;
+    pass.from = strip;
+    pass.to = slot >= 0 && full ? slot_strip(slot) : scratch;
+    pass.rows = rows;
+    pass.q = x + columns.q;
+    pass.k = x + columns.k;
+    pass.next_k = recalls ? pass.k + columns.x_width : nullptr;
+    pass.prefetches = token == first && strip != scratch;
+    pass.decay = step.decay;
+    const StripRow v = load_strip_row(x + columns.v + column, width);
     PM_UNROLL
     for (int i = 0; i < kStripVectors; ++i)
       pass.u.part[i] = fma(recalled.part[i], splat(-step.erase), v.part[i] * step.gain);
@@ -189,11 +205,16 @@ void write_steps(const RecurrenceArgs& a, int64_t token, StepFactors* steps) {
 void run(const CausalConvArgs& a, void*, void*) {
   check_batch(a.batch);
   const int64_t parts = ceil_div(a.channels, kConvChannels);
-  parallel_for(a.batch.sequences * parts, a.taps * kConvChannels * sizeof(float),
-               [&](int64_t task, char* scratch) {
-                 convolve(a, task / parts, task % parts * kConvChannels,
-                          reinterpret_cast<float*>(scratch));
-               });
+  const auto convolve_part = [&](int64_t task, char* scratch) {
+    const int64_t sequence = task / parts, channel = task % parts * kConvChannels;
+    const int64_t width = min64(kConvChannels, a.channels - channel);
+    float* history = reinterpret_cast<float*>(scratch);
+    // The usual sizes get a copy of the code in which they are constants.
+    if (width == kConvChannels && a.taps == 4)
+      return convolve(a, sequence, channel, kConvChannels, 4, history);
+    convolve(a, sequence, channel, width, a.taps, history);
+  };
+  parallel_for(a.batch.sequences * parts, a.taps * kConvChannels * sizeof(float), convolve_part);
 }
 
 size_t workspace_bytes(const RecurrenceArgs& a) {
