@@ -32,7 +32,11 @@ struct Tile {
       sequence = 0;
       for (int high = b.sequences; high - sequence > 1;) {
         const int middle = sequence + (high - sequence) / 2;
-        (b.query_starts[middle] <= aligned ? sequence : high) = middle;
+        if (b.query_starts[middle] <= aligned) {
+          sequence = middle;
+        } else {
+          high = middle;
+        }
       }
     }
     whole = checked_rows(b, sequence, faults);
