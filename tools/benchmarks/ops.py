@@ -53,6 +53,34 @@ def paddle_sample(logits: Any) -> Any:
     return paddle.take_along_axis(ids, paddle.multinomial(probabilities * kept), -1)
 
 
+def paddle_delta_rule(x: Any, gates: Any, state: Any) -> Any:
+    """Token by token, for x [sequences, tokens, 3, heads, dim], with A_log and dt_bias of 0."""
+    q, k = (functional.normalize(x[:, :, part], axis=-1) for part in (0, 1))
+    b, a = gates[..., None, None].chunk(2, 2)
+    beta, decay, rows = functional.sigmoid(b), paddle.exp(-functional.softplus(a)), []
+    for t in range(x.shape[1]):
+        state, key = state * decay[:, t], k[:, t, :, None]
+        state += key.mT * (beta[:, t] * (x[:, t, 2, :, None] - key @ state))
+        rows.append(q[:, t, :, None] @ state * x.shape[-1] ** -0.5)
+    return paddle.stack(rows, 1)
+
+
+def recurrence_case(sequences: int, tokens: int) -> Case:
+    x, gates = paddle.randn([sequences, tokens, 3, 32, 128]), paddle.randn([sequences, tokens, 64])
+    state, zeros = paddle.zeros([sequences, 32, 128, 128]), paddle.zeros([32])
+    starts = paddle.arange(sequences + 1, dtype="int32") * tokens
+    slots = paddle.arange(sequences, dtype="int32")
+    writes = paddle.full([sequences, tokens], -1, "int32")
+    writes[:, -1] = slots
+    inputs = x.flatten(2).flatten(0, 1), gates.flatten(0, 1), zeros, zeros, state
+    return (
+        f"recurrence, delta rule, {sequences} × {tokens} tokens, 32 heads of 128",
+        partial(paddle_delta_rule, x, gates, state),
+        partial(ops.recurrence, *inputs, starts, slots, writes.flatten(), rule="delta"),
+        None,
+    )
+
+
 def cases() -> Iterator[Case]:
     gate_up, down = paddle.randn([64, 1024, 1024]) / 32, paddle.randn([64, 1024, 512]) / 32
     packed = ops.pack(gate_up), ops.pack(down)
@@ -88,6 +116,8 @@ def cases() -> Iterator[Case]:
         logits = paddle.randn([tokens, 128])
         ours = partial(ops.route, logits, 8)
         yield f"route, {tokens} × 128, top 8", partial(paddle_route, logits), ours, None
+    yield recurrence_case(16, 1)
+    yield recurrence_case(1, 256)
     logits = paddle.randn([16, 150_000])
     ones, seeds = paddle.ones([16]), paddle.ones([16, 2], "int64")
     ours = partial(ops.sample, logits, temperature=ones, top_p=ones * 0.9, seeds=seeds)

@@ -5,7 +5,7 @@ from collections import defaultdict
 
 import torch
 
-from tools.gpu.timing import attention, decode_step, gemms, goals, small_kernels
+from tools.gpu.timing import attention, decode_step, gemms, goals, recurrent, small_kernels
 from tools.gpu.timing.measure import copy_bandwidth, measure
 from tools.gpu.timing.shapes import REAL, TINY
 from tools.gpu.timing.workload import Workload
@@ -66,7 +66,7 @@ def report(target: TorchTarget, choices: list[str], only: str, seconds: float) -
     """Returns whether every result was right. After `seconds`, only the targets' workloads run."""
     shapes, deadline = REAL if target.device == "cuda" else TINY, time.monotonic() + seconds
     table, results, skipped = _Table(target, choices), defaultdict(list), []
-    jobs = decode_step, small_kernels, attention, gemms
+    jobs = decode_step, small_kernels, attention, gemms, recurrent
     workloads = [each for job in jobs for each in job.workloads(target, shapes)]
     needed = {(each.model, each.relative_to) for each in workloads if each.goal}
     for workload in workloads:

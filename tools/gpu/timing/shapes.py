@@ -23,10 +23,20 @@ class LatentModel(NamedTuple):
     """The width of a value, and of a key without its RoPE channels."""
 
 
+class RecurrentModel(NamedTuple):
+    name: str
+    rule: str
+    heads: int
+    key_heads: int
+    key_dim: int
+    value_dim: int
+
+
 class Shapes(NamedTuple):
     models: list[Model]
     """The whole step, routing and sampling are those of the first."""
     latent_models: list[LatentModel]
+    recurrent_models: list[RecurrentModel]
     layers: int
     vocab_size: int
     batches: tuple[int, ...]
@@ -46,6 +56,10 @@ REAL = Shapes(
         Model("Llama-2-7B", 4096, 11008, 0, 0, 32, 32),
     ],
     [LatentModel("DeepSeek-V2-Lite", 16), LatentModel("DeepSeek-V3", 128)],
+    [
+        RecurrentModel("Qwen3.5-35B-A3B", "delta", 32, 16, 128, 128),
+        RecurrentModel("Nemotron-3-Nano", "mamba2", 64, 8, 128, 64),
+    ],
     layers=48,
     vocab_size=151936,
     batches=(1, 4, 16, 64),
@@ -57,6 +71,7 @@ REAL = Shapes(
 TINY = Shapes(
     [Model("tiny MoE", 128, 128, 4, 2, 4, 2, 32), Model("tiny dense", 128, 64, 0, 0, 2, 2, 32)],
     [LatentModel("tiny MLA", 2, 64, 32, 32)],
+    [RecurrentModel("tiny delta net", "delta", 2, 1, 16, 16)],
     layers=5,
     vocab_size=200,
     batches=(1, 2),
