@@ -79,6 +79,14 @@ def collectives(x, ids, counts):
     )
 
 
+def sharded_gated_norm(*arrays):
+    """Each rank takes an equal part of the columns of x, the gate and the weight."""
+    group = parallel.join().tensor
+    own = [paddle.to_tensor(np.split(each, group.size, -1)[group.index]) for each in arrays]
+    options = 1e-6, 1, True, 0, len(arrays[2]), group.communicator.number
+    return library.sharded_gated_norm(*own, *options)[0].numpy()
+
+
 def error_of(function, *arguments):
     try:
         function(*arguments)

@@ -95,6 +95,21 @@ def test_each_collective(executor, rng, rows, width):
         assert shared == counts.tolist()
 
 
+@pytest.mark.parametrize("emulated", [False, True])
+def test_a_gated_norm_over_all_ranks(executor, rng, emulated):
+    if (executor.transport, executor.size) != ("paddle", 2):
+        pytest.skip("one transport is enough")
+    path = str(emulator.library(emulator.QUICK_TARGETS[0])) if emulated else ""
+    executor.call(on_ranks.use_backend, path, "/no/libnccl.so")
+    try:
+        for width in (26, 1400):
+            arrays = normal(rng, 3, width), normal(rng, 3, width), normal(rng, width)
+            actual = np.concatenate(executor.call(on_ranks.sharded_gated_norm, *arrays), 1)
+            assert_close(actual, reference.gated_norm(*arrays, gate_first=True), 1e-5)
+    finally:
+        executor.call(on_ranks.use_backend, "")
+
+
 def test_bad_arguments_to_a_collective_are_refused(executor):
     expected = [
         "as many rows for each",
