@@ -203,15 +203,6 @@ struct QkNormArgs {
   float* squares;
 };
 
-// out = x * sigmoid(gate), for each element.
-struct SigmoidGateArgs {
-  DType dtype;
-  const void* x;
-  const void* gate;
-  int64_t tokens, width;
-  void* out;
-};
-
 // out = routed + shared * sigmoid(gate).
 struct AddSharedArgs {
   DType dtype;
@@ -219,6 +210,25 @@ struct AddSharedArgs {
   const void* shared;
   const float* gate;  // [tokens], or null to add all of `shared`
   int64_t tokens, width;
+  void* out;
+};
+
+// out = x * factors[:, first_column : first_column + width], or times their sigmoid.
+struct MultiplyArgs {
+  DType dtype;
+  const void* x;        // [rows, width]
+  const void* factors;  // [rows, factors_width]
+  int64_t rows, width, factors_width, first_column;
+  bool sigmoid;
+  void* out;
+};
+
+// out = cap * tanh(x / cap).
+struct SoftCapArgs {
+  DType dtype;
+  const void* x;
+  int64_t count;
+  float cap;
   void* out;
 };
 
@@ -484,8 +494,9 @@ struct JoinColumnsArgs {
   KERNEL(ActivationGradientArgs, activation_gradient)       \
   KERNEL(RmsNormArgs, rms_norm)                             \
   KERNEL(QkNormArgs, qk_norm)                               \
-  KERNEL(SigmoidGateArgs, sigmoid_gate)                     \
   KERNEL(AddSharedArgs, add_shared)                         \
+  KERNEL(MultiplyArgs, multiply)                            \
+  KERNEL(SoftCapArgs, soft_cap)                             \
   KERNEL(EmbeddingArgs, embedding)                          \
   KERNEL(RouteArgs, route)                                  \
   KERNEL(DispatchArgs, dispatch)                            \

@@ -1,4 +1,4 @@
-// Row-wise kernels: the norms, adding the shared expert, embedding and the RoPE table.
+// Row-wise kernels: the norms, sums and products of rows, the cap, embedding and the RoPE table.
 #include "gpu/launch.h"
 
 namespace pm::gpu {
@@ -120,18 +120,6 @@ void launch_gated_norm(const GatedNormArgs& a, void* stream) {
          kReduceBytes, stream, a);
 }
 
-PM_KERNEL(kMaxThreads) void sigmoid_gate_kernel(const SigmoidGateArgs a) {
-  wait_for_earlier_kernels();
-  const int64_t start = block_index() * a.width;
-  for (int64_t i = thread_index() * kVec; i < a.width; i += kMaxThreads * kVec) {
-    Vec vec = load_vec(a.x, start + i, a.dtype, a.width - i);
-    const Vec gate = load_vec(a.gate, start + i, a.dtype, a.width - i);
-    PM_UNROLL
-    for (int j = 0; j < kVec; ++j) vec.value[j] *= sigmoid(gate.value[j]);
-    store_vec(a.out, start + i, a.dtype, a.width - i, vec);
-  }
-}
-
 PM_KERNEL(kMaxThreads) void add_shared_kernel(const AddSharedArgs a) {
   wait_for_earlier_kernels();
   const int64_t start = block_index() * a.width;
@@ -143,6 +131,30 @@ PM_KERNEL(kMaxThreads) void add_shared_kernel(const AddSharedArgs a) {
     for (int j = 0; j < kVec; ++j) vec.value[j] += shared.value[j] * gate;
     store_vec(a.out, start + i, a.dtype, a.width - i, vec);
   }
+}
+
+PM_KERNEL(kMaxThreads) void multiply_kernel(const MultiplyArgs a) {
+  wait_for_earlier_kernels();
+  const int64_t start = block_index() * a.width,
+                first_factor = block_index() * a.factors_width + a.first_column;
+  for (int64_t i = thread_index() * kVec; i < a.width; i += kMaxThreads * kVec) {
+    Vec vec = load_vec(a.x, start + i, a.dtype, a.width - i);
+    const Vec factors = load_vec(a.factors, first_factor + i, a.dtype, a.width - i);
+    PM_UNROLL
+    for (int j = 0; j < kVec; ++j)
+      vec.value[j] *= a.sigmoid ? sigmoid(factors.value[j]) : factors.value[j];
+    store_vec(a.out, start + i, a.dtype, a.width - i, vec);
+  }
+}
+
+PM_KERNEL(kMaxThreads) void soft_cap_kernel(const SoftCapArgs a) {
+  wait_for_earlier_kernels();
+  const int64_t first = (int64_t{block_index()} * kMaxThreads + thread_index()) * kVec;
+  if (first >= a.count) return;
+  Vec vec = load_vec(a.x, first, a.dtype, a.count - first);
+  PM_UNROLL
+  for (float& x : vec.value) x = fabsf(x) < kInfinity ? a.cap * tanhf(x / a.cap) : kNan;
+  store_vec(a.out, first, a.dtype, a.count - first, vec);
 }
 
 PM_KERNEL(kMaxThreads) void embedding_kernel(const Checked<EmbeddingArgs> p) {
@@ -189,12 +201,16 @@ void run(const GatedNormArgs& a, void*, void* stream) {
   launch_gated_norm<kMaxThreads>(a, stream);
 }
 
-void run(const SigmoidGateArgs& a, void*, void* stream) {
-  launch(sigmoid_gate_kernel, a.tokens, kMaxThreads, 0, stream, a);
-}
-
 void run(const AddSharedArgs& a, void*, void* stream) {
   launch(add_shared_kernel, a.tokens, kMaxThreads, 0, stream, a);
+}
+
+void run(const MultiplyArgs& a, void*, void* stream) {
+  launch(multiply_kernel, a.rows, kMaxThreads, 0, stream, a);
+}
+
+void run(const SoftCapArgs& a, void*, void* stream) {
+  launch(soft_cap_kernel, ceil_div(a.count, kMaxThreads * kVec), kMaxThreads, 0, stream, a);
 }
 
 void run(const EmbeddingArgs& a, void*, void* stream) {

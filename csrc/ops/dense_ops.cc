@@ -1,4 +1,6 @@
-// The dense GEMMs, the norms and embedding.
+// The dense GEMMs, the norms, the element-wise ops and embedding.
+#include <cmath>
+
 #include "common/weight_formats.h"
 #include "ops/call.h"
 
@@ -99,15 +101,29 @@ const Op qk_norm_op("qk_norm",
                      option("epsilon", 1e-6f)},
                     like_first_input, qk_norm);
 
-void sigmoid_gate(Call& call) {
-  const auto& x = call.expect_shape("x", "[tokens, width]", {kAnySize, kAnySize});
-  call.expect_shape("gate", "[tokens, width]", {x.size(0), x.size(1)});
-  call.launch(&Backend::sigmoid_gate,
-              {call.dtype(), call.activations("x"), call.activations("gate"), x.size(0), x.size(1),
-               call.output()});
+void multiply(Call& call) {
+  const auto& x = call.expect_shape("x", "[rows, width]", {kAnySize, kAnySize});
+  const int64_t rows = x.size(0), width = x.size(1);
+  const int64_t columns = call.expect_shape("factors", "[rows, any]", {rows, kAnySize}).size(1);
+  require(columns >= width, "factors must have at least x's ", width, " columns, got ", columns);
+  call.launch(
+      &Backend::multiply,
+      {call.dtype(), call.activations("x"), call.activations("factors"), rows, width, columns,
+       call.integer_in("first_column", 0, columns - width), call.flag("sigmoid"), call.output()});
 }
 
-const Op sigmoid_gate_op("sigmoid_gate", {"x", "gate"}, like_first_input, sigmoid_gate);
+const Op multiply_op("multiply",
+                     {"x", "factors", option("first_column", 0), option("sigmoid", false)},
+                     like_first_input, multiply);
+
+void soft_cap(Call& call) {
+  const float cap = call.number("cap");
+  require(cap > 0 && std::isfinite(cap), "cap must be positive and finite, got ", cap);
+  call.launch(&Backend::soft_cap,
+              {call.dtype(), call.activations("x"), call["x"].numel(), cap, call.output()});
+}
+
+const Op soft_cap_op("soft_cap", {"x", option("cap", 0.f)}, like_first_input, soft_cap);
 
 OutputSpecs embedding_outputs(const Arguments& in) {
   Shape shape = in["ids"].shape();

@@ -103,7 +103,7 @@ class Attention:
             sinks=self.sinks and self.sinks.value,
         )
         if self.gate:
-            attended = ops.sigmoid_gate(attended, self.gate(x))
+            attended = ops.multiply(attended, self.gate(x), sigmoid=True)
         return self.o_proj(attended)
 
     def _normalize(self, qkv: paddle.Tensor) -> paddle.Tensor:

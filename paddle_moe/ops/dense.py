@@ -5,7 +5,7 @@ from typing import overload
 from paddle_moe.ops.native import call, paddle
 from paddle_moe.ops.packing import Weight, weight_arguments
 
-__all__ = ["embedding", "head_linear", "linear", "qk_norm", "rms_norm", "sigmoid_gate"]
+__all__ = ["embedding", "head_linear", "linear", "multiply", "qk_norm", "rms_norm", "soft_cap"]
 
 
 def linear(
@@ -74,9 +74,19 @@ def qk_norm(
     return call("qk_norm", qkv, q_weight, k_weight, heads, kv_heads, epsilon)[0]
 
 
-def sigmoid_gate(x: paddle.Tensor, gate: paddle.Tensor) -> paddle.Tensor:
-    """`x * sigmoid(gate)`, both [tokens, width]."""
-    return call("sigmoid_gate", x, gate)[0]
+def multiply(
+    x: paddle.Tensor, factors: paddle.Tensor, first_column: int = 0, *, sigmoid: bool = False
+) -> paddle.Tensor:
+    """x [rows, width] times as many columns of `factors` [rows, any], from `first_column` on.
+
+    With `sigmoid`, it is multiplied by their sigmoid, as by a gate.
+    """
+    return call("multiply", x, factors, first_column, sigmoid)[0]
+
+
+def soft_cap(x: paddle.Tensor, cap: float) -> paddle.Tensor:
+    """`cap * tanh(x / cap)`. An infinity becomes NaN, so that an overflow still shows."""
+    return call("soft_cap", x, cap)[0]
 
 
 def embedding(

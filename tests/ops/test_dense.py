@@ -191,3 +191,9 @@ def test_head_linear_in_a8w8_equals_linear_head_by_head(rng):
     heads = [run("linear", x[:, h].copy(), ops.pack(tensor(weight[h]), "a8w8")) for h in range(3)]
     together = run("head_linear", x.reshape(200, -1), ops.pack(tensor(weight), "a8w8"))
     np.testing.assert_array_equal(together, np.concatenate(heads, axis=1))
+
+
+def test_soft_cap_is_accurate_at_every_size_and_shows_an_overflow():
+    x = np.geomspace(1e-20, 1e20, 5000, dtype=np.float32)
+    x = np.concatenate([x, -x, np.float32([0, np.inf, -np.inf, np.nan])])
+    np.testing.assert_allclose(run("soft_cap", x, 30.0), reference.soft_cap(x, 30), rtol=2e-6)

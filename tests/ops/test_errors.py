@@ -40,7 +40,10 @@ def test_something_other_than_a_dense_tensor(op, name):
     refused(op, name, paddle.eye(2).to_sparse_coo(2))
 
 
-@pytest.mark.parametrize(("op", "name"), [pair for pair in TENSORS if pair != ("embedding", "ids")])
+@pytest.mark.parametrize(
+    ("op", "name"),
+    [pair for pair in TENSORS if pair not in (("embedding", "ids"), ("soft_cap", "x"))],
+)
 def test_a_wrong_rank(op, name):
     refused(op, name, np.zeros((), CALLS[op][name].dtype))
 
@@ -106,6 +109,9 @@ def test_an_index_out_of_range(backend, op, name, index):
         ("paged_attention", "sinks", np.zeros(2, np.float32)),
         ("latent_attention", "q_latent", np.zeros((5, 25), np.float32)),
         ("latent_attention", "rope", np.zeros((5, 6), np.float32)),
+        ("multiply", "first_column", 5),
+        ("multiply", "factors", np.zeros((5, 7), np.float32)),
+        ("soft_cap", "cap", 0.0),
         ("qk_norm", "heads", 5),
         ("qk_norm", "kv_heads", 2),
         ("causal_conv", "weight", np.zeros((9, 8), np.float32)),

@@ -1,4 +1,4 @@
-// Row-wise kernels: the norms, gates, adding the shared expert, embedding and the RoPE table.
+// Row-wise kernels: the norms, sums and products of rows, the cap, embedding and the RoPE table.
 #include <math.h>
 
 #include "cpu/kernels/groupwise.h"
@@ -44,6 +44,15 @@ void normalize(const float* x, const float* weight, float variance, int64_t widt
 void apply_gate(const float* x, const float* gate, int64_t width, float* out) {
   for (int64_t i = 0; i < width; i += kLanes)
     store_n(out + i, load_n(x + i, width - i) * silu(load_n(gate + i, width - i)), width - i);
+}
+
+// Near zero the exponential form would cancel, so the Taylor series takes over there.
+PM_INLINE Floats tanh(Floats x) {
+  const Floats square = x * x;
+  Floats series = fma(square, splat(62.f / 2835), splat(-17.f / 315));
+  series = fma(series, square, splat(2.f / 15));
+  series = fma(series, square, splat(-1.f / 3));
+  return square < 0.1f ? fma(series * square, x, x) : 2.f * sigmoid(2.f * x) - 1.f;
 }
 
 }  // namespace
@@ -109,18 +118,6 @@ void run(const GatedNormArgs& a, void*, void*) {
   parallel_rows(a.tokens * a.groups, width * kWorkPerGate, width * sizeof(float), normalize_group);
 }
 
-void run(const SigmoidGateArgs& a, void*, void*) {
-  parallel_rows(a.tokens, a.width, 0, [a](int64_t token, char*) {
-    const float* x = static_cast<const float*>(a.x) + token * a.width;
-    const float* gate = static_cast<const float*>(a.gate) + token * a.width;
-    float* out = static_cast<float*>(a.out) + token * a.width;
-    for (int64_t i = 0; i < a.width; i += kLanes) {
-      const int64_t left = a.width - i;
-      store_n(out + i, load_n(x + i, left) * sigmoid(load_n(gate + i, left)), left);
-    }
-  });
-}
-
 void run(const AddSharedArgs& a, void*, void*) {
   parallel_rows(a.tokens, a.width, 0, [a](int64_t token, char*) {
     const int64_t start = token * a.width;
@@ -128,6 +125,31 @@ void run(const AddSharedArgs& a, void*, void*) {
                static_cast<const float*>(a.shared) + start,
                a.gate ? sigmoid(splat(a.gate[token])) : splat(1), a.width,
                static_cast<float*>(a.out) + start);
+  });
+}
+
+void run(const MultiplyArgs& a, void*, void*) {
+  parallel_rows(a.rows, a.width, 0, [a](int64_t row, char*) {
+    const float* x = static_cast<const float*>(a.x) + row * a.width;
+    const float* factors =
+        static_cast<const float*>(a.factors) + row * a.factors_width + a.first_column;
+    float* out = static_cast<float*>(a.out) + row * a.width;
+    for (int64_t i = 0, left = a.width; left > 0; i += kLanes, left -= kLanes) {
+      const Floats factor = load_n(factors + i, left);
+      store_n(out + i, load_n(x + i, left) * (a.sigmoid ? sigmoid(factor) : factor), left);
+    }
+  });
+}
+
+void run(const SoftCapArgs& a, void*, void*) {
+  constexpr int64_t kPiece = 4096, kWorkPerValue = 4;
+  parallel_rows(ceil_div(a.count, kPiece), kPiece * kWorkPerValue, 0, [a](int64_t piece, char*) {
+    const int64_t end = min64((piece + 1) * kPiece, a.count);
+    for (int64_t i = piece * kPiece; i < end; i += kLanes) {
+      const Floats x = load_n(static_cast<const float*>(a.x) + i, end - i);
+      // Adding x * 0 turns an infinity into NaN, so that the cap does not hide an overflow.
+      store_n(static_cast<float*>(a.out) + i, a.cap * tanh(x / a.cap) + x * 0.f, end - i);
+    }
   });
 }
 

@@ -2,9 +2,10 @@
 
 import numpy as np
 
+from paddle_moe.ops.reference import numerics
 from paddle_moe.ops.reference.cases import Check, case
 from paddle_moe.ops.reference.formats import unpack_int4
-from paddle_moe.ops.reference.numerics import ACTIVATIONS, Array, as_float64, sigmoid
+from paddle_moe.ops.reference.numerics import ACTIVATIONS, Array, as_float64
 
 
 def linear(
@@ -82,13 +83,21 @@ def qk_norm(
     return np.concatenate([*normed, rest], axis=-1)
 
 
-def sigmoid_gate(x: Array, gate: Array) -> Array:
-    return as_float64(x) * sigmoid(as_float64(gate))
+def multiply(x: Array, factors: Array, first_column: int = 0, *, sigmoid: bool = False) -> Array:
+    columns = as_float64(factors)[:, first_column : first_column + x.shape[1]]
+    return as_float64(x) * (numerics.sigmoid(columns) if sigmoid else columns)
 
 
-@case("sigmoid_gate, {} wide", (77,), (4104,))
-def _check_sigmoid_gate(check: Check, width: int) -> None:
-    check(sigmoid_gate, check.normal(3, width), check.normal(3, width))
+def soft_cap(x: Array, cap: float) -> Array:
+    return np.where(np.isfinite(x), cap * np.tanh(as_float64(x) / cap), np.nan)
+
+
+@case("multiply and soft_cap, {} wide", (77,), (4104,))
+def _check_elementwise(check: Check, width: int) -> None:
+    x = check.normal(3, width)
+    check(multiply, x, check.normal(3, width + 11), 5)
+    check(multiply, x, check.normal(3, width), sigmoid=True)
+    check(soft_cap, x, 1.5)
 
 
 def embedding(
