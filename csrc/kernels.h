@@ -171,13 +171,14 @@ struct ActivationGradientArgs {
   float* weights_gradient;  // [rows]
 };
 
-// sum = residual + x * x_scale, or x alone without a residual; out = sum / rms(sum) * weight.
+// sum = (residual + x * x_scale) * sum_scale, or x alone without a residual.
+// out = sum / rms(sum) * weight.
 struct RmsNormArgs {
   DType dtype;
   const void* x;
   const void* residual;  // or null
   const float* weight;
-  float epsilon, x_scale;
+  float epsilon, x_scale, sum_scale;
   int64_t rows, width;
   void* out;
   void* sum;  // null without a residual
@@ -190,11 +191,11 @@ struct HeadNorm {
   int64_t whole_dim;  // divides a sum of squares; over head_dim if other ranks have a part
 };
 
-// Normalises the query heads and the key heads that each row starts with, and copies the rest.
+// Normalises the query, key and value heads that each row starts with, and copies the rest.
 struct QkNormArgs {
   DType dtype;
   const void* qkv;
-  HeadNorm queries, keys;
+  HeadNorm queries, keys, values;  // the last two may have no heads
   float epsilon;
   int64_t tokens, channels;
   void* out;
@@ -248,6 +249,7 @@ struct EmbeddingArgs {
 struct RouteArgs {
   const float* logits;  // [tokens, experts]
   const float* bias;    // [experts], or null; affects which experts win but not their weights
+  const float* expert_scales;  // [experts], or null; multiplies the finished weights
   int64_t tokens, experts, top_k;
   Scoring scoring;
   bool renormalize;

@@ -184,6 +184,7 @@ void sharded_qk_norm(Call& call) {
                call.activations("qkv"),
                shard("q_weight", "q_channels"),
                shard("k_weight", "k_channels"),
+               /*values=*/{},
                call.number("epsilon"),
                tokens,
                qkv.size(1),

@@ -49,24 +49,32 @@ PM_HOST_DEVICE inline __attribute__((always_inline)) To reinterpret_bits(From fr
   return to;
 }
 
-// One query head, one key head, or the rest of the row, which has no weight and is only copied.
+// One query, key or value head, or the rest of the row, which has no weight and is only copied.
 struct QkNormSegment {
   PM_HOST_DEVICE QkNormSegment(const QkNormArgs& a, int64_t index) {
-    const int64_t key = index - a.queries.heads, keys_start = a.queries.heads * a.queries.head_dim;
-    start = key < 0 ? index * a.queries.head_dim : keys_start + key * a.keys.head_dim;
-    width = key < 0              ? a.queries.head_dim
-            : key < a.keys.heads ? a.keys.head_dim
-                                 : a.channels - start;
-    weight = key < 0 ? a.queries.weight : key < a.keys.heads ? a.keys.weight : nullptr;
-    whole_width = key < 0 ? a.queries.whole_dim : a.keys.whole_dim;
+    const auto is_among = [&](const HeadNorm& norm) {
+      start += min64(index, norm.heads) * norm.head_dim;
+      width = norm.head_dim;
+      whole_width = norm.whole_dim;
+      weight = norm.weight;
+      index -= norm.heads;
+      return index < 0;
+    };
+    if (is_among(a.queries) || is_among(a.keys) || is_among(a.values)) return;
+    width = whole_width = a.channels - start;
+    weight = nullptr;
   }
   PM_HOST_DEVICE static int64_t count(const QkNormArgs& a) {
-    return a.queries.heads + a.keys.heads + 1;
+    return a.queries.heads + a.keys.heads + a.values.heads + 1;
   }
 
-  int64_t start, width, whole_width;
+  int64_t start = 0, width, whole_width;
   const float* weight;
 };
+
+PM_HOST_DEVICE constexpr float expert_scale(const RouteArgs& a, int32_t expert) {
+  return a.expert_scales ? a.expert_scales[expert] : 1;
+}
 
 // Without a bias, logits give the same order as scores, and also separate experts whose scores
 // round to the same float.

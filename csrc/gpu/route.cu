@@ -110,8 +110,9 @@ void route_kernel(const RouteArgs a) {
     score_sum += own_score = score(id);
   }
   const float scale = a.renormalize ? a.scale / (warp_reduce(score_sum, Add{}) + 1e-20f) : a.scale;
-  if (own < top_k) weights[own] = own_score * scale;
-  for (int k = lane_index(); k < own; k += kLanes) weights[k] = score(ids[k]) * scale;
+  if (own < top_k) weights[own] = own_score * scale * expert_scale(a, ids[own]);
+  for (int k = lane_index(); k < own; k += kLanes)
+    weights[k] = score(ids[k]) * scale * expert_scale(a, ids[k]);
 }
 
 }  // namespace

@@ -20,7 +20,8 @@ PM_KERNEL(kMaxThreads) void rms_norm_kernel(const RmsNormArgs a) {
     if (a.residual) {
       const Vec residual = load_vec(a.residual, start + i, a.dtype, a.width - i);
       PM_UNROLL
-      for (int j = 0; j < kVec; ++j) vec.value[j] = vec.value[j] * a.x_scale + residual.value[j];
+      for (int j = 0; j < kVec; ++j)
+        vec.value[j] = (vec.value[j] * a.x_scale + residual.value[j]) * a.sum_scale;
     }
     return vec;
   };

@@ -68,37 +68,40 @@ void rms_norm(Call& call) {
   call.expect_shape("weight", "[x's last axis]", {width});
   require(!residual || residual.shape() == x.shape(), "residual must have x's shape ", x, ", got ",
           residual);
-  require(residual || call.number("x_scale") == 1, "x_scale needs a residual");
-  call.launch(&Backend::rms_norm,
-              {call.dtype(), call.activations("x"), call.activations("residual"),
-               call.floats("weight"), call.non_negative("epsilon"), call.number("x_scale"),
-               x.numel() / width, width, call.output(), residual ? call.output() : nullptr});
+  for (const char* scale : {"x_scale", "sum_scale"})
+    require(residual || call.number(scale) == 1, scale, " needs a residual");
+  call.launch(
+      &Backend::rms_norm,
+      {call.dtype(), call.activations("x"), call.activations("residual"), call.floats("weight"),
+       call.non_negative("epsilon"), call.number("x_scale"), call.number("sum_scale"),
+       x.numel() / width, width, call.output(), residual ? call.output() : nullptr});
 }
 
 const Op rms_norm_op("rms_norm",
                      {"x", "weight", optional("residual"), option("epsilon", 1e-6f),
-                      option("x_scale", 1.f)},
+                      option("x_scale", 1.f), option("sum_scale", 1.f)},
                      rms_norm_outputs, rms_norm);
 
 void qk_norm(Call& call) {
   const auto& qkv = call.expect_shape("qkv", "[tokens, channels]", {kAnySize, kAnySize});
   int64_t channels_left = qkv.size(1);
-  const auto next_heads = [&](const char* weight_name, const char* count_name) {
+  const auto next_heads = [&](const char* weight_name, const char* count_name, int minimum) {
+    if (!call[weight_name]) return HeadNorm{};
     const int64_t head_dim = call.expect_shape(weight_name, "[head_dim]", {kAnySize}).size(0);
     require(head_dim > 0, weight_name, " must not be empty");
-    const int64_t heads = call.integer_in(count_name, 1, channels_left / head_dim);
+    const int64_t heads = call.integer_in(count_name, minimum, channels_left / head_dim);
     channels_left -= heads * head_dim;
     return HeadNorm{call.floats(weight_name), heads, head_dim, head_dim};
   };
   call.launch(&Backend::qk_norm,
-              {call.dtype(), call.activations("qkv"), next_heads("q_weight", "heads"),
-               next_heads("k_weight", "kv_heads"), call.non_negative("epsilon"), qkv.size(0),
-               qkv.size(1), call.output(), nullptr});
+              {call.dtype(), call.activations("qkv"), next_heads("q_weight", "heads", 1),
+               next_heads("k_weight", "kv_heads", 0), next_heads("v_weight", "kv_heads", 0),
+               call.non_negative("epsilon"), qkv.size(0), qkv.size(1), call.output(), nullptr});
 }
 
 const Op qk_norm_op("qk_norm",
-                    {"qkv", "q_weight", "k_weight", option("heads", 0), option("kv_heads", 0),
-                     option("epsilon", 1e-6f)},
+                    {"qkv", "q_weight", "k_weight", optional("v_weight"), option("heads", 0),
+                     option("kv_heads", 0), option("epsilon", 1e-6f)},
                     like_first_input, qk_norm);
 
 void multiply(Call& call) {

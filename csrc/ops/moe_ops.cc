@@ -20,10 +20,11 @@ void route(Call& call) {
   const int64_t top_groups = call.integer_in("top_groups", 1, groups),
                 group_size = experts / groups;
   call.expect_shape("bias", "[experts]", {experts});
+  call.expect_shape("expert_scales", "[experts]", {experts});
   call.launch(
       &Backend::route,
-      {call.floats("logits"), call.floats("bias"), logits.size(0), experts,
-       call.integer_in("top_k", 1, top_groups * group_size),
+      {call.floats("logits"), call.floats("bias"), call.floats("expert_scales"), logits.size(0),
+       experts, call.integer_in("top_k", 1, top_groups * group_size),
        choose<Scoring>("scoring", call.text("scoring"),
                        {{"softmax", Scoring::kSoftmax}, {"sigmoid", Scoring::kSigmoid}}),
        call.flag("renormalize"), call.number("scale"), groups, top_groups,
@@ -31,9 +32,9 @@ void route(Call& call) {
 }
 
 const Op route_op("route",
-                  {"logits", optional("bias"), option("top_k", 0), option("scoring", "softmax"),
-                   option("renormalize", true), option("scale", 1.f), option("groups", 1),
-                   option("top_groups", 1), option("group_top", 1)},
+                  {"logits", optional("bias"), optional("expert_scales"), option("top_k", 0),
+                   option("scoring", "softmax"), option("renormalize", true), option("scale", 1.f),
+                   option("groups", 1), option("top_groups", 1), option("group_top", 1)},
                   route_outputs, route);
 
 // Reads `expert_ids` alone. mapped_experts also reads `expert_map`.

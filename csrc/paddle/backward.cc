@@ -133,10 +133,15 @@ Tensors route_backward(const Arguments& in, const Tensors& gradients) {
   const std::string_view scoring = in.text("scoring");
   Arguments unscaled = in;
   unscaled.values[in.op->index_of("scale")] = 1.f;
+  unscaled.values[in.op->index_of("expert_scales")] = TensorView{};
   const Tensors chosen = run_op(std::move(unscaled));
   const Tensor &weights = chosen[0], &ids = chosen[1], scores = as_float32(dense(logits));
   // This is the gradient with respect to the logarithm of each chosen score.
   Tensor d = times(affine(gradients[0], in.number("scale")), weights);
+  if (in["expert_scales"]) {
+    const Tensor scales = api::expand(as_float32(tensor_of(in["expert_scales"])), scores.shape());
+    d = times(d, api::take_along_axis(dense(scales), ids, 1));
+  }
   const Tensor total = row_sums(d);
   if (renormalize) d = minus(d, times(weights, total));
   if (scoring == "sigmoid")
@@ -159,15 +164,18 @@ Tensors norm_gradients(const Tensor& sum, const Tensor& weight, const Tensor& gr
 
 Tensors rms_norm_backward(const Arguments& in, const Tensors& gradients) {
   const Tensor x = tensor_of(in["x"]), weight = tensor_of(in["weight"]);
-  const float epsilon = in.number("epsilon"), x_scale = in.number("x_scale");
+  const float epsilon = in.number("epsilon"), x_scale = in.number("x_scale"),
+              sum_scale = in.number("sum_scale");
   if (!in["residual"]) {
     const Tensors d = norm_gradients(as_float32(x), weight, gradients[0], epsilon);
     return {as_type(d[0], x.dtype()), d[1], kAbsent};
   }
-  const Tensor sum = plus(affine(as_float32(x), x_scale), as_float32(tensor_of(in["residual"])));
+  const Tensor sum = affine(
+      plus(affine(as_float32(x), x_scale), as_float32(tensor_of(in["residual"]))), sum_scale);
   const Tensors d = norm_gradients(
       sum, weight, gradients[0].initialized() ? gradients[0] : zeros_like(sum), epsilon);
-  const Tensor d_sum = gradients[1].initialized() ? plus(d[0], as_float32(gradients[1])) : d[0];
+  const Tensor d_sum =
+      affine(gradients[1].initialized() ? plus(d[0], as_float32(gradients[1])) : d[0], sum_scale);
   return {as_type(affine(d_sum, x_scale), x.dtype()), d[1], as_type(d_sum, x.dtype())};
 }
 

@@ -42,6 +42,7 @@ def rms_norm(
     *,
     residual: paddle.Tensor,
     x_scale: float = ...,
+    sum_scale: float = ...,
 ) -> tuple[paddle.Tensor, paddle.Tensor]: ...
 def rms_norm(
     x: paddle.Tensor,
@@ -50,12 +51,14 @@ def rms_norm(
     *,
     residual: paddle.Tensor | None = None,
     x_scale: float = 1.0,
+    sum_scale: float = 1.0,
 ) -> paddle.Tensor | tuple[paddle.Tensor, paddle.Tensor]:
     """Normalises the last axis of x by its root mean square and multiplies by `weight`.
 
-    With a `residual`, it normalises `residual + x * x_scale`, and returns (normalised, that sum).
+    With a `residual`, it normalises `(residual + x * x_scale) * sum_scale`, and returns
+    (normalised, that sum).
     """
-    outputs = call("rms_norm", x, weight, residual, epsilon, x_scale)
+    outputs = call("rms_norm", x, weight, residual, epsilon, x_scale, sum_scale)
     return outputs[0] if residual is None else (outputs[0], outputs[1])
 
 
@@ -66,12 +69,15 @@ def qk_norm(
     heads: int,
     kv_heads: int,
     epsilon: float = 1e-6,
+    *,
+    v_weight: paddle.Tensor | None = None,
 ) -> paddle.Tensor:
     """`rms_norm` of each query head and key head of qkv [tokens, queries | keys | values].
 
-    Each weight's length is its head_dim, so `heads=1` normalises all the queries together.
+    Each weight's length is its head_dim, so `heads=1` normalises all the queries together. With
+    `v_weight` the value heads are normalised too. `kv_heads` may be 0.
     """
-    return call("qk_norm", qkv, q_weight, k_weight, heads, kv_heads, epsilon)[0]
+    return call("qk_norm", qkv, q_weight, k_weight, v_weight, heads, kv_heads, epsilon)[0]
 
 
 def multiply(

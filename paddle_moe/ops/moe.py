@@ -40,17 +40,19 @@ def route(
     groups: int = 1,
     top_groups: int | None = None,
     group_top: int = 1,
+    expert_scales: paddle.Tensor | None = None,
 ) -> tuple[paddle.Tensor, paddle.Tensor]:
     """Picks each token's experts from logits [tokens, experts]; returns (weights, expert_ids).
 
     Scores are the softmax or the sigmoid of the logits. `bias` affects which experts win, but not
     their weights. With `groups`, experts come only from the `top_groups` best groups, where a
     group's score is the sum of its `group_top` best scores. Ties go to the lower index.
+    `expert_scales` [experts] multiplies the weights after they are renormalised.
     """
     kept_groups = groups if top_groups is None else top_groups
-    bias = without_gradient(bias)
+    tensors = logits, without_gradient(bias), without_gradient(expert_scales)
     weights, expert_ids = call(
-        "route", logits, bias, top_k, scoring, renormalize, scale, groups, kept_groups, group_top
+        "route", *tensors, top_k, scoring, renormalize, scale, groups, kept_groups, group_top
     )
     expert_ids.stop_gradient = True
     return weights, expert_ids

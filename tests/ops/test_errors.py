@@ -113,6 +113,7 @@ def test_an_index_out_of_range(backend, op, name, index):
         ("multiply", "factors", np.zeros((5, 7), np.float32)),
         ("soft_cap", "cap", 0.0),
         ("qk_norm", "heads", 5),
+        ("route", "expert_scales", np.zeros(7, np.float32)),
         ("qk_norm", "kv_heads", 2),
         ("causal_conv", "weight", np.zeros((9, 8), np.float32)),
         ("causal_conv", "x", np.zeros((5, 7), np.float32)),

@@ -23,10 +23,14 @@ def linear(x, weight, bias=None, *, activation=None, gated=False):
     return ACTIVATIONS[activation](gate) * up
 
 
-def route(logits, top_k, scoring="softmax", renormalize=True, bias=None, scale=1.0):
+def route(
+    logits, top_k, scoring="softmax", renormalize=True, bias=None, scale=1.0, *, expert_scales=None
+):
     scores = F.softmax(logits) if scoring == "softmax" else F.sigmoid(logits)
     ids = paddle.topk(scores + (0 if bias is None else bias), top_k)[1]
     weights = paddle.take_along_axis(scores, ids, 1)
+    if expert_scales is not None:
+        scale = scale * expert_scales[ids]
     return weights * scale / (weights.sum(1, keepdim=True) if renormalize else 1), ids
 
 
@@ -39,8 +43,8 @@ def fused_moe(x, weights, ids, gate_up, down, expert_map=None, *, activation="si
     )
 
 
-def rms_norm(x, weight, *, residual=None, x_scale=1.0):
-    total = x if residual is None else x * x_scale + residual
+def rms_norm(x, weight, *, residual=None, x_scale=1.0, sum_scale=1.0):
+    total = x if residual is None else (x * x_scale + residual) * sum_scale
     out = total * (total.square().mean(-1, keepdim=True) + 1e-6).rsqrt() * weight
     return out if residual is None else (out, total)
 

@@ -80,11 +80,14 @@ def test_with_no_tokens_the_weights_gradients_are_zero(rng, form):
 
 @pytest.mark.parametrize("scoring", ["softmax", "sigmoid"])
 @pytest.mark.parametrize("renormalize", [True, False])
-def test_route(backend, rng, scoring, renormalize):
+@pytest.mark.parametrize("scaled", [False, True])
+def test_route(backend, rng, scoring, renormalize, scaled):
     bias = normal(rng, 11, scale=0.1)
 
     def call(route, logits):
-        return route(logits, 3, scoring, renormalize, tensor(bias).astype(logits.dtype), 2.5)
+        typed = tensor(bias).astype(logits.dtype)
+        scales = typed * 10 if scaled else None
+        return route(logits, 3, scoring, renormalize, typed, 2.5, expert_scales=scales)
 
     check(partial(call, ops.route), partial(call, naive.route), normal(rng, 9, 11))
 
@@ -98,7 +101,7 @@ def test_linear_and_norm(backend, rng, dtype):
     for kept in (slice(None), slice(1)):
 
         def call(norm, x, weight, residual, kept=kept):
-            return norm(x, weight, residual=residual, x_scale=0.3)[kept]
+            return norm(x, weight, residual=residual, x_scale=0.3, sum_scale=0.6)[kept]
 
         arguments = x, weight[0], x[::-1].copy()
         check(partial(call, ops.rms_norm), partial(call, naive.rms_norm), *arguments)

@@ -55,21 +55,21 @@ void mask_losing_groups(const RouteArgs& a, const Scratch& s) {
 }  // namespace
 
 void run(const RouteArgs& a, void*, void*) {
-  parallel_rows(a.tokens, a.experts * a.top_k, bytes_of<Scratch>(a),
-                [&](int64_t token, char* memory) {
-                  const auto s = lay_out<Scratch>(memory, a);
-                  compute_scores(a, a.logits + token * a.experts, s);
-                  if (a.top_groups < a.groups) mask_losing_groups(a, s);
-                  int32_t* ids = a.expert_ids + token * a.top_k;
-                  float sum = 0;
-                  for (int64_t k = 0; k < a.top_k; ++k) {
-                    ids[k] = pop_argmax(s.keys, a.experts);
-                    sum += s.scores[ids[k]];
-                  }
-                  const float scale = a.renormalize ? a.scale / (sum + 1e-20f) : a.scale;
-                  for (int64_t k = 0; k < a.top_k; ++k)
-                    a.weights[token * a.top_k + k] = s.scores[ids[k]] * scale;
-                });
+  parallel_rows(
+      a.tokens, a.experts * a.top_k, bytes_of<Scratch>(a), [&](int64_t token, char* memory) {
+        const auto s = lay_out<Scratch>(memory, a);
+        compute_scores(a, a.logits + token * a.experts, s);
+        if (a.top_groups < a.groups) mask_losing_groups(a, s);
+        int32_t* ids = a.expert_ids + token * a.top_k;
+        float sum = 0;
+        for (int64_t k = 0; k < a.top_k; ++k) {
+          ids[k] = pop_argmax(s.keys, a.experts);
+          sum += s.scores[ids[k]];
+        }
+        const float scale = a.renormalize ? a.scale / (sum + 1e-20f) : a.scale;
+        for (int64_t k = 0; k < a.top_k; ++k)
+          a.weights[token * a.top_k + k] = s.scores[ids[k]] * scale * expert_scale(a, ids[k]);
+      });
 }
 
 }  // namespace pm::cpu::PM_ISA

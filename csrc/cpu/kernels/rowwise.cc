@@ -63,7 +63,11 @@ void run(const RmsNormArgs& a, void*, void*) {
     const float* x = static_cast<const float*>(a.x) + start;
     if (a.residual) {
       float* sum = static_cast<float*>(a.sum) + start;
-      add_scaled(static_cast<const float*>(a.residual) + start, x, splat(a.x_scale), width, sum);
+      const float* residual = static_cast<const float*>(a.residual) + start;
+      for (int64_t i = 0, left = width; left > 0; i += kLanes, left -= kLanes) {
+        const Floats v = fma(load_n(x + i, left), splat(a.x_scale), load_n(residual + i, left));
+        store_n(sum + i, v * a.sum_scale, left);
+      }
       x = sum;
     }
     normalize(x, a.weight, sum_of_squares(x, width) / width + a.epsilon, width,
@@ -76,7 +80,7 @@ void run(const QkNormArgs& a, void*, void*) {
     for (int64_t index = 0; index < QkNormSegment::count(a); ++index) {
       const QkNormSegment part(a, index);
       const float* x = static_cast<const float*>(a.qkv) + token * a.channels + part.start;
-      const int64_t head = token * (a.queries.heads + a.keys.heads) + index;
+      const int64_t head = token * (QkNormSegment::count(a) - 1) + index;
       const auto own_mean = [&] { return sum_of_squares(x, part.width) / part.whole_width; };
       if (!a.out) {
         if (part.weight) a.squares[head] = own_mean();

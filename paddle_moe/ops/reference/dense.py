@@ -68,16 +68,26 @@ def rms_norm(
     *,
     residual: Array | None = None,
     x_scale: float = 1.0,
+    sum_scale: float = 1.0,
 ) -> Array | tuple[Array, Array]:
     summed = as_float64(x) if residual is None else as_float64(residual) + as_float64(x) * x_scale
+    summed *= sum_scale
     out = summed / np.sqrt((summed**2).mean(-1, keepdims=True) + epsilon) * as_float64(weight)
     return out if residual is None else (out, summed)
 
 
 def qk_norm(
-    qkv: Array, q_weight: Array, k_weight: Array, heads: int, kv_heads: int, epsilon: float = 1e-6
+    qkv: Array,
+    q_weight: Array,
+    k_weight: Array,
+    heads: int,
+    kv_heads: int,
+    epsilon: float = 1e-6,
+    *,
+    v_weight: Array | None = None,
 ) -> Array:
     weights = [q_weight] * heads + [k_weight] * kv_heads
+    weights += [] if v_weight is None else [v_weight] * kv_heads
     *parts, rest = np.split(qkv, np.cumsum([len(weight) for weight in weights]), axis=-1)
     normed = [rms_norm(*pair, epsilon) for pair in zip(parts, weights, strict=True)]
     return np.concatenate([*normed, rest], axis=-1)
@@ -117,8 +127,10 @@ def embedding(
 def _check_rowwise(check: Check, width: int) -> None:
     x, weight = check.normal(3, width), check.normal(width, dtype="float32")
     check(rms_norm, x, weight)
-    check(rms_norm, x, weight, residual=check.normal(3, width), x_scale=0.22)
+    check(rms_norm, x, weight, residual=check.normal(3, width), x_scale=0.22, sum_scale=0.7)
     check(embedding, np.array([2, 0, 2], np.int32), x, scale=12.0)
     check(embedding, np.array([4, 5, 7, 8], np.int32), x, first_id=5, vocabulary=9)
-    head_weights = (check.normal(width // parts, dtype="float32") for parts in (6, 7))
-    check(qk_norm, x, *head_weights, 3, 2)
+    q, k, v = (check.normal(width // parts, dtype="float32") for parts in (6, 7, 11))
+    check(qk_norm, x, q, k, 3, 2)
+    check(qk_norm, x, q, k, 3, 2, v_weight=v)
+    check(qk_norm, x, q, k, 6, 0)

@@ -27,6 +27,7 @@ def route(
     groups: int = 1,
     top_groups: int | None = None,
     group_top: int = 1,
+    expert_scales: Array | None = None,
 ) -> tuple[Array, Array]:
     scores = softmax(as_float64(logits)) if scoring == "softmax" else sigmoid(as_float64(logits))
     keys = scores + (0 if bias is None else as_float64(bias))
@@ -36,13 +37,15 @@ def route(
     np.put_along_axis(grouped, losers[..., None], -np.inf, axis=1)
     ids = argsort_descending(grouped.reshape(keys.shape))[:, :top_k]
     weights = np.take_along_axis(scores, ids, axis=-1)
-    return weights * scale / (weights.sum(-1, keepdims=True) if renormalize else 1), ids
+    weights = weights * scale / (weights.sum(-1, keepdims=True) if renormalize else 1)
+    return weights if expert_scales is None else weights * as_float64(expert_scales)[ids], ids
 
 
 @case("route", dtypes=("float32",))
 def _check_route(check: Check) -> None:
     logits, bias = (check.normal(*shape, dtype="float32") for shape in ((9, 160), (160,)))
     check(route, logits, 8)
+    check(route, logits, 70, expert_scales=bias)
     check(route, np.zeros((1, 384), np.float32), 8)
     check(route, logits, 6, "sigmoid", True, bias, 2.5, groups=8, top_groups=3, group_top=2)
 
