@@ -338,7 +338,7 @@ void attend_paged(CacheWrite w, const Workspace& workspace, void* stream) {
 size_t workspace_bytes(const PagedAttentionArgs& a) { return bytes_of<Workspace>(problem_of(a)); }
 
 void run(const PagedAttentionArgs& a, void* memory, void* stream) {
-  check_dim("a head", max64(a.keys.head_dim, a.values.head_dim), kMaxHeadDim);
+  check_dim("a head", max64(a.keys.head_dim, a.values.head_dim), kMaxPagedHeadDim);
   if (!has_tokens(a.batch, a.heads)) return;
   const AttentionProblem p = problem_of(a);
   const auto w = lay_out<Workspace>(memory, p);

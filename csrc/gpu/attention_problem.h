@@ -6,7 +6,7 @@
 
 namespace pm::gpu {
 
-constexpr int kMaxHeadDim = 256;
+constexpr int kMaxHeadDim = 256, kMaxPagedHeadDim = 512;
 constexpr int kMaxLatentDim = 512, kMaxLatentKeyDim = 576;
 constexpr int32_t kMaxSeqLen = INT32_MAX / 2;
 

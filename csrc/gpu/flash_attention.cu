@@ -85,7 +85,7 @@ PM_DEVICE void run_job(const FlashKernel::Params& f) {
 
   const int warp_row = Shape::kRowWarps > 1 ? warp_index() * kM * kTileSize : 0;
   const int warp_key = Shape::kKeyWarps > 1 ? warp_index() * kN * kTileSize : 0;
-  const int first_channel = kLatent ? warp_index() * Shape::kWarpDim : 0;
+  const int first_channel = Shape::kWide ? warp_index() * Shape::kWarpDim : 0;
   const int first_row = job.first_row + warp_row, min_visible = visible_keys(first_row);
   const int max_visible = first_row < rows ? visible_keys(first_row + kM * kTileSize - 1) : 0;
 
@@ -101,7 +101,8 @@ PM_DEVICE void run_job(const FlashKernel::Params& f) {
   Attention attention;
   int stage = 0, previous_stage = stages - 1;
   for (int first = begin; first < end; first += kKeys) {
-    if (kLatent && Shape::kMaxStages == 1) barrier();  // the one tile is no longer being read
+    if (Shape::kOneTile && Shape::kMaxStages == 1)
+      barrier();  // the one tile is no longer being read
     keys.land(stage);
     wait_for_tile<Shape>(stages);
     barrier();  // these keys have arrived, and the previous values are no longer being read
@@ -116,7 +117,7 @@ PM_DEVICE void run_job(const FlashKernel::Params& f) {
                    reinterpret_cast<float*>(shared_memory() + offsets.exchange));
     }
     if constexpr (!kLatent) {
-      values.land(stage);
+      values.land(stage);  // with kOneTile, the exchange of scores has waited for the keys' readers
       wait_for_tile<Shape>(stages);
       barrier();  // these values have arrived, and the keys are no longer being read
       fetch_keys(stage);
@@ -129,10 +130,9 @@ PM_DEVICE void run_job(const FlashKernel::Params& f) {
         });
       }
       attention.rescale(attention.update_softmax(scores, fabsf(p.scale) * kLog2E));
-      attention.add_values(
-          scores,
-          kLatent ? keys.tile(stage) + first_channel : values.tile(stage) + warp_key * kValueStride,
-          p.v_head_dim - first_channel);
+      const T* tile = kLatent ? keys.tile(stage) : values.tile(stage);
+      attention.add_values(scores, tile + warp_key * kValueStride + first_channel,
+                           p.v_head_dim - first_channel);
     }
     previous_stage = stage;
     stage = stage + 1 == stages ? 0 : stage + 1;
@@ -188,6 +188,10 @@ FlashKernel choose(const AttentionProblem& p, bool few_rows) {
     if (p.latent) {
       return few_rows ? fit_to_card<Mma, LatentShape<Mma, true>>(p)
                       : fit_to_card<Mma, LatentShape<Mma, false>>(p);
+    }
+    if (dim > kMaxHeadDim) {
+      return few_rows ? fit_to_card<Mma, WideShape<Mma, true>>(p)
+                      : fit_to_card<Mma, WideShape<Mma, false>>(p);
     }
   }
   if constexpr (kType != DType::kFloat32) {

@@ -28,6 +28,7 @@ PM_DEVICE KeyRange keys_of(const AttentionProblem& p, const Job& job) {
 template <class Shape, class Attention>
 PM_DEVICE void write_results(const FlashKernel::Params& f, const Attention& attention) {
   constexpr int kSlice = Shape::kSlice, kStride = state_floats(kSlice), kRowVecs = kSlice / kVec;
+  constexpr bool kWide = Shape::kChannelWarps > 1;
   constexpr int kWarpFloats = kTileSize * kStride, kWarpVecs = kTileSize * kRowVecs;
   const AttentionProblem& p = f.problem;
   const Job job = f.list.jobs[block_index() / p.kv_heads];
@@ -44,9 +45,8 @@ PM_DEVICE void write_results(const FlashKernel::Params& f, const Attention& atte
     for (uint32_t vec = thread_index(); vec < Shape::kRowWarps * Shape::kChannelWarps * kWarpVecs;
          vec += Shape::kThreads) {
       const int warp = vec / kWarpVecs, column = vec % kRowVecs * kVec;
-      const int row =
-          ((Shape::kLatent ? 0 : warp * Shape::kM) + m) * kTileSize + vec / kRowVecs % kTileSize;
-      const int channel = (Shape::kLatent ? warp * Shape::kWarpDim : 0) + first_channel + column;
+      const int row = ((kWide ? 0 : warp * Shape::kM) + m) * kTileSize + vec / kRowVecs % kTileSize;
+      const int channel = (kWide ? warp * Shape::kWarpDim : 0) + first_channel + column;
       if (row >= rows || channel >= p.v_head_dim) continue;
       const float* state = states + vec / kRowVecs * kStride;
       SoftmaxPart part = SoftmaxPart::load(state, kSlice, column);

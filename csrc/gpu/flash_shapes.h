@@ -9,15 +9,18 @@ namespace pm::gpu {
 // A block's warps divide the rows, the keys or the channels.
 enum class WarpsDivide { kRows, kKeys, kChannels };
 
-// Each warp has kM tiles of rows. Only MLA divides the channels, as one head's accumulators do not
-// fit a warp's registers. Its key tile is also its value tile.
-template <class Mma, int kQkDim_, int kVDim, WarpsDivide kDivide, int kWarps, int kM_, int kKeys_>
+// Each warp has kM tiles of rows. Only MLA and heads over 256 divide the channels, as one head's
+// accumulators do not fit a warp's registers. MLA's key tile is also its value tile.
+template <class Mma, int kQkDim_, int kVDim, WarpsDivide kDivide, int kWarps, int kM_, int kKeys_,
+          bool kLatent_ = false>
 struct FlashShape {
   using T = typename Mma::T;
-  static constexpr bool kLatent = kDivide == WarpsDivide::kChannels;
+  static constexpr bool kLatent = kLatent_, kWide = kDivide == WarpsDivide::kChannels;
+  // Two wide float32 tiles exceed 64 KiB. Copies that wait in registers can land on one in turn.
+  static constexpr bool kOneTile = kLatent || (kWide && !Mma::kAsyncCopies);
   static constexpr int kRowWarps = kDivide == WarpsDivide::kRows ? kWarps : 1,
                        kKeyWarps = kDivide == WarpsDivide::kKeys ? kWarps : 1,
-                       kChannelWarps = kLatent ? kWarps : 1, kThreads = kWarps * kLanes;
+                       kChannelWarps = kWide ? kWarps : 1, kThreads = kWarps * kLanes;
   static constexpr int kQkDim = kQkDim_, kWarpDim = kVDim / kChannelWarps, kKeys = kKeys_, kM = kM_,
                        kN = kKeys / kKeyWarps / kTileSize, kRows = kRowWarps * kM * kTileSize;
   static_assert(kCacheBlockTokens % kKeys == 0, "a tile of keys must lie in one cache block");
@@ -31,12 +34,12 @@ struct FlashShape {
   // The output, the scores and the queries may take 208 of a lane's 255 registers. With 32 lanes
   // and heads of 128 they do not fit. Reading the queries again then costs less than halving kM
   // would, which doubles the reads of keys and values.
-  // Without a matrix instruction, only MLA's queries are held, as they do not fit shared memory.
+  // Without a matrix instruction, only wide queries are held, as they do not fit shared memory.
   static constexpr int kRowRegisters = kWarpDim + kN * kTileSize + kQkDim / kChannelWarps / 2;
   static constexpr bool kQueriesInRegisters =
-      Mma::kHasMatrixInstruction ? kM * kTileSize * kRowRegisters <= 208 * kLanes : kLatent;
+      Mma::kHasMatrixInstruction ? kM * kTileSize * kRowRegisters <= 208 * kLanes : kWide;
   static constexpr int kQueryBytes = kRows * Keys::kStride * sizeof(T);
-  static constexpr int kExchangeBytes = kLatent ? kWarps * kRows * kKeys * sizeof(float) : 0;
+  static constexpr int kExchangeBytes = kWide ? kWarps * kRows * kKeys * sizeof(float) : 0;
   // The epilogue passes this many channels of one row tile from each warp through shared memory.
   static constexpr int kSlice = min64(kWarpDim, 128);
   static constexpr int kEpilogueBytes = kWarps * kTileSize * state_floats(kSlice) * sizeof(float);
@@ -55,8 +58,9 @@ struct FlashShape {
 
   static PM_HOST_DEVICE constexpr Offsets offsets(int stages, bool quantized_keys,
                                                   bool quantized_values) {
-    const int values = Keys::bytes(stages, quantized_keys),
-              exchange = values + (kLatent ? 0 : Values::bytes(stages, quantized_values));
+    const int key_bytes = Keys::bytes(stages, quantized_keys), values = kOneTile ? 0 : key_bytes;
+    const int exchange =
+        max64(key_bytes, values + (kLatent ? 0 : Values::bytes(stages, quantized_values)));
     // Queries that move to registers pass through the tiles that the first fetches leave alone.
     const int queries = !kQueriesInRegisters ? exchange + kExchangeBytes
                         : Mma::kAsyncCopies
@@ -100,6 +104,10 @@ using FewRowsShape = FirstThatFits<FlashShape<Mma, kDim, kDim, WarpsDivide::kKey
 template <class Mma, bool kFewRows>
 using LatentShape = FlashShape<Mma, kMaxLatentKeyDim, kMaxLatentDim, WarpsDivide::kChannels, 4,
                                Mma::kHasMatrixInstruction && !kFewRows ? 2 : 1,
-                               Mma::kHasMatrixInstruction && kFewRows ? 32 : 16>;
+                               Mma::kHasMatrixInstruction && kFewRows ? 32 : 16, /*kLatent=*/true>;
+
+template <class Mma, bool kFewRows>
+using WideShape = FlashShape<Mma, kMaxPagedHeadDim, kMaxPagedHeadDim, WarpsDivide::kChannels, 4,
+                             Mma::kHasMatrixInstruction && !kFewRows ? 2 : 1, 16>;
 
 }  // namespace pm::gpu

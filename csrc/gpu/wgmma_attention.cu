@@ -19,7 +19,6 @@ struct WgmmaShape {
   static constexpr int kM = 1, kN = kKeys / kTileSize, kRowWarps = 8, kKeyWarps = 1,
                        kChannelWarps = 1;
   static constexpr int kRows = kRowWarps * kTileSize, kThreads = kRowWarps * kLanes;
-  static constexpr bool kLatent = false;
 
   using Keys = SwizzledTile<kKeys, kQkDim>;
   using Values = SwizzledTile<kKeys, kVDim>;

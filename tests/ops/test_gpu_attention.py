@@ -29,6 +29,17 @@ def prefill(paged, counts):
     step(paged, counts, window=1)
 
 
+def fill_exactly(paged, head_dim, types):
+    """Gives one KV head caches of these types, and keys and values that they hold exactly."""
+    use_quantized_caches(paged, types)
+    for qkv in paged.qkv:
+        _, k, v = np.hsplit(qkv, [-2 * head_dim, -head_dim])
+        if types[1] != "float16":
+            v[:] = reference.as_cached(v, types[1])
+        if types[0] == "int8":
+            make_exactly_cacheable(k, head_dim, paged.frequencies)
+
+
 @pytest.mark.parametrize(
     ("counts", "launches", "blocks"),
     [([1, 1], 3, 17), ([5, 4], 4, 9), ([1, 20], 4, 17)],
@@ -92,13 +103,7 @@ def test_overlapping_query_starts_cannot_overflow_the_jobs(rng):
 def test_8_bit_caches_through_every_stage(rng, head_dim, types):
     """A split of 255 keys has four tiles, and the many rows of the first step see six."""
     paged = Paged(rng, (2, 1, head_dim, head_dim), [381, 255], "float16", rotated=0)
-    use_quantized_caches(paged, types)
-    for qkv in paged.qkv:
-        _, k, v = np.hsplit(qkv, [2 * head_dim, 3 * head_dim])
-        if types[1] != "float16":
-            v[:] = reference.as_cached(v, types[1])
-        if types[0] == "int8":
-            make_exactly_cacheable(k, head_dim, paged.frequencies)
+    fill_exactly(paged, head_dim, types)
     prefill(paged, [360, 254])
     step(paged, [20, 0])
     step(paged, [1, 1])
@@ -122,6 +127,20 @@ def test_latent_tiles_of_few_and_many_rows(rng, heads, cache_type):
     for qkv in paged.qkv if cache_type == "int8" else []:
         make_exactly_cacheable(qkv[:, -32:], 32, paged.frequencies, 24)
     step(paged, [8, 1])
+    step(paged, [1, 1])
+
+
+@pytest.mark.parametrize(
+    ("head_dim", "types"),
+    [(512, ("float16",) * 2), (264, ("int8", "float16")), (260, ("float16", "uint8"))],
+    ids=str,
+)
+def test_wide_heads_in_tiles_of_few_and_many_rows(rng, head_dim, types):
+    """Rows of 260 channels are not aligned, and so take the float32 kernel."""
+    paged = Paged(rng, (4, 1, head_dim, head_dim), [81, 3], "float16", rotated=0)
+    fill_exactly(paged, head_dim, types)
+    prefill(paged, [70, 1])
+    step(paged, [10, 1], window=75)
     step(paged, [1, 1])
 
 
