@@ -355,6 +355,7 @@ struct PagedAttentionArgs {
   int64_t window;  // sliding window in keys, including the query's own; 0 for none
   // [heads], or null. A sink is one more score in each of its head's softmaxes, with no value.
   const float* sinks;
+  bool read_only;  // the caches have this step's keys and values, and qkv has only the queries
   float scale;
   void* out;  // [tokens, heads * values.head_dim]
 };

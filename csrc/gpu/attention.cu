@@ -341,15 +341,16 @@ void run(const PagedAttentionArgs& a, void* memory, void* stream) {
   check_dim("a head", max64(a.keys.head_dim, a.values.head_dim), kMaxPagedHeadDim);
   if (!has_tokens(a.batch, a.heads)) return;
   const AttentionProblem p = problem_of(a);
-  const auto w = lay_out<Workspace>(memory, p);
-  const int32_t pairs = a.batch.rope_pairs;
-  const int64_t k = a.heads * p.qk_head_dim, v = k + a.kv_heads * p.qk_head_dim,
-                stride = v + a.kv_heads * p.v_head_dim;
+  auto w = lay_out<Workspace>(memory, p);
+  if (a.read_only) w.transforms[1].heads = w.transforms[2].heads = 0;
+  const int32_t pairs = a.batch.rope_pairs, new_heads = a.read_only ? 0 : p.kv_heads;
+  const int64_t k = a.heads * p.qk_head_dim, v = k + new_heads * p.qk_head_dim,
+                stride = v + new_heads * p.v_head_dim;
   attend_paged({p,
                 a.batch.rope,
                 {{a.qkv, 0, stride, p.heads, p.qk_head_dim, pairs, w.targets[0], 0},
-                 {a.qkv, k, stride, p.kv_heads, p.qk_head_dim, pairs, w.targets[1], 0},
-                 {a.qkv, v, stride, p.kv_heads, p.v_head_dim, 0, w.targets[2], 0}}},
+                 {a.qkv, k, stride, new_heads, p.qk_head_dim, pairs, w.targets[1], 0},
+                 {a.qkv, v, stride, new_heads, p.v_head_dim, 0, w.targets[2], 0}}},
                w, stream);
 }
 

@@ -89,7 +89,8 @@ OutputSpecs paged_attention_outputs(const Arguments& in) {
   const TensorView &qkv = in["qkv"], &keys = in["key_cache"];
   const int64_t qk_dim = head_dim(keys, "quantized_keys"),
                 v_dim = head_dim(in["value_cache"], "quantized_values");
-  const int64_t query_channels = qkv.size(1) - keys.size(1) * (qk_dim + v_dim);
+  const int64_t new_heads = in.flag("read_only") ? 0 : keys.size(1);
+  const int64_t query_channels = qkv.size(1) - new_heads * (qk_dim + v_dim);
   const bool known = keys.size(1) > 0 && qk_dim > 0 && v_dim > 0 && query_channels > 0;
   return {{{qkv.size(0), known ? query_channels / qk_dim * v_dim : kAnySize}, qkv.dtype}};
 }
@@ -104,10 +105,13 @@ void paged_attention(Call& call) {
   require(!caches_overlap(key_cache, call["value_cache"]),
           "key_cache and value_cache must not share memory");
   const auto& qkv = call.expect_shape("qkv", "[tokens, channels]", {kAnySize, kAnySize});
-  const int64_t query_channels = qkv.size(1) - a.kv_heads * (a.keys.head_dim + a.values.head_dim);
+  a.read_only = call.flag("read_only");
+  const int64_t new_heads = a.read_only ? 0 : a.kv_heads;
+  const int64_t query_channels = qkv.size(1) - new_heads * (a.keys.head_dim + a.values.head_dim);
   require(query_channels > 0 && query_channels % (a.kv_heads * a.keys.head_dim) == 0, "qkv's ",
-          qkv.size(1), " channels are not a whole group of query heads, a key of ", a.keys.head_dim,
-          " and a value of ", a.values.head_dim, " for each of ", a.kv_heads, " KV heads");
+          qkv.size(1), " channels are not a whole group of query heads for each of ", a.kv_heads,
+          " KV heads, with ", new_heads, " keys of ", a.keys.head_dim, " and values of ",
+          a.values.head_dim);
   a.heads = query_channels / a.keys.head_dim;
   a.batch = paged_batch(call, qkv.size(0), key_cache.size(0), a.keys.head_dim);
   a.window = call.integer("window");
@@ -123,7 +127,7 @@ void paged_attention(Call& call) {
 const Op paged_attention_op("paged_attention",
                             {"qkv", in_place("key_cache"), in_place("value_cache"), "block_tables",
                              "query_starts", "lengths", optional("rope"), optional("sinks"),
-                             option("scale", 0.f), option("window", 0),
+                             option("scale", 0.f), option("window", 0), option("read_only", false),
                              option("quantized_keys", false), option("quantized_values", false)},
                             paged_attention_outputs, paged_attention);
 

@@ -62,6 +62,7 @@ def paged_attention(
     scale: float | None = None,
     window: int | None = None,
     sinks: paddle.Tensor | None = None,
+    read_only: bool = False,
 ) -> paddle.Tensor:
     """Applies RoPE to queries and keys, appends keys and values to the caches, and attends.
 
@@ -73,6 +74,7 @@ def paged_attention(
     `window` a query sees at most that many keys, its own included. Blocks that lie wholly before
     the window of a sequence's first query do not affect the result, so they may be freed. `sinks`
     [heads] gives each head one more score in its softmax, which is not scaled and has no value.
+    With `read_only`, an earlier call has appended the keys and values, and qkv has only queries.
 
     Returns [tokens, heads * the values' head_dim].
     """
@@ -80,7 +82,8 @@ def paged_attention(
     if window == 0:
         raise ValueError("window must not be 0; None lets a query see every key")
     quantized = _is_quantized(key_cache), _is_quantized(value_cache)
-    return call("paged_attention", *tensors, _scale_option(scale), window or 0, *quantized)[0]
+    options = _scale_option(scale), window or 0, read_only
+    return call("paged_attention", *tensors, *options, *quantized)[0]
 
 
 def latent_attention(

@@ -102,6 +102,30 @@ def test_float16_cache(rng, heads):
     ragged_steps(Paged(rng, heads, RAGGED_LENGTHS, "float16", rotated=0))
 
 
+@pytest.mark.parametrize("types", [("float32", "float32"), ("int8", "uint8")], ids=str)
+def test_a_read_only_call_attends_to_what_an_earlier_one_wrote(rng, types):
+    paged = Paged(rng, (4, 2, 24, 16), [70, 3])
+    use_quantized_caches(paged, types)
+
+    def attend(qkv, caches, plan, api, **options):
+        out = Paged.attend(paged, qkv, caches, plan, api, **options)
+        before, queries = [cache.numpy().tobytes() for cache in caches], qkv[:, :96].copy()
+        again = Paged.attend(paged, queries, caches, plan, api, read_only=True, **options)
+        np.testing.assert_array_equal(again, out)
+        assert [cache.numpy().tobytes() for cache in caches] == before
+        if types[0] == "float32":
+            Paged.attend(paged, qkv, paged.expected_caches, plan, expected, **options)
+            arguments = -queries, paged.expected_caches, plan
+            wanted = Paged.attend(paged, *arguments, expected, read_only=True, **options)
+            assert_close(
+                Paged.attend(paged, -queries, caches, plan, api, read_only=True, **options), wanted
+            )
+
+    paged.attend = attend
+    paged.step([69, 2], compare=False, window=30)
+    paged.step([1, 1], compare=False)
+
+
 @pytest.mark.parametrize("window", [1, 17, 64, 257, 2**40])
 @pytest.mark.parametrize("heads", [(1, 1, 16, 16), (3, 1, 22, 9)])
 def test_sliding_windows(rng, heads, window):

@@ -16,11 +16,13 @@ AttentionProblem paged_problem(const Args& a, int64_t kv_heads, KvCache keys, Kv
 
 AttentionProblem problem_of(const PagedAttentionArgs& a) {
   AttentionProblem p = paged_problem(a, a.kv_heads, a.keys, a.values);
-  p.q = rows(a.qkv, (a.heads + a.kv_heads) * a.keys.head_dim + a.kv_heads * a.values.head_dim);
+  const int64_t new_heads = a.read_only ? 0 : a.kv_heads;
+  p.q = rows(a.qkv, (a.heads + new_heads) * a.keys.head_dim + new_heads * a.values.head_dim);
   p.k = {p.q.data + a.heads * a.keys.head_dim, p.q.stride};
-  p.v = {p.k.data + a.kv_heads * a.keys.head_dim, p.q.stride};
+  p.v = {p.k.data + new_heads * a.keys.head_dim, p.q.stride};
   p.window = a.window;
   p.sinks = a.sinks;
+  p.read_only = a.read_only;
   return p;
 }
 
@@ -44,7 +46,8 @@ void attend_paged(const AttentionProblem& problem, const PagedBatch& b, void* me
     const int32_t* blocks = b.block_tables + s * b.max_seq_blocks;
     check_indices("lengths", b.lengths + s, 1, count, b.max_seq_blocks * kCacheBlockTokens + 1);
     check_indices("block_tables", blocks, ceil_div(b.lengths[s], kCacheBlockTokens), 0, b.blocks);
-    attention.sequences()[s] = {first, count, first, count, b.lengths[s], blocks};
+    attention.sequences()[s] = {first,        count, first, problem.read_only ? 0 : count,
+                                b.lengths[s], blocks};
   }
   attention.run(problem);
 }

@@ -32,6 +32,7 @@ struct AttentionProblem {
   int64_t rope_pairs = 0;
   bool causal = true;
   int64_t window = 0;            // the sliding window in keys; 0 for none
+  bool read_only = false;        // the cache has the queries' own keys, so `k` and `v` are unused
   const float* sinks = nullptr;  // [heads], or null
   // For MLA, a query and a key start with latent_dim channels from q_latent and k_latent. The key's
   // latent is also the value, so `v` and values.data are unused.

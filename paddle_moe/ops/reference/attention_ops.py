@@ -110,15 +110,16 @@ def paged_attention(
     scale: float | None = None,
     window: int | None = None,
     sinks: Array | None = None,
+    read_only: bool = False,
 ) -> Array:
     """Writes to the caches, whose blocks here are plain [tokens, head_dim] arrays."""
     _, kv_heads, block_tokens, qk_head_dim = key_cache.shape
     v_head_dim = value_cache.shape[3]
-    q, k, v = np.split(
-        as_float64(qkv), [-kv_heads * (qk_head_dim + v_head_dim), -kv_heads * v_head_dim], axis=1
-    )
+    new_heads = 0 if read_only else kv_heads
+    cuts = qkv.shape[1] - new_heads * np.array([qk_head_dim + v_head_dim, v_head_dim])
+    q, k, v = np.split(as_float64(qkv), cuts, axis=1)
     q = q.reshape(len(qkv), q.shape[1] // qk_head_dim, qk_head_dim)
-    k, v = k.reshape(len(qkv), kv_heads, qk_head_dim), v.reshape(len(qkv), kv_heads, v_head_dim)
+    k, v = k.reshape(len(qkv), new_heads, qk_head_dim), v.reshape(len(qkv), new_heads, v_head_dim)
     if rope is not None:
         q, k = apply_rope(q, rope), apply_rope(k, rope)
     out = np.zeros((*q.shape[:2], v_head_dim))
@@ -128,9 +129,10 @@ def paged_attention(
         if start == end:
             continue
         block, slot = np.divmod(np.arange(length), block_tokens)
-        new = slice(start - end, None)
-        key_cache[table[block[new]], :, slot[new]] = k[start:end]
-        value_cache[table[block[new]], :, slot[new]] = v[start:end]
+        if not read_only:
+            new = slice(start - end, None)
+            key_cache[table[block[new]], :, slot[new]] = k[start:end]
+            value_cache[table[block[new]], :, slot[new]] = v[start:end]
         keys, values = key_cache[table[block], :, slot], value_cache[table[block], :, slot]
         out[start:end] = _attend(q[start:end], keys, values, True, scale, window, sinks)
     return out.reshape(len(qkv), q.shape[1] * v_head_dim)
@@ -236,6 +238,7 @@ def _check_paged(
 @case(
     "paged_attention, {} and {} heads of {}", (6, 2, 64), (7, 1, 96, 70), (2, 2, 128), (2, 1, 256)
 )
+@case("paged_attention, {} and {} heads of {}", (1, 1, 512, 20), dtypes=("float32", "bfloat16"))
 @case(
     "paged_attention with {5} values",
     (2, 1, 80, None, "int8", "int8"),
