@@ -64,6 +64,9 @@ class Config:
         """Adds defaults for the keys that the file leaves out. A key set to null stays absent."""
         return Config(defaults | self.given, self.origin)
 
+    def with_values(self, **values: Any) -> "Config":
+        return Config(self.given | values, self.origin)
+
     def __contains__(self, key: str) -> bool:
         return key in self._values
 

@@ -159,6 +159,8 @@ class LayerSpec:
     feed_forward: FeedForwardSpec | None
     residual_scale: float = 1.0
     """Multiplies the output of each half before it is added to the residual stream."""
+    mixer_output_norm: NormSpec | None = None
+    feed_forward_output_norm: NormSpec | None = None
 
 
 @dataclass(frozen=True)
@@ -184,6 +186,10 @@ class DecoderSpec:
     head_bias: bool = False
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
+    logit_cap: float | None = None
+    """Turns each logit into cap * tanh(logit / cap)."""
+    overflows_float16: bool = False
+    """Makes bfloat16 the default `dtype` on a GPU, whatever type the weights are stored in."""
     renames: dict[str, str] = field(default_factory=dict)
     """Replacements, applied in order, that turn the checkpoint's tensor names into Llama's."""
     fused_layout: FusedLayout = FusedLayout()

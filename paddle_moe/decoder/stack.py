@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -27,6 +28,7 @@ from paddle_moe.decoder.spec import (
 )
 from paddle_moe.decoder.weights import Matrix, Precision, Vector, WeightSource
 from paddle_moe.ops.native import paddle
+from paddle_moe.parallel.group import Group
 from paddle_moe.parallel.ranks import Ranks
 
 EMBEDDING_NAME = "model.embed_tokens.weight"
@@ -46,28 +48,56 @@ _MODULES: dict[type, type[Mixer | Mlp | Moe]] = {
 
 
 class Sublayer(NamedTuple):
-    """A layer's mixer or feed-forward: residual += residual_scale * module(norm(residual))."""
+    """A layer's mixer or feed-forward:
+
+    residual += residual_scale * finish(module(norm(residual)))
+    """
 
     layer_index: int
     norm: RmsNorm
     module: Mixer | Mlp | Moe
+    summed_over: Group
+    output_norm: RmsNorm | None
     residual_scale: float
+
+    def sources(self) -> Iterator[WeightSource]:
+        prefix = f"model.layers.{self.layer_index}."
+        yield from self.norm.sources(prefix)
+        yield from self.module.sources(f"{prefix}{self.module.checkpoint_name}.")
+        if self.output_norm:
+            yield from self.output_norm.sources(prefix)
+
+    def finish(self, x: paddle.Tensor) -> paddle.Tensor:
+        x = self.summed_over.all_reduce(x)
+        return self.output_norm(x) if self.output_norm else x
 
 
 def _sublayers(spec: DecoderSpec, precision: Precision, ranks: Ranks) -> Iterator[Sublayer]:
+    norm = partial(RmsNorm, size=spec.hidden_size, device=precision.device)
     for index, layer in enumerate(spec.layers):
-        halves = (layer.mixer_norm, layer.mixer), (layer.feed_forward_norm, layer.feed_forward)
-        for norm_spec, half in halves:
+        for before, half, after in (
+            (layer.mixer_norm, layer.mixer, layer.mixer_output_norm),
+            (layer.feed_forward_norm, layer.feed_forward, layer.feed_forward_output_norm),
+        ):
             if half:
-                norm = RmsNorm(norm_spec, spec.hidden_size, precision.device)
                 module = _MODULES[type(half)](half, spec.hidden_size, precision, ranks)  # type: ignore[arg-type]
-                yield Sublayer(index, norm, module, layer.residual_scale)
+                output_norm = norm(after) if after else None
+                yield Sublayer(
+                    index,
+                    norm(before),
+                    module,
+                    ranks.tensor,
+                    output_norm,
+                    layer.residual_scale,
+                )
 
 
 class Decoder:
     """This rank's shard of the model."""
 
     def __init__(self, spec: DecoderSpec, precision: Precision, ranks: Ranks | None = None) -> None:
+        if spec.overflows_float16 and precision.device.is_gpu:
+            precision = replace(precision, dtype=precision.dtype or "bfloat16")
         self.spec, self.precision, device = spec, precision, precision.device
         self.ranks = ranks = ranks or Ranks()
         self._vocab_shard = ranks.tensor.shard(spec.vocab_size)
@@ -98,9 +128,8 @@ class Decoder:
     def sources(self) -> Iterator[WeightSource]:
         shape, rows = (self.spec.vocab_size, self.spec.hidden_size), self._vocab_shard
         yield WeightSource(EMBEDDING_NAME, shape, self.embedding, rows=rows)
-        for index, norm, module, _ in self.sublayers:
-            yield from norm.sources(f"model.layers.{index}.")
-            yield from module.sources(f"model.layers.{index}.{module.checkpoint_name}.")
+        for sublayer in self.sublayers:
+            yield from sublayer.sources()
         yield from self.final_norm.sources("model.")
         if self.head is not self.embedding:
             name = EMBEDDING_NAME if self.spec.tied_embeddings else HEAD_NAME
@@ -169,13 +198,13 @@ class Decoder:
 
     def __call__(self, plan: StepPlan, caches: Sequence[LayerCache]) -> paddle.Tensor:
         """This rank's vocabulary shard of the float32 logits. `caches` is in mixer order."""
-        dtype, all_reduce = self._activation_dtype, self.ranks.tensor.all_reduce
-        rope_tables = self.rope_tables(plan.positions)
+        dtype, rope_tables = self._activation_dtype, self.rope_tables(plan.positions)
         residual, remaining_caches = self.embed(plan.token_ids), iter(caches)
         # One kernel adds a sublayer's output to the residual and applies the next norm.
         first_norm, *next_norms = *(each.norm for each in self.sublayers), self.final_norm
         x = first_norm(residual)
-        for (_, _, module, scale), next_norm in zip(self.sublayers, next_norms, strict=True):
+        for sublayer, next_norm in zip(self.sublayers, next_norms, strict=True):
+            module = sublayer.module
             if isinstance(module, Mixer):
                 x = module(x, plan, rope_tables.get(module.spec.rope), next(remaining_caches))
             elif isinstance(module, Moe):
@@ -186,7 +215,12 @@ class Decoder:
                 # After the last mixer no token depends on another, so the other rows are dropped.
                 x = ops.embedding(plan.logit_rows, x, dtype=dtype)
                 residual = ops.embedding(plan.logit_rows, residual, dtype=dtype)
-            x, residual = next_norm(all_reduce(x), residual=residual, x_scale=scale)
-        return ops.linear(
-            x, self.head.value, self.head_bias and self.head_bias.value, float32_output=True
-        )
+            x, residual = next_norm(
+                sublayer.finish(x), residual=residual, x_scale=sublayer.residual_scale
+            )
+        return self._logits(x)
+
+    def _logits(self, x: paddle.Tensor) -> paddle.Tensor:
+        bias, cap = self.head_bias and self.head_bias.value, self.spec.logit_cap
+        logits = ops.linear(x, self.head.value, bias, float32_output=True)
+        return ops.soft_cap(logits, cap) if cap else logits

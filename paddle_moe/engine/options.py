@@ -23,7 +23,8 @@ class Options:
         None,
         "float32 makes the KV cache float32; a 16-bit type rounds float32 weights to it, "
         "and on a GPU is also the type of the activations "
-        "(default: the weights as they are stored, and a float16 KV cache)",
+        "(default: the weights as they are stored, but bfloat16 for Gemma on a GPU, "
+        "and a float16 KV cache)",
         ("float32", "float16", "bfloat16"),
     )
     quant_type: str | None = _option(

@@ -106,12 +106,12 @@ class _Model:
 
         for matrix in observed:
             matrix.observer = observe
-        _, norm, module, scale = sublayer
+        module = sublayer.module
         for index, ids in enumerate(self._batches):
             with suppress(_SeenEnough):
-                x = norm(self.residuals[index])
+                x = sublayer.norm(self.residuals[index])
                 x = self._mix(module, x, *ids.shape) if isinstance(module, Mixer) else module(x)
-                self.residuals[index] += scale * x
+                self.residuals[index] += sublayer.residual_scale * sublayer.finish(x)
         for matrix in observed:
             matrix.observer = None
         return {m: list(map(np.concatenate, zip(*seen.pop(m), strict=True))) for m in list(seen)}
@@ -151,13 +151,13 @@ def _load_calibrated(matrix: Matrix, reads: list[Read], all_samples: Iterable[Sa
 
 def _parameters(sublayer: Sublayer) -> list[Matrix | Vector]:
     """In an order in which each matrix's input depends only on earlier ones."""
-    sources = itertools.chain(sublayer.norm.sources(""), sublayer.module.sources(""))
-    return list(dict.fromkeys(source.parameter for source in sources))
+    return list(dict.fromkeys(source.parameter for source in sublayer.sources()))
 
 
-def _output_matrix(module: Mixer | Mlp | Moe) -> Matrix | None:
+def _output_matrix(sublayer: Sublayer) -> Matrix | None:
     """The matrix that alone makes what the module adds to the residual stream."""
-    if isinstance(module, Moe):
+    module = sublayer.module
+    if isinstance(module, Moe) or sublayer.output_norm:
         return None
     return (module.down if isinstance(module, Mlp) else module.o_proj).weight
 
@@ -196,7 +196,7 @@ def _calibrate_sublayer(quantized: _Model, original: _Model | None, index: int) 
     for matrix in _four_bit_matrices(sublayer):
         if matrix in expected:
             [x] = quantized.run(sublayer, [matrix])[matrix]
-            error = residual_error if matrix is _output_matrix(module) else None
+            error = residual_error if matrix is _output_matrix(sublayer) else None
             _load_calibrated(
                 matrix, quantized.reads[matrix], [Samples(x, expected.pop(matrix), error)]
             )
