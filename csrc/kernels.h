@@ -184,6 +184,16 @@ struct RmsNormArgs {
   void* sum;  // null without a residual
 };
 
+// out = (x - mean(x)) / std(x) * weight + bias.
+struct LayerNormArgs {
+  DType dtype;
+  const void* x;
+  const float *weight, *bias;
+  float epsilon;
+  int64_t rows, width;
+  void* out;
+};
+
 // RMSNorm over each of `heads` consecutive heads, which all share `weight`.
 struct HeadNorm {
   const float* weight;
@@ -373,6 +383,25 @@ struct LatentAttentionArgs {
   PagedBatch batch;
   float scale;
   void* out;  // [tokens, heads, latent_dim]
+  // [tokens, top_k] positions, or null for all. A query that sees n keys attends only to those that
+  // the first min(n, top_k) entries of its row name.
+  const int32_t* selected;
+  int64_t top_k;
+};
+
+// The indexer of sparse attention. Applies RoPE to queries and keys, appends the keys to the cache,
+// and scores each key that a query sees: the sum over heads of weight * relu(query . key). Ties go
+// to the lower position, and NaN ranks highest.
+struct SelectKeysArgs {
+  DType dtype;
+  const void* q;         // [tokens, heads, cache.head_dim]
+  const void* k;         // [tokens, cache.head_dim]
+  const float* weights;  // [tokens, heads]
+  int64_t heads;
+  KvCache cache;
+  PagedBatch batch;
+  int64_t top_k;
+  int32_t* selected;  // [tokens, top_k]: the best positions in rising order, then -1
 };
 
 // MLA between its up-projections: head_linear with key_up, latent attention, and head_linear with
@@ -496,6 +525,7 @@ struct JoinColumnsArgs {
   KERNEL(WeightGradientArgs, weight_gradient)               \
   KERNEL(ActivationGradientArgs, activation_gradient)       \
   KERNEL(RmsNormArgs, rms_norm)                             \
+  KERNEL(LayerNormArgs, layer_norm)                         \
   KERNEL(QkNormArgs, qk_norm)                               \
   KERNEL(AddSharedArgs, add_shared)                         \
   KERNEL(MultiplyArgs, multiply)                            \
@@ -513,6 +543,7 @@ struct JoinColumnsArgs {
   WITH_WORKSPACE(PagedAttentionArgs, paged_attention)       \
   WITH_WORKSPACE(LatentAttentionArgs, latent_attention)     \
   WITH_WORKSPACE(ExpandedAttentionArgs, expanded_attention) \
+  WITH_WORKSPACE(SelectKeysArgs, select_keys)               \
   WITH_WORKSPACE(AttentionArgs, attention)                  \
   KERNEL(CausalConvArgs, causal_conv)                       \
   WITH_WORKSPACE(RecurrenceArgs, recurrence)                \

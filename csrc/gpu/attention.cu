@@ -1,6 +1,7 @@
 // The attention ops, and the kernels that apply RoPE and write the KV cache for the paged ones.
 #include "gpu/attention_plan.h"
 #include "gpu/latent_expansion.h"
+#include "gpu/sparse_attention.h"
 
 namespace pm::gpu {
 namespace {
@@ -210,7 +211,16 @@ AttentionProblem problem_of(const LatentAttentionArgs& a) {
   AttentionProblem p = paged_problem(
       a, 1, a.cache, {a.cache.data, a.cache.dtype, a.latent_dim, a.cache.quant_mode}, 0);
   p.latent = true;
+  // The 16-bit kernels gather a key's codes in whole chunks.
+  if (a.selected && is_quantized(a.cache) && a.cache.head_dim % sizeof(Chunk))
+    p.q.dtype = p.operand_dtype = DType::kFloat32;
   return p;
+}
+
+// The indexer has no values, and no output of the activations' type.
+AttentionProblem problem_of(const SelectKeysArgs& a) {
+  const LatentAttentionArgs keys{a.dtype, {}, {}, {}, {}, a.heads, 0, a.cache, a.batch};
+  return paged_problem(keys, 1, a.cache, {nullptr, a.cache.dtype, 0, KvQuantMode::kNone}, 0);
 }
 
 AttentionProblem problem_of(const AttentionArgs& a) {
@@ -267,6 +277,11 @@ struct Targets {
     }
   }
 
+  AttentionProblem reading_queries(AttentionProblem p) const {
+    p.q.data = queries;
+    return p;
+  }
+
   char* queries;
   Target targets[3];
   HeadTransform transforms[3] = {};
@@ -275,6 +290,19 @@ struct Targets {
 struct Workspace : Targets {
   Workspace(Arena& arena, const AttentionProblem& p) : Targets(arena, p, p), plan(arena, p) {}
   AttentionPlan plan;
+};
+
+struct SparseWorkspace : Targets {
+  SparseWorkspace(Arena& arena, const LatentAttentionArgs& a)
+      : Targets(arena, problem_of(a), problem_of(a)),
+        attention(arena, a, reading_queries(problem_of(a))) {}
+  SelectedAttention attention;
+};
+
+struct IndexerWorkspace : Targets {
+  IndexerWorkspace(Arena& arena, const SelectKeysArgs& a)
+      : Targets(arena, problem_of(a), problem_of(a)), selection(arena, a) {}
+  KeySelection selection;
 };
 
 struct ExpandedWorkspace : Targets {
@@ -354,19 +382,47 @@ void run(const PagedAttentionArgs& a, void* memory, void* stream) {
                w, stream);
 }
 
-size_t workspace_bytes(const LatentAttentionArgs& a) { return bytes_of<Workspace>(problem_of(a)); }
+size_t workspace_bytes(const LatentAttentionArgs& a) {
+  return a.selected ? bytes_of<SparseWorkspace>(a) : bytes_of<Workspace>(problem_of(a));
+}
 
 void run(const LatentAttentionArgs& a, void* memory, void* stream) {
   check_latent_dims(a);
   if (!has_tokens(a.batch, a.heads)) return;
   const AttentionProblem p = problem_of(a);
-  const auto w = lay_out<Workspace>(memory, p);
-  attend_paged(latent_write(a, a.latent_dim, w), w, stream);
+  if (a.selected) {
+    check_size(0, a.batch.blocks * kCacheBlockTokens);
+    const auto w = lay_out<SparseWorkspace>(memory, a);
+    write_cache(latent_write(a, a.latent_dim, w), w, stream);
+    w.attention.attend(a, p, stream);
+  } else {
+    const auto w = lay_out<Workspace>(memory, p);
+    attend_paged(latent_write(a, a.latent_dim, w), w, stream);
+  }
   if (is_quantized(a.cache)) {  // undoes the Hadamard transform of the cached latents
     const KvCache out{p.out, p.out_dtype, p.v_head_dim, KvQuantMode::kNone};
-    transform_heads({p, {{{p.out, p.out_dtype}, p.heads, w.transforms[1].hadamard_size, out}}, 0},
-                    stream);
+    transform_heads(
+        {p,
+         {{{p.out, p.out_dtype}, p.heads, key_hadamard_size(p.qk_head_dim, p.v_head_dim), out}},
+         0},
+        stream);
   }
+}
+
+size_t workspace_bytes(const SelectKeysArgs& a) { return bytes_of<IndexerWorkspace>(a); }
+
+void run(const SelectKeysArgs& a, void* memory, void* stream) {
+  check_dim("an indexer's head", a.cache.head_dim, kMaxIndexerDim);
+  if (!has_tokens(a.batch, a.heads)) return;
+  const auto w = lay_out<IndexerWorkspace>(memory, a);
+  const AttentionProblem p = w.reading_queries(problem_of(a));
+  const int32_t dim = p.qk_head_dim, pairs = a.batch.rope_pairs;
+  write_cache({p,
+               a.batch.rope,
+               {{a.q, 0, a.heads * dim, p.heads, dim, pairs, w.targets[0], 0},
+                {a.k, 0, dim, 1, dim, pairs, w.targets[1], 0}}},
+              w, stream);
+  w.selection.select(a, p, stream);
 }
 
 size_t workspace_bytes(const ExpandedAttentionArgs& a) { return bytes_of<ExpandedWorkspace>(a); }

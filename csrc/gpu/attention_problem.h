@@ -16,6 +16,12 @@ struct Sequence {
   int32_t queries, length;
 };
 
+// Sparse MLA's keys. Each query is a sequence of its own, with max_length entries in both arrays.
+struct KeyList {
+  int32_t* indices;  // each key's AttentionProblem::key_index
+  float* scales;     // if the cache is quantised
+};
+
 struct AttentionProblem {
   Source q;  // [rows, row_heads, qk_head_dim]
   // [blocks, kv_heads, kCacheBlockTokens, head_dim] if head_major, else [rows, kv_heads, head_dim].
@@ -30,12 +36,14 @@ struct AttentionProblem {
   int32_t window;  // the sliding window in keys; kMaxSeqLen for none
   bool causal;
   bool latent;  // MLA: a value is the first v_head_dim channels of its key
+  bool sparse;  // MLA over `listed`
   float scale;
   const float* sinks;  // [heads], or null
   const int32_t* lengths;
   // These are set only for paged attention.
   const int32_t *block_tables, *query_starts;
   int64_t max_seq_blocks, blocks;
+  KeyList listed;  // replaces block_tables if `sparse`
   // These are set only for a padded batch.
   int32_t batch_queries;
   bool left_padded;
@@ -80,6 +88,13 @@ struct AttentionProblem {
       }
     }
     return low;
+  }
+
+  // The number of keys that a row of q sees, or 0 if it is none of the sequence's queries.
+  PM_DEVICE int visible_keys(const Sequence& sequence, int row) const {
+    const int64_t query = row - sequence.first_query;
+    return query < 0 || query >= sequence.queries ? 0
+                                                  : sequence.length - sequence.queries + query + 1;
   }
 
   // Returns a key's row in k and v, in units of head_dim, or -1 if its block is out of range.

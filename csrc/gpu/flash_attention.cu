@@ -64,9 +64,13 @@ PM_DEVICE void run_job(const FlashKernel::Params& f) {
   Values values(p.v, p.v_head_dim, p.key_step(), offsets.values, stages);
   int fetched = begin - kKeys;  // the first key of the latest tile of keys, whose values are next
   int64_t fetched_index = 0;
+  const int64_t first_entry = int64_t{job.s} * p.max_length;
+  if constexpr (Shape::kSparse) keys.start(p.listed, first_entry + minimum(begin, end));
   const auto fetch_keys = [&](int stage) {
     fetched += kKeys;
-    if (fetched < end) {
+    if constexpr (Shape::kSparse) {
+      if (fetched < end) keys.fetch(stage, p.listed, first_entry + fetched);
+    } else if (fetched < end) {
       // A block that is out of range has been reported, and the first one is read in its place.
       fetched_index = maximum<int64_t>(p.key_index(job.s, sequence, fetched, kv_head), 0);
       keys.fetch(stage, fetched_index, end - fetched);
@@ -180,15 +184,19 @@ FlashKernel kernel_for(const AttentionProblem& p, bool few_rows) {
                   : fit_to_card<Mma, ManyRowsShape<Mma, kDim, kDim>>(p);
 }
 
+template <class Mma, bool kSparse>
+FlashKernel latent_kernel(const AttentionProblem& p, bool few_rows) {
+  return few_rows ? fit_to_card<Mma, LatentShape<Mma, true, kSparse>>(p)
+                  : fit_to_card<Mma, LatentShape<Mma, false, kSparse>>(p);
+}
+
 template <class Mma>
 FlashKernel choose(const AttentionProblem& p, bool few_rows) {
   constexpr DType kType = kDType<typename Mma::T>;
   const int dim = max64(p.qk_head_dim, p.v_head_dim);
   if constexpr (kType != DType::kBFloat16) {  // caches are never bfloat16
-    if (p.latent) {
-      return few_rows ? fit_to_card<Mma, LatentShape<Mma, true>>(p)
-                      : fit_to_card<Mma, LatentShape<Mma, false>>(p);
-    }
+    if (p.sparse) return latent_kernel<Mma, true>(p, few_rows);
+    if (p.latent) return latent_kernel<Mma, false>(p, few_rows);
     if (dim > kMaxHeadDim) {
       return few_rows ? fit_to_card<Mma, WideShape<Mma, true>>(p)
                       : fit_to_card<Mma, WideShape<Mma, false>>(p);

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "gpu/attention_plan.h"
-#include "gpu/key_stream.h"
+#include "gpu/listed_key_stream.h"
 
 namespace pm::gpu {
 
@@ -12,10 +12,11 @@ enum class WarpsDivide { kRows, kKeys, kChannels };
 // Each warp has kM tiles of rows. Only MLA and heads over 256 divide the channels, as one head's
 // accumulators do not fit a warp's registers. MLA's key tile is also its value tile.
 template <class Mma, int kQkDim_, int kVDim, WarpsDivide kDivide, int kWarps, int kM_, int kKeys_,
-          bool kLatent_ = false>
+          bool kLatent_ = false, bool kSparse_ = false>
 struct FlashShape {
   using T = typename Mma::T;
-  static constexpr bool kLatent = kLatent_, kWide = kDivide == WarpsDivide::kChannels;
+  static constexpr bool kLatent = kLatent_, kSparse = kSparse_,
+                        kWide = kDivide == WarpsDivide::kChannels;
   // Two wide float32 tiles exceed 64 KiB. Copies that wait in registers can land on one in turn.
   static constexpr bool kOneTile = kLatent || (kWide && !Mma::kAsyncCopies);
   static constexpr int kRowWarps = kDivide == WarpsDivide::kRows ? kWarps : 1,
@@ -28,7 +29,9 @@ struct FlashShape {
   // Caches are never bfloat16, and MLA's expanded heads are not cached.
   static constexpr bool kMayBeQuantized =
       kDType<T> != DType::kBFloat16 && (kLatent || kQkDim == kVDim);
-  using Keys = KeyStream<Mma, kKeys, kQkDim, kThreads, kMayBeQuantized>;
+  using Keys =
+      std::conditional_t<kSparse, ListedKeyStream<Mma, kKeys, kQkDim, kThreads, kMayBeQuantized>,
+                         KeyStream<Mma, kKeys, kQkDim, kThreads, kMayBeQuantized>>;
   using Values = KeyStream<Mma, kKeys, kVDim, kThreads, kMayBeQuantized>;
 
   // The output, the scores and the queries may take 208 of a lane's 255 registers. With 32 lanes
@@ -101,10 +104,11 @@ using FewRowsShape = FirstThatFits<FlashShape<Mma, kDim, kDim, WarpsDivide::kKey
 
 // The registers hold two tiles of scores. Many rows take two of rows, which halves the copies of
 // keys.
-template <class Mma, bool kFewRows>
-using LatentShape = FlashShape<Mma, kMaxLatentKeyDim, kMaxLatentDim, WarpsDivide::kChannels, 4,
-                               Mma::kHasMatrixInstruction && !kFewRows ? 2 : 1,
-                               Mma::kHasMatrixInstruction && kFewRows ? 32 : 16, /*kLatent=*/true>;
+template <class Mma, bool kFewRows, bool kSparse>
+using LatentShape =
+    FlashShape<Mma, kMaxLatentKeyDim, kMaxLatentDim, WarpsDivide::kChannels, 4,
+               Mma::kHasMatrixInstruction && !kFewRows ? 2 : 1,
+               Mma::kHasMatrixInstruction && kFewRows ? 32 : 16, /*kLatent=*/true, kSparse>;
 
 template <class Mma, bool kFewRows>
 using WideShape = FlashShape<Mma, kMaxPagedHeadDim, kMaxPagedHeadDim, WarpsDivide::kChannels, 4,

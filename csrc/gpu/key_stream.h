@@ -39,20 +39,14 @@ class KeyStream {
   // Fetches `keys` keys from AttentionProblem::key_index `index` on. What follows them in memory
   // may be NaN, so the rest of the tile gets finite values, which attention multiplies by zero.
   PM_DEVICE void fetch(int stage, int64_t index, int keys) {
-    const auto copy = [&](int i, char* to, const char* start, uint32_t offset, bool wanted) {
-      if constexpr (kAsync) {
-        copy_async(to, start + offset, wanted);
-      } else {
-        // A branch would delay the next load, so an unwanted chunk repeats the first.
-        assign(staged_[i], *reinterpret_cast<const Chunk*>(start + (wanted ? offset : 0)));
-      }
-    };
+    const auto copy = [&](auto... chunk) { start_copy(chunk...); };
     if (quantized()) {
       const QuantizedKey first(source_.data, dim_, index);
       for_each_code_chunk(stage, first.codes, reinterpret_cast<const char*>(first.scale), copy);
     } else if constexpr (sizeof(T) == 2) {
-      for_each_chunk(stage, static_cast<const char*>(source_.data) + index * (2 * dim_), keys,
-                     copy);
+      for_each_chunk(
+          stage, static_cast<const char*>(source_.data) + index * (2 * dim_),
+          [&](int row) { return minimum(row, keys - 1); }, copy);
     } else {
       floats_.start(tile(stage), source_, dim_, [&](int pass) {
         const int key = FloatCopy::row(pass);
@@ -69,7 +63,7 @@ class KeyStream {
       if (quantized()) {
         for_each_code_chunk(stage, memory(), memory(), store);
       } else if constexpr (sizeof(T) == 2) {
-        for_each_chunk(stage, memory(), 1, store);
+        for_each_chunk(stage, memory(), [](int) { return 0; }, store);
       } else {
         floats_.finish(tile(stage));
       }
@@ -90,7 +84,7 @@ class KeyStream {
     barrier();
   }
 
- private:
+ protected:
   static constexpr bool kAsync = Mma::kAsyncCopies;
   static constexpr int kChunkBytes = sizeof(Chunk), kRowChunks = kDim / kVec;
   // Eight threads copy 128 bytes of a row, so that most addresses differ only by a constant.
@@ -107,9 +101,19 @@ class KeyStream {
     for (int i = 0; i < 4; ++i) to.word[i] = from.word[i];
   }
 
+  PM_DEVICE void start_copy(int i, char* to, const char* start, uint32_t offset, bool wanted) {
+    if constexpr (kAsync) {
+      copy_async(to, start + offset, wanted);
+    } else {
+      // A branch would delay the next load, so an unwanted chunk repeats the first.
+      assign(staged_[i], *reinterpret_cast<const Chunk*>(start + (wanted ? offset : 0)));
+    }
+  }
+
   // These two call visit(i, to, start, offset, wanted) for the thread's i-th chunk.
-  template <class Visit>
-  PM_DEVICE void for_each_chunk(int stage, const char* source, int keys, Visit visit) const {
+  template <class SourceRow, class Visit>
+  PM_DEVICE void for_each_chunk(int stage, const char* source, SourceRow source_row,
+                                Visit visit) const {
     const uint32_t thread = thread_index(), first_row = thread / kRowThreads,
                    first_column = thread % kRowThreads * kChunkBytes;
     char* to = memory() + stage * kTileBytes + first_row * (2 * kStride) + first_column;
@@ -117,7 +121,7 @@ class KeyStream {
     source += inside ? first_column : 0;
     PM_UNROLL
     for (int r = 0; r < kRowPasses; ++r) {
-      const uint32_t row = minimum<int>(first_row + r * kPassRows, keys - 1);
+      const uint32_t row = source_row(first_row + r * kPassRows);
       const char* start = source + uint64_t{row} * uint32_t(2 * dim_ * key_step_);
       PM_UNROLL
       for (int c = 0; c < kColumnPasses; ++c) {

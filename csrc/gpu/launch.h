@@ -31,6 +31,7 @@ enum class Fault : int32_t {
   kRightTokens,
   kReadSlots,
   kWriteSlots,
+  kSelected,
 };
 
 // The flag is in mapped host memory, so the host can read it without waiting for the device.

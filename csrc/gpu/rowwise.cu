@@ -40,6 +40,21 @@ PM_KERNEL(kMaxThreads) void rms_norm_kernel(const RmsNormArgs a) {
   }
 }
 
+// Each warp handles one row, which is a head in practice.
+PM_KERNEL(kMaxThreads) void layer_norm_kernel(const LayerNormArgs a) {
+  wait_for_earlier_kernels();
+  const int64_t row = int64_t{block_index()} * kMaxWarps + warp_index(), start = row * a.width;
+  if (row >= a.rows) return;
+  const auto x = [&](int64_t i) { return load_element(a.x, start + i, a.dtype); };
+  float sum = 0, squares = 0;
+  for (int64_t i = lane_index(); i < a.width; i += kLanes) sum += x(i);
+  const float mean = warp_reduce(sum, Add{}) / a.width;
+  for (int64_t i = lane_index(); i < a.width; i += kLanes) squares += (x(i) - mean) * (x(i) - mean);
+  const float scale = 1 / sqrtf(warp_reduce(squares, Add{}) / a.width + a.epsilon);
+  for (int64_t i = lane_index(); i < a.width; i += kLanes)
+    store_element(a.out, start + i, a.dtype, (x(i) - mean) * scale * a.weight[i] + a.bias[i]);
+}
+
 // Each warp handles one head, and one more warp per token copies the rest of the row.
 PM_KERNEL(kMaxThreads) void qk_norm_kernel(const QkNormArgs a) {
   wait_for_earlier_kernels();
@@ -189,6 +204,10 @@ PM_KERNEL(kLanes) void rope_table_kernel(const Checked<RopeTableArgs> p) {
 
 void run(const RmsNormArgs& a, void*, void* stream) {
   launch(rms_norm_kernel, a.rows, kMaxThreads, kReduceBytes, stream, a);
+}
+
+void run(const LayerNormArgs& a, void*, void* stream) {
+  launch(layer_norm_kernel, ceil_div(a.rows, kMaxWarps), kMaxThreads, 0, stream, a);
 }
 
 void run(const QkNormArgs& a, void*, void* stream) {

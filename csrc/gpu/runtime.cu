@@ -38,7 +38,7 @@ void report_fault() {
                                         "lengths",    "block_tables", "temperature",
                                         "top_k",      "top_p",        "repetition_penalty",
                                         "history",    "left_tokens",  "right_tokens",
-                                        "read_slots", "write_slots"};
+                                        "read_slots", "write_slots",  "selected"};
   const Fault fault = *fault_flag().word;
   if (fault == Fault::kNone) return;
   *fault_flag().word = Fault::kNone;

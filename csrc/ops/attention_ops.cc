@@ -161,6 +161,11 @@ void latent_attention(Call& call) {
     return channels / latent_dim;
   });
   a.q_latent = call.activations("q_latent");
+  if (call["selected"]) {
+    a.top_k = call.expect_shape("selected", "[tokens, top_k]", {a.batch.tokens, kAnySize}).size(1);
+    require(a.top_k > 0, "selected must have at least one column");
+    a.selected = call.indices("selected");
+  }
   a.scale = softmax_scale(call, a.cache.head_dim);
   a.out = call.output();
   call.launch(&Backend::latent_attention, a);
@@ -169,8 +174,37 @@ void latent_attention(Call& call) {
 const Op latent_attention_op("latent_attention",
                              {"q_latent", "q_rope", "latent", "k_rope", in_place("cache"),
                               "block_tables", "query_starts", "lengths", "rope",
-                              option("scale", 0.f)},
+                              option("scale", 0.f), optional("selected")},
                              like_first_input, latent_attention);
+
+OutputSpecs select_keys_outputs(const Arguments& in) {
+  return {{{in["q"].size(0), in.integer("top_k")}, kInt32}};
+}
+
+void select_keys(Call& call) {
+  SelectKeysArgs a{};
+  a.dtype = call.dtype();
+  a.cache = kv_cache(call, "cache", kAnySize, 1);
+  const auto& weights = call.expect_shape("weights", "[tokens, heads]", {kAnySize, kAnySize});
+  const int64_t tokens = weights.size(0);
+  a.heads = weights.size(1);
+  require(a.heads > 0, "weights must have at least one head");
+  call.expect_shape("q", "[tokens, heads * head_dim]", {tokens, a.heads * a.cache.head_dim});
+  call.expect_shape("k", "[tokens, head_dim]", {tokens, a.cache.head_dim});
+  a.batch = paged_batch(call, tokens, call["cache"].size(0), a.cache.head_dim);
+  a.top_k = call.integer_in("top_k", 1, kMaxDim);
+  require(tokens * a.top_k < INT32_MAX, "top_k times the tokens must be below 2^31");
+  a.q = call.activations("q");
+  a.k = call.activations("k");
+  a.weights = call.floats("weights");
+  a.selected = call.output<int32_t>();
+  call.launch(&Backend::select_keys, a);
+}
+
+const Op select_keys_op("select_keys",
+                        {"q", "k", "weights", in_place("cache"), "block_tables", "query_starts",
+                         "lengths", optional("rope"), option("top_k", 1)},
+                        select_keys_outputs, select_keys);
 
 OutputSpecs expanded_attention_outputs(const Arguments& in) {
   const int64_t channels =

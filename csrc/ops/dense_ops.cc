@@ -82,6 +82,19 @@ const Op rms_norm_op("rms_norm",
                       option("x_scale", 1.f), option("sum_scale", 1.f)},
                      rms_norm_outputs, rms_norm);
 
+void layer_norm(Call& call) {
+  const int64_t width = call["x"].size(-1);
+  require(width > 0, "x must have a last axis that is not empty");
+  call.expect_shape("weight", "[x's last axis]", {width});
+  call.expect_shape("bias", "[x's last axis]", {width});
+  call.launch(&Backend::layer_norm,
+              {call.dtype(), call.activations("x"), call.floats("weight"), call.floats("bias"),
+               call.non_negative("epsilon"), call["x"].numel() / width, width, call.output()});
+}
+
+const Op layer_norm_op("layer_norm", {"x", "weight", "bias", option("epsilon", 1e-6f)},
+                       like_first_input, layer_norm);
+
 void qk_norm(Call& call) {
   const auto& qkv = call.expect_shape("qkv", "[tokens, channels]", {kAnySize, kAnySize});
   int64_t channels_left = qkv.size(1);

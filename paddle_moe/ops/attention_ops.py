@@ -10,6 +10,7 @@ __all__ = [
     "latent_attention",
     "paged_attention",
     "rope_table",
+    "select_keys",
 ]
 
 CACHE_BLOCK_TOKENS: int = library.CACHE_BLOCK_TOKENS
@@ -98,15 +99,42 @@ def latent_attention(
     *,
     rope: paddle.Tensor,
     scale: float | None = None,
+    selected: paddle.Tensor | None = None,
 ) -> paddle.Tensor:
     """`paged_attention` for MLA, where all heads share one key, whose latent is also the value.
 
     The key is `latent` [tokens, L] followed by `k_rope` [tokens, R] with RoPE. The queries are made
     likewise from q_latent [tokens, heads * L] and q_rope [tokens, heads * R]. The cache is
     [blocks, 1, CACHE_BLOCK_TOKENS, L + R]. Returns [tokens, heads * L].
+
+    With `selected` [tokens, top_k], as `select_keys` gives it, attention is sparse: a query that
+    sees n keys attends only to the positions in the first min(n, top_k) entries of its row.
     """
     tensors = (q_latent, q_rope, latent, k_rope, cache, block_tables, query_starts, lengths, rope)
-    return call("latent_attention", *tensors, _scale_option(scale))[0]
+    return call("latent_attention", *tensors, _scale_option(scale), selected)[0]
+
+
+def select_keys(
+    q: paddle.Tensor,
+    k: paddle.Tensor,
+    weights: paddle.Tensor,
+    cache: paddle.Tensor,
+    block_tables: paddle.Tensor,
+    query_starts: paddle.Tensor,
+    lengths: paddle.Tensor,
+    top_k: int,
+    *,
+    rope: paddle.Tensor | None = None,
+) -> paddle.Tensor:
+    """The indexer of sparse attention, over a paged cache [blocks, 1, CACHE_BLOCK_TOKENS, D].
+
+    It applies RoPE to q [tokens, heads * D] and k [tokens, D], and appends k to the cache. A key's
+    score is the sum over heads of `weights` [tokens, heads] times relu(q . key). Returns int32
+    [tokens, top_k]: the positions of the best keys that each query sees, in rising order, and then
+    -1 if it sees fewer. The lower position wins a tie.
+    """
+    tensors = (q, k, weights, cache, block_tables, query_starts, lengths, rope)
+    return call("select_keys", *tensors, top_k)[0]
 
 
 def expanded_attention(

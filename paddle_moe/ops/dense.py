@@ -5,7 +5,16 @@ from typing import overload
 from paddle_moe.ops.native import call, paddle
 from paddle_moe.ops.packing import Weight, weight_arguments
 
-__all__ = ["embedding", "head_linear", "linear", "multiply", "qk_norm", "rms_norm", "soft_cap"]
+__all__ = [
+    "embedding",
+    "head_linear",
+    "layer_norm",
+    "linear",
+    "multiply",
+    "qk_norm",
+    "rms_norm",
+    "soft_cap",
+]
 
 
 def linear(
@@ -60,6 +69,13 @@ def rms_norm(
     """
     outputs = call("rms_norm", x, weight, residual, epsilon, x_scale, sum_scale)
     return outputs[0] if residual is None else (outputs[0], outputs[1])
+
+
+def layer_norm(
+    x: paddle.Tensor, weight: paddle.Tensor, bias: paddle.Tensor, epsilon: float = 1e-6
+) -> paddle.Tensor:
+    """Gives the last axis of x mean 0 and variance 1, then applies `weight` and `bias`."""
+    return call("layer_norm", x, weight, bias, epsilon)[0]
 
 
 def qk_norm(

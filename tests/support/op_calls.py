@@ -49,6 +49,7 @@ def valid_calls(tokens=5):
             "gated": True,
         },
         "rms_norm": {"x": x, "weight": norm, "residual": -x, "x_scale": 0.5},
+        "layer_norm": {"x": x, "weight": norm, "bias": -norm},
         "head_linear": {"x": normal(rng, tokens, 24), "weight": down},
         "qk_norm": {
             "qkv": x,
@@ -111,6 +112,17 @@ def valid_calls(tokens=5):
             "sinks": norm[:4],
         },
         "latent_attention": {"q_latent": normal(rng, tokens, 24), **latents()},
+        "select_keys": {
+            "q": normal(rng, tokens, 24),
+            "k": x,
+            "weights": normal(rng, tokens, 3),
+            "cache": np.zeros((3, 1, 64, 8), np.float32),
+            "block_tables": np.array([[2]]),
+            "query_starts": np.array([0, tokens]),
+            "lengths": np.array([tokens]),
+            "top_k": 3,
+            "rope": normal(rng, tokens, 4),
+        },
         "expanded_attention": {
             "q_nope": normal(rng, tokens, 15),
             "key_up": matrices(rng, 3, 8, 5),

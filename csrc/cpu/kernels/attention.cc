@@ -34,22 +34,37 @@ AttentionProblem problem_of(const LatentAttentionArgs& a) {
   p.latent_dim = a.latent_dim;
   p.q_latent = rows(a.q_latent, a.heads * a.latent_dim);
   p.k_latent = rows(a.latent, a.latent_dim);
+  p.sparse = a.selected;
   return p;
 }
 
 void attend_paged(const AttentionProblem& problem, const PagedBatch& b, void* memory) {
-  check_query_starts(b.query_starts, b.sequences, b.tokens);
-  if (b.tokens == 0) return;
   const auto attention = lay_out<FlashAttention>(memory, problem, b);
-  for (int64_t s = 0; s < b.sequences; ++s) {
-    const int64_t first = b.query_starts[s], count = b.query_starts[s + 1] - first;
-    const int32_t* blocks = b.block_tables + s * b.max_seq_blocks;
-    check_indices("lengths", b.lengths + s, 1, count, b.max_seq_blocks * kCacheBlockTokens + 1);
-    check_indices("block_tables", blocks, ceil_div(b.lengths[s], kCacheBlockTokens), 0, b.blocks);
-    attention.sequences()[s] = {first,        count, first, problem.read_only ? 0 : count,
-                                b.lengths[s], blocks};
+  list_sequences(b, attention.sequences());
+  if (b.tokens > 0) attention.run(problem);
+}
+
+// The batch's sequences only write the cache. Each query follows as a sequence of its own.
+struct SparseAttention : FlashAttention {
+  SparseAttention(Arena& arena, const LatentAttentionArgs& a)
+      : FlashAttention(arena, problem_of(a), a.batch.sequences + a.batch.tokens, a.batch.tokens,
+                       a.batch.tokens, a.top_k) {}
+};
+
+void attend_selected(const LatentAttentionArgs& a, void* memory) {
+  const auto attention = lay_out<SparseAttention>(memory, a);
+  Sequence *sequences = attention.sequences(), *queries = sequences + a.batch.sequences;
+  list_sequences(a.batch, sequences);
+  if (a.batch.tokens == 0) return;
+  for (Sequence* s = sequences; s < queries; ++s) {
+    for (int64_t i = 0; i < s->queries; ++i) {
+      const int64_t row = s->first_query + i, visible = s->length - s->queries + i + 1;
+      queries[row] = {row, 1, 0, 0, min64(visible, a.top_k), s->blocks, a.selected + row * a.top_k};
+      check_indices("selected", queries[row].selected, queries[row].length, 0, visible);
+    }
+    s->queries = 0;
   }
-  attention.run(problem);
+  attention.run(problem_of(a));
 }
 
 // Padded attention first builds a temporary float32 cache, unless each key would be read only once.
@@ -105,6 +120,17 @@ struct AbsorbedWorkspace {
 
 }  // namespace
 
+void list_sequences(const PagedBatch& b, Sequence* sequences) {
+  check_query_starts(b.query_starts, b.sequences, b.tokens);
+  for (int64_t s = 0; s < b.sequences && b.tokens > 0; ++s) {
+    const int64_t first = b.query_starts[s], count = b.query_starts[s + 1] - first;
+    const int32_t* blocks = b.block_tables + s * b.max_seq_blocks;
+    check_indices("lengths", b.lengths + s, 1, count, b.max_seq_blocks * kCacheBlockTokens + 1);
+    check_indices("block_tables", blocks, ceil_div(b.lengths[s], kCacheBlockTokens), 0, b.blocks);
+    sequences[s] = {first, count, first, count, b.lengths[s], blocks};
+  }
+}
+
 size_t workspace_bytes(const PagedAttentionArgs& a) {
   return bytes_of<FlashAttention>(problem_of(a), a.batch);
 }
@@ -114,10 +140,12 @@ void run(const PagedAttentionArgs& a, void* memory, void*) {
 }
 
 size_t workspace_bytes(const LatentAttentionArgs& a) {
+  if (a.selected) return bytes_of<SparseAttention>(a);
   return bytes_of<FlashAttention>(problem_of(a), a.batch);
 }
 
 void run(const LatentAttentionArgs& a, void* memory, void*) {
+  if (a.selected) return attend_selected(a, memory);
   attend_paged(problem_of(a), a.batch, memory);
 }
 

@@ -43,6 +43,14 @@ void write_cache_row(const float* row, const KvCache& cache, char* to, char* blo
   }
 }
 
+void copy_cache_row(const KvCache& cache, const char* from, int64_t from_slot, char* to,
+                    int64_t to_slot) {
+  const int64_t bytes = token_bytes(cache);
+  std::memcpy(to + to_slot * bytes, from + from_slot * bytes, bytes);
+  if (is_quantized(cache))
+    const_cast<float*>(scales_of(cache, to))[to_slot] = scales_of(cache, from)[from_slot];
+}
+
 void transpose_keys(const KvCache& keys, const char* rows, int64_t count, int64_t slot,
                     char* block) {
   if (!is_quantized(keys)) {

@@ -13,6 +13,10 @@ inline const float* scales_of(const KvCache& cache, const char* block) {
 // Writes a row to `to` in the cache's format, and its scale, if any, to `slot` of `block`.
 void write_cache_row(const float* row, const KvCache& cache, char* to, char* block, int64_t slot);
 
+// Copies a token and its scale, if any, between two blocks that hold rows.
+void copy_cache_row(const KvCache& cache, const char* from, int64_t from_slot, char* to,
+                    int64_t to_slot);
+
 // Transposes `count` rows of keys into the block's columns, starting at column `slot`.
 void transpose_keys(const KvCache& keys, const char* rows, int64_t count, int64_t slot,
                     char* block);

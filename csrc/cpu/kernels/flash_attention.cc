@@ -68,10 +68,13 @@ struct Scratch {
         arena.alloc<char>(kCacheBlockTokens * max64(p.keys.head_dim, state_size) * sizeof(float));
     span_keys = arena.alloc<char>(
         transposes_spans(p) ? kSpanKeys * p.keys.head_dim * element_bytes(p.keys.dtype) : 0);
+    gathered =
+        arena.alloc<char>(p.sparse ? kSpanKeys / kCacheBlockTokens * block_bytes(p.keys) : 0);
   }
   float *queries, *states, *span_states, *scores;
   char* staging;    // keys before they are transposed, or values padded to whole vectors
   char* span_keys;  // one span of transposed keys, if transposes_spans()
+  char* gathered;   // one span of selected keys, as cache blocks
 };
 
 char* block_of(const AttentionProblem& p, const KvCache& cache, const Sequence& sequence,
@@ -101,25 +104,6 @@ void write_output(const AttentionProblem& p, const float* state, int64_t row, in
   hadamard_if_int8(p, out, p.latent_dim);
 }
 
-// Writes a query or key head times `scale`: its latent, if any, then its channels after RoPE.
-void prepare_head(const AttentionProblem& p, Rows latents, Rows heads, int64_t row, int64_t head,
-                  float scale, float* out) {
-  const int64_t pairs = p.rope_pairs, width = p.keys.head_dim - p.latent_dim;
-  copy_scaled(latents.data + row * latents.stride + head * p.latent_dim, p.latent_dim, scale, out);
-  out += p.latent_dim;
-  const float* x = heads.data + row * heads.stride + head * width;
-  for (int64_t i = 0; i < pairs; i += kLanes) {
-    const float* angles = p.rope + row * 2 * pairs;
-    const int64_t n = pairs - i;
-    const Floats cosine = load_n(angles + i, n), sine = load_n(angles + pairs + i, n);
-    const Floats a = load_n(x + i, n), b = load_n(x + pairs + i, n);
-    store_n(out + i, (a * cosine - b * sine) * scale, n);
-    store_n(out + pairs + i, (b * cosine + a * sine) * scale, n);
-  }
-  copy_scaled(x + 2 * pairs, width - 2 * pairs, scale, out + 2 * pairs);
-  hadamard_if_int8(p, out - p.latent_dim, p.keys.head_dim);
-}
-
 // Appends the job's keys and values to the cache. The job's tokens all lie in one block.
 void write_cache(const AttentionProblem& p, const Job& job, int64_t kv_head, const Scratch& s) {
   const Sequence& sequence = *job.sequence;
@@ -133,6 +117,7 @@ void write_cache(const AttentionProblem& p, const Job& job, int64_t kv_head, con
   }
   if (p.latent_dim) return;
   transpose_keys(p.keys, key_rows, job.count, slot, keys);
+  if (!p.values.data) return;
   char* values = block_of(p, p.values, sequence, position, kv_head);
   for (int64_t i = 0; i < job.count; ++i) {
     write_cache_row(p.v.data + (first_row + i) * p.v.stride + kv_head * p.values.head_dim, p.values,
@@ -140,17 +125,23 @@ void write_cache(const AttentionProblem& p, const Job& job, int64_t kv_head, con
   }
 }
 
-// Computes attention for one job's queries and one KV head.
+// Consecutive query heads of one KV head.
+struct Heads {
+  int64_t first, count;
+};
+
+// Computes attention for one job's queries and some heads.
 class HeadAttention {
  public:
-  HeadAttention(const AttentionProblem& p, const Job& job, int64_t kv_head, const Scratch& scratch)
+  HeadAttention(const AttentionProblem& p, const Job& job, Heads heads, const Scratch& scratch)
       : p_(p),
         job_(job),
         sequence_(*job.sequence),
-        kv_head_(kv_head),
+        first_head_(heads.first),
+        kv_head_(heads.first / group_size(p)),
         s_(scratch),
         layout_(p),
-        group_(group_size(p)),
+        group_(heads.count),
         rows_(job.count * group_) {}
 
   void run() {
@@ -159,10 +150,11 @@ class HeadAttention {
                    s_.queries + r * p_.keys.head_dim);
     }
     const bool split = job_.span >= 0;
-    float* states = split ? job_.states + kv_head_ * group_ * layout_.size : s_.states;
+    float* states = split ? job_.states + first_head_ * layout_.size : s_.states;
     const int64_t begin = (split ? job_.span : first_key(0) / kSpanKeys) * kSpanKeys;
     end_ = min64(split ? begin + kSpanKeys : INT64_MAX, visible_keys(rows_ - 1));
     for (int64_t start = begin; start < end_; start += kSpanKeys) {
+      if (p_.sparse) gather_span(start);
       if (transposes_spans(p_)) transpose_span(start);
       for (int64_t first = 0; first < rows_; first += kMaxTileRows) {
         const int rows = min64(kMaxTileRows, rows_ - first);
@@ -181,7 +173,7 @@ class HeadAttention {
 
  private:
   int64_t token_row(int64_t r) const { return sequence_.first_query + job_.first + r / group_; }
-  int64_t head(int64_t r) const { return kv_head_ * group_ + r % group_; }
+  int64_t head(int64_t r) const { return first_head_ + r % group_; }
 
   int64_t visible_keys(int64_t r) const {
     if (!p_.causal) return sequence_.length;
@@ -199,6 +191,21 @@ class HeadAttention {
   const char* uncached_row(Rows rows, const KvCache& cache, int64_t position) const {
     return reinterpret_cast<const char*>(
         rows.data + (sequence_.first_key + position) * rows.stride + kv_head_ * cache.head_dim);
+  }
+
+  void gather_span(int64_t start) const {
+    constexpr int64_t kKeysAhead = 4;
+    const KvCache& cache = p_.keys;
+    const int64_t bytes = token_bytes(cache), end = min64(start + kSpanKeys, end_);
+    const auto source = [&](int64_t key) {
+      return block_of(p_, cache, sequence_, sequence_.selected[key], 0);
+    };
+    const auto slot = [&](int64_t key) { return sequence_.selected[key] % kCacheBlockTokens; };
+    for (int64_t key = start; key < end; ++key) {
+      const int64_t ahead = min64(key + kKeysAhead, end - 1);
+      prefetch<2>(uintptr_t(source(ahead) + slot(ahead) * bytes), bytes);
+      copy_cache_row(cache, source(key), slot(key), block(cache, key), key % kCacheBlockTokens);
+    }
   }
 
   void transpose_span(int64_t start) const {
@@ -231,7 +238,9 @@ class HeadAttention {
     }
   }
 
-  const char* block(const KvCache& cache, int64_t position) const {
+  char* block(const KvCache& cache, int64_t position) const {
+    if (p_.sparse)
+      return s_.gathered + position % kSpanKeys / kCacheBlockTokens * block_bytes(cache);
     return block_of(p_, cache, sequence_, position, kv_head_);
   }
 
@@ -253,7 +262,7 @@ class HeadAttention {
   // past its own span, because the thread's next task is usually the next span.
   SpanBlocks blocks_to_prefetch(int64_t first, const KvCache& cache, int64_t start) const {
     const int64_t last = visible_keys(rows_ - 1) - 1;
-    if (first > 0 || start > last || p_.uncached) return {};
+    if (first > 0 || start > last || p_.uncached || p_.sparse) return {};
     SpanBlocks span{{}, block_bytes(cache)};
     for (int i = 0; i < Prefetcher::kStreams; ++i) {
       span.starts[i] = block(cache, min64(start + i * kCacheBlockTokens, last));
@@ -347,12 +356,19 @@ class HeadAttention {
   const AttentionProblem& p_;
   const Job& job_;
   const Sequence& sequence_;
-  const int64_t kv_head_;
+  const int64_t first_head_, kv_head_;
   const Scratch& s_;
   const StateLayout layout_;
   const int64_t group_, rows_;
   int64_t end_ = 0;
 };
+
+// MLA has one KV head, so its query heads are divided if there are fewer jobs than threads.
+int64_t heads_per_task(const AttentionProblem& p, int64_t jobs) {
+  if (!p.latent_dim || jobs >= thread_count()) return group_size(p);
+  const int64_t parts = thread_count() / max64(jobs, 1);
+  return max64(round_up(ceil_div(p.heads, parts), kMaxTileRows), 2 * kMaxTileRows);
+}
 
 void merge_split_spans(const AttentionProblem& p, const Job& first_span, int64_t head) {
   const StateLayout layout(p);
@@ -366,6 +382,24 @@ void merge_split_spans(const AttentionProblem& p, const Job& first_span, int64_t
 
 }  // namespace
 
+void prepare_head(const AttentionProblem& p, Rows latents, Rows heads, int64_t row, int64_t head,
+                  float scale, float* out) {
+  const int64_t pairs = p.rope_pairs, width = p.keys.head_dim - p.latent_dim;
+  copy_scaled(latents.data + row * latents.stride + head * p.latent_dim, p.latent_dim, scale, out);
+  out += p.latent_dim;
+  const float* x = heads.data + row * heads.stride + head * width;
+  for (int64_t i = 0; i < pairs; i += kLanes) {
+    const float* angles = p.rope + row * 2 * pairs;
+    const int64_t n = pairs - i;
+    const Floats cosine = load_n(angles + i, n), sine = load_n(angles + pairs + i, n);
+    const Floats a = load_n(x + i, n), b = load_n(x + pairs + i, n);
+    store_n(out + i, (a * cosine - b * sine) * scale, n);
+    store_n(out + pairs + i, (b * cosine + a * sine) * scale, n);
+  }
+  copy_scaled(x + 2 * pairs, width - 2 * pairs, scale, out + 2 * pairs);
+  hadamard_if_int8(p, out - p.latent_dim, p.keys.head_dim);
+}
+
 int64_t queries_per_job(const AttentionProblem& p) { return ceil_div(kJobRows, group_size(p)); }
 
 FlashAttention::FlashAttention(Arena& arena, const AttentionProblem& p, int64_t sequences,
@@ -377,16 +411,27 @@ FlashAttention::FlashAttention(Arena& arena, const AttentionProblem& p, int64_t 
       jobs_(arena.alloc<Job>(sequences + query_rows / queries_per_job(p) + max_split_spans_)),
       span_states_(arena.alloc<float>(max_split_spans_ * p.heads * StateLayout(p).size)) {}
 
-void FlashAttention::run(const AttentionProblem& p) const {
-  constexpr int64_t kTasksPerThread = 8;
-  const bool too_few_tasks = sequence_count_ * p.kv_heads < kTasksPerThread * thread_count();
-  int64_t writes = 0, jobs = 0, split_spans = 0;
+void FlashAttention::write_caches(const AttentionProblem& p) const {
+  int64_t writes = 0;
   for (const Sequence* s = sequences_; s < sequences_ + sequence_count_; ++s) {
     for (int64_t first = 0, count; first < s->new_keys; first += count) {
       const int64_t slot = (s->length - s->new_keys + first) % kCacheBlockTokens;
       count = min64(kCacheBlockTokens - slot, s->new_keys - first);
       writes_[writes++] = {s, first, count};
     }
+  }
+  parallel_for(p.kv_heads * writes, bytes_of<Scratch>(p), [&](int64_t task, char* scratch) {
+    write_cache(p, writes_[task / p.kv_heads], task % p.kv_heads, lay_out<Scratch>(scratch, p));
+  });
+}
+
+void FlashAttention::run(const AttentionProblem& p) const {
+  if (!p.read_only) write_caches(p);
+  constexpr int64_t kTasksPerThread = 8;
+  int64_t attending = 0, jobs = 0, split_spans = 0;
+  for (int64_t s = 0; s < sequence_count_; ++s) attending += sequences_[s].queries > 0;
+  const bool too_few_tasks = attending * p.kv_heads < kTasksPerThread * thread_count();
+  for (const Sequence* s = sequences_; s < sequences_ + sequence_count_; ++s) {
     const int64_t first_span = window_start(p, s->length) / kSpanKeys;
     const int64_t spans = ceil_div(s->length, kSpanKeys) - first_span;
     if (too_few_tasks && s->queries == 1 && spans > 1 && split_spans + spans <= max_split_spans_) {
@@ -401,12 +446,12 @@ void FlashAttention::run(const AttentionProblem& p) const {
     }
   }
 
-  const size_t scratch_bytes = bytes_of<Scratch>(p);
-  parallel_for(p.kv_heads * writes, scratch_bytes, [&](int64_t task, char* scratch) {
-    write_cache(p, writes_[task / p.kv_heads], task % p.kv_heads, lay_out<Scratch>(scratch, p));
-  });
-  parallel_for(p.kv_heads * jobs, scratch_bytes, [&](int64_t task, char* scratch) {
-    HeadAttention(p, jobs_[task % jobs], task / jobs, lay_out<Scratch>(scratch, p)).run();
+  const int64_t task_heads = heads_per_task(p, jobs);
+  const int64_t tasks = ceil_div(p.heads, task_heads) * jobs;
+  parallel_for(tasks, bytes_of<Scratch>(p), [&](int64_t task, char* scratch) {
+    const int64_t first = task / jobs * task_heads;
+    const Heads heads{first, min64(task_heads, p.heads - first)};
+    HeadAttention(p, jobs_[task % jobs], heads, lay_out<Scratch>(scratch, p)).run();
   });
   if (split_spans == 0) return;
   parallel_rows(p.heads, split_spans * p.values.head_dim, 0, [&](int64_t head, char*) {

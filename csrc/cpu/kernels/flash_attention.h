@@ -20,11 +20,13 @@ struct Sequence {
   int64_t first_key, new_keys;   // rows of k and v, which become the last keys in the cache
   int64_t length;
   const int32_t* blocks;
+  // For sparse MLA, the positions of its `length` keys. Such a sequence is a single query.
+  const int32_t* selected = nullptr;
 };
 
 struct AttentionProblem {
   int64_t heads, kv_heads;
-  KvCache keys, values;
+  KvCache keys, values;  // an indexer has no values, and only writes its keys
   float scale;
   float* out;
   Rows q{}, k{}, v{};
@@ -40,7 +42,15 @@ struct AttentionProblem {
   Rows q_latent{}, k_latent{};
   // If set, `k` and `v` are read in place, without RoPE, and `keys` and `values` hold no data.
   bool uncached = false;
+  bool sparse = false;  // whether the sequences have `selected`
 };
+
+// Checks a batch's indices, and writes one entry of `sequences` for each of its sequences.
+void list_sequences(const PagedBatch& batch, Sequence* sequences);
+
+// Writes a query or key head times `scale`: its latent, if any, then its channels after RoPE.
+void prepare_head(const AttentionProblem& p, Rows latents, Rows heads, int64_t row, int64_t head,
+                  float scale, float* out);
 
 // The number of query tokens in one job, which share a single pass over the keys.
 int64_t queries_per_job(const AttentionProblem& problem);
@@ -58,6 +68,7 @@ class FlashAttention {
 
   // Writes the new keys and values to the cache, then the output rows of every sequence.
   void run(const AttentionProblem& problem) const;
+  void write_caches(const AttentionProblem& problem) const;
 
   struct Job;
 

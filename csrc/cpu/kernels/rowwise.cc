@@ -75,6 +75,21 @@ void run(const RmsNormArgs& a, void*, void*) {
   });
 }
 
+void run(const LayerNormArgs& a, void*, void*) {
+  parallel_rows(a.rows, a.width, 0, [&](int64_t row, char*) {
+    const int64_t width = a.width;
+    const float* x = static_cast<const float*>(a.x) + row * width;
+    float* out = static_cast<float*>(a.out) + row * width;
+    Floats sums{};
+    for (int64_t i = 0; i < width; i += kLanes) sums += load_n(x + i, width - i);
+    const float mean = sum_lanes(sums) / width;
+    for (int64_t i = 0; i < width; i += kLanes)
+      store_n(out + i, load_n(x + i, width - i) - mean, width - i);
+    normalize(out, a.weight, sum_of_squares(out, width) / width + a.epsilon, width, out);
+    add_scaled(out, a.bias, splat(1), width, out);
+  });
+}
+
 void run(const QkNormArgs& a, void*, void*) {
   parallel_rows(a.tokens, a.channels, 0, [&](int64_t token, char*) {
     for (int64_t index = 0; index < QkNormSegment::count(a); ++index) {

@@ -1,7 +1,7 @@
 """References and cases for RoPE and attention."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -10,10 +10,12 @@ import numpy as np
 from paddle_moe.formats import cache_row_width
 from paddle_moe.ops.reference.cases import Check, Typed, case
 from paddle_moe.ops.reference.dense import head_linear
-from paddle_moe.ops.reference.formats import as_cached
+from paddle_moe.ops.reference.formats import as_cached, hadamard_rotation
 from paddle_moe.ops.reference.numerics import Array, as_float64, softmax
 
 _BLOCK_TOKENS = 64
+# The new tokens of four sequences, in each step of a paged case.
+_STEPS = np.array([[63, 150, 1, 0], [1, 130, 1, 2], [1, 1, 1, 1]])
 
 
 def _attend(
@@ -150,6 +152,7 @@ def latent_attention(
     *,
     rope: Array,
     scale: float | None = None,
+    selected: Array | None = None,
 ) -> Array:
     def joined(latents: Array, rope_part: Array) -> Array:
         shape = (len(latent), latents.shape[1] // latent.shape[1])
@@ -159,7 +162,50 @@ def latent_attention(
 
     qkv = np.concatenate([joined(q_latent, q_rope), joined(latent, k_rope), latent], axis=-1)
     values = cache[..., : latent.shape[1]]
-    return paged_attention(qkv, cache, values, block_tables, query_starts, lengths, scale=scale)
+    out = paged_attention(qkv, cache, values, block_tables, query_starts, lengths, scale=scale)
+    if selected is not None:
+        q = joined(q_latent, q_rope)
+        for row, blocks, slots in _visible_keys(block_tables, query_starts, lengths):
+            keys = cache[blocks, :, slots][selected[row, : len(slots)]]
+            heads = q[row].reshape(1, -1, cache.shape[3])
+            out[row] = _attend(heads, keys, keys[..., : latent.shape[1]], False, scale).ravel()
+    return out
+
+
+def _visible_keys(
+    block_tables: Array, query_starts: Array, lengths: Array
+) -> Iterator[tuple[int, Array, Array]]:
+    """Each query's row, and the cache block and slot of each key that it sees."""
+    for table, start, end, length in zip(
+        block_tables, query_starts, query_starts[1:], lengths, strict=False
+    ):
+        for row in range(start, end):
+            blocks, slots = np.divmod(np.arange(length - end + row + 1), _BLOCK_TOKENS)
+            yield row, table[blocks], slots
+
+
+def select_keys(
+    q: Array,
+    k: Array,
+    weights: Array,
+    cache: Array,
+    block_tables: Array,
+    query_starts: Array,
+    lengths: Array,
+    top_k: int,
+    *,
+    rope: Array | None = None,
+) -> Array:
+    q, k = as_float64(q).reshape(*weights.shape, k.shape[1]), as_float64(k)[:, None]
+    if rope is not None:
+        q, k = apply_rope(q, rope), apply_rope(k, rope)
+    selected = np.full((len(q), top_k), -1, np.int32)
+    for row, blocks, slots in _visible_keys(block_tables, query_starts, lengths):
+        cache[blocks[-1], :, slots[-1]] = k[row]
+        scores = np.maximum(cache[blocks, 0, slots] @ q[row].T, 0) @ as_float64(weights[row])
+        best = np.lexsort((-scores, ~np.isnan(scores)))[:top_k]
+        selected[row, : len(best)] = np.sort(best)
+    return selected
 
 
 def expanded_attention(
@@ -203,13 +249,14 @@ def _check_paged(
     cache_types: tuple[str | None, ...],
     rope_dim: int,
     *weights: Typed,
+    steps: Array = _STEPS,
     **options: Any,
 ) -> None:
-    """Runs three steps, each on the inputs that `make_inputs` gives for the step's RoPE table.
+    """Runs the steps, each on the inputs that `make_inputs` gives for the step's RoPE table.
 
-    `cache_shape` is (kv_heads, head_dim). A cache whose type is None is not quantised.
+    `cache_shape` is (kv_heads, head_dim). A cache whose type is None is not quantised. An option
+    that is a function is called with each step's positions.
     """
-    steps = np.array([[63, 150, 1, 0], [1, 130, 1, 2], [1, 1, 1, 1]], np.int32)
     tables = check.rng.permutation(20).reshape(4, 5).astype(np.int32)
     float_type = "float32" if check.dtype == "float32" else "float16"
 
@@ -224,14 +271,15 @@ def _check_paged(
     for counts, lengths in zip(steps, steps.cumsum(0, np.int32), strict=True):
         positions = np.concatenate(list(map(np.arange, lengths - counts, lengths)))
         rope = rope_table(positions, np.geomspace(1, 1e-4, rope_dim // 2)).astype(np.float32)
-        inputs = [check.rounded(x.reshape(len(x), -1)) for x in make_inputs(rope)]
+        given = {"rope": rope} | {k: v(positions) if callable(v) else v for k, v in options.items()}
+        inputs = [check.rounded(x.reshape(len(x), -1)) for x in make_inputs(given["rope"])]
         inputs += weights
         plan = (tables, np.cumsum([0, *counts], dtype=np.int32), lengths)
         actual = getattr(check.target.ops, op.__name__)(
             *map(check.upload, [*inputs, *actual_caches, *plan]),
-            **{name: check.upload(value) for name, value in (options | {"rope": rope}).items()},
+            **{name: check.upload(value) for name, value in given.items()},
         )
-        expected = op(*(x.values for x in inputs), *expected_caches, *plan, rope=rope, **options)
+        expected = op(*(x.values for x in inputs), *expected_caches, *plan, **given)
         check.compare(op.__name__, actual, expected)
 
 
@@ -268,9 +316,9 @@ def _check_paged_attention(
 
 
 def _latent_inputs(
-    check: Check, q_dim: int, latent_dim: int, cache_type: str | None, rope: Array
+    check: Check, q_dim: int, latent_dim: int, cache_type: str | None, rope: Array, heads: int = 2
 ) -> list[Array]:
-    q = check.rng.standard_normal((len(rope), 2, q_dim + 64))
+    q = check.rng.standard_normal((len(rope), heads, q_dim + 64))
     k = check.rng.standard_normal((len(rope), 1, latent_dim + 64))
     k = exactly_cacheable_keys(k, rope, latent_dim) if cache_type else k
     return [*np.dsplit(q, [q_dim]), *np.dsplit(k, [latent_dim])]
@@ -281,6 +329,38 @@ def _latent_inputs(
 def _check_latent_attention(check: Check, latent_dim: int, cache_type: str | None) -> None:
     make_inputs = partial(_latent_inputs, check, latent_dim, latent_dim, cache_type)
     _check_paged(check, latent_attention, make_inputs, (1, latent_dim + 64), (cache_type,), 64)
+
+
+@case("latent_attention of {} heads over selected keys", (2, None), dtypes=("float32", "float16"))
+@case("latent_attention of {} heads over selected int8 keys", (17, "int8"), dtypes=("bfloat16",))
+def _check_selected_attention(check: Check, heads: int, cache_type: str | None) -> None:
+    def choose(positions: Array) -> Array:
+        return (check.rng.random((len(positions), 18)) * (positions[:, None] + 1)).astype(np.int32)
+
+    make_inputs = partial(_latent_inputs, check, 512, 512, cache_type, heads=heads)
+    cache, steps = ((1, 576), (cache_type,), 64), np.array([[20, 0, 1, 2], [1, 1, 1, 1]])
+    _check_paged(check, latent_attention, make_inputs, *cache, steps=steps, selected=choose)
+
+
+@case("select_keys, {} heads of {}", (35, 128, None), dtypes=("bfloat16",))
+@case("select_keys, {} heads of {}", (3, 22, None), dtypes=("float32",))
+@case("select_keys with an int8 cache", (3, 64, "int8"), dtypes=("float16",))
+def _check_select_keys(check: Check, heads: int, head_dim: int, cache_type: str | None) -> None:
+    """Small integers and quarter turns make every score exact, and many of them equal."""
+
+    def quarter_turns(positions: Array) -> Array:
+        return np.rint(rope_table(positions, np.arange(5) * np.pi / 2)).astype(np.float32)
+
+    def make_inputs(rope: Array) -> list[Array]:
+        shapes = (heads, head_dim), (1, head_dim), (heads,)
+        q, k, weights = (check.rng.integers(-2, 3, (len(rope), *shape)) for shape in shapes)
+        if cache_type:  # these are the codes, and their scale is 1
+            k[..., 0] = 127
+            k = exactly_cacheable_keys(hadamard_rotation(k, 64), rope)
+        return [q, k, weights]
+
+    cache, steps = ((1, head_dim), (cache_type,), 10), np.array([[3, 135, 1, 0], [1, 1, 1, 1]])
+    _check_paged(check, select_keys, make_inputs, *cache, steps=steps, top_k=70, rope=quarter_turns)
 
 
 @case("expanded_attention", (128, None), dtypes=("bfloat16",))

@@ -76,6 +76,19 @@ def rms_norm(
     return out if residual is None else (out, summed)
 
 
+def layer_norm(x: Array, weight: Array, bias: Array, epsilon: float = 1e-6) -> Array:
+    centred = as_float64(x) - as_float64(x).mean(-1, keepdims=True)
+    return rms_norm(centred, weight, epsilon) + as_float64(bias)
+
+
+@case("layer_norm")
+def _check_layer_norm(check: Check) -> None:
+    for width in (1, 128, 1100):
+        x = check.rounded(check.rng.standard_normal((9, width)) + 3)
+        weight, bias = (check.normal(width, dtype="float32") for _ in range(2))
+        check(layer_norm, x, weight, bias, 0.1)
+
+
 def qk_norm(
     qkv: Array,
     q_weight: Array,
