@@ -69,9 +69,14 @@ def _mixer_links(spec: MixerSpec, norm: str, layer: str) -> Iterator[_Link]:
         yield link("v_proj", "o_proj", (kv_heads * spec.head_dim + range(spec.head_dim)).ravel())
         return
     queries = "q_a_proj" if spec.q_lora_rank else "q_proj"
-    yield _Link(norm, [prefix + queries, f"{prefix}kv_a_proj_with_mqa"])
+
+    def indexer(*names: str) -> tuple[str, ...]:
+        return tuple(f"{prefix}indexer.{name}" for name in names if spec.indexer)
+
+    projections = [prefix + queries, f"{prefix}kv_a_proj_with_mqa", *indexer("wk")]
+    yield _Link(norm, projections, unquantized=indexer("weights_proj"))
     if spec.q_lora_rank:
-        yield link("q_a_layernorm", "q_b_proj")
+        yield _Link(f"{prefix}q_a_layernorm", [f"{prefix}q_b_proj", *indexer("wq_b")])
     yield link("kv_a_layernorm", "kv_b_proj")
     width = spec.qk_nope_head_dim + spec.v_head_dim
     yield link("kv_b_proj", "o_proj", (heads * width + range(spec.qk_nope_head_dim, width)).ravel())

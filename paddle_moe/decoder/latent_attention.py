@@ -3,6 +3,8 @@
 A head's keys and values are linear in a token's latent, which all heads share, so only the latent
 is cached. The absorbed form applies the key up-projection to the queries instead, and the value
 up-projection to attention's output. For a long prefill, a GPU expands the keys and values.
+
+A sparse layer attends only to the keys that an indexer selects, in the absorbed form.
 """
 
 from collections.abc import Iterator, Sequence
@@ -12,6 +14,7 @@ import numpy as np
 
 from paddle_moe import ops
 from paddle_moe.decoder.attention import head_columns, head_rows
+from paddle_moe.decoder.indexer import Indexer
 from paddle_moe.decoder.linear import Linear, Projection, RmsNorm
 from paddle_moe.decoder.plan import CacheKind, CacheSpec, LayerCache, StepPart, StepPlan
 from paddle_moe.decoder.spec import LatentAttentionSpec, NormSpec
@@ -104,6 +107,12 @@ class LatentAttention:
         )
         self.cache = CacheSpec(CacheKind(), [(1, cached)])
         self.floats_per_token = 4 * len(heads) * (nope_dim + spec.v_head_dim + latent)
+        # Two selections, and a GPU's lists of the selected keys' places and scales.
+        self.floats_per_token += 4 * (spec.index_topk or 0)
+        self.indexer = spec.indexer and Indexer(spec, hidden_size, precision)
+        if self.indexer:
+            self.cache = CacheSpec(CacheKind(), [(1, cached), self.indexer.cache_shape])
+            self.floats_per_token += self.indexer.floats_per_token
         head_dims = nope_dim + spec.rope.dim, spec.v_head_dim
         self.can_expand = precision.device.is_gpu and max(head_dims) <= _MAX_GPU_HEAD_DIM
         # The latents and one head's keys and values. The op adds heads only up to 256 MiB.
@@ -113,6 +122,8 @@ class LatentAttention:
         queries = *self.q_down, self.q_nope, self.q_rope
         for module in (*queries, self.kv_down, self.kv_norm, self.k_rope, self.o_proj):
             yield from module.sources(prefix)
+        if self.indexer:
+            yield from self.indexer.sources(f"{prefix}indexer.")
         spec, name = self.spec, f"{prefix}kv_b_proj.weight"
         rows = np.arange(spec.num_heads * (spec.qk_nope_head_dim + spec.v_head_dim))
         shape, own_rows = (len(rows), spec.kv_lora_rank), rows.reshape(spec.num_heads, -1)
@@ -125,26 +136,53 @@ class LatentAttention:
     def __call__(
         self, x: paddle.Tensor, plan: StepPlan, rope_table: paddle.Tensor, cache: LayerCache
     ) -> paddle.Tensor:
+        q = x
+        for module in self.q_down:
+            q = module(q)
+        selected = self._select(x, q, plan, rope_table, cache)
+        if selected is not None or not plan.latent_parts:
+            whole = StepPart(None, None, plan.query_starts, 0)
+            return self.o_proj(self._attend(x, q, rope_table, cache[0], plan, whole, selected))
+
         def attend(part: StepPart) -> paddle.Tensor:
             if part.rows is None:
-                return self._attend(x, rope_table, cache[0], plan, part)
-            own = _take_rows(part.rows, x), _take_rows(part.rows, rope_table)
+                return self._attend(x, q, rope_table, cache[0], plan, part)
+            own = (
+                _take_rows(part.rows, x),
+                _take_rows(part.rows, q),
+                _take_rows(part.rows, rope_table),
+            )
             return _take_rows(part.part_rows, self._attend(*own, cache[0], plan, part), x.shape[0])
 
-        parts = plan.latent_parts or [StepPart(None, None, plan.query_starts, 0)]
-        return self.o_proj(reduce(ops.add_shared, map(attend, parts)))
+        return self.o_proj(reduce(ops.add_shared, map(attend, plan.latent_parts)))
+
+    def _select(
+        self,
+        x: paddle.Tensor,
+        q: paddle.Tensor,
+        plan: StepPlan,
+        rope_table: paddle.Tensor,
+        cache: LayerCache,
+    ) -> paddle.Tensor | None:
+        """The keys of each query, or None for all. Selecting all gives the same bits on CPU."""
+        if not self.spec.index_topk:
+            return None
+        assert plan.selection
+        if self.indexer:
+            plan.selection.keys = self.indexer(x, q, plan, rope_table, cache[1])
+        max_length = plan.block_tables[self.cache.kind].shape[1] * ops.CACHE_BLOCK_TOKENS
+        return plan.selection.keys if max_length > self.spec.index_topk else None
 
     def _attend(
         self,
         x: paddle.Tensor,
+        q: paddle.Tensor,
         rope_table: paddle.Tensor,
         cache: paddle.Tensor,
         plan: StepPlan,
         part: StepPart,
+        selected: paddle.Tensor | None = None,
     ) -> paddle.Tensor:
-        q = x
-        for module in self.q_down:
-            q = module(q)
         q_nope, key_up, value_up = self.q_nope(q), self.key_up.value, self.value_up.value
         inputs = self.q_rope(q), self.kv_norm(self.kv_down(x)), self.k_rope(x)
         paged = cache, plan.block_tables[self.cache.kind], part.query_starts, plan.lengths
@@ -161,5 +199,7 @@ class LatentAttention:
                 max_blocks=blocks,
             )
         q_latent = ops.head_linear(q_nope, key_up)
-        attended = ops.latent_attention(q_latent, *inputs, *paged, rope=rope_table, scale=scale)
+        attended = ops.latent_attention(
+            q_latent, *inputs, *paged, rope=rope_table, scale=scale, selected=selected
+        )
         return ops.head_linear(attended, value_up)

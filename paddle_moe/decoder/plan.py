@@ -50,6 +50,12 @@ class StateSlots(NamedTuple):
     """For each token, the slot that gets the state after it, or `NO_SLOT`."""
 
 
+class Selection:
+    """The keys that a step's latest indexer selected, which later layers may reuse."""
+
+    keys: paddle.Tensor
+
+
 class StepPlan(NamedTuple):
     """One step's sequences, packed end to end. It is made once and read by every layer."""
 
@@ -67,3 +73,5 @@ class StepPlan(NamedTuple):
     """How many tokens come before the padding, if all replicas pad this step to one size."""
     state_slots: StateSlots | None = None
     """Given if the model has recurrent layers."""
+    selection: Selection | None = None
+    """Whoever runs the layers adds an empty one."""

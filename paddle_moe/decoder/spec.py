@@ -33,6 +33,15 @@ class AttentionSpec:
 
 
 @dataclass(frozen=True)
+class IndexerSpec:
+    """The small attention that selects the keys of a sparse one. It uses that one's RoPE table."""
+
+    num_heads: int
+    head_dim: int
+    interleaved_rope: bool
+
+
+@dataclass(frozen=True)
 class LatentAttentionSpec:
     """Multi-head latent attention (MLA). The names are those of DeepSeek's config."""
 
@@ -45,6 +54,10 @@ class LatentAttentionSpec:
     scale: float
     bias: bool = False
     norm_epsilon: float = 1e-6
+    index_topk: int | None = None
+    """Makes attention sparse: a query attends only to this many selected keys."""
+    indexer: IndexerSpec | None = None
+    """A sparse layer without one reuses the selection of the latest layer that has one."""
 
 
 @dataclass(frozen=True)

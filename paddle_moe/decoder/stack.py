@@ -14,7 +14,7 @@ from paddle_moe.decoder.bit_allocation import eight_bit_parts
 from paddle_moe.decoder.feed_forward import Mlp, Moe
 from paddle_moe.decoder.latent_attention import MAX_PART_KEYS, LatentAttention, split_step
 from paddle_moe.decoder.linear import RmsNorm
-from paddle_moe.decoder.plan import LayerCache, StepPart, StepPlan
+from paddle_moe.decoder.plan import LayerCache, Selection, StepPart, StepPlan
 from paddle_moe.decoder.recurrent import DeltaNet, Mamba2, RecurrentMixer
 from paddle_moe.decoder.rope import Rope
 from paddle_moe.decoder.spec import (
@@ -199,6 +199,7 @@ class Decoder:
     def __call__(self, plan: StepPlan, caches: Sequence[LayerCache]) -> paddle.Tensor:
         """This rank's vocabulary shard of the float32 logits. `caches` is in mixer order."""
         dtype, rope_tables = self._activation_dtype, self.rope_tables(plan.positions)
+        plan = plan._replace(selection=Selection())
         residual, remaining_caches = self.embed(plan.token_ids), iter(caches)
         # One kernel adds a sublayer's output to the residual and applies the next norm.
         first_norm, *next_norms = *(each.norm for each in self.sublayers), self.final_norm

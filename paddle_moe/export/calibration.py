@@ -12,7 +12,7 @@ from paddle_moe import ops
 from paddle_moe.checkpoint.loader import OpenCheckpoint
 from paddle_moe.checkpoint.reads import Read, plan_reads
 from paddle_moe.decoder.feed_forward import Mlp, Moe
-from paddle_moe.decoder.plan import NO_SLOT, StateSlots, StepPlan
+from paddle_moe.decoder.plan import NO_SLOT, Selection, StateSlots, StepPlan
 from paddle_moe.decoder.stack import Decoder, Mixer, Sublayer
 from paddle_moe.decoder.weights import Matrix, Vector
 from paddle_moe.export.feedback import Samples, plan_rounding
@@ -58,6 +58,7 @@ class _Model:
         for read in reads:
             self.reads[read.source.parameter].append(read)
         self._batches = np.split(windows, range(_BATCH_WINDOWS, len(windows), _BATCH_WINDOWS))
+        self._selections = [Selection() for _ in self._batches]
         self.load(decoder.embedding)
         self.residuals = [decoder.embed(self._tensor(ids.ravel())) for ids in self._batches]
 
@@ -69,7 +70,8 @@ class _Model:
     def residual(self) -> np.ndarray:
         return np.concatenate([np.from_dlpack(batch) for batch in self.residuals])
 
-    def _mix(self, mixer: Mixer, x: Any, windows: int, length: int) -> Any:
+    def _mix(self, mixer: Mixer, x: Any, batch: int) -> Any:
+        windows, length = self._batches[batch].shape
         blocks = -(-length // ops.CACHE_BLOCK_TOKENS)
         positions, starts, lengths, table = (
             self._tensor(array.astype(np.int32))
@@ -81,6 +83,7 @@ class _Model:
             )
         )
         plan = StepPlan(None, positions, starts, lengths, {mixer.cache.kind: table}, None)
+        plan = plan._replace(selection=self._selections[batch])
         if mixer.cache.kind.recurrent:
             unused = (np.full(size, NO_SLOT, np.int32) for size in (windows, windows * length))
             plan = plan._replace(state_slots=StateSlots(*map(self._tensor, unused)))
@@ -107,10 +110,10 @@ class _Model:
         for matrix in observed:
             matrix.observer = observe
         module = sublayer.module
-        for index, ids in enumerate(self._batches):
+        for index in range(len(self._batches)):
             with suppress(_SeenEnough):
                 x = sublayer.norm(self.residuals[index])
-                x = self._mix(module, x, *ids.shape) if isinstance(module, Mixer) else module(x)
+                x = self._mix(module, x, index) if isinstance(module, Mixer) else module(x)
                 self.residuals[index] += sublayer.residual_scale * sublayer.finish(x)
         for matrix in observed:
             matrix.observer = None

@@ -81,7 +81,7 @@ def formats_of(llm):
     [([128, 128], "fp8"), ([16, 64], "fp8_by_64"), ([5, 7], "float32")],
     ids=str,
 )
-@pytest.mark.parametrize("name", ["deepseek_v3", "granite"])
+@pytest.mark.parametrize("name", ["deepseek_v32", "granite"])
 def test_an_fp8_checkpoint_equals_its_values(tmp_path, monkeypatch, backend, name, block, format):
     quantized, exact = fp8_models.write(name, tmp_path, block, monkeypatch)
     llm, expected = LLM(quantized, dtype="float32"), LLM(exact, dtype="float32").logits(PROMPT[:9])

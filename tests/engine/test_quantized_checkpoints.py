@@ -71,6 +71,7 @@ def test_pieces_that_cut_words_blocks_and_stacks(tmp_path, monkeypatch, format):
         ),
         ("granite_stacked_names", "mxfp4"),
         ("kimi_k25", "w4a16"),
+        *(("glm_moe_dsa", format) for format in ("awq", "modelopt_nvfp4")),
         *(("qwen3_5_moe", format) for format in ("fp8_block", "gptq")),
         *(("qwen3_next", format) for format in ("fp8_block", "awq", "modelopt_nvfp4")),
         *(("nemotron_h", format) for format in ("fp8_tensor", "modelopt_nvfp4")),

@@ -1,5 +1,7 @@
 """Tiny block-scaled FP8 checkpoints, wide enough to have several blocks, the last one partial."""
 
+import re
+
 import ml_dtypes
 import numpy as np
 
@@ -9,7 +11,7 @@ _WIDE = {"intermediate_size": 330, "moe_intermediate_size": 330}
 
 
 def section(block):
-    return {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": block}
+    return {"quant_method": "fp8", "fmt": "e4m3", "scale_fmt": "ue8m0", "weight_block_size": block}
 
 
 def write(name, folder, block, monkeypatch):
@@ -20,7 +22,7 @@ def write(name, folder, block, monkeypatch):
     )
     rng, exact, coded = np.random.default_rng(0), tiny_models.weights(name), {}
     for tensor, values in exact.items():
-        if values.ndim < 2 or not any(part in tensor for part in ("_proj", "_linear")):
+        if values.ndim < 2 or not re.search(r"(?<!weights)_proj|_linear|\.wq_b|\.wk", tensor):
             continue
         *stack, rows, columns = values.shape
         scales = rng.uniform(0.002, 0.01, (*stack, -(-rows // block[0]), -(-columns // block[1])))

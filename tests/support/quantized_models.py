@@ -33,6 +33,8 @@ _LATENT_SIZES = {
     "qk_nope_head_dim": 16,
     "qk_rope_head_dim": 32,
     "v_head_dim": 32,
+    "index_head_dim": 32,
+    "index_n_heads": 24,
 }
 _DELTA_NET_SIZES = {"head_dim": 32, "linear_key_head_dim": 16, "linear_value_head_dim": 32}
 _MAMBA_SIZES = {
@@ -42,7 +44,7 @@ _MAMBA_SIZES = {
     "moe_shared_expert_intermediate_size": 64,
     "shared_intermediate_size": 64,
 }
-_PROJECTION = r"(_proj|_proj_(with_mqa|qkvz?|z)|_linear|\.w[123])(\.weight)?$"
+_PROJECTION = r"(_proj|_proj_(with_mqa|qkvz?|z)|_linear|\.w[123k]|\.wq_b)(\.weight)?$"
 # Projections with the same input have the same activation order.
 _SAME_INPUT = r"([qkv]_proj|q_a_proj|kv_a_proj_with_mqa|gate_proj|up_proj|w1|w3)\.weight$"
 
