@@ -13,10 +13,13 @@ from paddle_moe.models._common import (
     read_mlp,
 )
 
-# MiniMax's own code has these switches, and transformers implements the published values.
+# MiniMax's code and PaddleFormers have these switches. transformers has only the published values.
 _PUBLISHED = {
     "scoring_func": "sigmoid",
     "use_routing_bias": True,
+    "norm_topk_prob": True,
+    "routed_scaling_factor": 1,
+    "n_group": 1,
     "use_qk_norm": True,
     "qk_norm_type": "per_layer",
     "shared_intermediate_size": 0,
