@@ -60,6 +60,14 @@ def turn(role, text):
     return {"role": role, "content": text}
 
 
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "phi3"])
+def test_a_nested_model_and_one_with_longrope(predict, model_folder, name):
+    """The predictor's default of 4096 tokens must not choose this Phi-3's long factors."""
+    folder = model_folder(name)
+    _, _, [line] = predict([{"src": "Hi"}], *GREEDY, "--model_name_or_path", str(folder))
+    assert line["output"] == LLM(folder).chat([turn("user", "Hi")], SamplingParams(9)).text
+
+
 def test_prompts_and_chats_in_input_order(predict, llm, tmp_path):
     data = [
         {"src": "你好 \u2028 🙂" * 8, "tgt": "=1+1"},

@@ -166,7 +166,9 @@ def predict(arguments: Namespace) -> None:
     check_output(arguments.output_file, arguments.data_file)
 
     folder = locate(arguments.model_name_or_path)
-    context = read_spec(folder).max_positions
+    context = (
+        read_spec(folder).for_context(arguments.src_length + arguments.max_length).max_positions
+    )
     _check_length(arguments, context, "the model")
     arguments.total_max_length = arguments.total_max_length or min(_TOTAL_MAX_LENGTH, context)
     template = arguments.chat_template or arguments.model_name_or_path
