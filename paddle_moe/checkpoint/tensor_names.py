@@ -55,6 +55,15 @@ def _is_transposed(stored: dict[str, StoredTensor], spec: DecoderSpec, config: C
     return is_pickled or any(key in config for key in _PADDLE_VERSION_KEYS)
 
 
+def _is_unconverted(name: str, tensor: StoredTensor, spec: DecoderSpec, config: Config) -> bool:
+    """PaddleFormers saves Gemma 3 in Hugging Face's layout, but leaves some matrices in its own."""
+    return (
+        "paddleformers_version" in config
+        and name.endswith((".qkv_proj.weight", ".up_gate_proj.weight", HEAD_NAME))
+        and [size == spec.hidden_size for size in tensor.shape] == [True, False]
+    )
+
+
 def _find_layout(stored: dict[str, StoredTensor], spec: DecoderSpec, config: Config) -> _FileLayout:
     prefixes = {name.partition(".")[0] for name in stored}
     if (family := config.get("model_type")) in prefixes:
@@ -171,7 +180,10 @@ class TensorNames:
                         continue
                 elif not like_embedding or spec.vocab_size == spec.hidden_size:
                     tensor = tensor.transpose()
-            for part_name, part in _unfuse(name, tensor, spec, layout):
+            own_layout = layout
+            if not layout.transposed and _is_unconverted(name, tensor, spec, config):
+                tensor, own_layout = tensor.transpose(), layout._replace(grouped_qkv=True)
+            for part_name, part in _unfuse(name, tensor, spec, own_layout):
                 if other := self.tensors.get(part_name):
                     raise CheckpointError(
                         f"{tensor.path}: {tensor.name} and {other.name} are the same weight"

@@ -81,6 +81,13 @@ def test_paddleformers_own_layout_keeps_some_tensors_as_they_are(tmp_path, name)
     assert_is(name, write(name, tmp_path, tensors=tensors))
 
 
+def test_the_matrices_that_paddleformers_leaves_unconverted(tmp_path):
+    tensors = with_qkv(weights("gemma3"), CONFIGS["gemma3"]["num_key_value_heads"])
+    tensors = as_paddle(with_gate_up(tensors, "up_gate_proj"), "model.", "^(?!.*(qkv|up_gate))")
+    config = {"paddleformers_version": "1.2.0"}
+    assert_is("gemma3", write("gemma3", tmp_path, config=config, tensors=tensors))
+
+
 def test_paddlenlps_fused_bias_is_used_though_the_config_has_none(tmp_path):
     tensors = as_paddle(with_qkv(weights("qwen2_moe"), groups=2), "qwen2_moe.")
     assert_is(
