@@ -22,7 +22,7 @@ from tests.support.exported_models import export
 from tests.support.processes import COMMAND, execute
 from tests.support.real_models import log_softmax
 from tests.support.tiny_models import PROMPT
-from tools.benchmarks.support.random_checkpoint import DEEPSEEK_V3
+from tools.benchmarks.support.real_configs import DEEPSEEK_V3
 
 SAMPLED = SamplingParams(5, temperature=1, seed=1, ignore_eos=True, logprobs=True)
 

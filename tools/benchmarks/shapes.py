@@ -16,7 +16,7 @@ from pathlib import Path
 from paddle_moe import LLM, SamplingParams
 from paddle_moe.checkpoint.zoo import read_spec
 from paddle_moe.cli.speed import Workload, tokens_per_second
-from tools.benchmarks.support import ceilings, random_checkpoint
+from tools.benchmarks.support import ceilings, random_checkpoint, real_configs
 from tools.benchmarks.support.report import medians, print_heading, print_row, run_chosen
 
 # With a small vocabulary and no dense layer, the MoE layers take nearly all of a step.
@@ -37,7 +37,7 @@ def _load_and_generate(folder: Path, quant_type: str | None) -> tuple[float, flo
 def memory() -> None:
     print_heading("Llama-2-7B", "Weights", "Peak memory", "Bound", "Seconds to load")
     with tempfile.TemporaryDirectory() as scratch:
-        folder = random_checkpoint.write(random_checkpoint.LLAMA_2_7B, "float16", Path(scratch))
+        folder = random_checkpoint.write(real_configs.LLAMA_2_7B, "float16", Path(scratch))
         for quant_type in (None, "a8w8"):
             # A Pool ends its worker with SIGTERM, which Paddle answers with a C++ traceback.
             with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool:
@@ -51,8 +51,8 @@ def layers() -> None:
     work = Workload(1, 64)
     print_heading("Six layers of", "Weights", "Decode", "Ceiling", "Share", labels=2)
     for name, config in {
-        "Qwen3-30B-A3B": random_checkpoint.QWEN3_30B_A3B,
-        "DeepSeek-V2-Lite": random_checkpoint.DEEPSEEK_V2_LITE,
+        "Qwen3-30B-A3B": real_configs.QWEN3_30B_A3B,
+        "DeepSeek-V2-Lite": real_configs.DEEPSEEK_V2_LITE,
     }.items():
         with tempfile.TemporaryDirectory() as scratch:
             folder = random_checkpoint.write(config | _ONLY_LAYERS, "bfloat16", Path(scratch))
