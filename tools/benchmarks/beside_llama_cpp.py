@@ -15,7 +15,6 @@ from typing import NamedTuple
 
 from paddle_moe import LLM, ops
 from paddle_moe.checkpoint.locate import locate
-from paddle_moe.checkpoint.zoo import read_spec
 from paddle_moe.cli.speed import Workload, tokens_per_second
 from tools.benchmarks.support import ceilings, report
 from tools.benchmarks.support.report import GRANITE, SMOL, make_parser, print_heading, print_row
@@ -91,14 +90,14 @@ def main() -> None:
     columns = "paddle_moe", "llama.cpp", "Ratio", "Ceiling", "Share"
     print_heading("Model", "Weights", "Work", *columns, labels=3)
     for (model, quant_type), workloads in (LONG_RUNS if arguments.long else RUNS).items():
-        spec = read_spec(locate(model))
+        decoder = ceilings.unloaded_decoder(locate(model), quant_type)
         gguf = arguments.gguf / f"{model.rpartition('/')[2]}-{FORMATS[quant_type]}.gguf"
         with LLM(model, quant_type=quant_type) as llm:
             for work in workloads:
                 experts = ceilings.count_experts_read(llm, work.sequences)
                 limit, peer, ours = report.medians(
                     arguments.rounds,
-                    partial(ceilings.ceiling, spec, quant_type, work, experts),
+                    partial(ceilings.ceiling, decoder, work, experts),
                     partial(llama_cpp_rate, arguments.llama_cpp, gguf, work),
                     partial(tokens_per_second, llm, work),
                 )

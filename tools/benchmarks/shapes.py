@@ -14,7 +14,6 @@ from functools import partial
 from pathlib import Path
 
 from paddle_moe import LLM, SamplingParams
-from paddle_moe.checkpoint.zoo import read_spec
 from paddle_moe.cli.speed import Workload, tokens_per_second
 from tools.benchmarks.support import ceilings, random_checkpoint, real_configs
 from tools.benchmarks.support.report import medians, print_heading, print_row, run_chosen
@@ -58,8 +57,9 @@ def layers() -> None:
             folder = random_checkpoint.write(config | _ONLY_LAYERS, "bfloat16", Path(scratch))
             for quant_type in (None, "a8w8"):
                 with LLM(folder, quant_type=quant_type) as llm:
-                    spec, experts = read_spec(folder), ceilings.count_experts_read(llm, 1)
-                    ceiling = partial(ceilings.ceiling, spec, quant_type, work, experts)
+                    decoder = ceilings.unloaded_decoder(folder, quant_type)
+                    experts = ceilings.count_experts_read(llm, 1)
+                    ceiling = partial(ceilings.ceiling, decoder, work, experts)
                     limit, ours = medians(_ROUNDS, ceiling, partial(tokens_per_second, llm, work))
                 cells = f"{ours:.1f}", f"{limit:.1f}", f"{ours / limit:.0%}"
                 print_row(name, quant_type or "16-bit", *cells)

@@ -16,13 +16,18 @@ import numpy as np
 
 from native_build import cpu, units
 from paddle_moe import LLM, ops
+from paddle_moe.checkpoint.loader import open_checkpoint
+from paddle_moe.checkpoint.zoo import read_spec
 from paddle_moe.cli.speed import Workload
-from paddle_moe.decoder.spec import DecoderSpec
+from paddle_moe.config import ModelFolder
+from paddle_moe.decoder.spec import AttentionSpec, DeltaNetSpec, MixerSpec, RecurrentSpec
 from paddle_moe.decoder.stack import Decoder
 from paddle_moe.decoder.weights import Matrix, Precision
 from paddle_moe.ops.device import Device
+from paddle_moe.ops.exact_formats import GROUPWISE, GroupwiseFormat
+from paddle_moe.parallel.ranks import Ranks
 
-_SAMPLED_STEPS = 8
+_SAMPLED_STEPS, _SAMPLED_POSITIONS = 8, 65
 
 
 @dataclass(frozen=True)
@@ -74,44 +79,73 @@ def count_experts_read(llm: LLM, sequences: int) -> float:
     return statistics.mean(counts or [1])
 
 
-def ceiling(
-    spec: DecoderSpec, quant_type: str | None, work: Workload, experts_read: float
-) -> float:
+def unloaded_decoder(folder: ModelFolder, quant_type: str | None) -> Decoder:
+    """The checkpoint's decoder, whose matrices have their formats and no memory."""
+    precision = Precision(Device.named("cpu"), quant_type)
+    with open_checkpoint(folder, read_spec(folder), precision, Ranks()) as checkpoint:
+        return checkpoint.decoder
+
+
+def _mixing_costs(spec: MixerSpec, keys: float) -> tuple[float, float]:
+    """The cached bytes that a token reads, and its operations on them, after `keys` others."""
+    if isinstance(spec, RecurrentSpec):
+        # Each element gets an update and gives an output, and a delta net also looks up the key.
+        elements = spec.num_heads * spec.key_dim * spec.value_dim
+        return 4 * elements, 2 * (2 + isinstance(spec, DeltaNetSpec)) * elements
+    if isinstance(spec, AttentionSpec):
+        channels = 2 * min(keys, spec.sliding_window or keys) * spec.head_dim
+        return 2 * spec.num_kv_heads * channels, 2 * spec.num_heads * channels
+    # MLA's values are the latent part of its keys.
+    seen, key_dim = min(keys, spec.index_topk or keys), spec.kv_lora_rank + spec.rope.dim
+    nbytes, operations = (
+        2 * seen * key_dim,
+        2 * seen * spec.num_heads * (key_dim + spec.kv_lora_rank),
+    )
+    if spec.indexer and seen < keys:
+        nbytes += 2 * keys * spec.indexer.head_dim
+        operations += 2 * keys * spec.indexer.num_heads * spec.indexer.head_dim
+    return nbytes, operations
+
+
+def _rate(machine: Machine, format: str) -> float:
+    if format.startswith(GROUPWISE):
+        return machine.int4 if GroupwiseFormat.parse(format).bits == 4 else machine.int8
+    return {"a8w8": machine.int8, "a8w4": machine.int4}.get(format, machine.float32)
+
+
+def ceiling(decoder: Decoder, work: Workload, experts_read: float) -> float:
     """The roofline in tokens a second: compute-bound, or in decode memory-bound if that is lower.
     The machine is measured on every call, because a shared machine's speed drifts."""
-    machine, decoder = measure(), Decoder(spec, Precision(Device.named("cpu"), quant_type))
-    modules = [sublayer.module for sublayer in decoder.sublayers]
-    rates = {"a8w8": machine.int8, "a8w4": machine.int4}
-    keys = work.prompt_tokens + work.new_tokens / 2 if work.new_tokens else work.prompt_tokens / 2
-    cache_bytes = attention_flops = 0.0
-    for mixer in decoder.mixers:
-        seen, shapes = min(keys, mixer.cache.kind.sliding_window or keys), mixer.cache.shapes
-        cache_bytes += 2 * seen * sum(heads * head_dim for heads, head_dim in shapes)
-        # MLA's values are the latent part of its keys.
-        channels = sum(head_dim for _, head_dim in shapes) + getattr(mixer.spec, "kv_lora_rank", 0)
-        attention_flops += 2 * seen * mixer.spec.num_heads * channels
+    machine, modules = measure(), [sublayer.module for sublayer in decoder.sublayers]
+    first = work.prompt_tokens if work.new_tokens else 0
+    positions = np.linspace(first, work.prompt_tokens + work.new_tokens, _SAMPLED_POSITIONS)
+    costs = [[_mixing_costs(spec, keys) for spec in decoder.spec.mixers] for keys in positions]
+    cache_bytes, attention_flops = np.mean(costs, axis=0).sum(axis=0).tolist()
 
     def shares(module: Any, experts: float | None = None) -> Iterator[tuple[Matrix, float]]:
         """The part of each matrix that one token uses, or with `experts` that many of them."""
         for source in {source.parameter: source for source in module.sources("")}.values():
+            if not isinstance(source.parameter, Matrix):
+                continue
             if source.name.startswith("experts."):
                 used = experts or module.spec.routing.top_k
                 yield source.parameter, used / module.spec.num_experts
-            elif isinstance(source.parameter, Matrix):
+            else:
                 yield source.parameter, 1
 
     def arithmetic_seconds(used: Iterable[tuple[Matrix, float]]) -> float:
         return attention_flops / machine.float32 + sum(
-            2 * share * math.prod(matrix.shape) / rates.get(matrix.format, machine.float32)
+            2 * share * math.prod(matrix.shape) / _rate(machine, matrix.format)
             for matrix, share in used
         )
 
     def stored_bytes(matrix: Matrix) -> int:
-        return matrix.nbytes if matrix.precision.quant_type else 2 * math.prod(matrix.shape)
+        return min(matrix.nbytes, 2 * math.prod(matrix.shape))
 
     if not work.new_tokens:
-        # The last layer's MLP and the head run for one token only.
-        return 1 / arithmetic_seconds(chain(*map(shares, modules[:-1])))
+        # What follows the last mixer runs for one token only.
+        for_every_token = modules[: modules.index(decoder.mixers[-1]) + 1]
+        return 1 / arithmetic_seconds(chain(*map(shares, for_every_token)))
     head = [(decoder.head, 1)]
     read = chain(head, *(shares(module, experts_read) for module in modules))
     weight_bytes = sum(share * stored_bytes(matrix) for matrix, share in read)
