@@ -109,3 +109,11 @@ def test_the_copies_of_the_weights_in_subfolders_are_not_downloaded(tmp_path):
     (folder / "metal/model.bin").write_bytes(b"weights")
     with hubs.serve(tmp_path, hugging_face={"acme/a": folder}) as (environment, _):
         assert look_up(environment, "acme/a").split() == wanted
+
+
+@pytest.mark.device
+def test_mxfp4_in_bfloat16_on_a_card(folders):
+    """Each expert's biases are uploaded into their own rows of a stack."""
+    expected = LLM(folders[1], device="cpu", dtype="float32").logits(tiny_models.PROMPT[:30])
+    error = LLM(folders[0]).logits(tiny_models.PROMPT[:30]) - expected
+    assert 0 < np.median(np.abs(error)) < 0.03 * np.median(np.abs(expected))
