@@ -66,16 +66,20 @@ void launch_one_row_gemm(const GemmParams& params, void* stream);
 // `tile_rows` picks FewRows, SomeRows or, for a 16-bit type, ManyRows.
 void launch_tiled_gemm(const GemmParams& params, int tile_rows, void* stream);
 
+// Returns a group's bias, or null. The tail, whose group is past the last, has none.
+PM_DEVICE const float* group_bias(const MatmulArgs& a, int group) {
+  return a.bias && group < a.weight.groups ? a.bias + group * a.weight.outputs : nullptr;
+}
+
 // Applies the bias and the activation to the Vec of outputs from `output` on. sums(false) returns
 // their sums, and sums(true) those of the `up` columns that a gated activation multiplies them by.
-// The tail, whose group is past the last, has no bias.
 template <class Sums>
-PM_DEVICE Vec finish_outputs(const MatmulArgs& a, int group, int width, int output, Sums sums) {
+PM_DEVICE Vec finish_outputs(const MatmulArgs& a, const float* biases, int width, int output,
+                             Sums sums) {
   const auto biased = [&](bool is_up) {
     Vec vec = sums(is_up);
-    if (!a.bias || group == a.weight.groups) return vec;
-    const Vec bias = load_vec(a.bias, group * a.weight.outputs + output + is_up * width,
-                              DType::kFloat32, width - output);
+    if (!biases) return vec;
+    const Vec bias = load_vec(biases, output + is_up * width, DType::kFloat32, width - output);
     PM_UNROLL
     for (int i = 0; i < kVec; ++i) vec.value[i] += bias.value[i];
     return vec;
@@ -159,7 +163,7 @@ class GemmBlock {
       const int tile_row = slice_row / kTileSize * (Shape::kRows / Shape::kRowWarps) +
                            slice * kTileSize + slice_row % kTileSize;
       if (tile_row >= rows_.end - rows_.begin || output >= p_.width) continue;
-      const Vec vec = finish_outputs(a, group_, p_.width, output, [&](bool is_up) {
+      const Vec vec = finish_outputs(a, group_bias(a, group_), p_.width, output, [&](bool is_up) {
         Vec total{};
         PM_UNROLL
         for (int warp = 0; warp < Shape::kDepthWarps; ++warp) {

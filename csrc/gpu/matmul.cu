@@ -103,16 +103,17 @@ PM_KERNEL(kMaxThreads) void finish_sums_kernel(const FinishParams p) {
   const int64_t row = item / vecs;
   const int output = (item - row * vecs) * kVec;
   if (row >= a.rows) return;
-  const Vec vec = finish_outputs(a, a.bias ? group_of(a, row) : 0, width, output, [&](bool is_up) {
-    Vec total{};
-    for (int split = 0; split < p.splits; ++split) {
-      const int64_t start = (split * a.rows + row) * a.weight.outputs + is_up * width;
-      const Vec part = load_vec(p.sums, start + output, p.sums_dtype, width - output);
-      PM_UNROLL
-      for (int i = 0; i < kVec; ++i) total.value[i] += part.value[i];
-    }
-    return total;
-  });
+  const Vec vec = finish_outputs(
+      a, a.bias ? group_bias(a, group_of(a, row)) : nullptr, width, output, [&](bool is_up) {
+        Vec total{};
+        for (int split = 0; split < p.splits; ++split) {
+          const int64_t start = (split * a.rows + row) * a.weight.outputs + is_up * width;
+          const Vec part = load_vec(p.sums, start + output, p.sums_dtype, width - output);
+          PM_UNROLL
+          for (int i = 0; i < kVec; ++i) total.value[i] += part.value[i];
+        }
+        return total;
+      });
   store_vec(a.out, row * width + output, a.out_dtype, width - output, vec);
 }
 
