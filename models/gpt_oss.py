@@ -46,6 +46,7 @@ def describe(config: Config) -> DecoderSpec:
     )
     return replace(
         spec.with_layers(feed_forward=moe),
+        overflows_float16=True,
         renames={".router.": ".gate."},
         fused_layout=FusedLayout(interleaved=True, transposed_stacks=True),
     )

@@ -81,6 +81,17 @@ def test_a_large_column_of_down_is_not_moved_through_the_clamp(tmp_path):
     assert np.median(error) < 0.05 * np.median(np.abs(exact))
 
 
+@pytest.mark.gpu_only
+def test_a_float16_checkpoint_runs_in_bfloat16(tmp_path, backend):
+    tensors = {name: array.astype("f2") for name, array in tiny_models.weights("gpt_oss").items()}
+    for bias in ("self_attn.o_proj.bias", "mlp.experts.down_proj_bias"):
+        tensors[f"model.layers.0.{bias}"][..., 5] = 50_000
+    folder = tiny_models.write("gpt_oss", tmp_path, tensors=tensors)
+    with pytest.raises(RuntimeError, match="not finite"):
+        LLM(folder, dtype="float16").logits([1, 2])
+    assert np.isfinite(LLM(folder).logits([1, 2])).all()
+
+
 def test_the_defaults_are_those_of_the_published_config():
     """The stored expectations cover the keys themselves."""
     left_out = ("layer_types", "sliding_window", "rope_theta", "rope_scaling", "swiglu_limit")
