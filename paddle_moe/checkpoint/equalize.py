@@ -18,6 +18,7 @@ from paddle_moe.decoder.spec import (
     FeedForwardSpec,
     MixerSpec,
     MlpSpec,
+    NormedMoeSpec,
     RecurrentSpec,
 )
 from paddle_moe.decoder.stack import HEAD_NAME
@@ -64,7 +65,9 @@ def _mixer_links(spec: MixerSpec, norm: str, layer: str) -> Iterator[_Link]:
 
     heads = np.arange(spec.num_heads)[:, None]
     if isinstance(spec, AttentionSpec):
-        yield _Link(norm, [f"{prefix}{part}_proj" for part in "qkv"])
+        yield _Link(norm, [prefix + name for name in ("q_proj", *spec.kv_projections)])
+        if spec.value_norm or "v_proj" not in spec.kv_projections:
+            return
         kv_heads = heads // (spec.num_heads // spec.num_kv_heads)
         yield link("v_proj", "o_proj", (kv_heads * spec.head_dim + range(spec.head_dim)).ravel())
         return
@@ -97,14 +100,18 @@ def _feed_forward_links(spec: FeedForwardSpec, norm: str, prefix: str) -> Iterat
         return
     experts = {f"{prefix}experts.{expert}.": spec.expert for expert in range(spec.num_experts)}
     shared = {f"{prefix}shared_experts.": spec.shared_expert} if spec.shared_expert else {}
+    yield from inner_links(experts | shared)
     consumers = inputs_of(experts)
+    if isinstance(spec, NormedMoeSpec):
+        yield _Link(f"{prefix}experts_norm", consumers)
+        yield _Link(f"{prefix}shared_norm", inputs_of(shared))
+        return
     if spec.latent_size:
         yield _Link(f"{prefix}descend", consumers)
         consumers = [f"{prefix}descend"]
     consumers = consumers + inputs_of(shared)
     routers = ("gate", "shared_expert_gate") if spec.shared_expert_gate else ("gate",)
     yield _Link(norm, consumers, unquantized=tuple(prefix + name for name in routers))
-    yield from inner_links(experts | shared)
 
 
 def _links(spec: DecoderSpec) -> Iterator[_Link]:
@@ -114,7 +121,7 @@ def _links(spec: DecoderSpec) -> Iterator[_Link]:
             norm = prefix + layer.mixer_norm.name
             yield from _mixer_links(layer.mixer, norm, prefix)
         if layer.feed_forward:
-            norm = prefix + layer.feed_forward_norm.name
+            norm = prefix + layer.feed_forward_norm.name if layer.feed_forward_norm else ""
             yield from _feed_forward_links(layer.feed_forward, norm, f"{prefix}mlp.")
     if not spec.tied_embeddings:
         yield _Link(f"model.{spec.final_norm.name}", [HEAD_NAME.removesuffix(".weight")])

@@ -1,7 +1,7 @@
 """Estimates the weights' memory from config.json alone, and suggests settings that would fit."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,7 +13,7 @@ from paddle_moe.checkpoint.zoo import describe
 from paddle_moe.config import Config
 from paddle_moe.decoder.plan import MIN_STATE_SLOTS
 from paddle_moe.decoder.stack import Decoder
-from paddle_moe.decoder.weights import Matrix, Precision
+from paddle_moe.decoder.weights import Matrix, Precision, Vector
 from paddle_moe.formats import CPU_ONLY_QUANT_TYPES, QUANT_TYPES, check_gpu_format
 from paddle_moe.ops.device import Device
 from paddle_moe.ops.exact_formats import QuantizedPart
@@ -50,7 +50,8 @@ class Footprint:
         method = read_method(self.config)
         matrices = [each for each in decoder.parameters() if isinstance(each, Matrix)]
         gates = [matrix for matrix in matrices if matrix.precision.exact_activations]
-        usually_floats = {decoder.embedding, decoder.head, *gates}
+        embedding = [source.parameter for source in decoder.embedding_sources()]
+        usually_floats: Set[Matrix | Vector] = {*embedding, decoder.head, *gates}
         if method and method.only_experts:
             experts = ((moe.gate_up, moe.down) for moe in decoder.moe_layers.values())
             usually_floats = set(matrices).difference(*experts)

@@ -10,7 +10,7 @@ from paddle_moe.checkpoint.quantized.methods import is_zero_bias
 from paddle_moe.checkpoint.stored import StoredTensor, quantized_tensor
 from paddle_moe.checkpoint.tensor_names import TensorNames
 from paddle_moe.config import CheckpointError, ModelFolder
-from paddle_moe.decoder.stack import EMBEDDING_NAME, Decoder
+from paddle_moe.decoder.stack import TABLE_NAMES, Decoder
 from paddle_moe.decoder.weights import Matrix, WeightSource
 from paddle_moe.ops.exact_formats import QuantizedPart
 from paddle_moe.ops.quantized_rows import QuantizedRows
@@ -115,4 +115,4 @@ def _stored_type(source: WeightSource, tensor: StoredTensor) -> str | QuantizedP
     matrix = source.start // source.parameter.shape[-2]
     part = QuantizedPart.of(tensor.encoding, tensor.column_groups(), matrix)
     can_look_up = tensor.encoding.levels != "e4m3" and not part.order
-    return part if can_look_up or source.name != EMBEDDING_NAME else "float32"
+    return part if can_look_up or source.name not in TABLE_NAMES else "float32"

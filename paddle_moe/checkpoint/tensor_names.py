@@ -12,7 +12,7 @@ from paddle_moe.checkpoint.stored import StoredTensor
 from paddle_moe.checkpoint.text_model import text_prefixes
 from paddle_moe.config import CheckpointError, Config
 from paddle_moe.decoder.spec import AttentionSpec, DecoderSpec, DeltaNetSpec, FusedLayout, MoeSpec
-from paddle_moe.decoder.stack import EMBEDDING_NAME, HEAD_NAME
+from paddle_moe.decoder.stack import EMBEDDING_NAME, HEAD_NAME, TABLE_NAMES
 
 # Old checkpoints store RoPE's frequencies, which are computed from the config instead.
 _ROTARY_TABLES = ".rotary_emb."
@@ -171,7 +171,7 @@ class TensorNames:
                 )
             is_linear = len(tensor.shape) == 2 and name.endswith(".weight")
             is_linear &= not stored_name.endswith(_PLAIN_ROUTER)
-            if layout.transposed and is_linear and name != EMBEDDING_NAME:
+            if layout.transposed and is_linear and name not in TABLE_NAMES:
                 # A tied head is the embedding, and PaddleFormers keeps any head in that shape.
                 embedding_shape = spec.vocab_size, spec.hidden_size
                 like_embedding = name == HEAD_NAME and tensor.shape == embedding_shape

@@ -41,9 +41,9 @@ class Attention:
         channels = spec.rope.channel_order(head_dim) if spec.rope else np.arange(head_dim)
         q_rows = (1 + spec.output_gate) * head_dim
         q = head_rows("q_proj", spec.num_heads, heads, q_rows, channels)
-        k = head_rows("k_proj", spec.num_kv_heads, kv_heads, head_dim, channels)
-        v = head_rows("v_proj", spec.num_kv_heads, kv_heads, head_dim, np.arange(head_dim))
-        self.qkv_proj = Linear(hidden_size, [q, k, v], precision.of("qkv"), bias=spec.qkv_bias)
+        orders = zip(spec.kv_projections, (channels, np.arange(head_dim)), strict=False)
+        kv = [head_rows(name, spec.num_kv_heads, kv_heads, head_dim, each) for name, each in orders]
+        self.qkv_proj = Linear(hidden_size, [q, *kv], precision.of("qkv"), bias=spec.qkv_bias)
         self.gate = None
         if spec.output_gate:
             gate = head_rows("q_proj", spec.num_heads, heads, q_rows, np.arange(head_dim, q_rows))
@@ -57,20 +57,25 @@ class Attention:
         )
         self._heads = heads
         self.sinks = Vector(len(heads), precision.device) if spec.sinks else None
-        self.cache = CacheSpec(CacheKind(spec.sliding_window), [(len(kv_heads), head_dim)] * 2)
+        self.cache = CacheSpec(
+            CacheKind(spec.sliding_window), [(len(kv_heads), head_dim)] * len(kv)
+        )
         self.floats_per_token = 4 * (spec.num_heads + spec.num_kv_heads) * head_dim
         self.floats_per_token += 2 * q.size * spec.output_gate
 
         norms, self._normed_heads = [], (1, 1)
         if spec.qk_norm == "each head":
-            norms = [Projection(name, head_dim, channels) for name in ("q_norm", "k_norm")]
-            self._normed_heads = len(heads), len(kv_heads)
+            names = ("q_norm", "k_norm") if kv else ("q_norm",)
+            norms = [Projection(name, head_dim, channels) for name in names]
+            self._normed_heads = len(heads), len(kv_heads) if kv else 0
         elif spec.qk_norm == "all heads":
-            norms = [q._replace(name="q_norm"), k._replace(name="k_norm")]
+            norms = [q._replace(name="q_norm"), kv[0]._replace(name="k_norm")]
         self._norms = [(norm, Vector(norm.size, precision.device)) for norm in norms]
+        ones = np.ones(head_dim, np.float32)
+        self._value_norm = precision.device.tensor(ones) if spec.value_norm else None
         # With more ranks than KV heads, a sum over the ranks counts each key several times.
         kv_copies = sum(other == kv_heads for _, other in shards)
-        self._summed_channels = q.outputs, k.outputs * kv_copies
+        self._summed_channels = q.outputs, spec.num_kv_heads * head_dim * kv_copies
 
     def sources(self, prefix: str) -> Iterator[WeightSource]:
         yield from self.qkv_proj.sources(prefix)
@@ -101,16 +106,19 @@ class Attention:
             scale=self.spec.scale,
             window=self.spec.sliding_window,
             sinks=self.sinks and self.sinks.value,
+            read_only=not self.cache.shapes,
         )
         if self.gate:
             attended = ops.multiply(attended, self.gate(x), sigmoid=True)
         return self.o_proj(attended)
 
     def _normalize(self, qkv: paddle.Tensor) -> paddle.Tensor:
-        q_norm, k_norm = (weight.value for _, weight in self._norms)
+        q_norm, k_norm = (self._norms[end][1].value for end in (0, -1))
         epsilon, group = self.spec.qk_norm_epsilon, self._group
         if self.spec.qk_norm == "each head" or group.size == 1:
-            return ops.qk_norm(qkv, q_norm, k_norm, *self._normed_heads, epsilon)
+            return ops.qk_norm(
+                qkv, q_norm, k_norm, *self._normed_heads, epsilon, v_weight=self._value_norm
+            )
         # The ranks exchange only their parts of the mean squares.
         options = *self._summed_channels, epsilon, group.communicator.number
         return library.sharded_qk_norm(qkv, q_norm, k_norm, *options)[0]

@@ -22,7 +22,9 @@ _MAX_SHARE = 1 / 6
 
 def _mixer_weights(spec: MixerSpec, hidden: int) -> dict[Part, int]:
     if isinstance(spec, AttentionSpec):
-        qkv = hidden * (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim
+        qkv = (
+            hidden * (spec.num_heads + len(spec.kv_projections) * spec.num_kv_heads) * spec.head_dim
+        )
         output = hidden * spec.num_heads * spec.head_dim
         return {"qkv": qkv, "dense": (1 + spec.output_gate) * output}
     if isinstance(spec, RecurrentSpec):

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from paddle_moe import ops
-from paddle_moe.decoder.linear import ColumnShard, Linear, Projection, concatenated
-from paddle_moe.decoder.spec import MlpSpec, MoeSpec
+from paddle_moe.decoder.linear import ColumnShard, Linear, Projection, RmsNorm, concatenated
+from paddle_moe.decoder.spec import MlpSpec, MoeSpec, NormedMoeSpec, NormSpec
 from paddle_moe.decoder.weights import Matrix, Precision, Vector, WeightSource
 from paddle_moe.ops.native import paddle
 from paddle_moe.parallel.exchange import Exchange
@@ -56,6 +56,7 @@ class Moe:
         router = Projection("gate", spec.num_experts)
         self.router = Linear(hidden_size, [router], exact, bias=spec.router_bias)
         self.bias = Vector(spec.num_experts, precision.device) if spec.routing_bias else None
+        self.scales = Vector(spec.num_experts, precision.device) if spec.expert_scales else None
         self.exchange = Exchange(ranks, spec.num_experts, precision.device)
         self._local_ids = ranks.layout.experts(ranks.rank, spec.num_experts)
         self._channels = ranks.layout.expert_channels(ranks.rank, size)
@@ -107,6 +108,8 @@ class Moe:
         yield from self.router.sources(prefix)
         if self.bias:
             yield WeightSource(f"{prefix}gate.e_score_correction_bias", self.bias.shape, self.bias)
+        if self.scales:
+            yield WeightSource(f"{prefix}expert_scales", self.scales.shape, self.scales)
         for descend in self.latent_projections[:1]:
             yield from descend.sources(prefix)
         size, local = self.spec.expert.intermediate_size, self._local_ids
@@ -140,8 +143,20 @@ class Moe:
                 no_tokens = paddle.empty([0, self._inputs], x.dtype)
                 self.exchange(self.local_experts, no_tokens, no_routing, no_routing)
             return x
-        logits = self.router(x, float32_output=True)
-        weights, expert_ids = ops.route(logits, bias=self.bias and self.bias.value, **self._routing)
+        return self._output(x, real_tokens)
+
+    def _output(self, x: paddle.Tensor, real_tokens: paddle.Tensor | None) -> paddle.Tensor:
+        routed = self._routed(x, self.router(x, float32_output=True), real_tokens)
+        if not self.shared:
+            return routed
+        gate = self.shared_gate and self.shared_gate(x, float32_output=True)
+        return ops.add_shared(routed, self.shared(x), gate)
+
+    def _routed(
+        self, x: paddle.Tensor, logits: paddle.Tensor, real_tokens: paddle.Tensor | None
+    ) -> paddle.Tensor:
+        bias, scales = self.bias and self.bias.value, self.scales and self.scales.value
+        weights, expert_ids = ops.route(logits, bias=bias, expert_scales=scales, **self._routing)
         if real_tokens is not None:
             expert_ids = self.exchange.drop_padding(expert_ids, real_tokens)
         if self.token_counts is not None:
@@ -149,13 +164,8 @@ class Moe:
         exchange = self.exchange if real_tokens is None else self.exchange.padded
         if self.latent_projections:
             descend, ascend = self.latent_projections
-            routed = ascend(exchange(self.local_experts, descend(x), weights, expert_ids))
-        else:
-            routed = exchange(self.local_experts, x, weights, expert_ids)
-        if not self.shared:
-            return routed
-        gate = self.shared_gate and self.shared_gate(x, float32_output=True)
-        return ops.add_shared(routed, self.shared(x), gate)
+            return ascend(exchange(self.local_experts, descend(x), weights, expert_ids))
+        return exchange(self.local_experts, x, weights, expert_ids)
 
     def local_experts(
         self, x: paddle.Tensor, weights: paddle.Tensor, expert_ids: paddle.Tensor
@@ -173,3 +183,37 @@ class Moe:
             down_bias=self.down_bias and self.down_bias.value,
             **self.activation,
         )
+
+
+class NormedMoe(Moe):
+    """A norm needs a whole sum, so this returns the sum over the ranks, and not a term of it."""
+
+    def __init__(
+        self, spec: NormedMoeSpec, hidden_size: int, precision: Precision, ranks: Ranks
+    ) -> None:
+        super().__init__(spec, hidden_size, precision, ranks)
+        self._all_reduce = ranks.tensor.all_reduce
+        scales = {"router": hidden_size**-0.5}
+        self._norms = {
+            name: RmsNorm(
+                NormSpec(f"{name}_norm", spec.norm_epsilon),
+                hidden_size,
+                precision.device,
+                scales.get(name, 1),
+            )
+            for name in ("router", "experts", "experts_output", "shared", "shared_output")
+        }
+        self.floats_per_token += len(self._norms) * hidden_size
+
+    def sources(self, prefix: str) -> Iterator[WeightSource]:
+        for norm in self._norms.values():
+            yield from norm.sources(prefix)
+        yield from super().sources(prefix)
+
+    def _output(self, x: paddle.Tensor, real_tokens: paddle.Tensor | None) -> paddle.Tensor:
+        assert self.shared
+        norms = self._norms
+        logits = self.router(norms["router"](x), float32_output=True)
+        routed = self._all_reduce(self._routed(norms["experts"](x), logits, real_tokens))
+        shared = self._all_reduce(self.shared(norms["shared"](x)))
+        return ops.add_shared(norms["experts_output"](routed), norms["shared_output"](shared))

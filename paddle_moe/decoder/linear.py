@@ -101,3 +101,16 @@ class RmsNorm:
 
     def __call__(self, x: paddle.Tensor, **fused_add: Any) -> Any:
         return ops.rms_norm(x, self.weight.value, self._spec.epsilon, **fused_add)
+
+
+class NoNorm:
+    """Takes the place of the norm before a module that reads the residual stream as it is."""
+
+    def sources(self, prefix: str) -> Iterator[WeightSource]:
+        yield from ()
+
+    def __call__(
+        self, x: paddle.Tensor, residual: paddle.Tensor | None = None, **scales: float
+    ) -> Any:
+        assert all(scale == 1 for scale in scales.values())
+        return x if residual is None else (ops.add_shared(residual, x),) * 2

@@ -24,7 +24,8 @@ class CacheSpec(NamedTuple):
     kind: CacheKind
     shapes: Sequence[tuple[int, ...]]
     """A token's (heads, head_dim) in the key cache, and then in the value cache if there is one.
-    For a recurrent layer, the shapes of one slot's float32 tensors."""
+    A layer that reads another's cache has none. For a recurrent layer, they are the shapes of one
+    slot's float32 tensors."""
 
 
 # A layer's cache: one tensor for each of its `CacheSpec.shapes`.
@@ -75,3 +76,6 @@ class StepPlan(NamedTuple):
     """Given if the model has recurrent layers."""
     selection: Selection | None = None
     """Whoever runs the layers adds an empty one."""
+    logit_starts: paddle.Tensor | None = None
+    """`query_starts` among the `logit_rows`, which end their sequences. Given with them if the
+    last mixers only read caches."""

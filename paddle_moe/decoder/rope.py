@@ -14,7 +14,7 @@ from paddle_moe.config import Config
 # Our own key, with a divisor for each frequency. GGUF files store Llama 3's scaling in that form.
 FREQUENCY_FACTORS = "rope_frequency_factors"
 _BASE_KEYS = ("rope_theta", "partial_rotary_factor")
-_KINDS = ("default", "linear", "dynamic", "llama3", "yarn", "longrope", "su")
+_KINDS = ("default", "proportional", "linear", "dynamic", "llama3", "yarn", "longrope", "su")
 
 
 @dataclass(frozen=True)
@@ -134,9 +134,10 @@ def read_rope(
     kind, scaling = _scaling(config)
     key = "partial_rotary_factor"
     fraction = scaling.number(key, config.number(key, 1))
-    if fraction > 1 or (fraction < 1 and not may_be_partial):
+    proportional = kind == "proportional"
+    if fraction > 1 or (fraction < 1 and not (may_be_partial or proportional)):
         raise config.refuse(key, f"{fraction} is not supported")
-    dim = int(head_dim * fraction)
+    dim = head_dim if proportional else int(head_dim * fraction)
     if dim % 2 or not dim:
         raise config.refuse("head_dim", f"must leave an even number of rotated channels, got {dim}")
     theta = scaling.number("rope_theta", config.number("rope_theta", 10000.0))
@@ -160,6 +161,9 @@ def read_rope(
     frequencies, scale, mla_score_scale = 1 / periods, 1.0, 1.0
     if kind == "linear":
         frequencies /= factor
+    elif proportional:  # the pairs span the whole head, and only the fastest ones turn
+        frequencies[int(fraction * dim // 2) :] = 0
+        frequencies /= scaling.number("factor", 1)
     elif kind == "llama3":
         frequencies = _llama3(frequencies, scaling, trained_length)
     elif kind == "yarn":

@@ -27,9 +27,21 @@ class AttentionSpec:
     qk_norm: Literal["each head", "all heads"] | None = None
     qk_norm_epsilon: float = 1e-6
     qk_norm_offset: float = 0.0
+    value_norm: bool = False
+    """Normalises each value head too, without a weight. It needs a `qk_norm` of each head."""
+    keys_as_values: bool = False
+    """Whether `k_proj` makes the values too."""
+    cache_layer: int | None = None
+    """The earlier layer whose keys and values this one attends to, as it has none of its own."""
     sinks: bool = False
     output_gate: bool = False
     """Whether each head's rows of `q_proj` are followed by those of its output's gate."""
+
+    @property
+    def kv_projections(self) -> tuple[str, ...]:
+        if self.cache_layer is not None:
+            return ()
+        return "k_proj", "k_proj" if self.keys_as_values else "v_proj"
 
 
 @dataclass(frozen=True)
@@ -139,6 +151,7 @@ class MoeSpec:
     """Affects which experts win, and not their weights."""
     shared_expert: MlpSpec | None = None
     shared_expert_gate: bool = False
+    expert_scales: bool = False
     latent_size: int | None = None
     """The size that tokens are projected down to for the routed experts."""
     router_bias: bool = False
@@ -146,6 +159,14 @@ class MoeSpec:
     swiglu_alpha: float = 1.702
     swiglu_limit: float = 7.0
     """Both are for experts whose activation is clamped_swiglu."""
+
+
+@dataclass(frozen=True)
+class NormedMoeSpec(MoeSpec):
+    """The router, the experts and the shared expert each normalise the residual stream for
+    themselves, and the two outputs are normalised before they are added."""
+
+    norm_epsilon: float = 1e-6
 
 
 @dataclass(frozen=True)
@@ -163,17 +184,28 @@ FeedForwardSpec = MlpSpec | MoeSpec
 
 
 @dataclass(frozen=True)
+class LayerEmbeddingSpec:
+    """Each token has an embedding for each layer, which the layer adds in through a gate."""
+
+    size: int
+    activation: str
+    epsilon: float
+
+
+@dataclass(frozen=True)
 class LayerSpec:
     """A token mixer, such as attention, and then a feed-forward. A layer may lack either."""
 
     mixer_norm: NormSpec
     mixer: MixerSpec | None
-    feed_forward_norm: NormSpec
+    feed_forward_norm: NormSpec | None
     feed_forward: FeedForwardSpec | None
     residual_scale: float = 1.0
     """Multiplies the output of each half before it is added to the residual stream."""
     mixer_output_norm: NormSpec | None = None
     feed_forward_output_norm: NormSpec | None = None
+    has_scalar: bool = False
+    """Whether a stored `layer_scalar` multiplies the residual stream at the end of the layer."""
 
 
 @dataclass(frozen=True)
@@ -198,6 +230,7 @@ class DecoderSpec:
     tied_embeddings: bool = False
     head_bias: bool = False
     embedding_scale: float = 1.0
+    layer_embeddings: LayerEmbeddingSpec | None = None
     logit_scale: float = 1.0
     logit_cap: float | None = None
     """Turns each logit into cap * tanh(logit / cap)."""

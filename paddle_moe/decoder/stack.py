@@ -1,95 +1,32 @@
 """The whole decoder. A step calls only our ops and collectives, so it can be recorded."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 
 from paddle_moe import ops
-from paddle_moe.decoder.attention import Attention
 from paddle_moe.decoder.bit_allocation import eight_bit_parts
-from paddle_moe.decoder.feed_forward import Mlp, Moe
+from paddle_moe.decoder.feed_forward import Moe
 from paddle_moe.decoder.latent_attention import MAX_PART_KEYS, LatentAttention, split_step
+from paddle_moe.decoder.layer_embeddings import TABLE_NAME, EmbeddingGate, LayerEmbeddings
 from paddle_moe.decoder.linear import RmsNorm
 from paddle_moe.decoder.plan import LayerCache, Selection, StepPart, StepPlan
-from paddle_moe.decoder.recurrent import DeltaNet, Mamba2, RecurrentMixer
 from paddle_moe.decoder.rope import Rope
-from paddle_moe.decoder.spec import (
-    AttentionSpec,
-    DecoderSpec,
-    DeltaNetSpec,
-    LatentAttentionSpec,
-    Mamba2Spec,
-    MlpSpec,
-    MoeSpec,
-)
+from paddle_moe.decoder.spec import DecoderSpec
+from paddle_moe.decoder.sublayers import Mixer, sublayers_of
 from paddle_moe.decoder.weights import Matrix, Precision, Vector, WeightSource
 from paddle_moe.ops.native import paddle
-from paddle_moe.parallel.group import Group
 from paddle_moe.parallel.ranks import Ranks
 
 EMBEDDING_NAME = "model.embed_tokens.weight"
 HEAD_NAME = "lm_head.weight"
+# The tensors whose rows are looked up, and not multiplied.
+TABLE_NAMES = EMBEDDING_NAME, TABLE_NAME
 
-Mixer = Attention | LatentAttention | RecurrentMixer
-# The module for each kind of spec. All take (spec, hidden size, precision, ranks), and return this
-# rank's term of a sum over the tensor-parallel group.
-_MODULES: dict[type, type[Mixer | Mlp | Moe]] = {
-    AttentionSpec: Attention,
-    LatentAttentionSpec: LatentAttention,
-    DeltaNetSpec: DeltaNet,
-    Mamba2Spec: Mamba2,
-    MlpSpec: Mlp,
-    MoeSpec: Moe,
-}
-
-
-class Sublayer(NamedTuple):
-    """A layer's mixer or feed-forward:
-
-    residual += residual_scale * finish(module(norm(residual)))
-    """
-
-    layer_index: int
-    norm: RmsNorm
-    module: Mixer | Mlp | Moe
-    summed_over: Group
-    output_norm: RmsNorm | None
-    residual_scale: float
-
-    def sources(self) -> Iterator[WeightSource]:
-        prefix = f"model.layers.{self.layer_index}."
-        yield from self.norm.sources(prefix)
-        yield from self.module.sources(f"{prefix}{self.module.checkpoint_name}.")
-        if self.output_norm:
-            yield from self.output_norm.sources(prefix)
-
-    def finish(self, x: paddle.Tensor) -> paddle.Tensor:
-        x = self.summed_over.all_reduce(x)
-        return self.output_norm(x) if self.output_norm else x
-
-
-def _sublayers(spec: DecoderSpec, precision: Precision, ranks: Ranks) -> Iterator[Sublayer]:
-    norm = partial(RmsNorm, size=spec.hidden_size, device=precision.device)
-    for index, layer in enumerate(spec.layers):
-        for before, half, after in (
-            (layer.mixer_norm, layer.mixer, layer.mixer_output_norm),
-            (layer.feed_forward_norm, layer.feed_forward, layer.feed_forward_output_norm),
-        ):
-            if half:
-                module = _MODULES[type(half)](half, spec.hidden_size, precision, ranks)  # type: ignore[arg-type]
-                output_norm = norm(after) if after else None
-                yield Sublayer(
-                    index,
-                    norm(before),
-                    module,
-                    ranks.tensor,
-                    output_norm,
-                    layer.residual_scale,
-                )
+RopeTables = dict[Rope | None, paddle.Tensor]
 
 
 class Decoder:
@@ -104,9 +41,17 @@ class Decoder:
         for_head = precision.at_least_8_bits()
         for_embedding = precision.unquantized() if for_head == precision else for_head
         self.embedding = Matrix((len(self._vocab_shard), spec.hidden_size), for_embedding)
+        self.layer_embeddings = None
+        if spec.layer_embeddings:
+            self.layer_embeddings = LayerEmbeddings(spec, precision, self._vocab_shard)
         in_layers = replace(precision, eight_bit_parts=eight_bit_parts(spec))
-        self.sublayers = list(_sublayers(spec, in_layers, ranks))
+        layers = (sublayers_of(spec, index, in_layers, ranks) for index in range(len(spec.layers)))
+        self.sublayers = list(itertools.chain(*layers))
         self.mixers = [each.module for each in self.sublayers if isinstance(each.module, Mixer)]
+        self._mixer_layers = [index for index, layer in enumerate(spec.layers) if layer.mixer]
+        last = max(index for index, mixer in enumerate(self.mixers) if mixer.cache.shapes)
+        self._last_writer, *self.late_readers = self.mixers[last:]
+        """The last mixer that writes a cache, and those after it."""
         self._latent_mixers = [each for each in self.mixers if isinstance(each, LatentAttention)]
         self.moe_layers = {
             each.layer_index: each.module for each in self.sublayers if isinstance(each.module, Moe)
@@ -125,9 +70,15 @@ class Decoder:
             if rope
         }
 
+    def embedding_sources(self) -> Iterator[WeightSource]:
+        shape = self.spec.vocab_size, self.spec.hidden_size
+        yield WeightSource(EMBEDDING_NAME, shape, self.embedding, rows=self._vocab_shard)
+        if self.layer_embeddings:
+            yield from self.layer_embeddings.sources()
+
     def sources(self) -> Iterator[WeightSource]:
         shape, rows = (self.spec.vocab_size, self.spec.hidden_size), self._vocab_shard
-        yield WeightSource(EMBEDDING_NAME, shape, self.embedding, rows=rows)
+        yield from self.embedding_sources()
         for sublayer in self.sublayers:
             yield from sublayer.sources()
         yield from self.final_norm.sources("model.")
@@ -179,17 +130,25 @@ class Decoder:
     def gather_logits(self, shard: paddle.Tensor) -> paddle.Tensor:
         return self.ranks.tensor.gather_columns(shard, self.spec.vocab_size)
 
-    def rope_tables(self, positions: paddle.Tensor) -> dict[Rope | None, paddle.Tensor]:
+    def rope_tables(self, positions: paddle.Tensor) -> RopeTables:
         return {
             rope: ops.rope_table(positions, frequencies, rope.scale)
             for rope, frequencies in self._rope_frequencies.items()
         }
 
-    def embed(self, token_ids: paddle.Tensor) -> paddle.Tensor:
+    def embed(self, token_ids: paddle.Tensor) -> tuple[paddle.Tensor, paddle.Tensor | None]:
+        """The start of the residual stream, and the per-layer embeddings if there are any."""
+        embedded = self._look_up(token_ids, self.embedding, self.spec.embedding_scale)
+        if not (per_layer := self.layer_embeddings):
+            return embedded, None
+        rows = self._look_up(token_ids, per_layer.table, per_layer.table_scale)
+        return embedded, per_layer(embedded, rows)
+
+    def _look_up(self, token_ids: paddle.Tensor, table: Matrix, scale: float) -> paddle.Tensor:
         shard = ops.embedding(
             token_ids,
-            self.embedding.value,
-            scale=self.spec.embedding_scale,
+            table.value,
+            scale=scale,
             dtype=self._activation_dtype,
             first_id=self._vocab_shard.start,
             vocabulary=self.spec.vocab_size,
@@ -198,28 +157,43 @@ class Decoder:
 
     def __call__(self, plan: StepPlan, caches: Sequence[LayerCache]) -> paddle.Tensor:
         """This rank's vocabulary shard of the float32 logits. `caches` is in mixer order."""
-        dtype, rope_tables = self._activation_dtype, self.rope_tables(plan.positions)
-        plan = plan._replace(selection=Selection())
-        residual, remaining_caches = self.embed(plan.token_ids), iter(caches)
+        plan, rope_tables = plan._replace(selection=Selection()), self.rope_tables(plan.positions)
+        residual, per_layer = self.embed(plan.token_ids)
+        cache_of = dict(zip(self._mixer_layers, caches, strict=True))
         # One kernel adds a sublayer's output to the residual and applies the next norm.
         first_norm, *next_norms = *(each.norm for each in self.sublayers), self.final_norm
         x = first_norm(residual)
         for sublayer, next_norm in zip(self.sublayers, next_norms, strict=True):
             module = sublayer.module
             if isinstance(module, Mixer):
-                x = module(x, plan, rope_tables.get(module.spec.rope), next(remaining_caches))
+                x = module(
+                    x, plan, rope_tables.get(module.spec.rope), cache_of[sublayer.cache_layer]
+                )
             elif isinstance(module, Moe):
                 x = module(x, plan.real_tokens)
             else:
-                x = module(x)
-            if module is self.mixers[-1] and plan.logit_rows is not None:
-                # After the last mixer no token depends on another, so the other rows are dropped.
-                x = ops.embedding(plan.logit_rows, x, dtype=dtype)
-                residual = ops.embedding(plan.logit_rows, residual, dtype=dtype)
-            x, residual = next_norm(
-                sublayer.finish(x), residual=residual, x_scale=sublayer.residual_scale
-            )
+                x = module(x, per_layer) if isinstance(module, EmbeddingGate) else module(x)
+            if module is self._last_writer and plan.logit_rows is not None:
+                # No later result reaches another token, so only the rows that get logits go on.
+                x, residual, per_layer = self._logit_rows(plan, x, residual, per_layer)
+                plan, rope_tables = self._for_late_readers(plan, rope_tables)
+            scales = {"x_scale": sublayer.residual_scale, "sum_scale": sublayer.sum_scale}
+            x, residual = next_norm(sublayer.finish(x), residual=residual, **scales)
         return self._logits(x)
+
+    def _logit_rows(self, plan: StepPlan, *tensors: paddle.Tensor | None) -> list[paddle.Tensor]:
+        dtype = self._activation_dtype
+        return [x if x is None else ops.embedding(plan.logit_rows, x, dtype=dtype) for x in tensors]
+
+    def _for_late_readers(
+        self, plan: StepPlan, rope_tables: RopeTables
+    ) -> tuple[StepPlan, RopeTables]:
+        """The plan and the tables with only the logit rows for queries."""
+        ropes = dict.fromkeys(mixer.spec.rope for mixer in self.late_readers if mixer.spec.rope)
+        tables: RopeTables = {
+            rope: ops.embedding(plan.logit_rows, rope_tables[rope]) for rope in ropes
+        }
+        return plan._replace(query_starts=plan.logit_starts), tables
 
     def _logits(self, x: paddle.Tensor) -> paddle.Tensor:
         bias, cap = self.head_bias and self.head_bias.value, self.spec.logit_cap

@@ -151,6 +151,10 @@ class Vector:
         first, end = start // stride, -(-stop // stride)
         self._device.refresh(self.value._slice(first, end), self._values[first:end])
 
+    def item(self) -> float:
+        """The one value of a scalar, from the host's copy."""
+        return self._values.item()
+
 
 @dataclass(frozen=True, eq=False)
 class WeightSource:

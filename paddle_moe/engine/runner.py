@@ -144,7 +144,11 @@ class Runner:
         buffers.fill(chunks)
         counts = [chunk.rows for chunk in chunks]
         parts = self._decoder.latent_parts(counts, [chunk.start + chunk.rows for chunk in chunks])
-        return self._logits(buffers.plan._replace(latent_parts=parts))
+        plan = buffers.plan._replace(latent_parts=parts)
+        if rows is not None and self._decoder.late_readers:
+            starts = np.searchsorted(rows, np.cumsum([0, *counts])).astype(np.int32)
+            plan = plan._replace(logit_starts=self._device.tensor(starts))
+        return self._logits(plan)
 
     def run_without_tokens(self) -> None:
         """Takes this replica's part in a step of the others, which need its experts."""

@@ -12,8 +12,10 @@ from paddle_moe import ops
 from paddle_moe.checkpoint.loader import OpenCheckpoint
 from paddle_moe.checkpoint.reads import Read, plan_reads
 from paddle_moe.decoder.feed_forward import Mlp, Moe
-from paddle_moe.decoder.plan import NO_SLOT, Selection, StateSlots, StepPlan
-from paddle_moe.decoder.stack import Decoder, Mixer, Sublayer
+from paddle_moe.decoder.layer_embeddings import EmbeddingGate
+from paddle_moe.decoder.plan import NO_SLOT, LayerCache, Selection, StateSlots, StepPlan
+from paddle_moe.decoder.stack import Decoder
+from paddle_moe.decoder.sublayers import Mixer, Sublayer
 from paddle_moe.decoder.weights import Matrix, Vector
 from paddle_moe.export.feedback import Samples, plan_rounding
 from paddle_moe.formats import FOUR_BIT_QUANT_TYPES, HADAMARD_QUANT_TYPES
@@ -59,8 +61,17 @@ class _Model:
             self.reads[read.source.parameter].append(read)
         self._batches = np.split(windows, range(_BATCH_WINDOWS, len(windows), _BATCH_WINDOWS))
         self._selections = [Selection() for _ in self._batches]
-        self.load(decoder.embedding)
-        self.residuals = [decoder.embed(self._tensor(ids.ravel())) for ids in self._batches]
+        self.embedding = [source.parameter for source in decoder.embedding_sources()]
+        for parameter in self.embedding:
+            self.load(parameter)
+        embedded = [decoder.embed(self._tensor(ids.ravel())) for ids in self._batches]
+        self.residuals, self._layer_embeddings = map(list, zip(*embedded, strict=True))
+        # The caches of the layers that later ones read, for each batch.
+        self._shared_caches: dict[int, dict[int, LayerCache]] = {
+            each.cache_layer: {}
+            for each in decoder.sublayers
+            if each.cache_layer != each.layer_index
+        }
 
     def load(self, parameter: Matrix | Vector) -> None:
         parameter.allocate()
@@ -70,7 +81,7 @@ class _Model:
     def residual(self) -> np.ndarray:
         return np.concatenate([np.from_dlpack(batch) for batch in self.residuals])
 
-    def _mix(self, mixer: Mixer, x: Any, batch: int) -> Any:
+    def _mix(self, mixer: Mixer, x: Any, batch: int, cache_layer: int) -> Any:
         windows, length = self._batches[batch].shape
         blocks = -(-length // ops.CACHE_BLOCK_TOKENS)
         positions, starts, lengths, table = (
@@ -93,8 +104,22 @@ class _Model:
                 (windows * blocks, heads, ops.CACHE_BLOCK_TOKENS, width)
                 for heads, width in mixer.cache.shapes
             ]
-        cache = [self._tensor(np.zeros(shape, np.float32)) for shape in shapes]
+        cache: LayerCache = [self._tensor(np.zeros(shape, np.float32)) for shape in shapes]
+        if cache_layer in self._shared_caches:
+            cache = self._shared_caches[cache_layer].setdefault(batch, cache)
         return mixer(x, plan, self.decoder.rope_tables(positions).get(mixer.spec.rope), cache)
+
+    def _advanced(self, sublayer: Sublayer, batch: int) -> Any:
+        """A batch's residual stream after the sublayer."""
+        module, residual = sublayer.module, self.residuals[batch]
+        x = sublayer.norm(residual)
+        if isinstance(module, Mixer):
+            x = self._mix(module, x, batch, sublayer.cache_layer)
+        elif isinstance(module, EmbeddingGate):
+            x = module(x, self._layer_embeddings[batch])
+        else:
+            x = module(x)
+        return (residual + sublayer.residual_scale * sublayer.finish(x)) * sublayer.sum_scale
 
     def run(
         self, sublayer: Sublayer, observed: list[Matrix], *, advance: bool = False
@@ -109,12 +134,9 @@ class _Model:
 
         for matrix in observed:
             matrix.observer = observe
-        module = sublayer.module
-        for index in range(len(self._batches)):
+        for batch in range(len(self._batches)):
             with suppress(_SeenEnough):
-                x = sublayer.norm(self.residuals[index])
-                x = self._mix(module, x, index) if isinstance(module, Mixer) else module(x)
-                self.residuals[index] += sublayer.residual_scale * sublayer.finish(x)
+                self.residuals[batch] = self._advanced(sublayer, batch)
         for matrix in observed:
             matrix.observer = None
         return {m: list(map(np.concatenate, zip(*seen.pop(m), strict=True))) for m in list(seen)}
@@ -160,7 +182,7 @@ def _parameters(sublayer: Sublayer) -> list[Matrix | Vector]:
 def _output_matrix(sublayer: Sublayer) -> Matrix | None:
     """The matrix that alone makes what the module adds to the residual stream."""
     module = sublayer.module
-    if isinstance(module, Moe) or sublayer.output_norm:
+    if isinstance(module, Moe | EmbeddingGate) or sublayer.output_norm:
         return None
     return (module.down if isinstance(module, Mlp) else module.o_proj).weight
 
@@ -218,7 +240,8 @@ def calibrated_matrices(checkpoint: OpenCheckpoint, windows: np.ndarray) -> Iter
     if not all(map(_is_stack, four_bit)):  # only dense matrices are refitted to the original
         exact = Decoder(decoder.spec, decoder.precision.exact())
         original = _Model(exact, plan_reads(exact, checkpoint.tensors), windows)
-        exact.embedding.free()
+        for parameter in original.embedding:
+            parameter.free()
     quantized = _Model(decoder, checkpoint.reads, windows)
 
     def finished(*parameters: Matrix | Vector) -> Iterator[Matrix]:
@@ -227,7 +250,7 @@ def calibrated_matrices(checkpoint: OpenCheckpoint, windows: np.ndarray) -> Iter
                 yield matrix
                 matrix.free()
 
-    yield from finished(decoder.embedding)
+    yield from finished(*quantized.embedding)
     for index, sublayer in enumerate(decoder.sublayers):
         _calibrate_sublayer(quantized, original, index)
         yield from finished(*_parameters(sublayer))

@@ -66,7 +66,7 @@ def assert_like_one_rank(folder, some_layouts):
 
 def model_layouts(executor, name):
     config = tiny_models.CONFIGS[name]
-    has_experts = "num_experts_per_tok" in config
+    has_experts = "num_experts_per_tok" in config or "top_k_experts" in config
     found = layouts(executor.size, config["num_attention_heads"])
     return [layout for layout in found if has_experts or layout.expert == 1]
 

@@ -39,33 +39,130 @@ CONFIGS = {
             "final_logit_softcapping": None,
         },
     },
+    # The features of the small models and of the one with experts, all at once.
+    "gemma4": {
+        "model_type": "gemma4",
+        "torch_dtype": "bfloat16",
+        **_TOKENS,
+        "text_config": {
+            **_SIZES,
+            "model_type": "gemma4_text",
+            "num_hidden_layers": 5,
+            "layer_types": [
+                f"{kind}_attention" for kind in ("sliding", "full", "sliding", "sliding", "full")
+            ],
+            "rope_parameters": {
+                "full_attention": {
+                    "partial_rotary_factor": 0.25,
+                    "rope_theta": 500.0,
+                    "rope_type": "proportional",
+                },
+                "sliding_attention": {"rope_theta": 300.0, "rope_type": "default"},
+            },
+            "rms_norm_eps": 0.01,
+            "global_head_dim": 28,
+            "attention_k_eq_v": True,
+            "num_global_key_value_heads": 1,
+            "num_kv_shared_layers": 2,
+            "use_double_wide_mlp": True,
+            "hidden_size_per_layer_input": 11,
+            "vocab_size_per_layer_input": VOCABULARY,
+            "enable_moe_block": True,
+            "num_experts": 7,
+            "top_k_experts": 3,
+            "moe_intermediate_size": 22,
+            "use_bidirectional_attention": "vision",
+        },
+    },
+    # The text model alone, in the spelling that transformers saves.
+    "gemma4_unified": {
+        **_SIZES,
+        **_TOKENS,
+        "model_type": "gemma4_unified_text",
+        "torch_dtype": "float32",
+        "num_hidden_layers": 2,
+        "attention_bias": True,
+        "per_layer_config": {"1": {"head_dim": 16, "num_key_value_heads": 3}},
+    },
 }
 _NORMS = ("input", "post_attention", "pre_feedforward", "post_feedforward")
 
 
-def _layer(config):
-    hidden, head = config["hidden_size"], config["head_dim"]
-    q, kv = config["num_attention_heads"] * head, config["num_key_value_heads"] * head
+def _attention(config, index):
+    own = config | config.get("per_layer_config", {}).get(str(index), {})
+    head, kv_heads, has_values = own["head_dim"], own["num_key_value_heads"], True
+    if "global_head_dim" in config and config["layer_types"][index] == "full_attention":
+        head, has_values = config["global_head_dim"], not config["attention_k_eq_v"]
+        kv_heads = kv_heads if has_values else config["num_global_key_value_heads"]
+    hidden, bias = config["hidden_size"], config.get("attention_bias")
     return {
-        **{f"{norm}_layernorm.weight": (hidden,) for norm in _NORMS},
-        **linear("self_attn.q_proj", q, hidden),
-        **linear("self_attn.k_proj", kv, hidden),
-        **linear("self_attn.v_proj", kv, hidden),
-        **linear("self_attn.o_proj", hidden, q),
-        "self_attn.q_norm.weight": (head,),
-        "self_attn.k_norm.weight": (head,),
-        **mlp("mlp.", hidden, config["intermediate_size"]),
+        **linear("q_proj", config["num_attention_heads"] * head, hidden, bias),
+        **linear("k_proj", kv_heads * head, hidden, bias),
+        **(linear("v_proj", kv_heads * head, hidden, bias) if has_values else {}),
+        **linear("o_proj", hidden, config["num_attention_heads"] * head, bias),
+        "q_norm.weight": (head,),
+        "k_norm.weight": (head,),
     }
 
 
+def _experts(config):
+    hidden, count, width = (
+        config[key] for key in ("hidden_size", "num_experts", "moe_intermediate_size")
+    )
+    norms = (
+        "post_feedforward_layernorm_1",
+        "pre_feedforward_layernorm_2",
+        "post_feedforward_layernorm_2",
+    )
+    return {
+        **{f"{norm}.weight": (hidden,) for norm in norms},
+        **linear("router.proj", count, hidden),
+        "router.scale": (hidden,),
+        "router.per_expert_scale": (count,),
+        "experts.gate_up_proj": (count, 2 * width, hidden),
+        "experts.down_proj": (count, hidden, width),
+    }
+
+
+def _layer(config, index):
+    hidden, size = config["hidden_size"], config.get("hidden_size_per_layer_input")
+    is_shared = index >= config["num_hidden_layers"] - config.get("num_kv_shared_layers", 0)
+    is_wide = is_shared and config["use_double_wide_mlp"]
+    shapes = {f"{norm}_layernorm.weight": (hidden,) for norm in _NORMS}
+    shapes |= {f"self_attn.{part}": shape for part, shape in _attention(config, index).items()}
+    shapes |= mlp("mlp.", hidden, (1 + is_wide) * config["intermediate_size"])
+    if config["model_type"] != "gemma3_text":
+        shapes["layer_scalar"] = (1,)
+    if size:
+        shapes |= linear("per_layer_input_gate", size, hidden)
+        shapes |= linear("per_layer_projection", hidden, size)
+        shapes["post_per_layer_input_norm.weight"] = (hidden,)
+    return shapes | (_experts(config) if config.get("enable_moe_block") else {})
+
+
 def tensor_shapes(name, config):
-    hidden = config["hidden_size"]
+    hidden, layers = config["hidden_size"], config["num_hidden_layers"]
     shapes = linear("model.embed_tokens", VOCABULARY, hidden) | {"model.norm.weight": (hidden,)}
-    for index in range(config["num_hidden_layers"]):
-        shapes |= {f"model.layers.{index}.{part}": shape for part, shape in _layer(config).items()}
-    return nested_names(shapes, "language_model.model.")
+    if size := config.get("hidden_size_per_layer_input"):
+        shapes |= linear("model.embed_tokens_per_layer", VOCABULARY, layers * size)
+        shapes |= linear("model.per_layer_model_projection", layers * size, hidden)
+        shapes["model.per_layer_projection_norm.weight"] = (size,)
+    for index in range(layers):
+        shapes |= {
+            f"model.layers.{index}.{part}": shape for part, shape in _layer(config, index).items()
+        }
+    prefixes = {"gemma3": "language_model.model.", "gemma4": "model.language_model."}
+    return nested_names(shapes, prefixes.get(name, "model."))
 
 
 def adjust(tensor, values):
-    is_gemma3 = tensor.startswith("language_model.")
-    return values - 1 if is_gemma3 and "norm" in tensor else values
+    if tensor.endswith("layer_scalar"):
+        return 0.8 + 0.1 * values
+    if tensor.endswith("router.scale"):
+        return 4 + 4 * values
+    if tensor.endswith("per_expert_scale"):
+        return 1 + 0.5 * values
+    if tensor.startswith("language_model.") and "norm" in tensor:
+        return values - 1  # Gemma 3 adds 1
+    # Gemma 4 does not scale its scores, and relies on these weights instead.
+    return values / 3 if tensor.endswith("q_norm.weight") else values
