@@ -38,7 +38,8 @@ from paddle_moe.parallel.ranks import Ranks
 _MAX_FAILED_STEPS = 3
 _NOT_FINITE = (
     "the model's logits are not finite; "
-    "if its keys or values exceed float16, kv_cache_dtype float32 holds them"
+    "if its keys or values exceed float16, kv_cache_dtype float32 holds them, "
+    "and on a GPU dtype bfloat16 holds larger activations"
 )
 
 
