@@ -12,6 +12,7 @@ from paddle_moe import LLM, SamplingParams, cli
 from paddle_moe.checkpoint.gguf.architectures import ARCHITECTURES
 from paddle_moe.checkpoint.locate import locate
 from paddle_moe.checkpoint.tensors import open_tensors
+from paddle_moe.checkpoint.zoo import read_spec
 from paddle_moe.config import GENERATION_FILE
 from paddle_moe.text.tokenizer import TOKENIZER_FILES
 from tests.support import gguf_files, gguf_metadata, tiny_models
@@ -35,6 +36,8 @@ CHANGES = {
     "deepseek_v2_lite": _ONE_MSCALE | {"n_group": 1, "topk_group": 1},
     "qwen3_next": {"norm_topk_prob": True},
     "nemotron_h": {"hybrid_override_pattern": "M-*M-"},
+    "deepseek_v32": _ONE_MSCALE,
+    "glm_moe_dsa": {"mlp_layer_types": ["dense", "sparse", "sparse"]},
     "gpt_oss": {"swiglu_limit": 7.0},
     "glm4_moe_lite": {"first_k_dense_replace": 1},
 }
@@ -140,6 +143,15 @@ def test_phi3_with_its_long_factors(tmp_path):
     folder = tiny_models.write("phi3", tmp_path / "folder", config=changes)
     path = write(tmp_path / "a.gguf", *convert("phi3", changes))
     assert_close(logits(path, total_max_length=200), logits(folder, total_max_length=200))
+
+
+@pytest.mark.parametrize(("context", "expected"), [(202752, "FFFFFFFF"), (1 << 20, "FFFSSSFS")])
+def test_glm_5_files_that_do_not_say_which_layers_share_an_indexer(tmp_path, context, expected):
+    metadata, tensors = convert("glm_moe_dsa")
+    changes = {"attention.indexer.types": None, "block_count": 8, "context_length": context}
+    metadata |= {f"glm-dsa.{key}": value for key, value in changes.items()}
+    mixers = read_spec(locate(write(tmp_path / "a.gguf", metadata, tensors))).mixers
+    assert "".join("F" if mixer.indexer else "S" for mixer in mixers) == expected
 
 
 def test_multi_token_prediction_layers_are_skipped(tmp_path):

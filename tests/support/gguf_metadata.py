@@ -14,6 +14,8 @@ ARCHITECTURES = {
     "qwen3_5_text": "qwen35",
     "qwen3_5_moe_text": "qwen35moe",
     "qwen3_next": "qwen3next",
+    "deepseek_v32": "deepseek32",
+    "glm_moe_dsa": "glm-dsa",
     **{name: name for name in ("phi3", "nemotron_h")},
     "granitemoehybrid": "granitehybrid",
 }
@@ -36,6 +38,9 @@ _KEYS = {
     "n_group": "expert_group_count",
     "topk_group": "expert_group_used_count",
     "routed_scaling_factor": "expert_weights_scale",
+    "index_n_heads": "attention.indexer.head_count",
+    "index_head_dim": "attention.indexer.key_length",
+    "index_topk": "attention.indexer.top_k",
     "moe_latent_size": "moe_latent_size",
     "layer_norm_epsilon": "attention.layer_norm_epsilon",
     **dict.fromkeys(
@@ -110,7 +115,7 @@ def _partial_rope(config, default):
 
 
 def _deepseek2(config):
-    mscale = rope_settings(config).get("mscale_all_dim")
+    mscale, indexers = rope_settings(config).get("mscale_all_dim"), config.get("indexer_types")
     return {
         **({} if config["model_type"] == "deepseek_v2" else _biased_routing(config)),
         "attention.head_count_kv": 1,
@@ -120,6 +125,7 @@ def _deepseek2(config):
         "attention.value_length_mla": config["v_head_dim"],
         "rope.dimension_count": config["qk_rope_head_dim"],
         "rope.scaling.yarn_log_multiplier": mscale and 0.1 * mscale,
+        "attention.indexer.types": indexers and [kind == "full" for kind in indexers],
     }
 
 
@@ -195,7 +201,7 @@ _OWN_KEYS = {
     **dict.fromkeys(("qwen35", "qwen35moe", "qwen3next"), _delta_net),
     "nemotron_h": _nemotron_h,
     "granitehybrid": _granitehybrid,
-    "deepseek2": _deepseek2,
+    **dict.fromkeys(("deepseek2", "deepseek32", "glm-dsa"), _deepseek2),
     "glm4moe": _glm4moe,
     "gpt-oss": _gpt_oss,
     "minimax-m2": _minimax_m2,

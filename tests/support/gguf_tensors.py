@@ -136,6 +136,7 @@ def tensors(weights, config):
             for name in filter(re.compile(names).search, list(tensors)):
                 tensors |= step(name, tensors.pop(name), config)
     by_name = {name: each for each, name in gguf.MODEL_ARCH_NAMES.items()}
+    by_name.setdefault("deepseek32", by_name["glm-dsa"])  # gguf 0.19 lacks it
     # Qwen's own tables lack the dense layers that its config allows.
     own, dense = (
         gguf.get_tensor_name_map(by_name[name], config["num_hidden_layers"])

@@ -61,6 +61,27 @@ def _deepseek2(model: Model) -> Values:
     }
 
 
+def _with_indexer(model: Model) -> Values:
+    return _deepseek2(model) | {
+        "index_n_heads": model.count("attention.indexer.head_count"),
+        "index_head_dim": model.count("attention.indexer.key_length"),
+        "index_topk": model.count("attention.indexer.top_k"),
+    }
+
+
+def _deepseek32(model: Model) -> Values:
+    return _with_indexer(model) | {"model_type": "deepseek_v32"}
+
+
+def _glm_dsa(model: Model) -> Values:
+    has_own = model.for_each_layer(key := "attention.indexer.types", 1)
+    # The first files of GLM-5.2 lack the key, and llama.cpp knows them by their context.
+    if key not in model and model.count("context_length") >= 1 << 20:
+        has_own = [index < 2 or index % 4 == 2 for index in range(model.layer_count)]
+    kinds = ["full" if own else "shared" for own in has_own]
+    return _with_indexer(model) | {"model_type": "glm_moe_dsa", "indexer_types": kinds}
+
+
 def _glm4moe(model: Model) -> Values:
     return {
         "model_type": "glm4_moe",
@@ -105,7 +126,15 @@ def _with_whole_kv_b(stored: Tensors, config: Config) -> Tensors:
     return tensors
 
 
+_INDEXER_NAMES = {
+    "indexer.attn_q_b": "self_attn.indexer.wq_b",
+    "indexer.attn_k": "self_attn.indexer.wk",
+    "indexer.k_norm": "self_attn.indexer.k_norm",
+    "indexer.proj": "self_attn.indexer.weights_proj",
+}
 ARCHITECTURES = {
     "deepseek2": Architecture(_deepseek2, [_with_whole_kv_b]),
+    "deepseek32": Architecture(_deepseek32, [_with_whole_kv_b], _INDEXER_NAMES),
+    "glm-dsa": Architecture(_glm_dsa, [_with_whole_kv_b], _INDEXER_NAMES),
     "glm4moe": Architecture(_glm4moe),
 }
