@@ -196,6 +196,8 @@ def test_a_wrong_tensor(tmp_path, name, values, message):
         ("qwen3_5", "qwen35.attention.recurrent_layers", [True]),
         ("minimax_m2", "minimax-m2.expert_gating_func", 1),
         ("gpt_oss", "gpt-oss.attention.sliding_window_pattern", 3),
+        ("gemma4", "gemma4.rope.dimension_count_swa", 4),
+        ("gemma4", "gemma4.attention.head_count_kv", [2, 1, 3, 2, 1]),
         ("nemotron_h_latent", "nemotron_h_moe.expert_used_count", [0, 2, 3]),
         ("granitemoehybrid", "granitehybrid.rope.dimension_count", 6),
     ],

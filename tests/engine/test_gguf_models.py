@@ -38,6 +38,7 @@ CHANGES = {
     "nemotron_h": {"hybrid_override_pattern": "M-*M-"},
     "deepseek_v32": _ONE_MSCALE,
     "glm_moe_dsa": {"mlp_layer_types": ["dense", "sparse", "sparse"]},
+    "gemma3": {"num_hidden_layers": 7, "sliding_window_pattern": 6, "query_pre_attn_scalar": 10},
     "gpt_oss": {"swiglu_limit": 7.0},
     "glm4_moe_lite": {"first_k_dense_replace": 1},
 }
@@ -50,7 +51,7 @@ UNCHANGED = [
     *("llama", "llama_linear", "llama3", "llama_yarn", "granite", "mixtral", "olmoe"),
     *("glm4_moe", "glm4_moe_grouped", "smollm3", "ernie4_5", "ernie4_5_moe"),
     *("minimax_m2", "phi3", "qwen3_5", "qwen3_5_moe", "nemotron_h_latent", "granitemoehybrid"),
-    "granitemoehybrid_dense",
+    *("granitemoehybrid_dense", "gemma4"),
 ]
 WIDE = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4, "head_dim": 64}
 WIDE_LATENT = {
@@ -65,6 +66,12 @@ WIDE_DELTA_NET = {
     **{"linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_value_head_dim": 128},
 }
 WIDE_EXPERTS = {"moe_intermediate_size": 256, "shared_expert_intermediate_size": 256}
+WIDE_GEMMA = {
+    **WIDE,
+    "global_head_dim": 128,
+    "hidden_size_per_layer_input": 256,
+    "moe_intermediate_size": 256,
+}
 WIDE_MAMBA = {**WIDE, "shared_intermediate_size": 256, "mamba_d_head": 64}
 
 
@@ -154,6 +161,12 @@ def test_glm_5_files_that_do_not_say_which_layers_share_an_indexer(tmp_path, con
     assert "".join("F" if mixer.indexer else "S" for mixer in mixers) == expected
 
 
+def test_gemma_3_27b_scales_its_scores_by_the_hidden_size(tmp_path):
+    metadata, tensors = convert("gemma3")
+    path = write(tmp_path / "a.gguf", metadata | {"gemma3.block_count": 62}, tensors)
+    assert {mixer.scale for mixer in read_spec(locate(path)).mixers} == {(42 / 6) ** -0.5}
+
+
 def test_multi_token_prediction_layers_are_skipped(tmp_path):
     metadata, tensors = convert("glm4_moe")
     metadata |= {"glm4moe.block_count": 3, "glm4moe.nextn_predict_layers": 1}
@@ -219,6 +232,7 @@ def test_a_model_of_each_type(tmp_path, type_name):
         ("qwen3_5_moe", WIDE_DELTA_NET | WIDE_EXPERTS, {}),
         pytest.param("qwen3_5", WIDE_DELTA_NET, {"tensor_parallel_degree": 2}, marks=SLOW),
         ("granitemoehybrid", WIDE_MAMBA, {}),
+        ("gemma4", WIDE_GEMMA, {}),
         ("granite", WIDE, {"tensor_parallel_degree": 2}),
         ("granite", WIDE, {"expert_parallel_degree": 2}),
     ],
@@ -232,6 +246,14 @@ def test_reordered_value_heads_stay_quantised_and_are_exported(tmp_path):
     path, _ = quantized_pair(tmp_path, "qwen3_5", WIDE_DELTA_NET, like_q4_k_m)
     assert LLM(path).weight_bytes < 1.2 * path.stat().st_size
     np.testing.assert_array_equal(logits(export(locate(path), tmp_path / "out")), logits(path))
+
+
+def test_gemma_4_whose_expert_scales_are_those_of_nvfp4(tmp_path):
+    changes = {"moe_intermediate_size": 64}
+    files = quantized_pair(
+        tmp_path, "gemma4", changes, lambda name: "down_exps" in name and "NVFP4"
+    )
+    assert_close(*map(logits, files))
 
 
 def test_gpt_oss_with_its_experts_in_mxfp4(tmp_path):

@@ -14,6 +14,8 @@ ARCHITECTURES = {
     "qwen3_5_text": "qwen35",
     "qwen3_5_moe_text": "qwen35moe",
     "qwen3_next": "qwen3next",
+    "gemma3_text": "gemma3",
+    "gemma4_text": "gemma4",
     "deepseek_v32": "deepseek32",
     "glm_moe_dsa": "glm-dsa",
     **{name: name for name in ("phi3", "nemotron_h")},
@@ -41,6 +43,8 @@ _KEYS = {
     "index_n_heads": "attention.indexer.head_count",
     "index_head_dim": "attention.indexer.key_length",
     "index_topk": "attention.indexer.top_k",
+    "final_logit_softcapping": "final_logit_softcapping",
+    "rope_local_base_freq": "rope.freq_base_swa",
     "moe_latent_size": "moe_latent_size",
     "layer_norm_epsilon": "attention.layer_norm_epsilon",
     **dict.fromkeys(
@@ -59,7 +63,7 @@ _KEYS = {
     ),
     "full_attention_interval": "full_attention_interval",
     **dict.fromkeys(("n_shared_experts", "moe_num_shared_experts"), "expert_shared_count"),
-    **dict.fromkeys(("num_experts_per_tok", "moe_k"), "expert_used_count"),
+    **dict.fromkeys(("num_experts_per_tok", "moe_k", "top_k_experts"), "expert_used_count"),
     **dict.fromkeys(
         ("first_k_dense_replace", "moe_layer_start_index"), "leading_dense_block_count"
     ),
@@ -77,6 +81,7 @@ _ROPE_KEYS = {
 }
 _DEFAULT_THETA = {
     "minimax_m2": 5e6,
+    "gemma3_text": 1e6,
     "mixtral": 1e6,
     "smollm3": 2e6,
     "ernie4_5": 5e5,
@@ -94,6 +99,7 @@ def architecture_of(config):
 def rope_settings(config):
     theta = config.get("rope_theta", _DEFAULT_THETA.get(config["model_type"], 1e4))
     rope = {"rope_theta": theta} | (config.get("rope_scaling") or config.get("rope_parameters", {}))
+    rope |= rope.get("full_attention", {})
     return rope | {"rope_type": rope.get("rope_type", rope.get("type"))}
 
 
@@ -197,7 +203,37 @@ def _granitehybrid(config):
     }
 
 
+def _gemma3(config):
+    return {
+        "attention.layer_norm_rms_epsilon": config.get("rms_norm_eps", 1e-6),
+        "attention.sliding_window": config["sliding_window"],
+    }
+
+
+def _gemma4(config):
+    has_window = [kind == "sliding_attention" for kind in config["layer_types"]]
+    heads = config["num_global_key_value_heads"], config["num_key_value_heads"]
+    shared, size = config["num_kv_shared_layers"], config["intermediate_size"]
+    late_size = size * (1 + config["use_double_wide_mlp"])
+    return _gemma3(config) | {
+        "feed_forward_length": [size] * (len(has_window) - shared) + [late_size] * shared,
+        "embedding_length_per_layer_input": config["hidden_size_per_layer_input"],
+        "attention.sliding_window_pattern": has_window,
+        "attention.shared_kv_layers": shared,
+        "attention.head_count_kv": [heads[each] for each in has_window],
+        **dict.fromkeys(
+            ("attention.key_length", "rope.dimension_count"), config["global_head_dim"]
+        ),
+        **dict.fromkeys(
+            ("attention.key_length_swa", "rope.dimension_count_swa"), config["head_dim"]
+        ),
+        "rope.freq_base_swa": config["rope_parameters"]["sliding_attention"]["rope_theta"],
+    }
+
+
 _OWN_KEYS = {
+    "gemma3": _gemma3,
+    "gemma4": _gemma4,
     **dict.fromkeys(("qwen35", "qwen35moe", "qwen3next"), _delta_net),
     "nemotron_h": _nemotron_h,
     "granitehybrid": _granitehybrid,

@@ -23,6 +23,10 @@ def _rope_tensors(config):
     if rope["rope_type"] == "longrope":
         kinds = "long", "short"
         return {f"rope_factors_{kind}.weight": np.float32(rope[f"{kind}_factor"]) for kind in kinds}
+    if rope["rope_type"] == "proportional":
+        pairs = config["global_head_dim"] // 2
+        turns = np.arange(pairs) < int(pairs * rope["partial_rotary_factor"])
+        return {"rope_freqs.weight": np.float32(np.where(turns, 1, 1e30))}
     return {"rope_freqs.weight": _llama3_factors(config)} if rope["rope_type"] == "llama3" else {}
 
 
@@ -111,8 +115,10 @@ _STEPS = [
     ("qwen3next", "in_proj_qkvz", _qkv_and_z),
     (_MAMBA, r"\.(A_log|D)$", _changed(lambda values: values[:, None])),
     (_MAMBA, r"(mixer|mamba)\.norm", _mamba_norm),
+    ("gemma4", "", _renamed(r"model\.layers(.*)router\.scale", r"blk\1ffn_gate_inp.scale")),
+    ("gemma4", "", _renamed(r"model\.layers(.*)router\.per_expert_", r"blk\1ffn_down_exps.")),
     ("", "", _renamed("dt_bias", "dt_proj.bias")),
-    ("", "", _renamed(r"(?<!\.weight)(?<!\.bias)(?<!A_log)(?<!\.D)$", ".weight")),
+    ("", "", _renamed(r"(?<!\.weight)(?<!\.bias)(?<!\.scale)(?<!A_log)(?<!\.D)$", ".weight")),
 ]
 
 
@@ -142,7 +148,7 @@ def tensors(weights, config):
         gguf.get_tensor_name_map(by_name[name], config["num_hidden_layers"])
         for name in (architecture, "llama")
     )
-    suffixes = ".weight", ".bias"
+    suffixes = ".weight", ".bias", ".scale"
     tensors = {
         own.get_name(name, suffixes) or dense.get_name(name, suffixes): values
         for name, values in tensors.items()

@@ -10,6 +10,8 @@ from paddle_moe.checkpoint.stored import StoredTensor
 from paddle_moe.config import CheckpointError, Config
 from paddle_moe.decoder.spec import AttentionSpec, DecoderSpec
 
+# The key in a table of names for the module that holds the routed experts.
+EXPERTS = "ffn_exps"
 _MLP = ("gate", "up", "down")
 _NAMES = {
     "token_embd": "model.embed_tokens",
@@ -27,6 +29,7 @@ _NAMES = {
     **{f"ffn_{name}": f"mlp.{name}_proj" for name in _MLP},
     **{f"ffn_{name}_shexp": f"mlp.shared_experts.{name}_proj" for name in _MLP},
     "exp_probs_b.bias": "mlp.gate.e_score_correction_bias",
+    EXPERTS: "mlp.experts",
     "ffn_gate_inp": "mlp.gate",
     "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
 }
@@ -98,7 +101,7 @@ def _split_experts(projections: list[str], kind: str, stack: StoredTensor, confi
                 if len(projections) == 1
                 else own.select(range(index * size, (index + 1) * size))
             )
-            yield f"mlp.experts.{expert}.{projection}_proj.{kind}", rows
+            yield f"{expert}.{projection}_proj.{kind}", rows
 
 
 def _translated(name: str, names: Mapping[str, str]) -> str:
@@ -109,7 +112,8 @@ def _translated(name: str, names: Mapping[str, str]) -> str:
 
 def _in_layer(name: str, tensor: StoredTensor, config: Config, names: Mapping[str, str]) -> Named:
     if stack := _EXPERT_STACK.fullmatch(name):
-        yield from _split_experts(stack[1].split("_"), stack[2], tensor, config)
+        for own_name, own in _split_experts(stack[1].split("_"), stack[2], tensor, config):
+            yield f"{names[EXPERTS]}.{own_name}", own
     elif expert := _ONE_EXPERT.fullmatch(name):
         yield expert.expand(r"mlp.experts.\2.\1_proj.\3"), tensor
     elif name == "ffn_gate_inp_shexp.weight" and len(tensor.shape) == 1:

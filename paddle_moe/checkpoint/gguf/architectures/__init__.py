@@ -1,6 +1,6 @@
 """What each `general.architecture` stands for. A module here covers related ones."""
 
-from paddle_moe.checkpoint.gguf.architectures import deepseek, delta_net, llama_like, mamba
+from paddle_moe.checkpoint.gguf.architectures import deepseek, delta_net, gemma, llama_like, mamba
 from paddle_moe.checkpoint.gguf.header import Header
 from paddle_moe.checkpoint.gguf.layout import Architecture
 from paddle_moe.checkpoint.gguf.model_config import ARCHITECTURE_KEY, Model, Values, read_decoder
@@ -8,7 +8,7 @@ from paddle_moe.config import Config
 
 ARCHITECTURES: dict[str, Architecture] = {
     name: architecture
-    for module in (deepseek, delta_net, llama_like, mamba)
+    for module in (deepseek, delta_net, gemma, llama_like, mamba)
     for name, architecture in module.ARCHITECTURES.items()
 }
 
