@@ -48,6 +48,11 @@ def _deepseek2(model: Model) -> Values:
         mscale = round(10 * model.number(key, multiplier), 6)
         if scaling := read_rope(model).get("rope_scaling"):
             values["rope_scaling"] = scaling | {"mscale": mscale, "mscale_all_dim": mscale}
+    # A config may list its dense layers, and then the converter's count of them can be wrong.
+    dense = model.layers_with("ffn_down.weight")
+    values["mlp_layer_types"] = [
+        "dense" if i in dense else "sparse" for i in range(model.layer_count)
+    ]
     is_v3 = values["topk_method"] == "noaux_tc" or values["norm_topk_prob"]
     return {
         "model_type": "deepseek_v3" if is_v3 else "deepseek_v2",
