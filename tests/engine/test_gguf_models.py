@@ -12,8 +12,8 @@ from paddle_moe import LLM, SamplingParams, cli
 from paddle_moe.checkpoint.gguf.architectures import ARCHITECTURES
 from paddle_moe.checkpoint.locate import locate
 from paddle_moe.checkpoint.tensors import open_tensors
-from paddle_moe.checkpoint.zoo import read_spec
-from paddle_moe.config import GENERATION_FILE
+from paddle_moe.checkpoint.zoo import families, family_of, read_spec
+from paddle_moe.config import GENERATION_FILE, Config
 from paddle_moe.text.tokenizer import TOKENIZER_FILES
 from tests.support import gguf_files, gguf_metadata, tiny_models
 from tests.support.exported_models import export
@@ -37,10 +37,8 @@ CHANGES = {
     "qwen3_next": {"norm_topk_prob": True},
     "nemotron_h": {"hybrid_override_pattern": "M-*M-"},
     "deepseek_v32": _ONE_MSCALE,
-    "glm_moe_dsa": {"mlp_layer_types": ["dense", "sparse", "sparse"]},
     "gemma3": {"num_hidden_layers": 7, "sliding_window_pattern": 6, "query_pre_attn_scalar": 10},
     "gpt_oss": {"swiglu_limit": 7.0},
-    "glm4_moe_lite": {"first_k_dense_replace": 1},
 }
 # Without Mamba, the converter gives these the architectures of Granite 3.
 GRANITE_4 = [
@@ -51,7 +49,7 @@ UNCHANGED = [
     *("llama", "llama_linear", "llama3", "llama_yarn", "granite", "mixtral", "olmoe"),
     *("glm4_moe", "glm4_moe_grouped", "smollm3", "ernie4_5", "ernie4_5_moe"),
     *("minimax_m2", "phi3", "qwen3_5", "qwen3_5_moe", "nemotron_h_latent", "granitemoehybrid"),
-    *("granitemoehybrid_dense", "gemma4"),
+    *("granitemoehybrid_dense", "gemma4", "glm4_moe_lite", "glm_moe_dsa"),
 ]
 WIDE = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4, "head_dim": 64}
 WIDE_LATENT = {
@@ -84,10 +82,13 @@ def assert_close(actual, expected):
     assert np.abs(actual - expected).max() < 1e-4 * np.abs(expected).max()
 
 
-def test_every_architecture_is_tested():
+def test_every_architecture_and_family_is_tested():
     configs = [CONFIGS[name] | changes for name, changes in (*CHANGES.items(), *GRANITE_4)]
     configs += [CONFIGS[name] for name in UNCHANGED]
     assert set(map(gguf_metadata.architecture_of, configs)) == set(ARCHITECTURES)
+    covered = {family_of(Config(config, "")) for config in configs}
+    # llama.cpp lacks the first. The others are converted as kimi_k2 and gemma4 are.
+    assert covered | {"bigmac", "kimi_k25", "gemma4_unified"} == set(families())
 
 
 @pytest.mark.parametrize("name", UNCHANGED)
