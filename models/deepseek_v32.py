@@ -6,6 +6,14 @@ from paddle_moe.models import deepseek_v3
 
 
 def describe(config: Config) -> DecoderSpec:
+    # transformers ignores these for this family, and follows them for GLM.
+    config.require("index_topk_freq", 1)
+    config.require("index_topk_pattern")
+    config.require("indexer_types")
+    return sparse_decoder(config)
+
+
+def sparse_decoder(config: Config) -> DecoderSpec:
     config = config.with_defaults(max_position_embeddings=163840, q_lora_rank=1536)
     config.count("q_lora_rank")  # the indexer's queries are made from that projection
     indexer = IndexerSpec(

@@ -21,7 +21,7 @@ def describe(config: Config) -> DecoderSpec:
         max_position_embeddings=202752,
     )
     shared = _shared_layers(config)
-    spec = deepseek_v32.describe(config).with_mixers(shared, indexer=None)
+    spec = deepseek_v32.sparse_decoder(config).with_mixers(shared, indexer=None)
     # A pattern may be applied to a checkpoint that has an indexer in every layer.
     unused = (f"model.layers.{index}.self_attn.indexer." for index in shared)
     return replace(spec, skipped_prefixes=(*spec.skipped_prefixes, *unused))

@@ -136,6 +136,7 @@ def test_stacked_experts_and_prediction_layers(model_folder, tmp_path, name):
         ("deepseek_v3", {"scoring_func": "tanh"}),
         ("deepseek_v3", {"topk_method": "sinkhorn"}),
         ("deepseek_v3", {"n_group": 5}),
+        ("deepseek_v32", {"index_topk_freq": 4}),
         ("glm4_moe_lite", {"mlp_layer_types": ["dense"]}),
         ("minimax_m2", {"attn_type_list": [0, 1]}),
         ("minimax_m2", {"qk_norm_type": "per_head"}),

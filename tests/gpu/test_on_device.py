@@ -77,6 +77,7 @@ def assert_answers_as_on_cpu(folder, prompts=PROMPTS, params=PARAMS, **options):
         ("granite_aligned", {"quant_type": "weight_only_int8"}),
         ("qwen2_moe", {"use_graphs": False}),
         ("deepseek_v2_lite", {}),
+        ("glm_moe_dsa", {}),
     ],
 )
 def test_a_model_answers_as_on_cpu(model_folder, name, options):
@@ -99,7 +100,9 @@ def test_drafts_and_penalties(model_folder):
     assert_answers_as_on_cpu(model_folder("granite"), [PROMPT[:3] * 3], params, **speculating)
 
 
-@pytest.mark.parametrize("name", ["llama_aligned", "granite_aligned", "deepseek_v2_lite"])
+@pytest.mark.parametrize(
+    "name", ["llama_aligned", "granite_aligned", "deepseek_v2_lite", "glm_moe_dsa"]
+)
 def test_a_decode_step_is_one_graph_and_reads_back_only_its_tokens(model_folder, name):
     totals = []
     options = {"dtype": "bfloat16", "kv_cache_dtype": "int8", "prefix_cache": False}
