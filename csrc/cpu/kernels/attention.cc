@@ -46,9 +46,12 @@ void attend_paged(const AttentionProblem& problem, const PagedBatch& b, void* me
 
 // The batch's sequences only write the cache. Each query follows as a sequence of its own.
 struct SparseAttention : FlashAttention {
+  // More queries than this keep the threads busy unsplit, and need no room for spans' states.
+  static constexpr int64_t kMaxSplitQueries = 64;
+
   SparseAttention(Arena& arena, const LatentAttentionArgs& a)
       : FlashAttention(arena, problem_of(a), a.batch.sequences + a.batch.tokens, a.batch.tokens,
-                       a.batch.tokens, a.top_k) {}
+                       a.batch.tokens, a.batch.tokens > kMaxSplitQueries ? 0 : a.top_k) {}
 };
 
 void attend_selected(const LatentAttentionArgs& a, void* memory) {
