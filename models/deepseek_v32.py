@@ -19,7 +19,8 @@ def sparse_decoder(config: Config) -> DecoderSpec:
     indexer = IndexerSpec(
         config.count("index_n_heads", 64),
         config.count("index_head_dim", 128, minimum=config.count("qk_rope_head_dim", 64)),
-        config.flag("indexer_rope_interleave"),
+        # The second spelling is PaddleFormers'.
+        config.flag("indexer_rope_interleave", config.flag("indexer_rotary_interleaved")),
     )
     top_k = config.count("index_topk", 2048)
     return deepseek_v3.describe(config).with_mixers(index_topk=top_k, indexer=indexer)

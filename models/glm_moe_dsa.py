@@ -20,6 +20,8 @@ def describe(config: Config) -> DecoderSpec:
         rms_norm_eps=1e-5,
         max_position_embeddings=202752,
     )
+    # PaddleFormers writes GLM-4.5's value, which means nothing for MLA.
+    config = config.with_values(partial_rotary_factor=None)
     shared = _shared_layers(config)
     spec = deepseek_v32.sparse_decoder(config).with_mixers(shared, indexer=None)
     # A pattern may be applied to a checkpoint that has an indexer in every layer.

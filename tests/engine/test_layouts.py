@@ -8,7 +8,8 @@ import pytest
 from safetensors.numpy import save_file
 
 from paddle_moe import LLM
-from paddle_moe.config import CheckpointError
+from paddle_moe.checkpoint.zoo import describe
+from paddle_moe.config import CheckpointError, Config
 from tests.engine.test_families import error_of
 from tests.support import torch_files
 from tests.support.tiny_models import CONFIGS, weights, write
@@ -86,6 +87,18 @@ def test_the_matrices_that_paddleformers_leaves_unconverted(tmp_path):
     tensors = as_paddle(with_gate_up(tensors, "up_gate_proj"), "model.", "^(?!.*(qkv|up_gate))")
     config = {"paddleformers_version": "1.2.0"}
     assert_is("gemma3", write("gemma3", tmp_path, config=config, tensors=tensors))
+
+
+@pytest.mark.parametrize(
+    ("name", "theirs", "usual"),
+    [
+        ("glm_moe_dsa", {"partial_rotary_factor": 0.5}, {}),
+        ("deepseek_v32", {"indexer_rotary_interleaved": True}, {"indexer_rope_interleave": True}),
+    ],
+)
+def test_config_keys_that_paddleformers_adds(name, theirs, usual):
+    first, second = (describe(Config(CONFIGS[name] | keys, name)) for keys in (theirs, usual))
+    assert first == second
 
 
 def test_paddlenlps_fused_bias_is_used_though_the_config_has_none(tmp_path):
