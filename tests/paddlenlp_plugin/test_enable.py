@@ -13,6 +13,7 @@ from paddle_moe.ops.native import paddle
 from paddle_moe.paddlenlp import disable, enable
 from tests.paddlenlp_plugin import saved_models
 from tests.paddlenlp_plugin.predictor_calls import Flags, Predictor
+from tests.support import tiny_models
 from tests.support.processes import COMMAND, execute
 
 SCRIPT = Path(__file__).with_name("predictor_calls.py")
@@ -62,6 +63,24 @@ def test_the_predictors_calls_give_what_they_give_in_paddlenlp(tmp_path, family,
         return list(streamer)
 
     assert streamed(ours) == streamed(stock)
+
+
+@pytest.mark.parametrize("name", ["kimi_k25", "qwen3_5_moe", "gpt_oss", "phi3"])
+def test_the_predictors_calls_on_newer_families(tmp_path, name):
+    folder = tiny_models.write(name, tmp_path)
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": tiny_models.EOS}))
+    chats = [[{"role": "user", "content": source}] for source in SOURCES]
+    llm = LLM(folder, dtype="float32")
+    expected = [llm.chat(chat, SamplingParams(12)).text for chat in chats]
+    assert Predictor(Flags(str(folder), src_length=100)).predict(SOURCES) == expected
+
+
+def test_a_nested_config_is_that_of_the_text_model(model_folder):
+    folder = str(model_folder("kimi_k25"))
+    config = AutoConfig.from_pretrained(folder)
+    assert (config.model_type, config.n_routed_experts) == ("kimi_k2", 12)
+    with pytest.raises(NotImplementedError, match="changing num_experts_per_tok"):
+        AutoModelForCausalLM.from_pretrained(folder, num_experts_per_tok=2)
 
 
 def test_a_family_that_paddlenlp_does_not_know(model_folder, tmp_path):

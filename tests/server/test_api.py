@@ -3,13 +3,15 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import openai
 import pytest
 
-from paddle_moe import SamplingParams
+from paddle_moe import LLM, SamplingParams
 from paddle_moe.engine.requests import derive_seed
+from tests.server.conftest import client_of
 from tests.support.real_models import log_softmax
 from tests.support.tiny_models import CHAT_TOOLS, PROMPT
 from tools.benchmarks.support.soak import soak
@@ -17,6 +19,20 @@ from tools.benchmarks.support.soak import soak
 MESSAGES = [{"role": "user", "content": "你好 🙂"}]
 SETTINGS = {"model": "a/tiny", "max_tokens": 30, "temperature": 1.5, "seed": 4}
 PARAMS = SamplingParams(30, temperature=1.5, seed=4)
+
+
+def test_a_recurrent_model_with_a_tower_serves_text_only(start, model_folder):
+    folder = model_folder("qwen3_5_moe")
+    llm, chat = LLM(folder), [{"role": "user", "content": "Hi " * 50}]
+    with start(model=folder) as server:
+        create = partial(client_of(server).chat.completions.create, **SETTINGS)
+        for _ in range(2):
+            answer = create(messages=chat).choices[0].message.content
+            assert answer == llm.chat(chat, PARAMS).text
+            chat += [{"role": "assistant", "content": answer}, *MESSAGES]
+        image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
+        with pytest.raises(openai.BadRequestError, match="has image_url"):
+            create(messages=[{"role": "user", "content": [image]}])
 
 
 def test_chat_whole_and_streamed(client, llm):
