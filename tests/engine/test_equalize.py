@@ -24,6 +24,9 @@ SPLITS = {
     "delta net's norm": ("qwen3_next", "linear_attn.norm", 3, "out_proj", range(3, 60, 10)),
     "Mamba's norm": ("nemotron_h", "mixer.norm", 5, "out_proj", 5),
     "Nemotron's layers": ("nemotron_h", r"\d\.norm", 5, r"\.((in|up|[qkv])_proj|gate)\.w", 5),
+    "Gemma's experts": ("gemma4", "pre_feedforward_layernorm_2", 5, "gate_up_proj", 5),
+    "Gemma's MLP": ("gemma4", r"pre_feedforward_layernorm\.", 5, r"mlp\.(gate|up)_proj", 5),
+    "Gemma's attention": ("gemma4", r"\.input_layernorm", 5, "[qkv]_proj", 5),
     "indexer's queries": ("deepseek_v32", "q_a_layernorm", 5, "q_b_proj|wq_b", 5),
     "indexer's keys": ("deepseek_v32", "input_layernorm", 5, r"(a_proj|mqa|wk|s_proj)\.weight", 5),
 }

@@ -71,6 +71,8 @@ def test_pieces_that_cut_words_blocks_and_stacks(tmp_path, monkeypatch, format):
         ),
         ("granite_stacked_names", "mxfp4"),
         ("kimi_k25", "w4a16"),
+        ("gemma3", "awq"),
+        *(("gemma4", format) for format in ("w4a16", "compressed_fp8_channel", "modelopt_nvfp4")),
         *(("glm_moe_dsa", format) for format in ("awq", "modelopt_nvfp4")),
         *(("qwen3_5_moe", format) for format in ("fp8_block", "gptq")),
         *(("qwen3_next", format) for format in ("fp8_block", "awq", "modelopt_nvfp4")),

@@ -301,6 +301,8 @@ def sizes(name):
         return SIZES | _DELTA_NET_SIZES
     if name.startswith(("nemotron_h", "granitemoehybrid")):
         return SIZES | _MAMBA_SIZES
+    if name.startswith("gemma"):
+        return SIZES | {"head_dim": 32} | ({"global_head_dim": 64} if name == "gemma4" else {})
     if name == "phi3":  # its LongRoPE factors fit only its own heads
         return SIZES | {"rope_scaling": None}
     return SIZES | (_LATENT_SIZES if "kv_lora_rank" in tiny_models.CONFIGS[name] else {})
