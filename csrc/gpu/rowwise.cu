@@ -63,6 +63,8 @@ PM_KERNEL(kMaxThreads) void qk_norm_kernel(const QkNormArgs a) {
   if (token >= a.tokens) return;
   const QkNormSegment part(a, item % QkNormSegment::count(a));
   const int64_t start = token * a.channels + part.start;
+  // Each earlier token has one segment that is not a head.
+  float* const shared_mean = a.squares && part.weight ? a.squares + (item - token) : nullptr;
   float squares = 0;
   for (int64_t i = lane_index() * kVec; part.weight && i < part.width; i += kLanes * kVec) {
     const Vec vec = load_vec(a.qkv, start + i, a.dtype, part.width - i);
@@ -70,12 +72,11 @@ PM_KERNEL(kMaxThreads) void qk_norm_kernel(const QkNormArgs a) {
     for (float value : vec.value) squares += value * value;
   }
   float mean = warp_reduce(squares, Add{}) / part.whole_width;
-  const int64_t head = item - token;  // each earlier token has one segment that is not a head
   if (!a.out) {
-    if (part.weight && lane_index() == 0) a.squares[head] = mean;
+    if (shared_mean && lane_index() == 0) *shared_mean = mean;
     return;
   }
-  if (a.squares && part.weight) mean = a.squares[head];
+  if (shared_mean) mean = *shared_mean;
   const float scale = 1 / sqrtf(mean + a.epsilon);
   for (int64_t i = lane_index() * kVec; i < part.width; i += kLanes * kVec) {
     Vec vec = load_vec(a.qkv, start + i, a.dtype, part.width - i);
