@@ -126,9 +126,11 @@ def test_a_float16_checkpoint_does_not_overflow_by_default(tmp_path, backend):
     folder = tiny_models.write("gemma3", tmp_path, tensors=tensors)
     exact = LLM(folder, dtype="float32").logits(PROMPT[:9])
     np.testing.assert_allclose(LLM(folder).logits(PROMPT[:9]), exact, atol=0.05 * exact.max())
-    assert not np.isfinite(LLM(folder, dtype="float16").logits(PROMPT[:9])).all()
+    with pytest.raises(RuntimeError, match="not finite"):
+        LLM(folder, dtype="float16").logits(PROMPT[:9])
 
 
+@pytest.mark.slow
 @pytest.mark.gpu_only
 def test_in_bfloat16_gemma_4_loses_no_more_than_in_transformers(model_folder, backend):
     error = LLM(model_folder("gemma4")).logits(PROMPT)[STORED_POSITIONS] - EXPECTED["gemma4.logits"]
