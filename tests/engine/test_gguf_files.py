@@ -223,6 +223,13 @@ def test_a_wrong_tensor_of_a_delta_net(tmp_path, name, values, message):
         LLM(write(tmp_path / "a.gguf", metadata, tensors | {name: np.float32(values)}))
 
 
+def test_gemma_4_with_other_rope_factors(tmp_path):
+    metadata, tensors = convert("gemma4")
+    tensors["rope_freqs.weight"][-1] = 2
+    with pytest.raises(CheckpointError, match=r"rope_freqs\.weight must be ones, and then 1e30"):
+        LLM(write(tmp_path / "a.gguf", metadata, tensors))
+
+
 def test_a_split_file_needs_all_its_parts_under_their_names(tmp_path):
     first = write(tmp_path / "a.gguf", *convert("llama"), tensors_per_part=11)
     (tmp_path / "a-00002-of-00002.gguf").rename(tmp_path / "b.gguf")
