@@ -12,7 +12,7 @@ from paddle_moe.checkpoint.gguf.pre_tokenizers import PRE_TOKENIZERS
 from paddle_moe.checkpoint.gguf.vocabulary import Vocabulary
 from paddle_moe.checkpoint.locate import locate
 from paddle_moe.config import Config
-from paddle_moe.engine.generation_config import eos_token_ids
+from paddle_moe.engine.generation_config import eos_token_ids, suppressed_token_ids
 from paddle_moe.text.tokenizer import Tokenizer
 from tests.support import gguf_files, vocabularies
 
@@ -49,6 +49,7 @@ def test_byte_level_bpe_with_added_and_padding_tokens(tmp_path):
         token_type=[int(types.get(token, TokenType.NORMAL)) for token in (*tokens, "[PAD]")],
         merges=merges,
         eos_token_id=3,
+        suppress_tokens=[7, 9],
         eot_token_id=5,
     )
     ours = Tokenizer(folder)
@@ -58,6 +59,7 @@ def test_byte_level_bpe_with_added_and_padding_tokens(tmp_path):
         assert ours.decode([*ids, len(tokens)], skip_special_tokens=False) == text
     assert ours.decode(ours.encode("<|im_start|><think>")) == "<think>"
     assert eos_token_ids(folder) == [3, 5, original.token_to_id("<|im_end|>")]
+    assert suppressed_token_ids(folder, 100) == {7, 9}
 
 
 def sentencepiece_vocabulary(add_dummy_prefix):

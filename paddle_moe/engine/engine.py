@@ -13,6 +13,7 @@ from paddle_moe.checkpoint.zoo import read_spec
 from paddle_moe.config import ModelFolder
 from paddle_moe.decoder.weights import Precision
 from paddle_moe.engine import sampler
+from paddle_moe.engine.generation_config import suppressed_token_ids
 from paddle_moe.engine.kv_cache import BLOCK_SIZE, KvCache
 from paddle_moe.engine.logits_processors import LogitsProcessor, changes_per_row, make_processors
 from paddle_moe.engine.options import Options
@@ -88,6 +89,7 @@ class Engine:
         max_length = options.total_max_length or spec.max_positions
         is_chosen = options.total_max_length or max_length < whole.max_positions
         reason = "total_max_length" if is_chosen else "the model"
+        self._suppressed = suppressed_token_ids(folder, spec.vocab_size)
         self.device = device = Device.named(options.device)
         options.check_model(spec, device.is_gpu)
         precision = Precision(device, options.quant_type, options.dtype)
@@ -137,7 +139,7 @@ class Engine:
             seed = self._random.getrandbits(63) if params.seed is None else params.seed
             ids = (*params.stop_token_ids, *(() if params.ignore_eos else self._eos_token_ids))
             stops = frozenset(token for token in ids if 0 <= token < self.limits.vocab_size)
-            processors = make_processors(params, prompt, stops)
+            processors = make_processors(params, prompt, stops, self._suppressed)
             self._sampling[sequence] = _SamplingState(params, seed, stops, processors)
         self._sequences[request.id] = sequence
         self.scheduler.add(sequence)

@@ -1,4 +1,4 @@
-"""Reads a model's EOS tokens and default sampling parameters from generation_config.json."""
+"""Reads a model's special tokens and default sampling parameters from generation_config.json."""
 
 import warnings
 from typing import Any
@@ -15,6 +15,12 @@ def eos_token_ids(folder: ModelFolder) -> list[int]:
     generation = Config.read(folder / GENERATION_FILE, optional=True)
     config = generation if "eos_token_id" in generation else read_config(folder)
     return config.token_ids("eos_token_id")
+
+
+def suppressed_token_ids(folder: ModelFolder, vocab_size: int) -> set[int]:
+    """The tokens that are never sampled, such as those that would close an image."""
+    generation = Config.read(folder / GENERATION_FILE, optional=True)
+    return {token for token in generation.token_ids("suppress_tokens") if 0 <= token < vocab_size}
 
 
 def sampling_defaults(folder: ModelFolder) -> dict[str, Any]:

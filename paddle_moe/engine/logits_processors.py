@@ -61,12 +61,14 @@ class PresenceAndFrequencyPenalties(_TokenCounter):
             changes.add_bias(token, -self._presence - count * self._frequency)
 
 
-class MinTokens:
-    def __init__(self, count: int, stop_token_ids: Collection[int]) -> None:
-        self._remaining, self._stop_token_ids = count, stop_token_ids
+class BannedTokens:
+    """Keeps some tokens out of the first `count` of an answer."""
+
+    def __init__(self, token_ids: Collection[int], count: float = math.inf) -> None:
+        self._token_ids, self._remaining = token_ids, count
 
     def apply(self, changes: LogitChanges) -> None:
-        for token in self._stop_token_ids if self._remaining > 0 else ():
+        for token in self._token_ids if self._remaining > 0 else ():
             changes.add_bias(token, -math.inf)
 
     def advance(self, token: int) -> None:
@@ -77,7 +79,10 @@ class MinTokens:
 
 
 def make_processors(
-    params: SamplingParams, prompt: list[int], stop_token_ids: Collection[int]
+    params: SamplingParams,
+    prompt: list[int],
+    stop_token_ids: Collection[int],
+    suppressed: Collection[int] = (),
 ) -> list[LogitsProcessor]:
     processors: list[LogitsProcessor] = []
     if params.repetition_penalty != 1:
@@ -86,7 +91,9 @@ def make_processors(
         penalties = params.presence_penalty, params.frequency_penalty
         processors.append(PresenceAndFrequencyPenalties(*penalties))
     if params.min_tokens:
-        processors.append(MinTokens(params.min_tokens, stop_token_ids))
+        processors.append(BannedTokens(stop_token_ids, params.min_tokens))
+    if suppressed:
+        processors.append(BannedTokens(suppressed))
     return processors
 
 

@@ -442,3 +442,15 @@ def test_a_sampling_value_that_cannot_work_does_not_stop_the_model(tmp_path):
     (folder / "generation_config.json").write_text('{"repetition_penalty": 0, "top_p": 0.5}')
     with pytest.warns(RuntimeWarning, match="repetition_penalty must be"):
         assert LLM(folder).sampling_defaults == {"top_p": 0.5}
+
+
+def test_suppressed_tokens_are_never_sampled(tmp_path):
+    folder, params = tiny_models.write("llama", tmp_path), SamplingParams(20, ignore_eos=True)
+    favourites = LLM(folder).generate([PROMPT], params)[0].token_ids
+    settings = {"suppress_tokens": [*favourites, VOCABULARY]}
+    (folder / "generation_config.json").write_text(json.dumps(settings))
+    llm = LLM(folder)
+    answer = llm.generate([PROMPT], params)[0].token_ids
+    logits = llm.logits(PROMPT + answer)[len(PROMPT) - 1 : -1]
+    logits[:, favourites] = -np.inf
+    assert answer == logits.argmax(axis=1).tolist()

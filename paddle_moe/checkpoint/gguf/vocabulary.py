@@ -108,7 +108,8 @@ class Vocabulary:
     def generation_config(self) -> Values:
         keys = {f"general.sampling.{key}": name for key, name in _SAMPLING_KEYS.items()}
         sampling = {keys[key]: value for key, value in self._metadata.items() if key in keys}
-        return self.token_ids() | sampling
+        suppressed = self._metadata.token_ids(_PREFIX + "suppress_tokens")
+        return self.token_ids() | sampling | {"suppress_tokens": suppressed}
 
     def tokenizer_config(self) -> Values:
         ids = {f"{name}_token": self._id(key) for name, key in _NAMED_TOKENS.items()}
