@@ -192,6 +192,7 @@ def test_a_gradient_is_refused_not_silently_zero(op, name):
 @pytest.mark.parametrize("shift", [0, 1])
 def test_caches_that_share_memory(shift):
     call = {name: tensor(value) for name, value in CALLS["paged_attention"].items()}
+    del call["sinks"]  # which has an entry for each head of the original qkv
     blocks, *rest = call["key_cache"].shape
     pool = paddle.zeros([2 * blocks, *rest], call["key_cache"].dtype)
     call["key_cache"], call["qkv"] = (
