@@ -24,8 +24,8 @@ class CacheSpec(NamedTuple):
     kind: CacheKind
     shapes: Sequence[tuple[int, ...]]
     """A token's (heads, head_dim) in the key cache, and then in the value cache if there is one.
-    A layer that reads another's cache has none. For a recurrent layer, they are the shapes of one
-    slot's float32 tensors."""
+    In sparse MLA the second is the indexer's keys. A layer that reads another's cache has none.
+    For a recurrent layer, they are the shapes of one slot's float32 tensors."""
 
 
 # A layer's cache: one tensor for each of its `CacheSpec.shapes`.

@@ -297,7 +297,16 @@ def test_the_command_refuses(exported, model_folder, tmp_path, flags, message):
 
 @pytest.mark.parametrize("quant_type", ["a8w4", "weight_only_int4"])
 @pytest.mark.parametrize(
-    "name", ["llama_biased", "qwen2_moe", "deepseek_v3", "qwen3_5", "nemotron_h_latent", "gemma4"]
+    "name",
+    [
+        "llama_biased",
+        "qwen2_moe",
+        "deepseek_v3",
+        "glm_moe_dsa",
+        "qwen3_5",
+        "nemotron_h_latent",
+        "gemma4",
+    ],
 )
 def test_calibration_helps_on_other_text_of_its_kind(model_folder, tmp_path, rng, name, quant_type):
     """A text of few distinct tokens has correlated activations, as real text does."""

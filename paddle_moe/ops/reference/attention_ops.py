@@ -332,7 +332,12 @@ def _check_latent_attention(check: Check, latent_dim: int, cache_type: str | Non
 
 
 @case("latent_attention of {} heads over selected keys", (2, None), dtypes=("float32", "float16"))
-@case("latent_attention of {} heads over selected int8 keys", (17, "int8"), dtypes=("bfloat16",))
+@case(
+    "latent_attention of {} heads over selected int8 keys",
+    (2, "int8"),
+    (17, "int8"),
+    dtypes=("bfloat16",),
+)
 def _check_selected_attention(check: Check, heads: int, cache_type: str | None) -> None:
     def choose(positions: Array) -> Array:
         return (check.rng.random((len(positions), 18)) * (positions[:, None] + 1)).astype(np.int32)
