@@ -69,6 +69,7 @@ Groupwise parse_groupwise(std::string_view parameters) {
           "group must be a multiple of 16, and block a multiple of group");
   require(g.slots % 16 == 0 && g.slots <= kMaxDim, "slots must be a multiple of 16, up to ",
           kMaxDim);
+  require(g.codes != CodeType::kE2M1 || g.offsets == GroupOffsets::kNone, "e2m1 has no offsets");
   require(g.bias < 256, "bias must be below 256");
   require(g.offsets != GroupOffsets::kMinimums || g.scale_dtype != DType::kFloat32,
           "minimums need 16-bit scales");

@@ -72,16 +72,21 @@ def test_int8_activations_are_rounded_by_step_and_alike_in_any_batch(rng, kind):
 
 
 @pytest.mark.cpu_only
-@pytest.mark.parametrize("codes", ["uint4", "uint5", "uint6", "uint8"])
+@pytest.mark.parametrize(
+    ("codes", "levels"),
+    [
+        *((f"uint{bits}", {2**bits - 1: 2**bits - 1, 0: 0}) for bits in (4, 5, 6, 8)),
+        ("e2m1", {7: 12, 15: -12}),
+    ],
+)
 @pytest.mark.parametrize("rows", [1, 9])
-def test_the_largest_products_do_not_saturate(codes, rows):
-    top = 2 ** int(codes[4:]) - 1
+def test_the_largest_products_do_not_saturate(codes, levels, rows):
     packed = ops.PackedWeight((2, 64), f"groupwise:codes={codes},group=64,activations=int8")
-    given = np.uint8([[top], [0]]).repeat(64, 1)
+    given = np.uint8(list(levels))[:, None].repeat(64, 1)
     packed.write_rows(tensor(given), 0, tensor(np.ones((2, 1), np.float32)))
     for x in (127, -127):
         out = run("linear", np.full((rows, 64), x, np.float32), packed)
-        assert out.tolist() == [[64 * top * x, 0]] * rows
+        assert out.tolist() == [[64 * level * x for level in levels.values()]] * rows
 
 
 def random_rows(rng, encoding, columns):
@@ -145,6 +150,7 @@ def test_parts_with_different_orders_have_no_common_format(rng):
         ("group=-32", "group must be a count"),
         ("group=32,slots=999999984", "slots must be"),
         ("group=32,offsets=minimums", "16-bit scales"),
+        ("codes=e2m1,group=32,offsets=zero_points", "e2m1 has no offsets"),
         ("group=32,colour=3", "colour"),
     ],
 )

@@ -76,7 +76,8 @@ class HeaderReader {
 };
 
 // Rounds each step of x to int8, padded to whole units. `values` gets two floats for each step: its
-// scale, and the sum of its rounded values.
+// scale, and the sum of its rounded values. For E2M1, which has no offsets, the second holds the
+// bits from which the step's integer sums start.
 void quantize_steps(const Weight& w, const float* x, char* codes, float* values);
 
 void copy_groupwise_row(const Weight& w, const CodedRow& row, int64_t column, char* panel);

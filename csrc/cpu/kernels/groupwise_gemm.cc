@@ -15,14 +15,15 @@ constexpr int kTileRows = kRegisters == 16 ? 2 : kMaxTileRows;
 constexpr int kMaxDirectRows = 4, kDirectTileRows = kRegisters == 16 ? 2 : kMaxDirectRows;
 
 // How wide the codes are once they are unpacked. Narrower ones have a faster dot product on AVX2.
-enum class Operand { kNibble, kFiveBits, kSixBits, kByte };
+enum class Operand { kNibble, kE2M1, kFiveBits, kSixBits, kByte };
 
 constexpr Operand operand_of(CodeType type) {
   switch (type) {
     case CodeType::kUint4:
       return Operand::kNibble;
-    case CodeType::kUint5:
     case CodeType::kE2M1:
+      return Operand::kE2M1;
+    case CodeType::kUint5:
       return Operand::kFiveBits;
     case CodeType::kUint6:
       return Operand::kSixBits;
@@ -73,6 +74,12 @@ PM_INLINE void add_step(const Tile& tile, int64_t step, int column, const Operan
   // A 16-bit sum has room for 16 codes of five bits, so a longer step takes two.
   constexpr int kParts = kOperand == Operand::kFiveBits && kNibbleSumBits == 16 ? kStep / 16 : 1;
   Ints sums[kParts][kRows][kStripVectors] = {};
+  constexpr bool kStartsUnbiased = kOperand == Operand::kE2M1;
+  PM_UNROLL
+  for (int r = 0; r < kRows * kStartsUnbiased; ++r) {
+    PM_UNROLL
+    for (Ints& sum : sums[0][r]) sum += load<int32_t>(tile.x_values[r] + 2 * step + 1);
+  }
   PM_UNROLL
   for (int quad = 0; quad < kStep / 4; quad += kQuadsAtOnce) {
     // The inner loop is the shorter one, whose operands then stay in registers.
@@ -98,15 +105,16 @@ PM_INLINE void add_step(const Tile& tile, int64_t step, int column, const Operan
   const StripScales& scales = read_scales();
   PM_UNROLL
   for (int r = 0; r < kRows; ++r) {
-    const Floats x_scale = splat(tile.x_values[r][2 * step]),
-                 x_sum = splat(tile.x_values[r][2 * step + 1]);
+    const Floats x_scale = splat(tile.x_values[r][2 * step]);
+    [[maybe_unused]] const Floats x_sum = splat(tile.x_values[r][2 * step + 1]);
     float* out = tile.out + r * tile.out_stride + column;
     PM_UNROLL
     for (int v = 0; v < kStripVectors; ++v) {
       Ints sum = kIsNarrow ? finish_nibbles(sums[0][r][v]) : sums[0][r][v];
       if constexpr (kParts == 2) sum += finish_nibbles(sums[1][r][v]);
-      const Floats total = fma(scales.offset[v], x_sum, load(out + v * kLanes));
-      store(out + v * kLanes, fma(to_floats(sum) * scales.scale[v], x_scale, total));
+      Floats total = load(out + v * kLanes);
+      if constexpr (!kStartsUnbiased) total = fma(scales.offset[v], x_sum, total);
+      store(out + v * kLanes, fma(to_floats(sum), scales.scale[v] * x_scale, total));
     }
   }
 }

@@ -4,8 +4,18 @@
 namespace pm::cpu::PM_ISA {
 namespace {
 
+// The value from which dot4_nibbles must start to cancel the bias of E2M1's levels. Its 16-bit sums
+// may wrap on the way, and the result still fits them: 16 * 12 * 127 < 2^15.
 template <int kStep>
-void quantize_steps_of(const float* x, int64_t width, char* codes, float* values) {
+uint32_t e2m1_initial_sums(const char* codes) {
+  uint32_t sums[2] = {};
+  for (int i = 0; i < kStep; ++i) sums[i / 2 % 2] -= kE2M1Levels.bias * int8_t(codes[i]);
+  return kNibbleSumBits == 16 ? sums[1] << 16 | (sums[0] & 0xffff) : sums[0] + sums[1];
+}
+
+template <int kStep>
+void quantize_steps_of(const Weight& w, const float* x, char* codes, float* values) {
+  const int64_t width = code_count(w);
   constexpr int kVectors = kStep / kLanes;
   for (int64_t first = 0; first < round_up(width, kUnitCodes); first += kStep, values += 2) {
     Floats step[kVectors], sum{};
@@ -25,6 +35,8 @@ void quantize_steps_of(const float* x, int64_t width, char* codes, float* values
     }
     values[0] = scale.scale;
     values[1] = scale.scale * sum_lanes(sum);
+    if (w.groupwise.codes == CodeType::kE2M1)
+      store(values + 1, e2m1_initial_sums<kStep>(codes + first));
   }
 }
 
@@ -49,7 +61,7 @@ void copy_units(const uint8_t* codes, int64_t count, char* to) {
 void quantize_steps(const Weight& w, const float* x, char* codes, float* values) {
   const auto quantize =
       step_codes(w.groupwise) == 16 ? quantize_steps_of<16> : quantize_steps_of<32>;
-  quantize(x, code_count(w), codes, values);
+  quantize(w, x, codes, values);
 }
 
 void copy_groupwise_row(const Weight& w, const CodedRow& row, int64_t column, char* panel) {
