@@ -8,7 +8,9 @@ import numpy as np
 
 from paddle_moe import host, ops
 from paddle_moe.checkpoint.exported.manifest import Manifest, matrix_names
-from paddle_moe.checkpoint.quantized.methods import read_method
+from paddle_moe.checkpoint.quantized.methods import Method, read_method
+from paddle_moe.checkpoint.tensor_names import TensorNames
+from paddle_moe.checkpoint.text_model import spellings
 from paddle_moe.checkpoint.zoo import describe
 from paddle_moe.config import Config
 from paddle_moe.decoder.plan import MIN_STATE_SLOTS
@@ -17,6 +19,7 @@ from paddle_moe.decoder.weights import Matrix, Precision, Vector
 from paddle_moe.formats import CPU_ONLY_QUANT_TYPES, QUANT_TYPES, check_gpu_format
 from paddle_moe.ops.device import Device
 from paddle_moe.ops.exact_formats import QuantizedPart
+from paddle_moe.ops.quantized_rows import Encoding
 from paddle_moe.parallel.layout import Layout, divisors
 from paddle_moe.parallel.ranks import Ranks
 
@@ -55,14 +58,28 @@ class Footprint:
         if method and method.only_experts:
             experts = ((moe.gate_up, moe.down) for moe in decoder.moe_layers.values())
             usually_floats = set(matrices).difference(*experts)
+        encodings = self._expected_encodings(decoder, method) if method else {}
         for matrix in matrices:
-            if method and matrix not in usually_floats:
-                encoding = method.typical_encoding
+            if matrix not in usually_floats and (encoding := encodings.get(matrix)):
                 groups = np.arange(matrix.shape[-1]) // encoding.group
                 matrix.stored_types = {QuantizedPart.of(encoding, groups)}
             else:
                 matrix.stored_types = {floats}
         return decoder.nbytes
+
+    def _expected_encodings(
+        self, decoder: Decoder, method: Method
+    ) -> dict[Matrix, Encoding | None]:
+        """A matrix that several tensors fill counts as the first of them."""
+        if not method.is_excluded and not method.listed_encodings:
+            matrices = (each for each in decoder.parameters() if isinstance(each, Matrix))
+            return dict.fromkeys(matrices, method.typical_encoding)
+        names, encodings = TensorNames({}, decoder.spec, self.config), {}
+        for source in decoder.sources():
+            if isinstance(matrix := source.parameter, Matrix) and matrix not in encodings:
+                module = names.stored_name(source.name).removesuffix(".weight")
+                encodings[matrix] = method.expected_encoding(spellings(module))
+        return encodings
 
     def _exported_bytes(self, manifest: Manifest, precision: Precision, on_gpu: bool) -> int:
         """Matrices that are mapped from the file need no memory of their own."""

@@ -43,6 +43,11 @@ def text_prefixes(names: Collection[str]) -> tuple[str, str] | None:
     return None
 
 
+def spellings(name: str) -> list[str]:
+    """What a tensor or module of the text model is called alone, and beside towers."""
+    return [name, *(body + name.removeprefix("model.") for body in _PREFIXES)]
+
+
 def without_towers(by_tensor: Mapping[str, T]) -> dict[str, T]:
     """The entries for the tensors of the text model."""
     prefixes = text_prefixes(by_tensor)

@@ -1,9 +1,11 @@
 """Finds a checkpoint's quantisation method, and joins its tensors into quantised weights."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from paddle_moe.checkpoint.quantized import awq, compressed_tensors, fp8, gptq, modelopt, mxfp4
+from paddle_moe.checkpoint.quantized.exclusions import read_exclusions
 from paddle_moe.checkpoint.quantized.parts import FLOATS, Method, refuse
 from paddle_moe.checkpoint.stored import StoredTensor
 from paddle_moe.config import Config, ModelFolder
@@ -88,7 +90,8 @@ def read_method(config: Config) -> Method | None:
         if name == EXPORT_METHOD:
             return None
         if isinstance(name, str) and name.lower() in _ADAPTERS:
-            return _ADAPTERS[name.lower()](settings)
+            method = _ADAPTERS[name.lower()](settings)
+            return method and replace(method, is_excluded=read_exclusions(settings))
         if settings.get("is_quantized") is False:  # FastDeploy would quantise floats as they load
             continue
         for other in filter(settings.get, _OTHER_METHOD_KEYS):

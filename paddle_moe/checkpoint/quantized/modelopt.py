@@ -40,9 +40,11 @@ def read(settings: Config) -> Method | None:
         settings = settings.section("quantization")
     if "quant_algo" not in settings:  # only the KV cache is quantised
         return None
-    layers = [settings]
-    if settings.get("quant_algo") == _MIXED:
-        listed = settings.section("quantized_layers")
-        layers = [listed.section(name) for name, _ in listed.items()]
-    is_mostly_nvfp4 = 2 * sum(map(_is_nvfp4, layers)) > len(layers)
-    return Method(nvfp4_encoding() if is_mostly_nvfp4 else fp8_encoding(PER_TENSOR), _stem, _join)
+    encodings = {True: nvfp4_encoding(), False: fp8_encoding(PER_TENSOR)}
+    if settings.get("quant_algo") != _MIXED:
+        return Method(encodings[_is_nvfp4(settings)], _stem, _join)
+    layers = settings.section("quantized_layers")
+    is_nvfp4 = {name: _is_nvfp4(layers.section(name)) for name, _ in layers.items()}
+    listed = {name: encodings[each] for name, each in is_nvfp4.items()}
+    # A count of entries says nothing of their size, as one may stand for all of a layer's experts.
+    return Method(encodings[any(is_nvfp4.values())], _stem, _join, listed_encodings=listed)

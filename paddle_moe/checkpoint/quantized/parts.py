@@ -1,8 +1,8 @@
 """What the adapters share: finding the tensors that make up one weight, and reading them."""
 
 import math
-from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -76,6 +76,17 @@ class Method:
     join: Callable[[Parts], StoredTensor]
     only_experts: bool = False
     """Whether the tool leaves all but the routed experts as floats."""
+    is_excluded: Callable[[str], bool] | None = None
+    """Whether config.json says that a module is floats."""
+    listed_encodings: Mapping[str, Encoding] = field(default_factory=dict)
+    """The modules for which config.json names an encoding."""
+
+    def expected_encoding(self, spellings: Collection[str]) -> Encoding | None:
+        """What config.json tells of a module that has one of these names. None means floats."""
+        if self.is_excluded and any(map(self.is_excluded, spellings)):
+            return None
+        listed = (self.listed_encodings.get(name) for name in spellings)
+        return next(filter(None, listed), self.typical_encoding)
 
     def attach(self, tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
         """Replaces the parts of each quantised weight with one tensor, where its codes were."""
