@@ -21,9 +21,10 @@ from paddle_moe.engine.state_manager import StateManager
 from paddle_moe.formats import KV_CACHE_TYPES, cache_row_width
 
 BLOCK_SIZE = ops.CACHE_BLOCK_TOKENS
-# On CPU, the prefix cache keeps at most this much that no request is using, and as much again in
-# snapshots of recurrent state.
+# On CPU, the prefix cache keeps at most this much that no request is using.
 _IDLE_BYTES = 1 << 30
+# The same for snapshots of recurrent state. That is two for each of 32 chats with Qwen3.5-35B.
+_IDLE_SNAPSHOT_BYTES = 4 << 30
 _MIN_SNAPSHOTS, _MAX_SNAPSHOTS = 4, 1024
 # The cache's share of a GPU's free memory. The rest is for fragmentation and for CUDA graphs.
 _GPU_MEMORY_FRACTION = 0.9
@@ -81,7 +82,7 @@ def _share_budget(
 def _state_slots(decoder: Decoder, options: Options, budget: int) -> tuple[int, int]:
     """The number of slots for recurrent state, and how many of them may be idle snapshots."""
     batch, on_gpu = options.max_batch_size, decoder.precision.device.is_gpu
-    snapshots = 2 * batch if on_gpu else _IDLE_BYTES // decoder.state_bytes
+    snapshots = 2 * batch if on_gpu else _IDLE_SNAPSHOT_BYTES // decoder.state_bytes
     snapshots = min(max(snapshots, _MIN_SNAPSHOTS), _MAX_SNAPSHOTS) * options.prefix_cache
     # A step reads the states of the last step's accepted drafts while it writes its own drafts'.
     drafts = 2 * MAX_ROWS_WITH_DRAFTS if options.speculate_method else 0

@@ -64,7 +64,7 @@ def test_with_little_memory_fewer_requests_run_at_once(model_folder, monkeypatch
 
 
 def test_snapshots_stay_within_their_bound(model_folder, monkeypatch, name):
-    monkeypatch.setattr(Decoder, "state_bytes", 200 << 20)
+    monkeypatch.setattr(Decoder, "state_bytes", 800 << 20)
     monkeypatch.setattr(host, "available_memory", lambda: 1 << 40)
     llm = LLM(model_folder(name))
     for start in range(12):
