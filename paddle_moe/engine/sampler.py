@@ -69,20 +69,20 @@ def _bias_arguments(rows: Sequence[Row]) -> dict[str, np.ndarray]:
     return arguments
 
 
-def _biased(
+def _add_bias(
     logits: paddle.Tensor,
     row_indices: paddle.Tensor,
     tokens: paddle.Tensor,
     bias: paddle.Tensor,
     penalty: paddle.Tensor | None = None,
 ) -> paddle.Tensor:
-    """Adds the biases. Biased tokens are penalised here, as `ops.sample` would scale the bias."""
+    """Works in place. Biased tokens are penalised here, as `ops.sample` would scale the bias."""
     indices = [row_indices, tokens]
     if penalty is None:
-        return paddle.index_put(logits, indices, bias, accumulate=True)
+        return paddle.index_put_(logits, indices, bias, accumulate=True)
     values = paddle.gather_nd(logits, paddle.stack(indices, 1))
     penalized = paddle.where(values > 0, values / penalty, values * penalty)
-    return paddle.index_put(logits, indices, penalized + bias)
+    return paddle.index_put_(logits, indices, penalized + bias)
 
 
 def _read_back(tensors: Sequence[paddle.Tensor], device: Device) -> list[np.ndarray]:
@@ -130,12 +130,15 @@ def _with_logprobs(
 def sample(logits: paddle.Tensor, rows: Sequence[Row], device: Device) -> list[Sampled]:
     """The reported log-probabilities come from the logits before penalties and temperature.
 
-    On a GPU it makes at most one upload, which does not wait for the logits, and one read-back.
+    It may change `logits`. On a GPU it makes at most one upload, which does not wait for the logits,
+    and one read-back.
     """
     bias_arrays = _bias_arguments(rows)
     arguments = device.tensors(_op_arguments(rows) | bias_arrays)
     bias = {name: arguments.pop(name) for name in bias_arrays}
-    ids, logprobs = ops.sample(_biased(logits, **bias) if bias else logits, **arguments)
-    if any(row.params.logprobs or row.params.top_logprobs for row in rows):
+    wants_logprobs = any(row.params.logprobs or row.params.top_logprobs for row in rows)
+    biased = _add_bias(logits.clone() if wants_logprobs else logits, **bias) if bias else logits
+    ids, logprobs = ops.sample(biased, **arguments)
+    if wants_logprobs:
         return _with_logprobs(logits, rows, ids, logprobs, device)
     return list(map(Sampled, ids.numpy().tolist()))
