@@ -96,8 +96,9 @@ def export_model(
 ) -> None:
     """`precision` is for the CPU, and `calibration_windows` has token ids [windows, length]."""
     config = check_source(folder)
+    spec = describe(config).for_context(None)  # calibration's windows are short
     with (
-        open_checkpoint(folder, describe(config), precision, Ranks()) as checkpoint,
+        open_checkpoint(folder, spec, precision, Ranks()) as checkpoint,
         staged(output, _COPIED_FILES) as stage,
     ):
         for name in _COPIED_FILES:
