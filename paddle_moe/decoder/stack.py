@@ -124,8 +124,13 @@ class Decoder:
 
     def expansion_floats(self, max_length: int, max_batch_size: int) -> int:
         """The size of the buffers that grow with the keys of a long MLA prefill."""
-        keys = min(max(max_length, MAX_PART_KEYS), max_batch_size * max_length)
-        return keys * max((each.floats_per_expanded_key for each in self._latent_mixers), default=0)
+
+        def floats(mixer: LatentAttention) -> int:
+            length = min(max_length, mixer.spec.index_topk or max_length)
+            keys = min(max(length, MAX_PART_KEYS), max_batch_size * length)
+            return keys * mixer.floats_per_expanded_key
+
+        return max(map(floats, self._latent_mixers), default=0)
 
     def gather_logits(self, shard: paddle.Tensor) -> paddle.Tensor:
         return self.ranks.tensor.gather_columns(shard, self.spec.vocab_size)

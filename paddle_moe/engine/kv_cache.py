@@ -49,7 +49,8 @@ def _activation_bytes(decoder: Decoder, options: Options, max_length: int, step_
     # Recorded steps keep up to four rows of logits for each sequence, and sampling takes three.
     # Tensor-parallel ranks also keep their shards, before and after these are gathered.
     layout, batch = decoder.ranks.layout, options.max_batch_size
-    logit_rows = (7 if layout.tensor == 1 else 13) * batch + MAX_LOGITS_CHUNK
+    logit_rows = (7 if layout.tensor == 1 else 13) * batch
+    logit_rows += MAX_LOGITS_CHUNK * (2 if decoder.spec.logit_cap else 1)
     # In a recorded step, the experts get the tokens of all replicas.
     gathered = 4 * layout.data * batch * widest if decoder.exchanges_tokens else 0
     expanded = decoder.expansion_floats(max_length, batch)
