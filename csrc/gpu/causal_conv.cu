@@ -40,8 +40,8 @@ struct Tile {
       }
     }
     whole = checked_rows(b, sequence, faults);
-    const int64_t lead_end = min64(int64_t{whole.first} + kTileTokens, whole.end);
-    rows.first = leads ? whole.first : max64(aligned, lead_end);
+    const int64_t lead_end = min64(int64_t{whole.begin} + kTileTokens, whole.end);
+    rows.begin = leads ? whole.begin : max64(aligned, lead_end);
     rows.end = leads ? lead_end : min64(aligned + kTileTokens, whole.end);
   }
 
@@ -60,7 +60,7 @@ void causal_conv_kernel(const Checked<CausalConvArgs> p) {
   const int parts = ceil_div(a.channels, kBlockChannels), unused_taps = kTaps - a.taps;
   const Tile tile(b, block_index() / parts, p.faults);
   const int32_t read = checked_slot(b, b.read_slots[tile.sequence], p.faults, Fault::kReadSlots);
-  if (tile.rows.first >= tile.rows.end) return;
+  if (tile.rows.begin >= tile.rows.end) return;
 
   int32_t late_write = -1;
   if (tile.leads && read >= 0 && tile.rows.end < tile.whole.end) {
@@ -89,14 +89,14 @@ void causal_conv_kernel(const Checked<CausalConvArgs> p) {
       weights[i] = load_vec(a.weight, tap * a.channels + channel, DType::kFloat32, count);
     if (tap < 1) continue;
     if (!tile.leads) {
-      window.inputs[i] = input(tile.rows.first - kTaps + i);
+      window.inputs[i] = input(tile.rows.begin - kTaps + i);
     } else if (read >= 0) {
       window.inputs[i] = load_vec(a.state, state_index(read, tap - 1), DType::kFloat32, count);
     }
   }
   const Vec bias = a.bias ? load_vec(a.bias, channel, DType::kFloat32, count) : Vec{};
 
-  for (int64_t token = tile.rows.first; token < tile.rows.end; ++token) {
+  for (int64_t token = tile.rows.begin; token < tile.rows.end; ++token) {
     const int32_t slot = b.write_slots[token];
     window.push(input(token));
     const bool writes =

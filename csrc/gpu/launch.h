@@ -54,6 +54,10 @@ struct Checked {
 
 FaultFlag fault_flag();
 
+struct RowRange {
+  int32_t begin, end;
+};
+
 struct MatrixCheck {
   int32_t instruction;  // an index into kInstructionNames
   int32_t wrong;

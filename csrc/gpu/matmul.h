@@ -30,10 +30,6 @@ PM_DEVICE float clamped_swiglu(float gate, float up, float alpha, float limit) {
   return gate * sigmoid(gate * alpha) * (up + 1);
 }
 
-struct RowRange {
-  int32_t begin, end;
-};
-
 // Returns a group's rows, or none if its offsets are bad. Group number `groups` is the tail, which
 // is the rows past the last offset.
 PM_DEVICE RowRange checked_rows(const int32_t* offsets, int group, int64_t groups, int64_t rows,

@@ -189,7 +189,7 @@ void recurrence_kernel(const Problem p) {
   int32_t read = a.batch.read_slots[sequence];
   const RowRange rows = checked_rows(a.batch, sequence, p.faults);
   read = checked_slot(a.batch, read, p.faults, Fault::kReadSlots);
-  if (rows.first == rows.end) return;
+  if (rows.begin == rows.end) return;
 
   Vec state[kTeamColumns][kVecs] = {};
   // Calls visit(vec, its index in a.state, the channels from there on) for this thread's Vecs.
@@ -213,12 +213,12 @@ void recurrence_kernel(const Problem p) {
 
   const HeadColumns columns(a, head);
   FetchedToken<kVecs> fetched{};
-  if (team_index() < rows.end - rows.first)
-    fetched.fetch(p, columns, rows.first + team_index(), first_column);
+  if (team_index() < rows.end - rows.begin)
+    fetched.fetch(p, columns, rows.begin + team_index(), first_column);
   const HeadGates gates(a, head);
   const float skip = a.skip ? a.skip[head] : 0;
   auto* tile = reinterpret_cast<StagedToken<kVecs>*>(shared_memory());
-  for (int64_t first = rows.first; first < rows.end; first += kTileTokens) {
+  for (int64_t first = rows.begin; first < rows.end; first += kTileTokens) {
     const int64_t own_token = first + team_index();
     fetched.template stage<kDelta>(p, gates, tile[team_index()]);
     if (own_token + kTileTokens < rows.end)

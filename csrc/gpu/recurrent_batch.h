@@ -5,10 +5,6 @@
 
 namespace pm::gpu {
 
-struct RowRange {
-  int32_t first, end;
-};
-
 PM_DEVICE RowRange checked_rows(const RecurrentBatch& b, int sequence, FaultFlag faults) {
   const int32_t first = b.query_starts[sequence], end = b.query_starts[sequence + 1];
   const bool starts_well = sequence == 0 ? first == 0 : first >= 0;

@@ -87,6 +87,7 @@ class Engine:
         whole = read_spec(folder)
         spec = whole.for_context(options.total_max_length)
         max_length = options.total_max_length or spec.max_positions
+        # With LongRoPE, a larger total_max_length would allow more than the default context.
         is_chosen = options.total_max_length or max_length < whole.max_positions
         reason = "total_max_length" if is_chosen else "the model"
         self._suppressed = suppressed_token_ids(folder, spec.vocab_size)

@@ -130,8 +130,8 @@ def _with_logprobs(
 def sample(logits: paddle.Tensor, rows: Sequence[Row], device: Device) -> list[Sampled]:
     """The reported log-probabilities come from the logits before penalties and temperature.
 
-    It may change `logits`. On a GPU it makes at most one upload, which does not wait for the logits,
-    and one read-back.
+    It may change `logits`. On a GPU it makes at most one upload, which does not wait for the
+    logits, and one read-back.
     """
     bias_arrays = _bias_arguments(rows)
     arguments = device.tensors(_op_arguments(rows) | bias_arrays)
