@@ -1,7 +1,7 @@
 """References and cases for RoPE and attention."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -244,7 +244,7 @@ def exactly_cacheable_keys(keys: Array, rope: Array, latent_dim: int = 0) -> Arr
 def _check_paged(
     check: Check,
     op: Callable[..., Array],
-    make_inputs: Callable[[Array], list[Array]],
+    make_inputs: Callable[[Array], Sequence[Array | Typed]],
     cache_shape: tuple[int, int],
     cache_types: tuple[str | None, ...],
     rope_dim: int,
@@ -272,7 +272,10 @@ def _check_paged(
         positions = np.concatenate(list(map(np.arange, lengths - counts, lengths)))
         rope = rope_table(positions, np.geomspace(1, 1e-4, rope_dim // 2)).astype(np.float32)
         given = {"rope": rope} | {k: v(positions) if callable(v) else v for k, v in options.items()}
-        inputs = [check.rounded(x.reshape(len(x), -1)) for x in make_inputs(given["rope"])]
+        inputs = [
+            x if isinstance(x, Typed) else check.rounded(x.reshape(len(x), -1))
+            for x in make_inputs(given["rope"])
+        ]
         inputs += weights
         plan = (tables, np.cumsum([0, *counts], dtype=np.int32), lengths)
         actual = getattr(check.target.ops, op.__name__)(
@@ -356,13 +359,13 @@ def _check_select_keys(check: Check, heads: int, head_dim: int, cache_type: str 
     def quarter_turns(positions: Array) -> Array:
         return np.rint(rope_table(positions, np.arange(5) * np.pi / 2)).astype(np.float32)
 
-    def make_inputs(rope: Array) -> list[Array]:
+    def make_inputs(rope: Array) -> list[Array | Typed]:
         shapes = (heads, head_dim), (1, head_dim), (heads,)
         q, k, weights = (check.rng.integers(-2, 3, (len(rope), *shape)) for shape in shapes)
         if cache_type:  # these are the codes, and their scale is 1
             k[..., 0] = 127
             k = exactly_cacheable_keys(hadamard_rotation(k, 64), rope)
-        return [q, k, weights]
+        return [q, k, check.rounded(weights, "float32")]
 
     cache, steps = ((1, head_dim), (cache_type,), 10), np.array([[3, 135, 1, 0], [1, 1, 1, 1]])
     _check_paged(check, select_keys, make_inputs, *cache, steps=steps, top_k=70, rope=quarter_turns)
