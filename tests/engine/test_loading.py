@@ -148,7 +148,7 @@ def test_a_wrong_tensor_is_named(tmp_path, change, message):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"model_type": "mamba"}, "'mamba' is not supported.*granitemoe, kimi_k2, llama"),
+        ({"model_type": "mamba"}, "'mamba' is not supported.*granitemoe, .*kimi_k2, .*llama"),
         ({"model_type": "os.path"}, "'os.path' is not supported"),
         ({"quantization_config": {"quant_method": "hqq"}}, "hqq"),
         ({"quantization_config": {"quant_algo": "W4A8_AWQ", "producer": {}}}, "W4A8_AWQ"),
@@ -156,7 +156,7 @@ def test_a_wrong_tensor_is_named(tmp_path, change, message):
         ({"quantization_config": {"moe_quant_type": "w4a8", "is_quantized": True}}, "w4a8"),
         ({"quantization": {"bits": 4, "group_size": 64}}, "bits 4"),
         ({"is_quantized": True}, "is_quantized"),
-        ({"rope_scaling": {"type": "longrope", "factor": 2}}, "'longrope' is not supported"),
+        ({"rope_scaling": {"type": "xpos", "factor": 2}}, "'xpos' is not supported"),
         ({"rope_scaling": {"type": "dynamic", "alpha": 1000}}, "alpha"),
         ({"rope_scaling": {"type": "linear"}}, "factor is missing"),
         ({"rope_theta": 1}, "rope_theta must be above 1"),

@@ -16,6 +16,6 @@ def quantize(rows):
     return rotated / np.where(scales > 0, scales, 1), scales
 
 
-def linear(x, weight, **options):
+def linear(x, weight, bias=None, **options):
     x, weight = (np.rint(codes) * scales for codes, scales in map(quantize, (x, weight)))
-    return reference.linear(x, weight, **options)
+    return reference.linear(x, weight, bias, **options)
